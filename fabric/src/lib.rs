@@ -1,0 +1,1 @@
+//! The provider-neutral rules of Weft, and the transport trait.

@@ -1,0 +1,1 @@
+//! The weft command: conformance suite, benchmarks and diagnosis.

@@ -1,0 +1,1 @@
+//! Declarations of libgdrapi, loaded at run time.

@@ -1,0 +1,1 @@
+//! Kinds of memory: classify, copy, share between processes.

@@ -1,0 +1,1 @@
+//! Declarations of libfabric's C ABI, 1.17 to 2.6.

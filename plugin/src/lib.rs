@@ -1,0 +1,1 @@
+//! Weft behind libfabric's C ABI.

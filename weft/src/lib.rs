@@ -1,0 +1,1 @@
+//! Tagged messages and RMA between processes, from host or GPU memory.
