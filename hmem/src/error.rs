@@ -1,0 +1,41 @@
+//! What can go wrong.
+
+/// The result of anything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a registration, copy, export or import failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// A library is missing or finds no device.
+    #[error("{0}")]
+    Unavailable(String),
+    /// This memory cannot be used in this way.
+    #[error("{0}")]
+    Unsupported(&'static str),
+    /// The copy needs a GPU library call, which the endpoint forbids.
+    #[error(
+        "GPU library calls are forbidden on this endpoint, and gdrcopy has not mapped the buffer"
+    )]
+    Forbidden,
+    /// A range leaves the registration, allocation or import that should hold it.
+    #[error("the range lies outside its memory")]
+    OutOfBounds,
+    /// An export is not what an exporter writes.
+    #[error("malformed memory export: {0}")]
+    Malformed(&'static str),
+    /// A call into CUDA, HIP or gdrcopy failed.
+    #[error("{call} failed with error {code}")]
+    Call {
+        /// The function's name.
+        call: &'static str,
+        /// What it returned.
+        code: i32,
+    },
+}
+
+impl Error {
+    /// Whether the request cannot work here at all, as opposed to having failed.
+    pub fn is_unsupported(&self) -> bool {
+        matches!(self, Error::Unavailable(_) | Error::Unsupported(_) | Error::Forbidden)
+    }
+}
