@@ -23,6 +23,9 @@ pub enum Error {
     /// An export is not what an exporter writes.
     #[error("malformed memory export: {0}")]
     Malformed(&'static str),
+    /// The allocation is not in the import cache, and mapping it takes its descriptor.
+    #[error("importing this memory needs its descriptor")]
+    NeedsDescriptor,
     /// A call into CUDA, HIP or gdrcopy failed.
     #[error("{call} failed with error {code}")]
     Call {
@@ -38,4 +41,22 @@ impl Error {
     pub fn is_unsupported(&self) -> bool {
         matches!(self, Error::Unavailable(_) | Error::Unsupported(_) | Error::Forbidden)
     }
+}
+
+/// Turns a C status, where 0 is success, into a result.
+pub(crate) fn check(call: &'static str, code: i32) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(Error::Call { call, code }) }
+}
+
+/// Logs a failed step of teardown, so that the remaining steps still run.
+pub(crate) fn carry_on(step: Result<()>) {
+    if let Err(error) = step {
+        log::warn!("while releasing GPU resources: {error}");
+    }
+}
+
+/// Says why `library` did not load. The loader's own message is the source of `error`.
+pub(crate) fn not_loaded(library: &str, error: &libloading::Error) -> Error {
+    let reason = std::error::Error::source(error).unwrap_or(error);
+    Error::Unavailable(format!("cannot load {library}: {reason}"))
 }

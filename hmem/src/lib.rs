@@ -1,108 +1,67 @@
 //! Kinds of memory: classify, copy, share between processes.
-#![allow(missing_docs, clippy::missing_safety_doc)]
+//!
+//! A [`Registration`] says what kind of memory a buffer is. A [`Copier`], one per endpoint, moves
+//! bytes between such a buffer and host memory, and between processes by way of an [`Export`].
+//! CUDA, HIP and gdrcopy are loaded when first asked for; without them only system memory exists.
+//!
+//! ```
+//! use weft_hmem::{Config, Copier, Direction, Iface, Registration};
+//!
+//! let config = Config::default();
+//! let buffer = *b"any kind of memory";
+//! let (address, len) = (buffer.as_ptr() as usize, buffer.len());
+//! let memory = Registration::new(address, len, Iface::System, &config)?;
+//!
+//! let mut host = vec![0; len];
+//! let mut copier = Copier::new(&config);
+//! // SAFETY: both buffers hold `len` bytes and outlive the call.
+//! unsafe { copier.copy_now(&memory, Direction::FromDevice, address, host.as_mut_ptr(), len) }?;
+//! assert_eq!(host, buffer);
+//! # Ok::<(), weft_hmem::Error>(())
+//! ```
+
 mod config;
+mod context;
+mod copier;
+mod counters;
+mod driver;
 mod error;
+mod gdrcopy;
+mod ipc;
+mod lane;
+mod registration;
+mod span;
+pub mod testing;
+
 pub use config::Config;
+pub use copier::{Copied, Copier, Direction, Pinned};
 pub use error::{Error, Result};
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Iface {
-    System,
-    Cuda,
-    Rocr,
-}
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    ToDevice,
-    FromDevice,
-}
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Copied {
-    Done,
-    Queued,
-}
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    System,
-}
+pub use ipc::{Export, Import, Traffic, prefers_ipc, process_token};
+pub use registration::{Iface, Kind, Registration};
+
+/// Names one GPU in every process of a host, whatever its ordinal is there.
+pub type GpuUuid = [u8; 16];
+
+/// Whether the library for `iface` loads and finds a device. Cached; makes no context.
 pub fn available(iface: Iface) -> bool {
-    iface == Iface::System
+    iface == Iface::System || driver::load(iface).is_ok()
 }
+
+/// Whether CUDA is available and gdrcopy opens. Pinning a given buffer may still fail.
 pub fn gdrcopy_available() -> bool {
-    false
+    available(Iface::Cuda) && gdrcopy::load().is_ok()
 }
-const NO_GPU: Error = Error::Unsupported("only system memory is supported");
-#[derive(Debug)]
-pub struct Registration {
-    address: usize,
-    len: usize,
-}
-impl Registration {
-    pub fn new(address: usize, len: usize, claimed: Iface, _: &Config) -> Result<Registration> {
-        if available(claimed) { Ok(Registration { address, len }) } else { Err(NO_GPU) }
-    }
-    pub fn detect(_: usize, _: usize) -> Result<Option<Registration>> {
-        Ok(None)
-    }
-    pub fn is_host(&self) -> bool {
-        true
-    }
-    pub fn covers(&self, address: usize, len: usize) -> bool {
-        address >= self.address && len <= self.len && address - self.address <= self.len - len
-    }
-    pub fn iface(&self) -> Iface {
-        Iface::System
-    }
-    pub fn device(&self) -> u32 {
-        0
-    }
-    pub fn flags(&self) -> u64 {
-        0
-    }
-    pub fn hmem_data(&self) -> *mut std::ffi::c_void {
-        std::ptr::null_mut()
-    }
-    pub fn kind(&self) -> Kind {
-        Kind::System
-    }
-}
-#[derive(Debug)]
-pub struct Pinned;
-pub struct Copier;
-impl Copier {
-    pub fn new(_: &Config) -> Copier {
-        Copier
-    }
-    pub fn forbid_gpu_calls(&mut self) {}
-    pub unsafe fn copy(
-        &mut self,
-        _: &Registration,
-        _: Direction,
-        _: usize,
-        _: *mut u8,
-        _: usize,
-        _: u64,
-    ) -> Result<Copied> {
-        Err(NO_GPU)
-    }
-    pub unsafe fn copy_now(
-        &mut self,
-        _: &Registration,
-        _: Direction,
-        _: usize,
-        _: *mut u8,
-        _: usize,
-    ) -> Result<()> {
-        Err(NO_GPU)
-    }
-    pub fn is_idle(&self) -> bool {
-        true
-    }
-    pub fn poll(&mut self, _: impl FnMut(u64, Result<()>)) {}
-    pub fn drain(&mut self, _: impl FnMut(u64, Result<()>)) {}
-    pub unsafe fn pin(&mut self, _: &Registration, _: *mut u8, _: usize) -> Result<Pinned> {
-        Err(NO_GPU)
-    }
-    pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        std::iter::empty()
-    }
+
+/// For each of CUDA, ROCm and gdrcopy: its name, and what was found or why it cannot be used.
+pub fn diagnose() -> [(&'static str, Result<String>); 3] {
+    let describe = |iface| {
+        let driver = driver::load(iface).map_err(Error::clone)?;
+        Ok(format!("version {}, devices: {}", driver.version(), driver.uuids().len()))
+    };
+    let gdrcopy = match gdrcopy::load() {
+        Ok(_) if !available(Iface::Cuda) => Err(Error::Unsupported("gdrcopy needs CUDA")),
+        Ok(library) => Ok(format!("version {}", library.version())),
+        Err(error) => Err(error.clone()),
+    };
+    [("CUDA", describe(Iface::Cuda)), ("ROCm", describe(Iface::Rocr)), ("gdrcopy", gdrcopy)]
 }

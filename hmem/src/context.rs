@@ -1,0 +1,70 @@
+//! A place kept alive, and entered without disturbing the caller's choice of GPU.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::driver::{self, Driver, Place, Transfer};
+use crate::error::carry_on;
+use crate::{Error, Result};
+
+/// Shared by everything made in one context, so that the context is released last.
+pub(crate) struct Context {
+    driver: &'static dyn Driver,
+    place: Place,
+    retained: bool,
+}
+
+impl Context {
+    pub fn open(place: Place) -> Result<Arc<Context>> {
+        let driver = driver::load(place.iface).map_err(Error::clone)?;
+        let (place, retained) = driver.retain(place)?;
+        Ok(Arc::new(Context { driver, place, retained }))
+    }
+
+    pub fn place(&self) -> Place {
+        self.place
+    }
+
+    /// Whether memory at `place` can be used from here.
+    pub fn serves(&self, place: Place) -> bool {
+        place == self.place || place == Place { context: 0, ..self.place }
+    }
+
+    /// Runs `calls` with this context current, then restores the thread's own.
+    pub fn with<T>(&self, calls: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
+        let previous = self.driver.enter(self.place)?;
+        let result = calls(self.driver);
+        carry_on(self.driver.leave(previous));
+        result
+    }
+
+    /// Copies on a stream made for the occasion, and waits. For set-up, not for traffic.
+    ///
+    /// # Safety
+    /// Both ranges are valid for `len` bytes.
+    pub unsafe fn copy_once(&self, to: usize, from: usize, len: usize) -> Result<()> {
+        self.with(|driver| {
+            let stream = driver.create_stream()?;
+            // SAFETY: the caller's promise, and the stream is waited for.
+            let queued =
+                unsafe { driver.copy(&stream, &Transfer { to, from, len, is_upload: false }) };
+            let result = queued.and(driver.synchronize(&stream));
+            carry_on(driver.destroy_stream(stream));
+            result
+        })
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if self.retained {
+            carry_on(self.driver.release(self.place));
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.place.fmt(formatter)
+    }
+}

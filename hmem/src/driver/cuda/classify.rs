@@ -1,0 +1,167 @@
+//! What kind of CUDA memory lies at an address.
+
+use cudarc::driver::sys::{self, CUpointer_attribute::*};
+
+use super::Cuda;
+use super::vmm::{Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical};
+use crate::driver::{Allocation, Class, Driver, Place, Route};
+use crate::span::Span;
+use crate::{Error, Iface, Kind, Result};
+
+const UNKNOWN: u32 = 0;
+const DEVICE: u32 = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
+const INVALID_VALUE: i32 = sys::CUresult::CUDA_ERROR_INVALID_VALUE as i32;
+const NOT_INITIALIZED: i32 = sys::CUresult::CUDA_ERROR_NOT_INITIALIZED as i32;
+const DEINITIALIZED: i32 = sys::CUresult::CUDA_ERROR_DEINITIALIZED as i32;
+
+/// Reads several attributes of an address in one call, each into a zeroed variable.
+macro_rules! attributes {
+    ($address:expr; $($attribute:ident => $output:expr),*) => {{
+        let mut names = [$($attribute),*];
+        let mut outputs = [$((&raw mut $output).cast()),*];
+        let (count, address) = (names.len() as u32, $address as u64);
+        // SAFETY: each output is at least as wide as its attribute.
+        unsafe { cu!(cuPointerGetAttributes(count, names.as_mut_ptr(), outputs.as_mut_ptr(), address)) }
+    }};
+}
+
+pub fn classify(cuda: &Cuda, span: Span) -> Result<Option<Class>> {
+    let (mut memory_type, mut managed, mut ordinal, mut synchronous) = (0u32, 0u32, 0i32, 0u32);
+    let (mut context, mut pool) = (0usize, 0usize);
+    match attributes!(span.start;
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE => memory_type,
+        CU_POINTER_ATTRIBUTE_IS_MANAGED => managed,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => ordinal,
+        CU_POINTER_ATTRIBUTE_SYNC_MEMOPS => synchronous,
+        CU_POINTER_ATTRIBUTE_CONTEXT => context,
+        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE => pool
+    ) {
+        Err(Error::Call { code: INVALID_VALUE | NOT_INITIALIZED | DEINITIALIZED, .. }) => {
+            return Ok(None);
+        }
+        other => other?,
+    }
+    let place = Place { iface: Iface::Cuda, device: ordinal.max(0) as u32, context };
+    let class = |kind, is_host| Class { kind, place, is_host };
+    Ok(Some(if memory_type == UNKNOWN {
+        return Ok(None);
+    } else if managed != 0 {
+        class(Kind::Managed, false)
+    } else if pool != 0 && memory_type == DEVICE {
+        class(Kind::Pool, false)
+    } else if pool != 0 {
+        let home = Location { kind: Location::HOST_NUMA, id: ordinal.max(0) as u32 };
+        off_device(cuda, Kind::Pool, home, |location| pool_grants(pool, location))?
+    } else if memory_type == DEVICE && context != 0 {
+        if synchronous == 0 {
+            make_synchronous(cuda, place, span.start);
+        }
+        class(Kind::Device, false)
+    } else {
+        match Physical::under(span.start) {
+            Ok(physical) => virtually_mapped(cuda, span, physical.properties()?.location)?,
+            Err(_) if memory_type == DEVICE => class(Kind::Device, false),
+            // Only pinned memory has a context. Guessing that of anything else risks a fault.
+            Err(_) if context != 0 => class(Kind::Pinned, true),
+            Err(error) => return Err(error),
+        }
+    }))
+}
+
+fn virtually_mapped(cuda: &Cuda, span: Span, home: Location) -> Result<Class> {
+    if home.kind == Location::DEVICE {
+        return Ok(Class { kind: Kind::VmmDevice, place: on_device(home.id), is_host: false });
+    }
+    // The buffer may span allocations, each with access of its own.
+    let last = span.start.max(span.end() - 1);
+    let probes = (span.start..last).step_by(GRANULE).chain([last]);
+    off_device(cuda, Kind::VmmHost, home, |location| {
+        probes.clone().all(|address| mapping_grants(address, location))
+    })
+}
+
+/// Classifies memory that calls itself "host", yet faults under a CPU that was not granted access.
+fn off_device(
+    cuda: &Cuda,
+    kind: Kind,
+    home: Location,
+    grants: impl Fn(Location) -> bool,
+) -> Result<Class> {
+    let is_host =
+        home.is_host() && (grants(home) || grants(Location { kind: Location::HOST, id: 0 }));
+    let current = cuda.current_place().map(|place| place.device);
+    let mut devices = current.into_iter().chain(0..cuda.uuids.len() as u32);
+    match devices.find(|&device| grants(Location::device(device))) {
+        None if !is_host => {
+            Err(Error::Unsupported("neither the CPU nor a GPU may use this memory"))
+        }
+        device => Ok(Class { kind, place: on_device(device.or(current).unwrap_or(0)), is_host }),
+    }
+}
+
+fn on_device(device: u32) -> Place {
+    Place { iface: Iface::Cuda, device, context: 0 }
+}
+
+fn mapping_grants(address: usize, location: Location) -> bool {
+    let mut flags = 0;
+    let location = (&raw const location).cast();
+    // SAFETY: the output is a local, and `Location` has the C layout.
+    let answer = unsafe { cu!(cuMemGetAccess(&mut flags, location, address as u64)) };
+    answer.is_ok() && flags == u64::from(Access::READ_WRITE)
+}
+
+fn pool_grants(pool: usize, mut location: Location) -> bool {
+    let mut flags = 0u32;
+    let (output, location) = ((&raw mut flags).cast(), (&raw mut location).cast());
+    // SAFETY: the pool holds a live allocation, and both pointers are to locals of the C layout.
+    let answer = unsafe { cu!(cuMemPoolGetAccess(output, pool as _, location)) };
+    answer.is_ok() && flags == Access::READ_WRITE
+}
+
+/// Makes the application's own `cudaMemcpy` into this allocation finish before it returns.
+/// Otherwise our streams, gdrcopy and peers, which do not wait for it, could read old bytes.
+fn make_synchronous(cuda: &Cuda, place: Place, address: usize) {
+    let result = cuda.enter(place).and_then(|previous| {
+        let enable = 1u32;
+        let (value, attribute) = ((&raw const enable).cast(), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+        // SAFETY: the attribute is a 32-bit flag.
+        let result = unsafe { cu!(cuPointerSetAttribute(value, attribute, address as u64)) };
+        cuda.leave(previous).and(result)
+    });
+    if let Err(error) = result {
+        log::debug!("synchronous copies to {address:#x} may return early: {error}");
+    }
+}
+
+pub fn allocation(address: usize) -> Result<Allocation> {
+    let (mut id, mut legacy, mut handle_types, mut pool) = (0u64, 0u32, 0u64, 0usize);
+    attributes!(address;
+        CU_POINTER_ATTRIBUTE_BUFFER_ID => id,
+        CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE => legacy,
+        CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES => handle_types,
+        CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE => pool
+    )?;
+    let route = match (legacy != 0, handle_types & POSIX_DESCRIPTOR.0 as u64 != 0) {
+        (true, _) => Route::Legacy,
+        (false, true) if pool != 0 => Route::Pool,
+        (false, true) => Route::Vmm,
+        (false, false) => Route::Pointer,
+    };
+    Ok(Allocation { id, span: extent(address)?, route })
+}
+
+/// The whole of the allocation under `address`.
+pub fn extent(address: usize) -> Result<Span> {
+    let (mut base, mut len) = (0, 0);
+    // SAFETY: the outputs are locals.
+    unsafe { cu!(cuMemGetAddressRange_v2(&mut base, &mut len, address as u64)) }?;
+    Ok(Span::new(base as usize, len))
+}
+
+/// The pool that `address` was allocated from.
+pub fn pool(address: usize) -> Result<sys::CUmemoryPool> {
+    let mut pool = 0usize;
+    attributes!(address; CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE => pool)?;
+    if pool == 0 { Err(Error::OutOfBounds) } else { Ok(pool as _) }
+}

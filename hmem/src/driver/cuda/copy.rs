@@ -1,0 +1,147 @@
+//! Queueing CUDA copies so that they stay on the copy engines.
+//!
+//! The driver gives a short upload to the compute engine. If another process used that engine
+//! last, the GPU first switches contexts, which takes 140 µs. A copy of two or more rows always
+//! goes to a copy engine, which serves all processes at once.
+
+use std::ptr::{null, null_mut};
+
+use cudarc::driver::sys::{self, CUdeviceptr, CUmemcpyAttributes, CUstream};
+
+use super::symbol;
+use crate::Result;
+use crate::driver::{Stream, Transfer};
+
+/// The longest upload that the driver gives to the compute engine.
+const COMPUTE_ENGINE_LIMIT: usize = 24 << 10;
+
+/// A batch cannot have rows. With this many short uploads the traffic is a stream, not an
+/// exchange, and the five-fold saving on each is worth the risk of one switch.
+const UPLOADS_WORTH_A_SWITCH: usize = 16;
+
+/// The most transfers in one batch.
+const BATCH_LIMIT: usize = crate::lane::RUN_LIMIT;
+
+fn is_short_upload(transfer: &Transfer) -> bool {
+    transfer.is_upload && transfer.len <= COMPUTE_ENGINE_LIMIT
+}
+
+/// # Safety
+/// Both ranges stay valid until the stream has passed the copy.
+pub unsafe fn single(stream: &Stream, transfer: &Transfer) -> Result<()> {
+    let Transfer { to, from, len, .. } = *transfer;
+    // SAFETY: every call stays within the two ranges.
+    unsafe {
+        if is_short_upload(transfer) && len > 1 && as_rows(stream, to, from, len).is_ok() {
+            return Ok(());
+        }
+        cu!(cuMemcpyAsync(to as u64, from as u64, len, stream.0 as _))
+    }
+}
+
+/// Copies at least two bytes as equal rows that follow one another.
+unsafe fn as_rows(stream: &Stream, to: usize, from: usize, len: usize) -> Result<()> {
+    let queue = |offset: usize, width: usize, height: usize| {
+        let rows = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            srcHost: null(),
+            srcDevice: (from + offset) as u64,
+            srcArray: null_mut(),
+            srcPitch: width,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            dstHost: null_mut(),
+            dstDevice: (to + offset) as u64,
+            dstArray: null_mut(),
+            dstPitch: width,
+            WidthInBytes: width,
+            Height: height,
+        };
+        // SAFETY: the rows lie within the caller's ranges.
+        unsafe { cu!(cuMemcpy2DAsync_v2(&rows, stream.0 as _)) }
+    };
+    // A row costs about 10 ns and a second call 2 µs, so a fair number of rows is still a gain.
+    match (2..=len.min(127)).find(|&height| len.is_multiple_of(height)) {
+        Some(height) => queue(0, len / height, height),
+        None => queue(0, len / 2, 2).and_then(|()| queue(len - 2, 1, 2)),
+    }
+}
+
+type Addresses = *const CUdeviceptr;
+type Sizes = *const usize;
+type Attributes = *const CUmemcpyAttributes;
+type Batch12 = unsafe extern "C" fn(
+    Addresses,
+    Addresses,
+    Sizes,
+    usize,
+    Attributes,
+    Sizes,
+    usize,
+    *mut usize,
+    CUstream,
+) -> i32;
+type Batch13 = unsafe extern "C" fn(
+    Addresses,
+    Addresses,
+    Sizes,
+    usize,
+    Attributes,
+    Sizes,
+    usize,
+    CUstream,
+) -> i32;
+
+/// `cuMemcpyBatchAsync`, which came with CUDA 12.8 and lost a parameter in 13.0.
+#[derive(Clone, Copy)]
+pub enum BatchCall {
+    Cuda12(Batch12),
+    Cuda13(Batch13),
+}
+
+impl BatchCall {
+    pub fn find() -> Option<BatchCall> {
+        let newer = symbol("cuMemcpyBatchAsync_v2").map(BatchCall::Cuda13);
+        newer.or_else(|| symbol("cuMemcpyBatchAsync").map(BatchCall::Cuda12))
+    }
+
+    /// Queues all of `transfers`, unless they are better queued singly or the driver refuses.
+    ///
+    /// # Safety
+    /// As for [`single`].
+    pub unsafe fn queue(self, stream: &Stream, transfers: &[Transfer]) -> bool {
+        let count = transfers.len();
+        let short_uploads = transfers.iter().filter(|transfer| is_short_upload(transfer)).count();
+        if count > BATCH_LIMIT || (1..UPLOADS_WORTH_A_SWITCH).contains(&short_uploads) {
+            return false;
+        }
+        let (mut to, mut from, mut len) = ([0; BATCH_LIMIT], [0; BATCH_LIMIT], [0; BATCH_LIMIT]);
+        for (index, transfer) in transfers.iter().enumerate() {
+            to[index] = transfer.to as u64;
+            from[index] = transfer.from as u64;
+            len[index] = transfer.len;
+        }
+        // SAFETY: a zeroed location is the valid "none".
+        let nowhere = unsafe { std::mem::zeroed() };
+        let attributes = CUmemcpyAttributes {
+            srcAccessOrder: sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
+            srcLocHint: nowhere,
+            dstLocHint: nowhere,
+            flags: sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32,
+        };
+        let (to, from, len, stream) = (to.as_ptr(), from.as_ptr(), len.as_ptr(), stream.0 as _);
+        // SAFETY: the arrays hold `count` entries, whose ranges the caller vouches for.
+        let code = unsafe {
+            match self {
+                Self::Cuda12(call) => {
+                    call(to, from, len, count, &attributes, &0, 1, &mut 0, stream)
+                }
+                Self::Cuda13(call) => call(to, from, len, count, &attributes, &0, 1, stream),
+            }
+        };
+        code == 0
+    }
+}

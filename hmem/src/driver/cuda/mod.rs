@@ -1,0 +1,250 @@
+//! CUDA, through its driver API.
+
+/// Calls a driver function. cudarc would panic if it were missing, so that is checked first.
+macro_rules! cu {
+    ($name:ident($($argument:expr),* $(,)?)) => {{
+        static PRESENT: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+            $crate::driver::cuda::symbol::<*const ()>(stringify!($name)).is_some()
+        });
+        if *PRESENT {
+            let code = cudarc::driver::sys::$name($($argument),*) as i32;
+            $crate::error::check(stringify!($name), code)
+        } else {
+            Err($crate::Error::Unsupported(concat!("the CUDA driver lacks ", stringify!($name))))
+        }
+    }};
+}
+
+mod allocate;
+mod classify;
+mod copy;
+mod share;
+mod vmm;
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+
+use super::{Allocation, Class, Driver, Event, Handle, Mapped, Place, Route, Stream, Transfer};
+use crate::span::Span;
+use crate::testing::BufferKind;
+use crate::{Error, GpuUuid, Iface, Result};
+
+const STUB_LIBRARY: i32 = sys::CUresult::CUDA_ERROR_STUB_LIBRARY as i32;
+const NO_DEVICE: i32 = sys::CUresult::CUDA_ERROR_NO_DEVICE as i32;
+const NOT_READY: i32 = sys::CUresult::CUDA_ERROR_NOT_READY as i32;
+
+/// Looks up a function, as the pointer type `F`. Only for use once the library is known to load.
+fn symbol<F: Copy>(name: &str) -> Option<F> {
+    // SAFETY: the library is never unloaded, and calling the result is unsafe in its turn.
+    unsafe { sys::culib().get::<F>(name).ok().map(|function| *function) }
+}
+
+pub(super) struct Cuda {
+    version: i32,
+    uuids: Vec<GpuUuid>,
+    batch: Option<copy::BatchCall>,
+}
+
+impl Cuda {
+    pub fn load() -> Result<Cuda> {
+        let unavailable = |reason: &str| Error::Unavailable(reason.to_owned());
+        // SAFETY: the library's initialisers have no preconditions.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(unavailable("cannot load libcuda.so or libcuda.so.1"));
+        }
+        Cuda::initialise().map_err(|error| match error {
+            Error::Call { code: NO_DEVICE, .. } => unavailable("CUDA finds no device"),
+            Error::Call { code: STUB_LIBRARY, .. } => {
+                let reason =
+                    "libcuda.so is the toolkit's stub: take its folder off the library path";
+                log::warn!("{reason}");
+                unavailable(reason)
+            }
+            other => unavailable(&other.to_string()),
+        })
+    }
+
+    fn initialise() -> Result<Cuda> {
+        let (mut version, mut count) = (0, 0);
+        // SAFETY: the outputs are locals.
+        unsafe {
+            cu!(cuInit(0))?;
+            cu!(cuDriverGetVersion(&mut version))?;
+            cu!(cuDeviceGetCount(&mut count))?;
+        }
+        if count <= 0 {
+            return Err(Error::Call { call: "cuDeviceGetCount", code: NO_DEVICE });
+        }
+        let uuid = |device| {
+            let mut uuid = GpuUuid::default();
+            // SAFETY: a `CUuuid` is 16 bytes.
+            unsafe { cu!(cuDeviceGetUuid_v2((&raw mut uuid).cast(), device)) }.map(|()| uuid)
+        };
+        let uuids = (0..count).map(uuid).collect::<Result<_>>()?;
+        Ok(Cuda { version, uuids, batch: copy::BatchCall::find() })
+    }
+}
+
+impl Driver for Cuda {
+    fn version(&self) -> String {
+        format!("{}.{}", self.version / 1000, self.version % 1000 / 10)
+    }
+
+    fn uuids(&self) -> &[GpuUuid] {
+        &self.uuids
+    }
+
+    fn classify(&self, span: Span) -> Result<Option<Class>> {
+        classify::classify(self, span)
+    }
+
+    fn current_place(&self) -> Option<Place> {
+        let (mut context, mut device) = (null_mut(), 0);
+        // SAFETY: the outputs are locals. The second call fails if there is no context.
+        unsafe {
+            cu!(cuCtxGetCurrent(&mut context)).ok()?;
+            cu!(cuCtxGetDevice(&mut device)).ok()?;
+        }
+        Some(Place { iface: Iface::Cuda, device: device as u32, context: context as usize })
+    }
+
+    fn retain(&self, place: Place) -> Result<(Place, bool)> {
+        let device = place.device as i32;
+        let (mut flags, mut active, mut primary) = (0, 0, null_mut());
+        // SAFETY: the outputs are locals.
+        unsafe { cu!(cuDevicePrimaryCtxGetState(device, &mut flags, &mut active)) }?;
+        // An application that keeps to contexts of its own must not be given a primary one.
+        if place.context != 0 && active == 0 {
+            return Ok((place, false));
+        }
+        // SAFETY: the output is a local.
+        unsafe { cu!(cuDevicePrimaryCtxRetain(&mut primary, device)) }?;
+        if place.context == 0 || place.context == primary as usize {
+            return Ok((Place { context: primary as usize, ..place }, true));
+        }
+        self.release(place).map(|()| (place, false))
+    }
+
+    fn release(&self, place: Place) -> Result<()> {
+        // SAFETY: no pointer is passed.
+        unsafe { cu!(cuDevicePrimaryCtxRelease_v2(place.device as i32)) }
+    }
+
+    fn enter(&self, place: Place) -> Result<usize> {
+        // SAFETY: the context is retained, or is the application's and owns memory in use.
+        unsafe { cu!(cuCtxPushCurrent_v2(place.context as _)) }.map(|()| 0)
+    }
+
+    fn leave(&self, _previous: usize) -> Result<()> {
+        // SAFETY: the output is a temporary.
+        unsafe { cu!(cuCtxPopCurrent_v2(&mut null_mut())) }
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let mut stream = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: the output is a local.
+        unsafe { cu!(cuStreamCreate(&mut stream, flags)) }.map(|()| Stream(stream as usize))
+    }
+
+    fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { cu!(cuStreamDestroy_v2(stream.0 as _)) }
+    }
+
+    fn synchronize(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { cu!(cuStreamSynchronize(stream.0 as _)) }
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        let mut event = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the output is a local.
+        unsafe { cu!(cuEventCreate(&mut event, flags)) }.map(|()| Event(event as usize))
+    }
+
+    fn destroy_event(&self, event: Event) -> Result<()> {
+        // SAFETY: the event is live.
+        unsafe { cu!(cuEventDestroy_v2(event.0 as _)) }
+    }
+
+    fn record(&self, event: &Event, stream: &Stream) -> Result<()> {
+        // SAFETY: both are live.
+        unsafe { cu!(cuEventRecord(event.0 as _, stream.0 as _)) }
+    }
+
+    fn has_passed(&self, event: &Event) -> Result<bool> {
+        // SAFETY: the event is live.
+        match unsafe { cu!(cuEventQuery(event.0 as _)) } {
+            Err(Error::Call { code: NOT_READY, .. }) => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
+    unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { copy::single(stream, transfer) }
+    }
+
+    unsafe fn copy_batch(&self, stream: &Stream, transfers: &[Transfer]) -> bool {
+        // SAFETY: the caller's promise.
+        self.batch.is_some_and(|call| unsafe { call.queue(stream, transfers) })
+    }
+
+    unsafe fn pin(&self, host: Span) -> Result<()> {
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
+        // SAFETY: the caller's promise.
+        unsafe { cu!(cuMemHostRegister_v2(host.start as _, host.len, flags)) }
+    }
+
+    fn unpin(&self, host: Span) -> Result<()> {
+        // SAFETY: the driver only looks the address up.
+        unsafe { cu!(cuMemHostUnregister(host.start as _)) }
+    }
+
+    fn allocation(&self, address: usize) -> Result<Allocation> {
+        classify::allocation(address)
+    }
+
+    fn handle(&self, allocation: &Allocation) -> Result<Handle> {
+        share::handle(allocation)
+    }
+
+    fn descriptor(&self, allocation: &Allocation) -> Result<OwnedFd> {
+        share::descriptor(allocation)
+    }
+
+    fn open(
+        &self,
+        route: Route,
+        handle: &Handle,
+        descriptor: Option<BorrowedFd>,
+        len: usize,
+        device: u32,
+    ) -> Result<Mapped> {
+        share::open(route, handle, descriptor, len, device)
+    }
+
+    unsafe fn close(&self, route: Route, mapped: Mapped) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { share::close(route, mapped) }
+    }
+
+    fn allocate(&self, kind: BufferKind, len: usize, device: u32) -> Result<Mapped> {
+        allocate::allocate(self, kind, len, device)
+    }
+
+    unsafe fn free(&self, kind: BufferKind, mapped: Mapped) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { allocate::free(kind, mapped) }
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        let mut free = 0;
+        // SAFETY: the outputs are a local and a temporary.
+        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut 0)) }.map(|()| free)
+    }
+}

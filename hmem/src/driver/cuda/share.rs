@@ -1,0 +1,125 @@
+//! CUDA's three ways of sharing memory between processes.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+
+use super::classify::{extent, pool};
+use super::vmm::{self, Access, Location, POSIX_DESCRIPTOR, Physical};
+use crate::driver::{Allocation, Handle, Mapped, Route};
+use crate::error::carry_on;
+use crate::{Error, Result};
+
+pub fn handle(allocation: &Allocation) -> Result<Handle> {
+    let mut handle: Handle = [0; _];
+    let (output, base) = (&raw mut handle, allocation.span.start as u64);
+    // SAFETY: both C types are 64 plain bytes.
+    unsafe {
+        match allocation.route {
+            Route::Legacy => cu!(cuIpcGetMemHandle(output.cast(), base))?,
+            Route::Pool => cu!(cuMemPoolExportPointer(output.cast(), base))?,
+            Route::Vmm | Route::Pointer => {}
+        }
+    }
+    Ok(handle)
+}
+
+pub fn descriptor(allocation: &Allocation) -> Result<OwnedFd> {
+    let mut descriptor: RawFd = -1;
+    let (output, base) = ((&raw mut descriptor).cast(), allocation.span.start);
+    match allocation.route {
+        Route::Vmm => {
+            let physical = Physical::under(base)?;
+            // SAFETY: the handle is live, and the output for this type is an `int`.
+            unsafe { cu!(cuMemExportToShareableHandle(output, physical.0, POSIX_DESCRIPTOR, 0)) }?;
+        }
+        Route::Pool => {
+            let pool = pool(base)?;
+            // SAFETY: the pool holds a live allocation, and the output for this type is an `int`.
+            unsafe { cu!(cuMemPoolExportToShareableHandle(output, pool, POSIX_DESCRIPTOR, 0)) }?;
+        }
+        Route::Legacy | Route::Pointer => {
+            return Err(Error::Unsupported("this memory has no descriptor"));
+        }
+    }
+    // SAFETY: the driver has just opened it for us.
+    Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+pub fn open(
+    route: Route,
+    handle: &Handle,
+    descriptor: Option<BorrowedFd>,
+    len: usize,
+    device: u32,
+) -> Result<Mapped> {
+    let descriptor = descriptor.map(|fd| fd.as_raw_fd() as usize).ok_or(Error::NeedsDescriptor);
+    let access = Access::read_write(Location::device(device));
+    let mapped = match route {
+        Route::Pointer => return Err(Error::Malformed("a pointer of another process")),
+        Route::Legacy => open_legacy(handle)?,
+        Route::Pool => open_pooled(handle, descriptor?, &access)?,
+        // Mapping fails if `len` is more than the allocation holds.
+        Route::Vmm => return open_virtual(descriptor?, len, access),
+    };
+    match extent(mapped.span.start) {
+        Ok(whole) => Ok(Mapped {
+            pool: mapped.pool,
+            ..Mapped::new(mapped.span.start, whole.end() - mapped.span.start)
+        }),
+        Err(error) => {
+            // SAFETY: nobody else has seen the mapping.
+            carry_on(unsafe { close(route, mapped) });
+            Err(error)
+        }
+    }
+}
+
+fn open_legacy(handle: &Handle) -> Result<Mapped> {
+    let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
+    let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+    let mut base = 0;
+    // SAFETY: the output is a local.
+    unsafe { cu!(cuIpcOpenMemHandle_v2(&mut base, handle, flags)) }?;
+    Ok(Mapped::new(base as usize, 0))
+}
+
+fn open_virtual(descriptor: usize, len: usize, access: Access) -> Result<Mapped> {
+    let mut handle = 0;
+    // SAFETY: the output is a local, and the "pointer" is a descriptor.
+    unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, descriptor as _, POSIX_DESCRIPTOR)) }?;
+    let span = vmm::map(&[Physical(handle)], len, &[access])?;
+    Ok(Mapped::new(span.start, span.len))
+}
+
+fn open_pooled(handle: &Handle, descriptor: usize, access: &Access) -> Result<Mapped> {
+    let mut data = sys::CUmemPoolPtrExportData { reserved: *handle };
+    let (mut pool, mut base) = (null_mut(), 0);
+    // SAFETY: the outputs are locals, the "pointer" is a descriptor, and the pool is ours alone.
+    unsafe {
+        cu!(cuMemPoolImportFromShareableHandle(&mut pool, descriptor as _, POSIX_DESCRIPTOR, 0))?;
+        cu!(cuMemPoolSetAccess(pool, std::ptr::from_ref(access).cast(), 1))
+            .and_then(|()| cu!(cuMemPoolImportPointer(&mut base, pool, &mut data)))
+            .inspect_err(|_| carry_on(cu!(cuMemPoolDestroy(pool))))?;
+    }
+    Ok(Mapped { pool: pool as usize, ..Mapped::new(base as usize, 0) })
+}
+
+/// # Safety
+/// `mapped` was made by this route, and nothing uses it any more.
+pub unsafe fn close(route: Route, mapped: Mapped) -> Result<()> {
+    let base = mapped.span.start as u64;
+    // SAFETY: the caller's promise.
+    unsafe {
+        match route {
+            Route::Pointer => Ok(()),
+            Route::Legacy => cu!(cuIpcCloseMemHandle(base)),
+            Route::Vmm => vmm::unmap(mapped.span, mapped.span.len),
+            Route::Pool => {
+                carry_on(cu!(cuMemFree_v2(base)));
+                cu!(cuMemPoolDestroy(mapped.pool as _))
+            }
+        }
+    }
+}

@@ -1,0 +1,348 @@
+//! ROCm, through HIP 5, 6 or 7.
+
+use std::ffi::{c_int, c_uint};
+use std::os::fd::BorrowedFd;
+
+use libloading::Library;
+
+use super::{Allocation, Class, Driver, Event, Handle, Mapped, Place, Route, Stream, Transfer};
+use crate::error::{carry_on, check, not_loaded};
+use crate::span::Span;
+use crate::testing::BufferKind;
+use crate::{Error, GpuUuid, Iface, Kind, Result};
+
+const LIBRARIES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
+
+const INVALID_VALUE: c_int = 1;
+const NOT_READY: c_int = 600;
+const STREAM_NON_BLOCKING: c_uint = 1;
+const EVENT_DISABLE_TIMING: c_uint = 2;
+const HOST_REGISTER_PORTABLE: c_uint = 1;
+const ATTACH_GLOBAL: c_uint = 1;
+const INFER_DIRECTION: c_int = 4;
+const ATTRIBUTE_BUFFER_ID: c_int = 7;
+
+/// A `hipPointerAttribute_t`.
+#[repr(C)]
+#[derive(Default)]
+struct Attributes {
+    memory_type: c_int,
+    device: c_int,
+    device_pointer: usize,
+    host_pointer: usize,
+    is_managed: c_int,
+    allocation_flags: c_uint,
+}
+
+/// A `hipIpcMemHandle_t`, which is passed by value.
+#[repr(C)]
+struct IpcHandle(Handle);
+
+/// Declares the functions. Opaque pointers are `usize`; outputs are references.
+macro_rules! api {
+    ($(fn $name:ident($($type:ty),*);)*) => {
+        #[allow(non_snake_case)]
+        struct Api {
+            $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
+        }
+
+        impl Api {
+            fn resolve(library: &Library) -> Result<Api, libloading::Error> {
+                // SAFETY: each type has the ABI of the C declaration.
+                unsafe { Ok(Api { $($name: *library.get(stringify!($name))?,)* }) }
+            }
+        }
+    };
+}
+
+api! {
+    fn hipRuntimeGetVersion(&mut c_int);
+    fn hipGetLastError();
+    fn hipGetDeviceCount(&mut c_int);
+    fn hipDeviceGetUuid(&mut GpuUuid, c_int);
+    fn hipGetDevice(&mut c_int);
+    fn hipSetDevice(c_int);
+    fn hipPointerGetAttributes(&mut Attributes, usize);
+    fn hipPointerGetAttribute(&mut u64, c_int, usize);
+    fn hipMemGetAddressRange(&mut usize, &mut usize, usize);
+    fn hipStreamCreateWithFlags(&mut usize, c_uint);
+    fn hipStreamDestroy(usize);
+    fn hipStreamSynchronize(usize);
+    fn hipEventCreateWithFlags(&mut usize, c_uint);
+    fn hipEventDestroy(usize);
+    fn hipEventRecord(usize, usize);
+    fn hipEventQuery(usize);
+    fn hipMemcpyAsync(usize, usize, usize, c_int, usize);
+    fn hipHostRegister(usize, usize, c_uint);
+    fn hipHostUnregister(usize);
+    fn hipIpcGetMemHandle(&mut IpcHandle, usize);
+    fn hipIpcOpenMemHandle(&mut usize, IpcHandle, c_uint);
+    fn hipIpcCloseMemHandle(usize);
+    fn hipMalloc(&mut usize, usize);
+    fn hipMallocManaged(&mut usize, usize, c_uint);
+    fn hipHostMalloc(&mut usize, usize, c_uint);
+    fn hipFree(usize);
+    fn hipHostFree(usize);
+    fn hipMemGetInfo(&mut usize, &mut usize);
+}
+
+/// Calls a function. A failure is cleared, or the application would find it as its last error.
+macro_rules! hip {
+    ($hip:expr, $name:ident($($argument:expr),*)) => {{
+        let code = ($hip.api.$name)($($argument),*);
+        if code != 0 && code != NOT_READY {
+            ($hip.api.hipGetLastError)();
+        }
+        check(stringify!($name), code)
+    }};
+}
+
+pub(super) struct Hip {
+    api: Api,
+    version: c_int,
+    uuids: Vec<GpuUuid>,
+}
+
+impl Hip {
+    pub fn load() -> Result<Hip> {
+        let (name, library) = open_library()?;
+        let api = Api::resolve(&library).map_err(|error| not_loaded(name, &error))?;
+        std::mem::forget(library);
+        let mut hip = Hip { api, version: 0, uuids: Vec::new() };
+        let mut count = 0;
+        // SAFETY: only references are passed.
+        unsafe {
+            hip!(hip, hipRuntimeGetVersion(&mut hip.version))?;
+            if hip!(hip, hipGetDeviceCount(&mut count)).is_err() || count <= 0 {
+                return Err(Error::Unavailable("HIP finds no device".to_owned()));
+            }
+            for device in 0..count {
+                let mut uuid = GpuUuid::default();
+                hip!(hip, hipDeviceGetUuid(&mut uuid, device))?;
+                hip.uuids.push(uuid);
+            }
+        }
+        Ok(hip)
+    }
+
+    fn major(&self) -> c_int {
+        self.version / 10_000_000
+    }
+
+    fn device(&self) -> Result<c_int> {
+        let mut device = 0;
+        // SAFETY: only a reference is passed.
+        unsafe { hip!(self, hipGetDevice(&mut device)) }.map(|()| device)
+    }
+
+    fn extent(&self, address: usize) -> Result<Span> {
+        let mut span = Span::default();
+        // SAFETY: the runtime only looks the address up.
+        unsafe { hip!(self, hipMemGetAddressRange(&mut span.start, &mut span.len, address)) }?;
+        Ok(span)
+    }
+}
+
+/// Prefers the runtime that the application has loaded: another would not know its memory.
+fn open_library() -> Result<(&'static str, Library)> {
+    use libloading::os::unix;
+    let open = |flags| {
+        LIBRARIES.into_iter().find_map(|name| {
+            // SAFETY: the library's initialisers have no preconditions.
+            let library = unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | flags) };
+            Some((name, library.ok()?.into()))
+        })
+    };
+    let found = open(libc::RTLD_NOLOAD).or_else(|| open(0));
+    found.ok_or_else(|| Error::Unavailable("cannot load libamdhip64.so.7, .6 or .5".to_owned()))
+}
+
+fn on_device(device: c_int) -> Place {
+    Place { iface: Iface::Rocr, device: device.max(0) as u32, context: 0 }
+}
+
+impl Driver for Hip {
+    fn version(&self) -> String {
+        format!("{}.{}", self.major(), self.version / 100_000 % 100)
+    }
+
+    fn uuids(&self) -> &[GpuUuid] {
+        &self.uuids
+    }
+
+    fn classify(&self, span: Span) -> Result<Option<Class>> {
+        let mut attributes = Attributes::default();
+        // SAFETY: the runtime only looks the address up.
+        match unsafe { hip!(self, hipPointerGetAttributes(&mut attributes, span.start)) } {
+            Err(Error::Call { code: INVALID_VALUE, .. }) => return Ok(None),
+            other => other?,
+        }
+        // HIP 6 put "unregistered" in front of "host" and "device".
+        let kind = match attributes.memory_type + c_int::from(self.major() < 6) {
+            _ if attributes.is_managed != 0 => Kind::Managed,
+            0 => return Ok(None),
+            1 => Kind::Pinned,
+            2 => Kind::Device,
+            _ => return Err(Error::Unsupported("HIP reports an unknown type of memory")),
+        };
+        Ok(Some(Class { kind, place: on_device(attributes.device), is_host: kind == Kind::Pinned }))
+    }
+
+    fn current_place(&self) -> Option<Place> {
+        self.device().ok().map(on_device)
+    }
+
+    fn retain(&self, place: Place) -> Result<(Place, bool)> {
+        Ok((place, false))
+    }
+
+    fn release(&self, _place: Place) -> Result<()> {
+        Ok(())
+    }
+
+    fn enter(&self, place: Place) -> Result<usize> {
+        let previous = self.device()?;
+        // SAFETY: no pointer is passed.
+        unsafe { hip!(self, hipSetDevice(place.device as c_int)) }.map(|()| previous as usize)
+    }
+
+    fn leave(&self, previous: usize) -> Result<()> {
+        // SAFETY: no pointer is passed.
+        unsafe { hip!(self, hipSetDevice(previous as c_int)) }
+    }
+
+    fn create_stream(&self) -> Result<Stream> {
+        let mut stream = 0;
+        // SAFETY: only a reference is passed.
+        unsafe { hip!(self, hipStreamCreateWithFlags(&mut stream, STREAM_NON_BLOCKING)) }?;
+        Ok(Stream(stream))
+    }
+
+    fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { hip!(self, hipStreamDestroy(stream.0)) }
+    }
+
+    fn synchronize(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { hip!(self, hipStreamSynchronize(stream.0)) }
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        let mut event = 0;
+        // SAFETY: only a reference is passed.
+        unsafe { hip!(self, hipEventCreateWithFlags(&mut event, EVENT_DISABLE_TIMING)) }?;
+        Ok(Event(event))
+    }
+
+    fn destroy_event(&self, event: Event) -> Result<()> {
+        // SAFETY: the event is live.
+        unsafe { hip!(self, hipEventDestroy(event.0)) }
+    }
+
+    fn record(&self, event: &Event, stream: &Stream) -> Result<()> {
+        // SAFETY: both are live.
+        unsafe { hip!(self, hipEventRecord(event.0, stream.0)) }
+    }
+
+    fn has_passed(&self, event: &Event) -> Result<bool> {
+        // SAFETY: the event is live.
+        match unsafe { hip!(self, hipEventQuery(event.0)) } {
+            Err(Error::Call { code: NOT_READY, .. }) => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
+    unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()> {
+        let Transfer { to, from, len, .. } = *transfer;
+        // SAFETY: the caller's promise.
+        unsafe { hip!(self, hipMemcpyAsync(to, from, len, INFER_DIRECTION, stream.0)) }
+    }
+
+    unsafe fn pin(&self, host: Span) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { hip!(self, hipHostRegister(host.start, host.len, HOST_REGISTER_PORTABLE)) }
+    }
+
+    fn unpin(&self, host: Span) -> Result<()> {
+        // SAFETY: the runtime only looks the address up.
+        unsafe { hip!(self, hipHostUnregister(host.start)) }
+    }
+
+    fn allocation(&self, address: usize) -> Result<Allocation> {
+        // Some releases write only 4 bytes of the id.
+        let mut id = 0;
+        // SAFETY: the runtime only looks the address up.
+        unsafe { hip!(self, hipPointerGetAttribute(&mut id, ATTRIBUTE_BUFFER_ID, address)) }?;
+        let route = match self.classify(Span::new(address, 1))? {
+            Some(Class { kind: Kind::Device, .. }) => Route::Legacy,
+            _ => Route::Pointer,
+        };
+        Ok(Allocation { id, span: self.extent(address)?, route })
+    }
+
+    fn handle(&self, allocation: &Allocation) -> Result<Handle> {
+        let mut handle = IpcHandle([0; _]);
+        // SAFETY: the runtime only looks the address up.
+        unsafe { hip!(self, hipIpcGetMemHandle(&mut handle, allocation.span.start)) }?;
+        Ok(handle.0)
+    }
+
+    fn open(
+        &self,
+        route: Route,
+        handle: &Handle,
+        _descriptor: Option<BorrowedFd>,
+        _len: usize,
+        _device: u32,
+    ) -> Result<Mapped> {
+        if route != Route::Legacy {
+            return Err(Error::Malformed("a route that ROCm does not have"));
+        }
+        // Each release accepts exactly one value of the "lazy peer access" flag.
+        let flags = c_uint::from(self.major() >= 6);
+        let mut base = 0;
+        // SAFETY: a mapping is closed only before anybody else has seen it.
+        unsafe {
+            hip!(self, hipIpcOpenMemHandle(&mut base, IpcHandle(*handle), flags))?;
+            let whole = self.extent(base);
+            let whole = whole.inspect_err(|_| carry_on(hip!(self, hipIpcCloseMemHandle(base))))?;
+            Ok(Mapped::new(base, whole.end() - base))
+        }
+    }
+
+    unsafe fn close(&self, _route: Route, mapped: Mapped) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { hip!(self, hipIpcCloseMemHandle(mapped.span.start)) }
+    }
+
+    fn allocate(&self, kind: BufferKind, len: usize, _device: u32) -> Result<Mapped> {
+        let mut base = 0;
+        // SAFETY: only a reference is passed.
+        unsafe {
+            match kind {
+                BufferKind::Device => hip!(self, hipMalloc(&mut base, len)),
+                BufferKind::Managed => hip!(self, hipMallocManaged(&mut base, len, ATTACH_GLOBAL)),
+                BufferKind::Pinned => hip!(self, hipHostMalloc(&mut base, len, 0)),
+                _ => Err(Error::Unsupported("only CUDA has this kind of test buffer")),
+            }
+        }?;
+        Ok(Mapped::new(base, len))
+    }
+
+    unsafe fn free(&self, kind: BufferKind, mapped: Mapped) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match kind {
+                BufferKind::Pinned => hip!(self, hipHostFree(mapped.span.start)),
+                _ => hip!(self, hipFree(mapped.span.start)),
+            }
+        }
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        let mut free = 0;
+        // SAFETY: only references are passed.
+        unsafe { hip!(self, hipMemGetInfo(&mut free, &mut 0)) }.map(|()| free)
+    }
+}

@@ -1,0 +1,188 @@
+//! The calls that differ between GPU vendors. Everything built from them exists once, above.
+
+mod cuda;
+mod hip;
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::LazyLock;
+
+use crate::span::Span;
+use crate::testing::BufferKind;
+use crate::{Error, GpuUuid, Iface, Kind, Result};
+
+/// The driver for `iface`, loaded on first use, or why there is none.
+pub(crate) fn load(iface: Iface) -> Result<&'static dyn Driver, &'static Error> {
+    static CUDA: LazyLock<Result<cuda::Cuda>> = LazyLock::new(cuda::Cuda::load);
+    static HIP: LazyLock<Result<hip::Hip>> = LazyLock::new(hip::Hip::load);
+    static NONE: Error = Error::Unsupported("system memory belongs to no GPU");
+    match iface {
+        Iface::System => Err(&NONE),
+        Iface::Cuda => Ok(CUDA.as_ref()?),
+        Iface::Rocr => Ok(HIP.as_ref()?),
+    }
+}
+
+/// Every driver that loads.
+pub(crate) fn all() -> impl Iterator<Item = &'static dyn Driver> {
+    [Iface::Cuda, Iface::Rocr].into_iter().filter_map(|iface| load(iface).ok())
+}
+
+/// Where calls about some memory are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Place {
+    pub iface: Iface,
+    pub device: u32,
+    /// The CUDA context that owns the memory, or 0 if any context on the device will do.
+    pub context: usize,
+}
+
+/// What a driver knows about an address.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Class {
+    pub kind: Kind,
+    pub place: Place,
+    /// Whether the CPU should simply load and store.
+    pub is_host: bool,
+}
+
+/// How another process can map an allocation. The values are part of an export.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// It cannot; only this process can use it, by its address.
+    Pointer = 0,
+    /// By a handle.
+    Legacy = 1,
+    /// By the allocation's descriptor.
+    Vmm = 2,
+    /// By the pool's descriptor and a handle.
+    Pool = 3,
+}
+
+/// One allocation of this process.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Allocation {
+    /// Never reused within the process, unlike the address.
+    pub id: u64,
+    pub span: Span,
+    pub route: Route,
+}
+
+/// The opaque bytes that name an allocation to another process.
+pub(crate) type Handle = [u8; 64];
+
+/// Memory that a driver mapped or allocated, with what it needs to undo that.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mapped {
+    pub span: Span,
+    pool: usize,
+}
+
+impl Mapped {
+    fn new(start: usize, len: usize) -> Mapped {
+        Mapped { span: Span::new(start, len), pool: 0 }
+    }
+}
+
+/// A live stream: only a driver makes one, and destroying it consumes it.
+#[derive(Debug)]
+pub(crate) struct Stream(usize);
+
+/// A live event, on the same terms as a [`Stream`].
+#[derive(Debug)]
+pub(crate) struct Event(usize);
+
+/// One copy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transfer {
+    pub to: usize,
+    pub from: usize,
+    pub len: usize,
+    /// From host memory into a GPU's own memory, which a driver may treat specially.
+    pub is_upload: bool,
+}
+
+impl Transfer {
+    pub fn written(&self) -> Span {
+        Span::new(self.to, self.len)
+    }
+
+    pub fn read(&self) -> Span {
+        Span::new(self.from, self.len)
+    }
+
+    /// Whether it matters which of the two runs first.
+    pub fn conflicts_with(&self, other: &Transfer) -> bool {
+        self.written().overlaps(other.written())
+            || self.written().overlaps(other.read())
+            || self.read().overlaps(other.written())
+    }
+}
+
+/// A GPU library. The methods below `leave` act on the place that the thread has entered.
+pub(crate) trait Driver: Sync {
+    fn version(&self) -> String;
+    /// The visible devices, by ordinal.
+    fn uuids(&self) -> &[GpuUuid];
+    /// What memory starts at `span`; `None` if it is not this library's. Makes no context.
+    fn classify(&self, span: Span) -> Result<Option<Class>>;
+    /// The place that the calling thread has chosen, if any.
+    fn current_place(&self) -> Option<Place>;
+    /// Resolves `place` to a context, and says whether that must be [released](Driver::release).
+    fn retain(&self, place: Place) -> Result<(Place, bool)>;
+    fn release(&self, place: Place) -> Result<()>;
+    /// Makes `place` current, and returns what [`leave`](Driver::leave) needs to undo that.
+    fn enter(&self, place: Place) -> Result<usize>;
+    fn leave(&self, previous: usize) -> Result<()>;
+
+    /// A stream that never waits for the application's work.
+    fn create_stream(&self) -> Result<Stream>;
+    fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    fn synchronize(&self, stream: &Stream) -> Result<()>;
+    fn create_event(&self) -> Result<Event>;
+    fn destroy_event(&self, event: Event) -> Result<()>;
+    fn record(&self, event: &Event, stream: &Stream) -> Result<()>;
+    fn has_passed(&self, event: &Event) -> Result<bool>;
+
+    /// Queues one copy.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the stream has passed the copy.
+    unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()>;
+    /// Queues copies that do not conflict, in one call. After `false`, queue each by itself.
+    ///
+    /// # Safety
+    /// As for [`copy`](Driver::copy).
+    unsafe fn copy_batch(&self, _stream: &Stream, _transfers: &[Transfer]) -> bool {
+        false
+    }
+    /// # Safety
+    /// `host` stays mapped until it is unpinned.
+    unsafe fn pin(&self, host: Span) -> Result<()>;
+    fn unpin(&self, host: Span) -> Result<()>;
+
+    /// The allocation under `address`.
+    fn allocation(&self, address: usize) -> Result<Allocation>;
+    fn handle(&self, allocation: &Allocation) -> Result<Handle>;
+    fn descriptor(&self, _allocation: &Allocation) -> Result<OwnedFd> {
+        Err(Error::Unsupported("this memory has no descriptor"))
+    }
+    /// Maps another process's allocation. The result has the true length, whatever `len` claims.
+    fn open(
+        &self,
+        route: Route,
+        handle: &Handle,
+        descriptor: Option<BorrowedFd>,
+        len: usize,
+        device: u32,
+    ) -> Result<Mapped>;
+    /// # Safety
+    /// `mapped` came from [`open`](Driver::open) by this route, and nothing uses it any more.
+    unsafe fn close(&self, route: Route, mapped: Mapped) -> Result<()>;
+
+    /// Allocates a test buffer.
+    fn allocate(&self, kind: BufferKind, len: usize, device: u32) -> Result<Mapped>;
+    /// # Safety
+    /// `mapped` came from [`allocate`](Driver::allocate) as this kind, and nothing uses it any more.
+    unsafe fn free(&self, kind: BufferKind, mapped: Mapped) -> Result<()>;
+    fn free_bytes(&self) -> Result<usize>;
+}

@@ -1,0 +1,184 @@
+//! gdrcopy: device memory mapped for the CPU, so that a short copy needs no GPU call.
+
+use std::collections::BTreeMap;
+use std::ptr::null_mut;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
+
+use gdrcopy_sys::{Api, GPU_PAGE_SIZE, LIBRARY, gdr_mh_t, gdr_t};
+
+use crate::context::Context;
+use crate::driver::Place;
+use crate::error::{carry_on, check, not_loaded};
+use crate::span::Span;
+use crate::{Direction, Error, Result};
+
+/// The opened library.
+pub(crate) struct Gdrcopy {
+    api: Api,
+    /// Locked around every call but the copies, since the library is not thread-safe.
+    connection: Mutex<Connection>,
+    /// Live mappings by allocation id and first page, for registrations to share.
+    mappings: Mutex<BTreeMap<(u64, usize), Weak<Mapping>>>,
+}
+
+struct Connection(gdr_t);
+
+// SAFETY: the connection is tied to no thread.
+unsafe impl Send for Connection {}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The library, opened on first use, or why it does not open.
+pub(crate) fn load() -> Result<&'static Gdrcopy, &'static Error> {
+    static GDRCOPY: LazyLock<Result<Gdrcopy>> = LazyLock::new(|| {
+        let api = Api::load().map_err(|error| not_loaded(LIBRARY, &error))?;
+        // SAFETY: the call has no preconditions.
+        let connection = unsafe { (api.gdr_open)() };
+        if connection.is_null() {
+            let reason = "gdr_open failed: the gdrdrv module is absent or of another version";
+            return Err(Error::Unavailable(reason.to_owned()));
+        }
+        Ok(Gdrcopy {
+            api,
+            connection: Mutex::new(Connection(connection)),
+            mappings: Mutex::default(),
+        })
+    });
+    GDRCOPY.as_ref()
+}
+
+impl Gdrcopy {
+    pub fn version(&self) -> String {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the outputs are locals.
+        unsafe { (self.api.gdr_runtime_get_version)(&mut major, &mut minor) };
+        format!("{major}.{minor}")
+    }
+
+    /// Maps the GPU pages under `span`, or shares a mapping that already holds them.
+    pub fn map(&'static self, place: Place, span: Span) -> Result<Arc<Mapping>> {
+        let context = Context::open(place)?;
+        let allocation = context.with(|driver| driver.allocation(span.start))?;
+        if !allocation.span.covers(span) {
+            return Err(Error::Unsupported("the buffer is not within one allocation"));
+        }
+        let start = span.start - span.start % GPU_PAGE_SIZE;
+        let pages = Span::new(start, span.end().next_multiple_of(GPU_PAGE_SIZE) - start);
+        let key = (allocation.id, start);
+        let nearest = lock(&self.mappings)
+            .range((allocation.id, 0)..=key)
+            .next_back()
+            .map(|(_, mapping)| mapping.clone());
+        if let Some(mapping) = nearest.and_then(|mapping| mapping.upgrade())
+            && mapping.pages.covers(pages)
+        {
+            return Ok(mapping);
+        }
+        let mapping = Arc::new(self.pin_and_map(context, key, pages)?);
+        mapping.read_back(span)?;
+        lock(&self.mappings).insert(key, Arc::downgrade(&mapping));
+        Ok(mapping)
+    }
+
+    fn pin_and_map(
+        &'static self,
+        context: Arc<Context>,
+        key: (u64, usize),
+        pages: Span,
+    ) -> Result<Mapping> {
+        let (api, connection) = (&self.api, lock(&self.connection));
+        let (mut pin, mut window) = (gdr_mh_t::default(), null_mut());
+        // SAFETY: the lock is held, and the outputs are locals.
+        context.with(|_| unsafe {
+            let code =
+                (api.gdr_pin_buffer)(connection.0, pages.start as _, pages.len, 0, 0, &mut pin);
+            check("gdr_pin_buffer", code)?;
+            check("gdr_map", (api.gdr_map)(connection.0, pin, &mut window, pages.len)).inspect_err(
+                |_| carry_on(check("gdr_unpin_buffer", (api.gdr_unpin_buffer)(connection.0, pin))),
+            )
+        })?;
+        Ok(Mapping { library: self, context, key, pages, pin, window: window as usize })
+    }
+}
+
+/// Whole GPU pages, pinned and mapped until the last registration that uses them is dropped.
+pub(crate) struct Mapping {
+    library: &'static Gdrcopy,
+    context: Arc<Context>,
+    key: (u64, usize),
+    pages: Span,
+    pin: gdr_mh_t,
+    /// Where the CPU sees the first page.
+    window: usize,
+}
+
+impl Mapping {
+    /// # Safety
+    /// `host` is valid for `len` bytes.
+    pub unsafe fn copy(
+        &self,
+        direction: Direction,
+        device: usize,
+        host: *mut u8,
+        len: usize,
+    ) -> Result<()> {
+        if !self.pages.covers(Span::new(device, len)) {
+            return Err(Error::OutOfBounds);
+        }
+        let (api, host) = (&self.library.api, host.cast());
+        let window = (self.window + (device - self.pages.start)) as *mut _;
+        // SAFETY: the range is within the mapping, which the borrow keeps alive.
+        unsafe {
+            match direction {
+                Direction::ToDevice => check(
+                    "gdr_copy_to_mapping",
+                    (api.gdr_copy_to_mapping)(self.pin, window, host, len),
+                ),
+                Direction::FromDevice => check(
+                    "gdr_copy_from_mapping",
+                    (api.gdr_copy_from_mapping)(self.pin, host, window, len),
+                ),
+            }
+        }
+    }
+
+    /// Checks that the mapping shows what CUDA sees. It only reads: the bytes are the user's.
+    fn read_back(&self, span: Span) -> Result<()> {
+        let (mut mapped, mut actual) = ([0x55u8; 16], [0xaau8; 16]);
+        let len = span.len.min(mapped.len());
+        // SAFETY: both arrays hold `len` bytes.
+        unsafe {
+            self.copy(Direction::FromDevice, span.start, mapped.as_mut_ptr(), len)?;
+            self.context.copy_once(actual.as_mut_ptr() as usize, span.start, len)?;
+        }
+        if mapped[..len] != actual[..len] {
+            return Err(Error::Unsupported("the mapping does not show the buffer's bytes"));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let mut mappings = lock(&self.library.mappings);
+        if mappings.get(&self.key).is_some_and(|entry| entry.strong_count() == 0) {
+            mappings.remove(&self.key);
+        }
+        drop(mappings);
+        let (api, connection) = (&self.library.api, lock(&self.library.connection));
+        // SAFETY: the lock is held, and no copy runs, since a copy borrows the mapping.
+        unsafe {
+            let code = (api.gdr_unmap)(connection.0, self.pin, self.window as _, self.pages.len);
+            carry_on(check("gdr_unmap", code));
+            carry_on(check("gdr_unpin_buffer", (api.gdr_unpin_buffer)(connection.0, self.pin)));
+        }
+    }
+}
+
+impl std::fmt::Debug for Mapping {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.pages.fmt(formatter)
+    }
+}

@@ -1,0 +1,231 @@
+//! One stream on one device, and the copies on their way through it.
+//!
+//! A copy is first *gathered* into a run of copies that do not conflict. The run is *issued* to
+//! the stream, in one call if possible, and *marked* by an event. When the event has passed, its
+//! copies have *landed* and wait to be reported. The effect is that of copying in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::context::Context;
+use crate::driver::{Event, Stream, Transfer};
+use crate::error::carry_on;
+use crate::ipc::Mapping;
+
+/// The most copies in a run. A longer one would keep the peer waiting for the first of them.
+pub(crate) const RUN_LIMIT: usize = 32;
+
+/// A copy this long takes more time than the calls that batching would save.
+const WORTH_ITS_OWN_EVENT: usize = 64 << 10;
+
+/// A copy that has not been reported.
+struct Entry {
+    ticket: u64,
+    transfer: Transfer,
+    result: Result<()>,
+    /// Keeps a peer's memory mapped while the copy reads it.
+    import: Option<Arc<Mapping>>,
+}
+
+pub(crate) struct Lane {
+    context: Arc<Context>,
+    /// Taken only by `drop`.
+    stream: Option<Stream>,
+    spare_events: Vec<Event>,
+    /// Recorded events, oldest first, each with the number of entries that it alone covers.
+    marks: VecDeque<(Event, usize)>,
+    /// Oldest first. The counts below are of leading entries: `landed <= marked <= issued`.
+    entries: VecDeque<Entry>,
+    landed: usize,
+    marked: usize,
+    issued: usize,
+    /// What the entries that are not yet issued amount to.
+    run: Vec<Transfer>,
+}
+
+impl Lane {
+    pub fn new(context: Arc<Context>, events: usize) -> Result<Lane> {
+        let stream = context.with(|driver| driver.create_stream())?;
+        let mut lane = Lane {
+            context,
+            stream: Some(stream),
+            spare_events: Vec::new(),
+            marks: VecDeque::new(),
+            entries: VecDeque::new(),
+            landed: 0,
+            marked: 0,
+            issued: 0,
+            run: Vec::with_capacity(RUN_LIMIT),
+        };
+        for _ in 0..events.max(1) {
+            lane.spare_events.push(lane.context.with(|driver| driver.create_event())?);
+        }
+        Ok(lane)
+    }
+
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    fn stream(&self) -> &Stream {
+        self.stream.as_ref().expect("the stream lives as long as the lane")
+    }
+
+    /// The copies that may not have landed.
+    pub fn unfinished(&self) -> impl Iterator<Item = &Transfer> {
+        self.entries.range(self.landed..).map(|entry| &entry.transfer)
+    }
+
+    /// Queues a copy. A lone or long one starts at once; others wait for company or a poll.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the ticket is reported or the lane is dropped.
+    pub unsafe fn push(&mut self, transfer: Transfer, ticket: u64, import: Option<Arc<Mapping>>) {
+        let is_alone = self.entries.len() == self.landed;
+        self.gather(transfer);
+        self.entries.push_back(Entry { ticket, transfer, result: Ok(()), import });
+        let is_full = self.entries.len() - self.issued >= RUN_LIMIT;
+        if is_alone || is_full || transfer.len >= WORTH_ITS_OWN_EVENT {
+            self.issue();
+            self.mark();
+        }
+    }
+
+    /// Adds to the run. A batch has no order, so a conflict ends the run first.
+    fn gather(&mut self, transfer: Transfer) {
+        let mut conflicts = self.run.iter_mut().filter(|other| other.conflicts_with(&transfer));
+        match (conflicts.next(), conflicts.next()) {
+            (None, _) => {}
+            // The later copy overwrites the earlier exactly, before anyone could see it.
+            (Some(earlier), None)
+                if earlier.written() == transfer.written()
+                    && !transfer.read().overlaps(earlier.written()) =>
+            {
+                *earlier = transfer;
+                return;
+            }
+            _ => self.issue(),
+        }
+        self.run.push(transfer);
+    }
+
+    /// Hands the run to the stream. A copy that is refused fails alone.
+    fn issue(&mut self) {
+        let (Some(stream), false) = (&self.stream, self.run.is_empty()) else { return };
+        let entered = self.context.with(|driver| {
+            // SAFETY: promised to `push`.
+            if self.run.len() > 1 && unsafe { driver.copy_batch(stream, &self.run) } {
+                return Ok(());
+            }
+            for transfer in &self.run {
+                // SAFETY: promised to `push`.
+                if let Err(error) = unsafe { driver.copy(stream, transfer) } {
+                    let entries = self.entries.range_mut(self.issued..);
+                    for entry in entries.filter(|entry| entry.transfer.to == transfer.to) {
+                        entry.result = Err(error.clone());
+                    }
+                }
+            }
+            Ok(())
+        });
+        if entered.is_err() {
+            self.entries.range_mut(self.issued..).for_each(|entry| entry.result = entered.clone());
+        }
+        self.run.clear();
+        self.issued = self.entries.len();
+    }
+
+    /// Records an event behind what is issued, if the pool has one.
+    fn mark(&mut self) {
+        if self.marked == self.issued {
+            return;
+        }
+        let Some(event) = self.spare_events.pop() else { return };
+        match self.context.with(|driver| driver.record(&event, self.stream())) {
+            Ok(()) => {
+                self.marks.push_back((event, self.issued - self.marked));
+                self.marked = self.issued;
+            }
+            Err(error) => {
+                log::warn!("waiting for GPU copies, since {error}");
+                self.spare_events.push(event);
+                self.wait();
+            }
+        }
+    }
+
+    /// Starts what is gathered and notes what has landed. Blocks only after a failure.
+    pub fn advance(&mut self) {
+        self.issue();
+        self.mark();
+        while let Some(&(ref event, count)) = self.marks.front() {
+            match self.context.with(|driver| driver.has_passed(event)) {
+                Ok(false) => break,
+                Ok(true) => {
+                    self.landed += count;
+                    self.spare_events.extend(self.marks.pop_front().map(|(event, _)| event));
+                    self.mark();
+                }
+                Err(error) => {
+                    let covered = self.entries.range_mut(self.landed..self.landed + count);
+                    covered.for_each(|entry| entry.result = Err(error.clone()));
+                    // Even a failed copy is reported only once nothing can touch its buffers.
+                    self.wait();
+                }
+            }
+        }
+    }
+
+    /// Waits until every copy has landed.
+    pub fn wait(&mut self) {
+        if self.landed < self.entries.len() {
+            self.issue();
+            // The entries carry any error.
+            let _ = self.synchronize();
+        }
+    }
+
+    /// Copies after everything queued, and waits.
+    ///
+    /// # Safety
+    /// Both ranges are valid.
+    pub unsafe fn copy_now(&mut self, transfer: &Transfer) -> Result<()> {
+        self.issue();
+        // SAFETY: the caller's promise. Part of a refused copy may be queued, so always wait.
+        let queued = self.context.with(|driver| unsafe { driver.copy(self.stream(), transfer) });
+        queued.and(self.synchronize())
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        let result = self.context.with(|driver| driver.synchronize(self.stream()));
+        for entry in self.entries.range_mut(self.landed..self.issued) {
+            entry.import = None;
+            if entry.result.is_ok() {
+                entry.result = result.clone();
+            }
+        }
+        self.spare_events.extend(self.marks.drain(..).map(|(event, _)| event));
+        (self.landed, self.marked) = (self.issued, self.issued);
+        result
+    }
+
+    /// The ticket and outcome of the oldest copy, if it has landed.
+    pub fn take_landed(&mut self) -> Option<(u64, Result<()>)> {
+        self.landed = self.landed.checked_sub(1)?;
+        self.marked -= 1;
+        self.issued -= 1;
+        self.entries.pop_front().map(|entry| (entry.ticket, entry.result))
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.wait();
+        self.entries.drain(..).for_each(|entry| carry_on(entry.result));
+        carry_on(self.context.with(|driver| {
+            self.spare_events.drain(..).for_each(|event| carry_on(driver.destroy_event(event)));
+            self.stream.take().map_or(Ok(()), |stream| driver.destroy_stream(stream))
+        }));
+    }
+}

@@ -1,0 +1,185 @@
+//! What is known about one buffer.
+
+use std::ffi::c_void;
+use std::sync::{Arc, Once};
+
+use crate::driver::{self, Class, Place};
+use crate::span::Span;
+use crate::{Config, Error, GpuUuid, Result, gdrcopy};
+
+/// The library that owns some memory: libfabric's `fi_hmem_iface`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Iface {
+    /// None.
+    System,
+    /// NVIDIA's CUDA.
+    Cuda,
+    /// AMD's ROCm.
+    Rocr,
+}
+
+/// How some memory was allocated, which decides how it is copied and shared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Ordinary host memory.
+    System,
+    /// Host memory that a GPU library has page-locked.
+    Pinned,
+    /// Memory that migrates between host and GPU.
+    Managed,
+    /// GPU memory from `cudaMalloc` or `hipMalloc`.
+    Device,
+    /// GPU memory from `cuMemCreate`.
+    VmmDevice,
+    /// Host memory from `cuMemCreate`, which the CPU may touch only if granted access.
+    VmmHost,
+    /// Memory from a stream-ordered pool.
+    Pool,
+}
+
+impl Kind {
+    /// Whether the bytes stay in a GPU's own memory.
+    pub(crate) fn is_resident(self) -> bool {
+        matches!(self, Kind::Device | Kind::VmmDevice | Kind::Pool)
+    }
+}
+
+const SYSTEM: Class = Class {
+    kind: Kind::System,
+    place: Place { iface: Iface::System, device: 0, context: 0 },
+    is_host: true,
+};
+
+/// A classified buffer. Drop it before freeing the memory.
+#[derive(Clone, Debug)]
+pub struct Registration {
+    span: Span,
+    class: Class,
+    gdrcopy: Option<Arc<gdrcopy::Mapping>>,
+}
+
+impl Registration {
+    /// In [`flags`](Self::flags): the memory is host memory from a GPU library (`FI_HMEM_HOST_ALLOC`).
+    pub const HOST_ALLOC: u64 = 1 << 45;
+    /// In [`flags`](Self::flags): the memory never leaves its GPU (`FI_HMEM_DEVICE_ONLY`).
+    pub const DEVICE_ONLY: u64 = 1 << 46;
+    /// In [`flags`](Self::flags): [`hmem_data`](Self::hmem_data) is a gdrcopy mapping.
+    pub const GDRCOPY: u64 = 1 << 60;
+
+    /// An explicit registration. The drivers decide what the memory is, whatever `claimed` says,
+    /// though claiming an unavailable library is an error. Maps it with gdrcopy if that works.
+    pub fn new(
+        address: usize,
+        len: usize,
+        claimed: Iface,
+        config: &Config,
+    ) -> Result<Registration> {
+        if claimed != Iface::System {
+            driver::load(claimed).map_err(Error::clone)?;
+        }
+        let mut memory = Registration::classify(address, len)?;
+        if config.gdrcopy && len > 0 && memory.iface() == Iface::Cuda && memory.is_resident() {
+            memory.gdrcopy = memory.map_with_gdrcopy();
+        }
+        Ok(memory)
+    }
+
+    /// A registration of memory that is taken to be system memory. It loads no GPU library.
+    pub fn system(address: usize, len: usize) -> Registration {
+        Registration { span: Span::new(address, len), class: SYSTEM, gdrcopy: None }
+    }
+
+    /// Classifies a buffer that came with no descriptor: `None` if the CPU may simply copy it.
+    /// Cheap enough for each transfer, and never maps with gdrcopy.
+    pub fn detect(address: usize, len: usize) -> Result<Option<Registration>> {
+        if len == 0 {
+            return Ok(None);
+        }
+        Ok(Some(Registration::classify(address, len)?).filter(|memory| !memory.is_host()))
+    }
+
+    fn classify(address: usize, len: usize) -> Result<Registration> {
+        let mut memory = Registration::system(address, len);
+        for driver in driver::all() {
+            if let Some(class) = driver.classify(memory.span)? {
+                address.checked_add(len).ok_or(Error::OutOfBounds)?;
+                memory.class = class;
+                break;
+            }
+        }
+        Ok(memory)
+    }
+
+    fn map_with_gdrcopy(&self) -> Option<Arc<gdrcopy::Mapping>> {
+        static SAID: Once = Once::new();
+        let library = gdrcopy::load().map_err(Error::clone);
+        let mapping = library.and_then(|library| library.map(self.place(), self.span));
+        let say = |error: &Error| log::info!("short GPU copies use CUDA, not gdrcopy: {error}");
+        mapping.inspect_err(|error| SAID.call_once(|| say(error))).ok()
+    }
+
+    /// The library that owns the memory.
+    #[inline]
+    pub fn iface(&self) -> Iface {
+        self.class.place.iface
+    }
+
+    /// The ordinal of the memory's GPU, and never anything else; 0 for system memory.
+    #[inline]
+    pub fn device(&self) -> u32 {
+        self.class.place.device
+    }
+
+    /// The UUID of the memory's GPU.
+    pub fn gpu_uuid(&self) -> Option<GpuUuid> {
+        driver::load(self.iface()).ok()?.uuids().get(self.device() as usize).copied()
+    }
+
+    /// [`HOST_ALLOC`](Self::HOST_ALLOC), [`DEVICE_ONLY`](Self::DEVICE_ONLY) and
+    /// [`GDRCOPY`](Self::GDRCOPY), as they apply.
+    pub fn flags(&self) -> u64 {
+        let flag = |applies, bit| if applies { bit } else { 0 };
+        flag(self.is_host() && self.kind() != Kind::System, Self::HOST_ALLOC)
+            | flag(self.is_resident(), Self::DEVICE_ONLY)
+            | flag(self.gdrcopy.is_some(), Self::GDRCOPY)
+    }
+
+    /// The gdrcopy mapping as an opaque pointer, or null.
+    pub fn hmem_data(&self) -> *mut c_void {
+        self.gdrcopy.as_ref().map_or(std::ptr::null_mut(), |mapping| Arc::as_ptr(mapping) as _)
+    }
+
+    /// How the memory was allocated.
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        self.class.kind
+    }
+
+    /// Whether a plain `memcpy` is right: system, pinned, or host VMM memory open to the CPU.
+    #[inline]
+    pub fn is_host(&self) -> bool {
+        self.class.is_host
+    }
+
+    /// Whether the range lies within the registration.
+    #[inline]
+    pub fn covers(&self, address: usize, len: usize) -> bool {
+        self.span.covers(Span::new(address, len))
+    }
+
+    pub(crate) fn check(&self, address: usize, len: usize) -> Result<()> {
+        if self.covers(address, len) { Ok(()) } else { Err(Error::OutOfBounds) }
+    }
+
+    pub(crate) fn is_resident(&self) -> bool {
+        self.kind().is_resident() && !self.is_host()
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.class.place
+    }
+
+    pub(crate) fn gdrcopy(&self) -> Option<&gdrcopy::Mapping> {
+        self.gdrcopy.as_deref()
+    }
+}

@@ -1,0 +1,29 @@
+//! Ranges of addresses, compared without overflow.
+
+/// `len` bytes from `start`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub start: usize,
+    pub len: usize,
+}
+
+impl Span {
+    pub fn new(start: usize, len: usize) -> Span {
+        Span { start, len }
+    }
+
+    pub fn end(self) -> usize {
+        self.start.saturating_add(self.len)
+    }
+
+    #[inline]
+    pub fn covers(self, inner: Span) -> bool {
+        inner.start >= self.start
+            && inner.len <= self.len
+            && inner.start - self.start <= self.len - inner.len
+    }
+
+    pub fn overlaps(self, other: Span) -> bool {
+        self.start < other.end() && other.start < self.end()
+    }
+}
