@@ -1,1 +1,63 @@
-//! The provider-neutral rules of Weft, and the transport trait.
+//! The provider-neutral rules of Weft, and the boundary that transports stand behind.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`domain`] | Owns queues, counters, address vectors, regions and endpoints behind one lock |
+//! | [`endpoint`] | Orders, matches and completes operations. No I/O, no clock |
+//! | [`transport`] | What the core asks of a transport: ordered envelopes, unordered bytes |
+//! | [`channel`] | Credits, rendezvous and RMA for transports that have an ordered pipe |
+//! | [`os`] | Descriptors, polling and threads that are safe in another program's process |
+#![deny(unsafe_code)]
+
+pub mod address;
+pub mod atomic;
+pub mod auth;
+mod av;
+mod buffer;
+pub mod channel;
+mod completion;
+mod counter;
+pub mod domain;
+pub mod endpoint;
+mod error;
+mod matcher;
+mod operation;
+pub mod os;
+mod region;
+pub mod settings;
+pub mod transport;
+
+pub use av::Addr;
+pub use buffer::{Buffer, Piece, copy_bytes};
+pub use completion::{Completion, CompletionFlags, Fault};
+pub use counter::{Count, Event};
+pub use error::{Cause, Error, Result};
+pub use operation::{
+    Action, Header, INJECT_LIMIT, IOV_LIMIT, Level, Operation, Options, Probe, Receive, Selector,
+    Span, Spans,
+};
+pub use region::{Access, Key, RegionSpec};
+pub use weft_hmem as hmem;
+
+/// Declares a typed index, so that one table's keys cannot be used on another.
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub struct $name(u32);
+
+        impl $name {
+            #[inline]
+            pub(crate) fn new(index: usize) -> Self {
+                Self(index as u32)
+            }
+
+            /// The position in its table: small, dense, and reused once released.
+            #[inline]
+            pub fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+    };
+}
+pub(crate) use id;

@@ -1,0 +1,86 @@
+//! Who may talk to an endpoint: whoever can prove the token in its address, and the job key.
+
+use std::io;
+use std::net::SocketAddr;
+
+use crate::address::{Address, Incarnation};
+
+/// Random bytes from the operating system.
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(bytes)
+}
+
+/// An endpoint's own name and secrets.
+#[derive(Clone)]
+pub struct Identity {
+    address: Address,
+    incarnation: Incarnation,
+    public: bool,
+    job_key: Vec<u8>,
+}
+
+impl Identity {
+    /// A new incarnation at `place`. Only a `public` one can be reached by a plain address.
+    pub fn new(place: SocketAddr, public: bool, job_key: Vec<u8>) -> io::Result<Self> {
+        let incarnation = Incarnation::MIN | u64::from_ne_bytes(random()?);
+        let address = Address::full(place, incarnation, random()?);
+        Ok(Self { address, incarnation, public, job_key })
+    }
+
+    /// Records the place that a transport has bound.
+    pub fn settle_at(&mut self, place: SocketAddr) {
+        self.address = Address::full(place, self.incarnation, *self.address.token());
+    }
+
+    /// The endpoint's full address.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// The endpoint's incarnation.
+    pub fn incarnation(&self) -> Incarnation {
+        self.incarnation
+    }
+
+    /// Whether a plain address reaches it.
+    pub fn is_public(&self) -> bool {
+        self.public
+    }
+
+    /// What this endpoint must prove to be admitted at `peer`.
+    pub fn secret_for(&self, peer: &Address) -> Secret {
+        let mut hasher = blake3::Hasher::new_derive_key("weft 1 admission secret");
+        Secret(hasher.update(peer.token()).update(&self.job_key).finalize().into())
+    }
+
+    /// What a caller must prove who asked for `incarnation`, or for a plain address.
+    /// `None` if this endpoint does not answer to that.
+    pub fn secret_demanded(&self, incarnation: Option<Incarnation>) -> Option<Secret> {
+        match incarnation {
+            Some(asked) => (asked == self.incarnation).then(|| self.secret_for(&self.address)),
+            None => self.public.then(|| self.secret_for(&self.address.without_token())),
+        }
+    }
+}
+
+/// A key that both sides derive and neither sends.
+#[derive(Clone)]
+pub struct Secret([u8; 32]);
+
+impl Secret {
+    /// A proof of knowing the secret, good only for this `transcript`.
+    pub fn prove(&self, transcript: &[&[u8]]) -> [u8; 32] {
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        for part in transcript {
+            hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+        }
+        hasher.finalize().into()
+    }
+
+    /// Checks a proof, in constant time.
+    pub fn verify(&self, transcript: &[&[u8]], proof: &[u8; 32]) -> bool {
+        blake3::Hash::from(self.prove(transcript)) == *proof
+    }
+}

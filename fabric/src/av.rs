@@ -1,0 +1,66 @@
+//! The address vector: small numbers for addresses.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use foldhash::HashMap;
+
+use crate::address::Address;
+use crate::{Error, Result};
+
+/// The number that an address vector gave to an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Addr(pub u64);
+
+impl Addr {
+    /// Any source in a receive; an unknown source in a completion.
+    pub const UNSPECIFIED: Self = Self(u64::MAX);
+}
+
+#[derive(Default)]
+pub(crate) struct AddressVector {
+    /// Each address with the number of times it was inserted.
+    entries: Vec<Option<(Address, u32)>>,
+    numbers: HashMap<Address, u32>,
+    /// fi_av(3): an insertion takes the first free index.
+    vacant: BinaryHeap<Reverse<u32>>,
+}
+
+impl AddressVector {
+    pub fn insert(&mut self, address: Address) -> Addr {
+        let index = *self.numbers.entry(address.without_token()).or_insert_with(|| {
+            self.vacant.pop().map_or(self.entries.len() as u32, |Reverse(index)| index)
+        }) as usize;
+        if index == self.entries.len() {
+            self.entries.push(None);
+        }
+        self.entries[index].get_or_insert((address, 0)).1 += 1;
+        Addr(index as u64)
+    }
+
+    /// Undoes one insertion. Returns the address if that was its last.
+    pub fn remove(&mut self, addr: Addr) -> Result<Option<Address>> {
+        let address = *self.get(addr)?;
+        let entry = &mut self.entries[addr.0 as usize];
+        if let Some((_, insertions @ 2..)) = entry {
+            *insertions -= 1;
+            return Ok(None);
+        }
+        *entry = None;
+        self.numbers.remove(&address.without_token());
+        self.vacant.push(Reverse(addr.0 as u32));
+        Ok(Some(address))
+    }
+
+    pub fn get(&self, addr: Addr) -> Result<&Address> {
+        match self.entries.get(addr.0 as usize) {
+            Some(Some((address, _))) => Ok(address),
+            _ => Err(Error::Invalid("the address is not in the address vector")),
+        }
+    }
+
+    /// The number of exactly this address, full or plain.
+    pub fn find(&self, address: &Address) -> Option<Addr> {
+        self.numbers.get(&address.without_token()).map(|&index| Addr(index.into()))
+    }
+}

@@ -1,0 +1,322 @@
+//! Messages, RMA and atomics over an ordered, reliable pipe of frames.
+//!
+//! A small message is one frame. Everything else is a *flow* of bytes from a source to a sink,
+//! opened by a request. The source pushes the first bytes unasked. For the rest it either makes an
+//! *offer*, which the sink's transport takes by its own means, or waits for the sink to pull.
+//!
+//! A transport calls [`Channel::receive`] for each frame, then [`Channel::advance`] while
+//! [`Channel::has_work`].
+
+mod credit;
+mod frame;
+mod request;
+mod sink;
+mod source;
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+pub use frame::{Frame, Kind, OFFER_LIMIT, REQUEST_LIMIT};
+
+use crate::transport::{Core, Envelope, Link, Origin, PeerId, Progress, TransferId};
+use crate::{Cause, Header, Level};
+
+/// The most reads, writes and atomics that one side has under way on a channel.
+const ONE_SIDED_LIMIT: usize = 1024;
+
+/// Up to this, a message costs its receiver less to hold whole than to hold announced.
+const ALWAYS_WHOLE: usize = Envelope::ANNOUNCED_OVERHEAD - Envelope::WHOLE_OVERHEAD;
+
+/// A transport's description of where a flow's bytes can be fetched. Empty means none.
+pub type Offer = SmallVec<[u8; 80]>;
+
+/// The sizes at which a pipe works best.
+pub struct Limits {
+    /// The longest message, or start of one, in a single frame. At least 8 KiB, at most 32 KiB.
+    pub whole: usize,
+    /// The longest payload of a [`Kind::Data`] frame.
+    pub chunk: usize,
+    /// The most bytes of a message that are sent before it is matched.
+    pub pushed: usize,
+    /// The widest window of credit.
+    pub window: usize,
+    /// The lowest level of completion that a written frame has not reached yet.
+    pub receipt_from: Level,
+}
+
+/// The sending half of a connection.
+pub trait Pipe {
+    /// Its sizes.
+    const LIMITS: Limits;
+
+    /// Takes a frame whose payload is the two `parts`, or refuses it for lack of room.
+    /// [`Kind::Data`] frames should leave room for the other kinds.
+    fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool;
+
+    /// Describes the buffer of `transfer`, if the peer should fetch it rather than be sent it.
+    fn offer(&mut self, _core: &mut Core, _transfer: TransferId) -> Offer {
+        Offer::new()
+    }
+
+    /// Begins fetching the first `len` bytes of an offer, and later calls [`Channel::taken`].
+    /// False if it cannot, and the bytes must be pulled.
+    fn take(&mut self, _core: &mut Core, _key: u64, _sink: TransferId, _offer: &[u8], _len: usize) -> bool {
+        false
+    }
+
+    /// A flow that was offered or is being taken has failed. On return the peer must have lost
+    /// its access to the buffer.
+    fn withdraw(&mut self, _core: &mut Core, _key: u64) {}
+}
+
+/// Payload bytes and operations, for the counters.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    /// Bytes that left this endpoint's buffers.
+    pub bytes_sent: u64,
+    /// Bytes that came for them.
+    pub bytes_received: u64,
+    /// Messages and one-sided operations started here.
+    pub operations: u64,
+}
+
+impl std::ops::AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes_sent += other.bytes_sent;
+        self.bytes_received += other.bytes_received;
+        self.operations += other.operations;
+    }
+}
+
+/// Both directions of the conversation with one peer.
+pub struct Channel<P> {
+    /// Where frames go.
+    pub pipe: P,
+    /// What has passed.
+    pub traffic: Traffic,
+    peer: PeerId,
+    link: Link,
+    allowance: credit::Allowance,
+    ledger: credit::Ledger,
+    /// Whether any of the lists below may have an entry.
+    busy: bool,
+    flows: HashMap<u64, Flow>,
+    next_key: u64,
+    /// One-sided flows and deferred answers, indexed by whether the peer asked.
+    one_sided: [usize; 2],
+    /// Answers that found the pipe full.
+    outbox: VecDeque<Deferred>,
+    /// Sources with bytes to send.
+    pushing: VecDeque<u64>,
+    /// Chunks on their way out of GPU memory.
+    staged: VecDeque<source::Chunk>,
+    /// Sinks whose last bytes are on their way into GPU memory.
+    landing: Vec<u64>,
+}
+
+struct Flow {
+    transfer: TransferId,
+    len: usize,
+    one_sided: bool,
+    end: End,
+}
+
+enum End {
+    Source(source::Source),
+    Sink(sink::Sink),
+}
+
+struct Deferred {
+    frame: Frame,
+    payload: Box<[u8]>,
+    one_sided: bool,
+}
+
+impl<P: Pipe> Channel<P> {
+    /// A channel to `peer` on which nothing has been said.
+    pub fn new(pipe: P, peer: PeerId, link: Link) -> Self {
+        Self {
+            pipe,
+            traffic: Traffic::default(),
+            peer,
+            link,
+            allowance: Default::default(),
+            ledger: Default::default(),
+            busy: false,
+            flows: HashMap::default(),
+            next_key: 0,
+            one_sided: [0; 2],
+            outbox: VecDeque::new(),
+            pushing: VecDeque::new(),
+            staged: VecDeque::new(),
+            landing: Vec::new(),
+        }
+    }
+
+    /// The other end.
+    pub fn peer(&self) -> PeerId {
+        self.peer
+    }
+
+    /// See [`Transport::inject`](crate::transport::Transport::inject).
+    #[inline(always)]
+    pub fn inject(&mut self, header: Header, payload: &[u8]) -> bool {
+        self.may_send_whole(payload.len()) && self.send_whole(header, payload)
+    }
+
+    #[inline(always)]
+    fn may_send_whole(&self, len: usize) -> bool {
+        len <= ALWAYS_WHOLE || (len <= P::LIMITS.whole && !self.allowance.is_tight())
+    }
+
+    #[inline(always)]
+    fn send_whole(&mut self, header: Header, payload: &[u8]) -> bool {
+        let cost = Envelope::WHOLE_OVERHEAD + payload.len();
+        let frame = Frame::with_header(Kind::Message, header, payload.len());
+        let sent = self.allowance.covers(cost) && self.pipe.write(frame, [&[], payload]);
+        if sent {
+            self.allowance.spend(cost);
+            self.traffic.bytes_sent += payload.len() as u64;
+            self.traffic.operations += 1;
+        }
+        sent
+    }
+
+    /// Acts on the next frame from the peer. After an error the channel must be closed.
+    #[inline(always)]
+    pub fn receive(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+        if !frame.is(Kind::Message) {
+            return self.receive_for_flow(core, frame, payload);
+        }
+        self.ledger.charge(Envelope::WHOLE_OVERHEAD + payload.len())?;
+        self.traffic.bytes_received += payload.len() as u64;
+        core.deliver(self.peer, frame.header(), payload);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn receive_for_flow(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+        match frame.kind().ok_or(Cause::Protocol)? {
+            kind @ (Kind::Announce | Kind::Write | Kind::Read | Kind::Atomic) => {
+                self.serve(core, kind, frame, payload)?;
+            }
+            Kind::Data => self.receive_data(core, frame, payload)?,
+            Kind::Offer => self.receive_offer(core, frame.key(), payload)?,
+            Kind::Pull => self.receive_pull(core, frame.key(), frame.words[1] as usize)?,
+            Kind::Done => self.receive_done(core, frame.key(), frame.outcome())?,
+            Kind::Credit => self.allowance.top_up(&frame),
+            Kind::Message | Kind::Own => return Err(Cause::Protocol),
+        }
+        Ok(())
+    }
+
+    fn receive_done(&mut self, core: &mut Core, key: u64, outcome: Result<(), Cause>) -> Result<(), Cause> {
+        match self.flows.get(&key) {
+            Some(Flow { end: End::Sink(_), .. }) if outcome.is_ok() => return Err(Cause::Protocol),
+            Some(_) => self.end_flow(core, key, outcome),
+            // The flow failed here while the frame was on its way.
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Whether [`Self::advance`] has anything to try.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.busy || self.ledger.is_due()
+    }
+
+    /// Sends what is waiting, as far as the pipe takes it.
+    #[inline(never)]
+    pub fn advance(&mut self, core: &mut Core) -> Progress {
+        let mut worked = false;
+        while let Some(deferred) = self.outbox.front()
+            && self.pipe.write(deferred.frame, [&[], &deferred.payload])
+        {
+            self.one_sided[1] -= usize::from(deferred.one_sided);
+            self.outbox.pop_front();
+            worked = true;
+        }
+        // Credit waits behind answers, so a peer that does not read cannot make those pile up.
+        if self.ledger.is_due() && self.outbox.is_empty() {
+            let send = |frame| self.pipe.write(frame, [&[], &[]]);
+            self.ledger.settle(core, self.peer, P::LIMITS.window, send);
+        }
+        worked |= self.acknowledge_landed(core);
+        worked |= self.push(core);
+        self.busy = !(self.outbox.is_empty()
+            && self.pushing.is_empty()
+            && self.staged.is_empty()
+            && self.landing.is_empty());
+
+        let mut progress = Progress::empty();
+        progress.set(Progress::WORKED, worked);
+        progress.set(Progress::OWING, !self.outbox.is_empty());
+        progress
+    }
+
+    /// Whether answers wait for room, so that a pass is needed even if the application makes no call.
+    pub fn is_owing(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// See [`Transport::revoke`](crate::transport::Transport::revoke).
+    pub fn revoke(&mut self, core: &mut Core, key: u64) {
+        self.abort(core, key, Cause::Denied);
+    }
+
+    /// Fails every flow and tells the core that the link is gone.
+    pub fn close(&mut self, core: &mut Core, cause: Cause) {
+        // All of their bytes are here.
+        for key in std::mem::take(&mut self.landing) {
+            self.end_flow(core, key, Ok(()));
+        }
+        let mut keys: Vec<u64> = self.flows.keys().copied().collect();
+        keys.sort_unstable();
+        keys.into_iter().for_each(|key| self.end_flow(core, key, Err(cause)));
+        self.staged.drain(..).for_each(|chunk| core.unstage(chunk.staged));
+        core.link_closed(self.peer, self.link, cause);
+    }
+
+    fn origin(&self, key: u64) -> Origin {
+        Origin { link: self.link, handle: key }
+    }
+
+    fn open_flow(&mut self, key: u64, flow: Flow) {
+        self.one_sided[key as usize % 2] += usize::from(flow.one_sided);
+        self.flows.insert(key, flow);
+    }
+
+    fn end_flow(&mut self, core: &mut Core, key: u64, outcome: Result<(), Cause>) {
+        let Some(flow) = self.flows.remove(&key) else { return };
+        self.one_sided[key as usize % 2] -= usize::from(flow.one_sided);
+        let is_shared = match &flow.end {
+            End::Source(source) => source.offered && outcome.is_err(),
+            End::Sink(sink) => sink.is_taking(),
+        };
+        if is_shared {
+            self.pipe.withdraw(core, key);
+        }
+        core.finish(flow.transfer, outcome);
+    }
+
+    /// Fails a flow at both ends.
+    fn abort(&mut self, core: &mut Core, key: u64, cause: Cause) {
+        if let Some(flow) = self.flows.get(&key) {
+            let one_sided = flow.one_sided;
+            self.end_flow(core, key, Err(cause));
+            self.answer(Frame::done(key, Err(cause)), &[], one_sided && key % 2 == 1);
+        }
+    }
+
+    /// Sends a frame that may not be refused. `one_sided` if it answers the peer's RMA or atomic.
+    fn answer(&mut self, frame: Frame, payload: &[u8], one_sided: bool) {
+        if !self.outbox.is_empty() || !self.pipe.write(frame, [&[], payload]) {
+            self.one_sided[1] += usize::from(one_sided);
+            self.outbox.push_back(Deferred { frame, payload: payload.into(), one_sided });
+            self.busy = true;
+        }
+    }
+}

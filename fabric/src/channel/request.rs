@@ -1,0 +1,193 @@
+//! Opening flows: the request that the initiator sends, and how the other end serves it.
+
+use super::frame::{Receipt, Request};
+use super::sink::Sink;
+use super::source::Source;
+use super::{Channel, End, Flow, Frame, Kind, ONE_SIDED_LIMIT, Offer, Pipe};
+use crate::atomic::{Atomic, Datatype, Op};
+use crate::transport::{Busy, Core, Envelope, TransferId};
+use crate::{Access, Action, Cause, Header, Level, Span, Spans};
+
+impl<P: Pipe> Channel<P> {
+    /// See [`Transport::start`](crate::transport::Transport::start).
+    pub fn start(&mut self, core: &mut Core, transfer: TransferId) -> Result<(), Busy> {
+        let len = core.buffer(transfer).len();
+        match core.action(transfer) {
+            &Action::Send { header, level } => self.start_send(core, transfer, header, level),
+            _ if self.one_sided[0] >= ONE_SIDED_LIMIT => Err(Busy),
+            Action::Write { spans, data } => {
+                let (mut request, data) = (self.request(len, spans.clone()), *data);
+                let offer = self.offer_unless_injected(core, transfer);
+                request.pushed = if offer.is_empty() { len } else { 0 };
+                let request = Request { offer: &offer, ..request };
+                self.open_source(core, transfer, Kind::Write, Header { tag: None, data }, &request)
+            }
+            Action::Read { spans } => {
+                let request = self.request(len, spans.clone()).encode();
+                let frame = Frame::new(Kind::Read, [0; 2], request.len());
+                self.open_query(transfer, len, frame, [&request, &[]])
+            }
+            Action::Atomic { spans, atomic, operands, data } => {
+                let request = self.request(0, spans.clone()).encode();
+                let header = Header { tag: Some(pack(*atomic)), data: *data };
+                let frame = Frame::with_header(Kind::Atomic, header, request.len() + operands.len());
+                self.open_query(transfer, len, frame, [&request, operands])
+            }
+        }
+    }
+
+    fn request(&self, len: usize, spans: Spans) -> Request<'static> {
+        Request { key: self.next_key, len, pushed: 0, receipt: Receipt::OnDelivery, spans, offer: &[] }
+    }
+
+    fn offer_unless_injected(&mut self, core: &mut Core, transfer: TransferId) -> Offer {
+        if core.is_injected(transfer) { Offer::new() } else { self.pipe.offer(core, transfer) }
+    }
+
+    fn start_send(
+        &mut self,
+        core: &mut Core,
+        transfer: TransferId,
+        header: Header,
+        level: Level,
+    ) -> Result<(), Busy> {
+        let receipt = match level {
+            Level::Match => Receipt::OnMatch,
+            _ if level >= P::LIMITS.receipt_from => Receipt::OnDelivery,
+            _ => Receipt::IfHeld,
+        };
+        let len = core.buffer(transfer).len();
+        let is_small = core.is_injected(transfer) || self.may_send_whole(len);
+        if let (true, Receipt::IfHeld, Some(bytes)) = (is_small, receipt, core.buffer(transfer).as_bytes()) {
+            self.send_whole(header, bytes).then_some(()).ok_or(Busy)?;
+            core.finish(transfer, Ok(()));
+            return Ok(());
+        }
+
+        let offer = if is_small { Offer::new() } else { self.pipe.offer(core, transfer) };
+        let pushed = match () {
+            _ if is_small => len,
+            _ if offer.is_empty() => len.min(P::LIMITS.pushed).min(self.allowance.most_pushed()),
+            _ => 0,
+        };
+        let cost = Envelope::ANNOUNCED_OVERHEAD + pushed;
+        self.allowance.covers(cost).then_some(()).ok_or(Busy)?;
+        let request = Request { pushed, receipt, offer: &offer, ..self.request(len, Spans::new()) };
+        self.open_source(core, transfer, Kind::Announce, header, &request)?;
+        self.allowance.spend(cost);
+        Ok(())
+    }
+
+    /// Sends a request whose bytes come from here, with the first of them.
+    fn open_source(
+        &mut self,
+        core: &mut Core,
+        transfer: TransferId,
+        kind: Kind,
+        header: Header,
+        request: &Request,
+    ) -> Result<(), Busy> {
+        let room = request.pushed.min(P::LIMITS.whole);
+        let first = core.buffer(transfer).bytes_at(0, room).unwrap_or_default();
+        let encoded = request.encode();
+        let frame = Frame::with_header(kind, header, encoded.len() + first.len());
+        let sent = first.len();
+        let key = self.send_request(frame, [&encoded, first])?;
+        self.traffic.bytes_sent += request.len as u64;
+
+        let awaits_done = request.receipt != Receipt::IfHeld || request.pushed < request.len;
+        let source = Source::new(sent, request.pushed, awaits_done, !request.offer.is_empty());
+        let one_sided = kind == Kind::Write;
+        self.open_flow(key, Flow { transfer, len: request.len, one_sided, end: End::Source(source) });
+        self.keep_pushing(core, key);
+        Ok(())
+    }
+
+    /// Sends a request that is answered with `len` bytes, or if that is none, with `Done`.
+    fn open_query(
+        &mut self,
+        transfer: TransferId,
+        len: usize,
+        frame: Frame,
+        parts: [&[u8]; 2],
+    ) -> Result<(), Busy> {
+        let key = self.send_request(frame, parts)?;
+        let end = match len {
+            0 => End::Source(Source::new(0, 0, true, false)),
+            _ => End::Sink(Sink::awaiting_answer(len)),
+        };
+        self.open_flow(key, Flow { transfer, len, one_sided: true, end });
+        Ok(())
+    }
+
+    fn send_request(&mut self, frame: Frame, parts: [&[u8]; 2]) -> Result<u64, Busy> {
+        self.pipe.write(frame, parts).then_some(()).ok_or(Busy)?;
+        self.traffic.operations += 1;
+        self.next_key += 2;
+        Ok(self.next_key - 2)
+    }
+
+    pub(super) fn serve(
+        &mut self,
+        core: &mut Core,
+        kind: Kind,
+        frame: Frame,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
+        let (request, bytes) = Request::parse(payload).ok_or(Cause::Protocol)?;
+        let Request { key, len, pushed, .. } = request;
+        if self.flows.contains_key(&key) || self.one_sided[1] > 2 * ONE_SIDED_LIMIT {
+            return Err(Cause::Protocol);
+        }
+        let header = frame.header();
+        if kind == Kind::Announce {
+            self.ledger.charge(Envelope::ANNOUNCED_OVERHEAD.saturating_add(pushed))?;
+            let arrival = core.announce(Envelope { peer: self.peer, header, len }, pushed, self.origin(key));
+            return self.open_sink(core, arrival.transfer, arrival.matched, &request, bytes);
+        }
+        if kind == Kind::Atomic {
+            let atomic = header.tag.and_then(unpack).ok_or(Cause::Protocol)?;
+            match core.apply_atomic(self.peer, atomic, &request.spans, bytes, header.data) {
+                Ok(old) if atomic.fetches() && !old.is_empty() => {
+                    self.answer(Frame::new(Kind::Data, [key, 0], old.len()), &old, true);
+                }
+                outcome => self.answer(Frame::done(key, outcome.map(drop)), &[], true),
+            }
+            return Ok(());
+        }
+
+        if Span::total(&request.spans) != Some(len) {
+            return Err(Cause::Protocol);
+        }
+        let access = if kind == Kind::Write { Access::WRITE } else { Access::READ };
+        match core.lease(self.peer, self.origin(key), &request.spans, access, header.data) {
+            Ok(lease) if kind == Kind::Write => self.open_sink(core, lease, true, &request, bytes)?,
+            Ok(lease) => self.serve_read(core, key, lease, len),
+            Err(cause) => self.answer(Frame::done(key, Err(cause)), &[], true),
+        }
+        Ok(())
+    }
+
+    fn serve_read(&mut self, core: &mut Core, key: u64, transfer: TransferId, len: usize) {
+        self.traffic.bytes_sent += len as u64;
+        let offer = self.pipe.offer(core, transfer);
+        let offered = !offer.is_empty();
+        if offered {
+            self.answer(Frame::new(Kind::Offer, [key, 0], offer.len()), &offer, true);
+        } else if len == 0 {
+            self.answer(Frame::done(key, Ok(())), &[], true);
+        }
+        let source = Source::new(0, if offered { 0 } else { len }, offered, offered);
+        self.open_flow(key, Flow { transfer, len, one_sided: true, end: End::Source(source) });
+        self.keep_pushing(core, key);
+    }
+}
+
+fn pack(atomic: Atomic) -> u64 {
+    atomic.datatype() as u64 | (atomic.op() as u64) << 8 | u64::from(atomic.fetches()) << 16
+}
+
+fn unpack(word: u64) -> Option<Atomic> {
+    let [datatype, op, fetch, ..] = word.to_le_bytes();
+    Atomic::new(Datatype::from_number(datatype.into())?, Op::from_number(op.into())?, fetch != 0)
+}

@@ -1,0 +1,193 @@
+//! The end of a flow that wants the bytes.
+
+use super::frame::{Receipt, Request};
+use super::{Channel, End, Flow, Frame, Kind, Pipe};
+use crate::Cause;
+use crate::transport::{Core, TransferId};
+
+pub(super) struct Sink {
+    received: usize,
+    /// How far the source has been allowed to send.
+    goal: usize,
+    sends_done: bool,
+    phase: Phase,
+}
+
+enum Phase {
+    /// A message waits for its receive, with the offer that came with it.
+    Unmatched(Box<[u8]>),
+    /// The transport is fetching this many bytes of an offer.
+    Taking(usize),
+    /// The flow ends when the goal is reached.
+    Receiving,
+    /// All is here, but not yet in GPU memory.
+    Landing,
+}
+
+impl Sink {
+    pub fn awaiting_answer(len: usize) -> Self {
+        Self { received: 0, goal: len, sends_done: false, phase: Phase::Receiving }
+    }
+
+    pub fn is_taking(&self) -> bool {
+        matches!(self.phase, Phase::Taking(_))
+    }
+}
+
+impl<P: Pipe> Channel<P> {
+    fn sink(&mut self, key: u64) -> Option<(TransferId, usize, &mut Sink)> {
+        match self.flows.get_mut(&key)? {
+            Flow { transfer, len, end: End::Sink(sink), .. } => Some((*transfer, *len, sink)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn open_sink(
+        &mut self,
+        core: &mut Core,
+        transfer: TransferId,
+        matched: bool,
+        request: &Request,
+        first: &[u8],
+    ) -> Result<(), Cause> {
+        let &Request { key, len, pushed, receipt, offer, .. } = request;
+        let is_held = pushed < len || receipt == Receipt::OnMatch;
+        let phase = if is_held && !matched { Phase::Unmatched(offer.into()) } else { Phase::Receiving };
+        let sends_done = is_held || receipt == Receipt::OnDelivery;
+        let sink = Sink { received: first.len(), goal: pushed, sends_done, phase };
+        let one_sided = !request.spans.is_empty();
+        self.open_flow(key, Flow { transfer, len, one_sided, end: End::Sink(sink) });
+        if first.len() > pushed {
+            return Err(Cause::Protocol);
+        }
+        if is_held && matched {
+            self.ask_for_rest(core, key, offer);
+        }
+        self.traffic.bytes_received += first.len() as u64;
+        core.store(transfer, 0, first);
+        self.end_if_received(core, key);
+        Ok(())
+    }
+
+    /// See [`Transport::resume`](crate::transport::Transport::resume).
+    pub fn resume(&mut self, core: &mut Core, key: u64) {
+        if let Some((_, _, sink @ Sink { phase: Phase::Unmatched(_), .. })) = self.sink(key)
+            && let Phase::Unmatched(offer) = std::mem::replace(&mut sink.phase, Phase::Receiving)
+        {
+            self.ask_for_rest(core, key, &offer);
+            self.end_if_received(core, key);
+        }
+    }
+
+    pub(super) fn receive_offer(&mut self, core: &mut Core, key: u64, offer: &[u8]) -> Result<(), Cause> {
+        match self.sink(key) {
+            Some((_, _, sink @ Sink { received: 0, sends_done: false, phase: Phase::Receiving, .. }))
+                if key % 2 == 0 =>
+            {
+                (sink.goal, sink.sends_done) = (0, true);
+                self.ask_for_rest(core, key, offer);
+                Ok(())
+            }
+            Some(_) => Err(Cause::Protocol),
+            None => Ok(()),
+        }
+    }
+
+    /// Gets the bytes that were not pushed, as far as the buffer has room for them.
+    fn ask_for_rest(&mut self, core: &mut Core, key: u64, offer: &[u8]) {
+        let Some((transfer, len, &mut Sink { goal, .. })) = self.sink(key) else { return };
+        let wanted = len.min(core.buffer(transfer).len());
+        if wanted <= goal {
+            return;
+        }
+        let taking = goal == 0 && !offer.is_empty() && self.pipe.take(core, key, transfer, offer, wanted);
+        match self.sink(key) {
+            Some((_, _, sink)) if taking => sink.phase = Phase::Taking(wanted),
+            _ => self.pull(key, wanted),
+        }
+    }
+
+    fn pull(&mut self, key: u64, wanted: usize) {
+        if let Some((_, _, sink)) = self.sink(key) {
+            (sink.goal, sink.phase) = (wanted, Phase::Receiving);
+            self.answer(Frame::new(Kind::Pull, [key, wanted as u64], 0), &[], false);
+        }
+    }
+
+    /// The transport has fetched what it [took](Pipe::take) or, without `success`, has given up.
+    pub fn taken(&mut self, core: &mut Core, key: u64, success: bool) {
+        let Some((_, _, sink)) = self.sink(key) else { return };
+        let Phase::Taking(wanted) = sink.phase else { return };
+        if success {
+            sink.phase = Phase::Receiving;
+            self.traffic.bytes_received += wanted as u64;
+            self.end_if_received(core, key);
+        } else {
+            self.pull(key, wanted);
+        }
+    }
+
+    /// Where the payload of a [`Kind::Data`] frame goes: its transfer and offset. `None` if the
+    /// flow has failed, and the bytes are to be dropped. Follow with [`Self::placed`].
+    pub fn place(&mut self, frame: Frame) -> Result<Option<(TransferId, usize)>, Cause> {
+        let Some(flow) = self.flows.get(&frame.key()) else { return Ok(None) };
+        let offset = frame.words[1] as usize;
+        match &flow.end {
+            End::Sink(sink) if frame.payload_len() <= sink.goal.saturating_sub(offset.max(sink.received)) => {
+                Ok(Some((flow.transfer, offset)))
+            }
+            _ => Err(Cause::Protocol),
+        }
+    }
+
+    /// The payload of `frame` has been stored where [`Self::place`] said.
+    pub fn placed(&mut self, core: &mut Core, frame: Frame) {
+        self.traffic.bytes_received += frame.payload_len() as u64;
+        if let Some((_, _, sink)) = self.sink(frame.key()) {
+            sink.received += frame.payload_len();
+            self.end_if_received(core, frame.key());
+        }
+    }
+
+    pub(super) fn receive_data(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+        if let Some((transfer, offset)) = self.place(frame)? {
+            core.store(transfer, offset, payload);
+            self.placed(core, frame);
+        }
+        Ok(())
+    }
+
+    fn end_if_received(&mut self, core: &mut Core, key: u64) {
+        if let Some((_, _, sink @ Sink { phase: Phase::Receiving, .. })) = self.sink(key)
+            && sink.received == sink.goal
+        {
+            sink.phase = Phase::Landing;
+            if !self.end_if_landed(core, key) {
+                self.landing.push(key);
+                self.busy = true;
+            }
+        }
+    }
+
+    fn end_if_landed(&mut self, core: &mut Core, key: u64) -> bool {
+        let Some(&Flow { transfer, one_sided, end: End::Sink(Sink { sends_done, .. }), .. }) =
+            self.flows.get(&key)
+        else {
+            return true;
+        };
+        if sends_done {
+            let Some(outcome) = core.landed(transfer) else { return false };
+            self.answer(Frame::done(key, outcome), &[], one_sided && key % 2 == 1);
+        }
+        self.end_flow(core, key, Ok(()));
+        true
+    }
+
+    pub(super) fn acknowledge_landed(&mut self, core: &mut Core) -> bool {
+        let mut landing = std::mem::take(&mut self.landing);
+        let before = landing.len();
+        landing.retain(|&key| !self.end_if_landed(core, key));
+        self.landing = landing;
+        self.landing.len() < before
+    }
+}

@@ -1,0 +1,159 @@
+//! The end of a flow that has the bytes.
+
+use super::{Channel, End, Flow, Frame, Kind, Pipe};
+use crate::Cause;
+use crate::transport::{Core, Staged, TransferId};
+
+/// GPU memory is staged in chunks of this size, so that copying and sending overlap.
+const STAGED_CHUNK: usize = 256 << 10;
+
+/// The most staged bytes that one channel holds.
+const STAGED_LIMIT: usize = 2 << 20;
+
+pub(super) struct Source {
+    /// Bytes written to the pipe or staged.
+    issued: usize,
+    /// Bytes written to the pipe.
+    written: usize,
+    /// How far the sink expects bytes.
+    goal: usize,
+    awaits_done: bool,
+    /// Whether the peer has been told where the buffer is.
+    pub offered: bool,
+}
+
+impl Source {
+    pub fn new(written: usize, goal: usize, awaits_done: bool, offered: bool) -> Self {
+        Self { issued: written, written, goal, awaits_done, offered }
+    }
+}
+
+pub(super) struct Chunk {
+    key: u64,
+    offset: usize,
+    len: usize,
+    /// Bytes of it that are written to the pipe.
+    written: usize,
+    pub staged: Staged,
+}
+
+impl<P: Pipe> Channel<P> {
+    /// The transfer whose buffer was offered under `key`, if that flow is still open.
+    pub fn offered(&self, key: u64) -> Option<TransferId> {
+        let flow = self.flows.get(&key)?;
+        matches!(flow.end, End::Source(Source { offered: true, .. })).then_some(flow.transfer)
+    }
+
+    fn source(&mut self, key: u64) -> Option<(TransferId, &mut Source)> {
+        match self.flows.get_mut(&key)? {
+            Flow { transfer, end: End::Source(source), .. } => Some((*transfer, source)),
+            _ => None,
+        }
+    }
+
+    pub(super) fn receive_pull(&mut self, core: &mut Core, key: u64, goal: usize) -> Result<(), Cause> {
+        match self.flows.get_mut(&key) {
+            Some(Flow { len, end: End::Source(source), .. }) if source.goal < goal && goal <= *len => {
+                let was_idle = source.issued == source.goal;
+                (source.goal, source.offered) = (goal, false);
+                if was_idle {
+                    self.keep_pushing(core, key);
+                }
+                Ok(())
+            }
+            Some(_) => Err(Cause::Protocol),
+            None => Ok(()),
+        }
+    }
+
+    /// Sends what the source owes, now or when its turn comes.
+    pub(super) fn keep_pushing(&mut self, core: &mut Core, key: u64) {
+        let owes = self.source(key).is_some_and(|(_, source)| source.issued < source.goal);
+        if !owes {
+            return self.count_written(core, key, 0);
+        }
+        self.pushing.push_back(key);
+        if self.pushing.len() == 1 {
+            self.push(core);
+        }
+        self.busy |= !self.pushing.is_empty() || !self.staged.is_empty();
+    }
+
+    pub(super) fn push(&mut self, core: &mut Core) -> bool {
+        let mut worked = false;
+        while self.write_staged(core) {
+            worked = true;
+        }
+        while let Some(&key) = self.pushing.front() {
+            match self.source(key).map(|(transfer, source)| (transfer, source.issued, source.goal)) {
+                Some((transfer, offset, goal)) if offset < goal => {
+                    if !self.issue(core, key, transfer, offset, goal - offset) {
+                        break;
+                    }
+                    worked = true;
+                }
+                _ => drop(self.pushing.pop_front()),
+            }
+        }
+        worked
+    }
+
+    /// Writes or stages the next chunk. False if there is no room.
+    fn issue(&mut self, core: &mut Core, key: u64, transfer: TransferId, offset: usize, left: usize) -> bool {
+        let (issued, written) = match core.buffer(transfer).bytes_at(offset, left) {
+            Some(bytes) => {
+                let written = self.write_data(key, offset, bytes);
+                (written, written)
+            }
+            None if self.staged.iter().map(|chunk| chunk.len).sum::<usize>() >= STAGED_LIMIT => (0, 0),
+            None => {
+                let (staged, len) = core.stage(transfer, offset, left.min(STAGED_CHUNK));
+                self.staged.push_back(Chunk { key, offset, len, written: 0, staged });
+                (len, 0)
+            }
+        };
+        if let Some((_, source)) = self.source(key) {
+            source.issued += issued;
+        }
+        self.count_written(core, key, written);
+        issued > 0
+    }
+
+    /// Writes one frame's worth of `bytes`, and returns how many that was.
+    fn write_data(&mut self, key: u64, offset: usize, bytes: &[u8]) -> usize {
+        let bytes = &bytes[..bytes.len().min(P::LIMITS.chunk)];
+        let frame = Frame::new(Kind::Data, [key, offset as u64], bytes.len());
+        if self.pipe.write(frame, [&[], bytes]) { bytes.len() } else { 0 }
+    }
+
+    /// Moves the oldest staged chunk along. False if it cannot move.
+    fn write_staged(&mut self, core: &mut Core) -> bool {
+        let Some(mut chunk) = self.staged.pop_front() else { return false };
+        let written = match core.staged(&chunk.staged) {
+            _ if !self.flows.contains_key(&chunk.key) => chunk.len - chunk.written,
+            None => 0,
+            Some(Ok(bytes)) => {
+                self.write_data(chunk.key, chunk.offset + chunk.written, &bytes[chunk.written..])
+            }
+            Some(Err(cause)) => {
+                self.abort(core, chunk.key, cause);
+                chunk.len - chunk.written
+            }
+        };
+        self.count_written(core, chunk.key, written);
+        chunk.written += written;
+        match chunk.written == chunk.len {
+            true => core.unstage(chunk.staged),
+            false => self.staged.push_front(chunk),
+        }
+        written > 0
+    }
+
+    fn count_written(&mut self, core: &mut Core, key: u64, len: usize) {
+        let Some((_, source)) = self.source(key) else { return };
+        source.written += len;
+        if source.written == source.goal && !source.awaits_done {
+            self.end_flow(core, key, Ok(()));
+        }
+    }
+}

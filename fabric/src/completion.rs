@@ -1,0 +1,152 @@
+//! Completions, and the queue that holds them until they are read.
+
+use std::collections::VecDeque;
+use std::fmt;
+
+use crate::address::Address;
+use crate::domain::{EndpointId, Sleepers};
+use crate::{Addr, Cause};
+
+bitflags::bitflags! {
+    /// What completed. The bits are libfabric's, so the C layer passes them on unchanged.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct CompletionFlags: u64 {
+        /// An untagged message.
+        const MSG = 1 << 1;
+        /// A read or write.
+        const RMA = 1 << 2;
+        /// A tagged message.
+        const TAGGED = 1 << 3;
+        /// An atomic.
+        const ATOMIC = 1 << 4;
+        /// This endpoint read or fetched.
+        const READ = 1 << 8;
+        /// This endpoint wrote.
+        const WRITE = 1 << 9;
+        /// This endpoint received.
+        const RECV = 1 << 10;
+        /// This endpoint sent.
+        const SEND = 1 << 11;
+        /// A peer read or fetched.
+        const REMOTE_READ = 1 << 12;
+        /// A peer wrote.
+        const REMOTE_WRITE = 1 << 13;
+        /// The multi-receive buffer is the caller's again.
+        const MULTI_RECV = 1 << 16;
+        /// [`Completion::data`] came from the peer.
+        const REMOTE_CQ_DATA = 1 << 17;
+    }
+}
+
+impl CompletionFlags {
+    #[inline]
+    pub(crate) fn of_message(tagged: bool) -> Self {
+        if tagged { Self::TAGGED } else { Self::MSG }
+    }
+
+    #[inline]
+    pub(crate) fn of_data(data: Option<u64>) -> Self {
+        if data.is_some() { Self::REMOTE_CQ_DATA } else { Self::empty() }
+    }
+}
+
+/// The end of an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    /// The value given with the operation.
+    pub context: usize,
+    /// What it was.
+    pub flags: CompletionFlags,
+    /// The bytes received.
+    pub len: usize,
+    /// Where they start.
+    pub buffer: usize,
+    /// The value that the peer attached.
+    pub data: u64,
+    /// The message's tag.
+    pub tag: u64,
+    /// The peer that sent or wrote, if it is in the address vector.
+    pub source: Addr,
+}
+
+impl Completion {
+    #[inline]
+    pub(crate) fn new(context: usize, flags: CompletionFlags) -> Self {
+        Self { context, flags, len: 0, buffer: 0, data: 0, tag: 0, source: Addr::UNSPECIFIED }
+    }
+}
+
+/// The end of an operation that failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// The operation, and how far it got.
+    pub completion: Completion,
+    /// Why.
+    pub cause: Cause,
+    /// The bytes of a truncated message that did not fit.
+    pub excess: usize,
+    /// The peer concerned.
+    pub peer: Option<Address>,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.peer {
+            Some(peer) => write!(f, "{peer}: {}", self.cause),
+            None => self.cause.fmt(f),
+        }
+    }
+}
+
+impl std::error::Error for Fault {}
+
+/// Grows rather than overflows. Faults keep their place among the successes.
+#[derive(Default)]
+pub(crate) struct CompletionQueue {
+    successes: VecDeque<Completion>,
+    /// Each fault with the number of successes ever pushed before it.
+    faults: VecDeque<(u64, Fault)>,
+    popped: u64,
+    pub sleepers: Sleepers,
+    /// The endpoints that reading it drives.
+    pub endpoints: Vec<EndpointId>,
+}
+
+impl CompletionQueue {
+    #[inline]
+    pub fn push(&mut self, completion: Completion) {
+        self.successes.push_back(completion);
+        self.sleepers.wake();
+    }
+
+    pub fn push_fault(&mut self, fault: Fault) {
+        self.faults.push_back((self.popped + self.successes.len() as u64, fault));
+        self.sleepers.wake();
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.successes.len() + self.faults.len()
+    }
+
+    #[inline]
+    pub fn fault_is_next(&self) -> bool {
+        self.faults.front().is_some_and(|(place, _)| *place == self.popped)
+    }
+
+    /// The next entry, if it is a success.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Completion> {
+        if self.fault_is_next() {
+            return None;
+        }
+        let completion = self.successes.pop_front()?;
+        self.popped += 1;
+        Some(completion)
+    }
+
+    /// The next entry, if it is a fault.
+    pub fn pop_fault(&mut self) -> Option<Fault> {
+        self.fault_is_next().then(|| self.faults.pop_front()).flatten().map(|(_, fault)| fault)
+    }
+}

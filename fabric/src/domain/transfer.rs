@@ -1,0 +1,209 @@
+//! The data calls: posting operations and reading what became of them.
+
+use std::time::{Duration, Instant};
+
+use super::{CounterId, Domain, EndpointId, Guard, QueueId, Source, State};
+use crate::atomic::Atomic;
+use crate::transport::Progress;
+use crate::{
+    Action, Addr, Buffer, Completion, Count, Error, Fault, Header, Level, Operation, Options, Probe,
+    Receive, Result, Selector,
+};
+
+/// A reader that finds completions waiting skips progress, but not more often than this in a row.
+const MOST_SKIPS: u32 = 64;
+
+/// Idle passes between offers of the core to others: while they take it, and while they do not.
+const PATIENCE: std::ops::RangeInclusive<u32> = 4..=1024;
+
+/// A yield that took longer than this let someone else run.
+const SWITCH: Duration = Duration::from_micros(3);
+
+/// What reading a completion queue found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Polled {
+    /// This many completions, which may be none.
+    Read(usize),
+    /// A fault is next; take it with [`State::take_fault`].
+    Fault,
+}
+
+/// Keeps pollers from starving posters when there are more of both than cores.
+#[derive(Default)]
+pub(super) struct Pacing {
+    skips: u32,
+    idle_passes: u32,
+    patience: u32,
+}
+
+impl State {
+    /// Sends a message.
+    #[inline(always)]
+    #[expect(clippy::too_many_arguments, reason = "an `Operation` is built only off the fast path")]
+    pub fn send(
+        &mut self,
+        endpoint: EndpointId,
+        to: Addr,
+        header: Header,
+        level: Level,
+        buffer: Buffer,
+        context: usize,
+        options: Options,
+    ) -> Result<()> {
+        let (endpoint, resources) = (&mut self.endpoints[endpoint.index()], &mut self.resources);
+        if let (Level::Inject, Some(payload)) = (level, buffer.as_bytes())
+            && endpoint.send_at_once(resources, to, header, payload, context, options)
+        {
+            return Ok(());
+        }
+        let action = Action::Send { header, level };
+        endpoint.post(resources, Operation { to, action, buffer, context, options })
+    }
+
+    /// Starts an operation of any kind.
+    pub fn post(&mut self, endpoint: EndpointId, operation: Operation) -> Result<()> {
+        self.endpoints[endpoint.index()].post(&mut self.resources, operation)
+    }
+
+    /// Copies an atomic's operands and compare values into the form that [`Action`] takes.
+    pub fn gather_operands(
+        &mut self,
+        endpoint: EndpointId,
+        atomic: Atomic,
+        operands: &Buffer,
+        compare: &Buffer,
+    ) -> Result<Box<[u8]>> {
+        self.endpoints[endpoint.index()].gather_operands(atomic, [operands, compare])
+    }
+
+    /// Posts a receive for the oldest message that `selector` accepts.
+    #[inline(always)]
+    pub fn receive(&mut self, endpoint: EndpointId, selector: Selector, receive: Receive) -> Result<()> {
+        self.endpoints[endpoint.index()].receive(&mut self.resources, selector, receive)
+    }
+
+    /// Looks for a message that has arrived. The answer is a completion or a fault.
+    pub fn probe(
+        &mut self,
+        endpoint: EndpointId,
+        selector: Selector,
+        probe: Probe,
+        context: usize,
+    ) -> Result<()> {
+        self.endpoints[endpoint.index()].probe(&mut self.resources, selector, probe, context)
+    }
+
+    /// Receives the message that was claimed under the receive's context.
+    pub fn receive_claimed(&mut self, endpoint: EndpointId, receive: Receive) -> Result<()> {
+        self.endpoints[endpoint.index()].receive_claimed(&mut self.resources, receive)
+    }
+
+    /// Drops the message that was claimed under `context`.
+    pub fn discard_claimed(&mut self, endpoint: EndpointId, context: usize) -> Result<()> {
+        self.endpoints[endpoint.index()].discard_claimed(&mut self.resources, context)
+    }
+
+    /// Cancels a receive that has no message yet. It ends in a fault.
+    pub fn cancel(&mut self, endpoint: EndpointId, context: usize) -> Result<()> {
+        self.endpoints[endpoint.index()].cancel(&mut self.resources, context)
+    }
+
+    /// Takes the next entry of a queue if it is a fault.
+    pub fn take_fault(&mut self, queue: QueueId) -> Option<Fault> {
+        self.resources.queues[queue.index()].pop_fault()
+    }
+
+    #[inline(always)]
+    pub(super) fn driven_by(&self, source: Source) -> &[EndpointId] {
+        match source {
+            Source::Queue(id) => &self.resources.queues[id.index()].endpoints,
+            Source::Counter(id) => &self.resources.counters[id.index()].endpoints,
+        }
+    }
+
+    /// One pass over the endpoints that report to `source`.
+    #[inline(always)]
+    pub(super) fn progress(&mut self, source: Source) -> Progress {
+        let (mut progress, mut position) = (Progress::empty(), 0);
+        while let Some(&id) = self.driven_by(source).get(position) {
+            progress |= self.endpoints[id.index()].progress(&mut self.resources);
+            position += 1;
+        }
+        progress
+    }
+
+    #[inline(always)]
+    pub(super) fn pop(&mut self, id: QueueId, most: usize, mut each: impl FnMut(Completion)) -> Polled {
+        let queue = &mut self.resources.queues[id.index()];
+        let mut count = 0;
+        while count < most
+            && let Some(completion) = queue.pop()
+        {
+            each(completion);
+            count += 1;
+        }
+        if count == 0 && queue.fault_is_next() { Polled::Fault } else { Polled::Read(count) }
+    }
+}
+
+impl Domain {
+    /// Makes progress, and hands `each` up to `most` completions.
+    #[inline(always)]
+    pub fn read(&self, queue: QueueId, most: usize, each: impl FnMut(Completion)) -> Result<Polled> {
+        let mut state = self.enter()?;
+        let waiting = state.resources.queues[queue.index()].len();
+        let mut worked = false;
+        if waiting >= most.max(1) && state.pacing.skips < MOST_SKIPS {
+            state.pacing.skips += 1;
+        } else {
+            state.pacing.skips = 0;
+            worked = state.progress(Source::Queue(queue)).contains(Progress::WORKED);
+        }
+        let polled = state.pop(queue, most, each);
+        // A fault counts as idle, since that is all that a caller who peeks in a loop sees.
+        self.pace(state, !worked && !matches!(polled, Polled::Read(1..)));
+        Ok(polled)
+    }
+
+    /// Makes progress, and reads a counter.
+    pub fn read_counter(&self, counter: CounterId) -> Result<Count> {
+        let mut state = self.enter()?;
+        let idle = !state.progress(Source::Counter(counter)).contains(Progress::WORKED);
+        let count = state.resources.counters[counter.index()].count();
+        self.pace(state, idle);
+        Ok(count)
+    }
+
+    /// Runs a data call. A caller that is told to try again is as good as polling.
+    #[inline(always)]
+    pub fn call(&self, call: impl FnOnce(&mut State) -> Result<()>) -> Result<()> {
+        let mut state = self.enter()?;
+        let result = call(&mut state);
+        if matches!(result, Err(Error::Again)) {
+            self.pace(state, true);
+        }
+        result
+    }
+
+    #[inline(always)]
+    pub(super) fn pace(&self, mut state: Guard<State>, idle: bool) {
+        let pacing = &mut state.pacing;
+        pacing.idle_passes = if idle { pacing.idle_passes + 1 } else { 0 };
+        if pacing.idle_passes > pacing.patience {
+            drop(state);
+            self.offer_core();
+        }
+    }
+
+    #[cold]
+    fn offer_core(&self) {
+        let start = Instant::now();
+        std::thread::yield_now();
+        let was_taken = start.elapsed() > SWITCH;
+        if let Ok(mut state) = self.enter() {
+            let Pacing { idle_passes, patience, .. } = &mut state.pacing;
+            let next = if was_taken { *patience / 8 } else { *patience * 2 };
+            (*idle_passes, *patience) = (0, next.clamp(*PATIENCE.start(), *PATIENCE.end()));
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! Starting operations: at once where possible, otherwise in order from a backlog per peer.
+
+use std::collections::VecDeque;
+
+use weft_hmem::Direction;
+
+use super::peers::Peer;
+use super::transfer::Role;
+use super::{Core, Endpoint, PeerId, TransferId};
+use crate::atomic::{ATOMIC_LIMIT, Atomic};
+use crate::domain::Resources;
+use crate::transport::{Busy, Link, Progress, Transport};
+use crate::{
+    Action, Addr, Buffer, Cause, Completion, CompletionFlags, Error, Event, Header, INJECT_LIMIT,
+    IOV_LIMIT, Operation, Options, Result, Span,
+};
+
+/// The most operations that wait for one peer before the caller is told to try again.
+pub const BACKLOG_LIMIT: usize = 16384;
+
+/// Messages and one-sided operations queue apart, so that a receiver with no room for more
+/// messages still serves RMA. These arrays are indexed by [`Action::is_one_sided`].
+#[derive(Default)]
+pub(super) struct Backlog {
+    /// Operations that are past any fence and not yet complete.
+    released: [u32; 2],
+    queues: Option<Box<Queues>>,
+    /// Whether the peer is on the endpoint's list of those with something queued.
+    listed: bool,
+}
+
+#[derive(Default)]
+struct Queues {
+    /// Waiting for earlier operations to complete, or behind one that is.
+    fenced: VecDeque<TransferId>,
+    /// Waiting for room in the transport.
+    ready: [VecDeque<TransferId>; 2],
+}
+
+impl Backlog {
+    fn len(&self) -> usize {
+        self.queues.as_ref().map_or(0, |q| q.fenced.len() + q.ready[0].len() + q.ready[1].len())
+    }
+
+    fn queues(&mut self) -> &mut Queues {
+        self.queues.get_or_insert_default()
+    }
+
+    #[inline]
+    fn must_wait(&self, options: Options, strict_order: bool) -> bool {
+        (strict_order && self.released[1] > 0)
+            || (options.contains(Options::FENCE) && self.released != [0, 0])
+    }
+
+    pub fn completed(&mut self, action: &Action) {
+        self.released[usize::from(action.is_one_sided())] -= 1;
+    }
+}
+
+impl Endpoint {
+    /// Sends a small host message and completes it, if nothing stands in the way.
+    #[inline]
+    pub fn send_at_once(
+        &mut self,
+        domain: &mut Resources,
+        to: Addr,
+        header: Header,
+        payload: &[u8],
+        context: usize,
+        options: Options,
+    ) -> bool {
+        let Some(peer) = self.state.peers.known(to).map(|id| &self.state.peers[id]) else {
+            return false;
+        };
+        let in_the_way =
+            peer.backlog.listed || peer.backlog.must_wait(options, self.state.spec.strict_order);
+        let Some(link) = peer.route.filter(|_| !in_the_way) else { return false };
+        let (mut core, transport) = self.split(domain);
+        let sent = transport.inject(&mut core, link, header, payload);
+        if sent {
+            let flags = CompletionFlags::SEND | CompletionFlags::of_message(header.tag.is_some());
+            core.succeed(Completion::new(context, flags), Event::Send, options);
+        }
+        sent
+    }
+
+    #[inline(never)]
+    pub fn post(&mut self, domain: &mut Resources, operation: Operation) -> Result<()> {
+        let (mut core, transport) = self.split(domain);
+        let result = core.post(transport, operation);
+        if matches!(result, Err(Error::Again)) {
+            // A caller may retry without ever polling.
+            self.progress(domain);
+        }
+        self.stir();
+        result
+    }
+
+    /// Brings the operands and compare values of `atomic` into the form that [`Action`] takes.
+    pub fn gather_operands(&mut self, atomic: Atomic, parts: [&Buffer; 2]) -> Result<Box<[u8]>> {
+        if parts.iter().any(|part| part.len() > ATOMIC_LIMIT) {
+            return Err(Error::TooLong(ATOMIC_LIMIT));
+        }
+        let mut bytes = vec![0; atomic.operands_len(parts[0].len())];
+        let half = bytes.len().min(parts[0].len());
+        let (operands, compare) = bytes.split_at_mut(half);
+        if compare.len() != parts[1].len() {
+            return Err(Error::Invalid("there must be as many compare values as operands"));
+        }
+        let copier = &mut self.state.staging.copier;
+        parts[0].copy_now(copier, Direction::FromDevice, 0, operands)?;
+        parts[1].copy_now(copier, Direction::FromDevice, 0, compare)?;
+        Ok(bytes.into())
+    }
+}
+
+fn validate(Operation { action, buffer, options, .. }: &Operation) -> Result<()> {
+    let (spans, consistent) = match action {
+        Action::Send { .. } => (&[][..], true),
+        Action::Write { spans, .. } | Action::Read { spans } => {
+            (&spans[..], Span::total(spans) == Some(buffer.len()))
+        }
+        Action::Atomic { spans, .. } if Span::total(spans) > Some(ATOMIC_LIMIT) => {
+            return Err(Error::TooLong(ATOMIC_LIMIT));
+        }
+        Action::Atomic { spans, atomic, operands, .. } => {
+            let len = atomic.target_len(spans, operands.len());
+            (&spans[..], len.is_some_and(|len| !atomic.fetches() || len == buffer.len()))
+        }
+    };
+    if spans.len() > IOV_LIMIT {
+        Err(Error::Invalid("too many remote ranges"))
+    } else if !consistent {
+        Err(Error::Invalid("the local and remote lengths differ"))
+    } else if options.contains(Options::INJECT) && is_source(action) && buffer.len() > INJECT_LIMIT {
+        Err(Error::TooLong(INJECT_LIMIT))
+    } else {
+        Ok(())
+    }
+}
+
+fn is_source(action: &Action) -> bool {
+    matches!(action, Action::Send { .. } | Action::Write { .. })
+}
+
+impl Core<'_> {
+    /// The route to `peer`, opened on first use.
+    pub(super) fn route_to(
+        &mut self,
+        transport: &mut dyn Transport,
+        peer: PeerId,
+    ) -> Result<Link, Cause> {
+        match &self.endpoint.peers[peer] {
+            Peer { route: Some(link), .. } => return Ok(*link),
+            Peer { failure: Some(cause), .. } => return Err(*cause),
+            _ => {}
+        }
+        let link = transport.connect(self, peer)?;
+        // While connecting, the transport may have found that the peer called first.
+        if self.route(peer) != Some(link) {
+            self.endpoint.peers.add_link(peer, link);
+        }
+        Ok(self.route(peer).unwrap_or(link))
+    }
+
+    fn post(&mut self, transport: &mut dyn Transport, operation: Operation) -> Result<()> {
+        validate(&operation)?;
+        let Operation { to, action, mut buffer, context, options } = operation;
+        let peer = self.peer_at(to)?;
+        // Its caller may make no further call, so it must not be left in the backlog.
+        let now_or_never = options.contains(Options::INJECT) && !options.contains(Options::REPORT);
+        let link = match self.route_to(transport, peer) {
+            Ok(link) => link,
+            Err(cause) if now_or_never => return Err(cause.into()),
+            Err(cause) => {
+                self.fail(Completion::new(context, action.completion_flags()), cause, Some(peer));
+                return Ok(());
+            }
+        };
+
+        let kind = usize::from(action.is_one_sided());
+        let backlog = &self.endpoint.peers[peer].backlog;
+        let queues = backlog.queues.as_ref();
+        let fenced = queues.is_some_and(|queues| !queues.fenced.is_empty())
+            || backlog.must_wait(options, self.endpoint.spec.strict_order);
+        let queued = fenced || queues.is_some_and(|queues| !queues.ready[kind].is_empty());
+        let limit = BACKLOG_LIMIT + kind * BACKLOG_LIMIT;
+        if queued && (now_or_never || backlog.len() >= limit) {
+            return Err(Error::Again);
+        }
+
+        if options.contains(Options::INJECT) && is_source(&action) {
+            let mut copy = vec![0; buffer.len()];
+            buffer.copy_now(&mut self.endpoint.staging.copier, Direction::FromDevice, 0, &mut copy)?;
+            buffer = copy.into();
+        }
+        let id = self.open_transfer(peer, buffer, Role::Initiator { action, context, options });
+        if fenced {
+            self.backlog_of(peer).fenced.push_back(id);
+            return Ok(());
+        }
+        self.endpoint.peers[peer].backlog.released[kind] += 1;
+        if queued || transport.start(self, link, id) == Err(Busy) {
+            if now_or_never {
+                self.endpoint.peers[peer].backlog.released[kind] -= 1;
+                self.forget_transfer(id);
+                return Err(Error::Again);
+            }
+            self.backlog_of(peer).ready[kind].push_back(id);
+        }
+        Ok(())
+    }
+
+    fn backlog_of(&mut self, peer: PeerId) -> &mut Queues {
+        if !std::mem::replace(&mut self.endpoint.peers[peer].backlog.listed, true) {
+            self.endpoint.peers.hold(peer);
+            self.endpoint.backlogged.push(peer);
+        }
+        self.endpoint.peers[peer].backlog.queues()
+    }
+
+    #[inline(never)]
+    pub(super) fn start_backlogged(&mut self, transport: &mut dyn Transport) -> Progress {
+        let mut progress = Progress::empty();
+        let mut position = 0;
+        while let Some(&peer) = self.endpoint.backlogged.get(position) {
+            while self.release_fenced(peer, false) | self.start_ready(transport, peer) {
+                progress = Progress::WORKED;
+            }
+            let backlog = &mut self.endpoint.peers[peer].backlog;
+            if backlog.len() > 0 {
+                position += 1;
+            } else {
+                backlog.listed = false;
+                self.endpoint.backlogged.swap_remove(position);
+                self.endpoint.peers.release(peer);
+            }
+        }
+        // A transport may hold back what was just started, and this pass has already flushed.
+        if progress.is_empty() { progress } else { progress | transport.progress(self) }
+    }
+
+    /// Moves the first fenced operation on, if its turn has come or `regardless`.
+    fn release_fenced(&mut self, peer: PeerId, regardless: bool) -> bool {
+        let backlog = &mut self.endpoint.peers[peer].backlog;
+        let Some(&id) = backlog.queues().fenced.front() else { return false };
+        let Role::Initiator { action, options, .. } = &self.endpoint.transfers[id.index()].role
+        else {
+            unreachable!("only operations are queued");
+        };
+        if !regardless && backlog.must_wait(*options, self.endpoint.spec.strict_order) {
+            return false;
+        }
+        let kind = usize::from(action.is_one_sided());
+        backlog.released[kind] += 1;
+        backlog.queues().fenced.pop_front();
+        backlog.queues().ready[kind].push_back(id);
+        true
+    }
+
+    /// Offers the transport the first waiting operation of each kind.
+    fn start_ready(&mut self, transport: &mut dyn Transport, peer: PeerId) -> bool {
+        let mut started = false;
+        for kind in 0..2 {
+            let entry = &mut self.endpoint.peers[peer];
+            if let (Some(link), Some(&id)) = (entry.route, entry.backlog.queues().ready[kind].front())
+                && transport.start(self, link, id).is_ok()
+            {
+                self.endpoint.peers[peer].backlog.queues().ready[kind].pop_front();
+                started = true;
+            }
+        }
+        started
+    }
+
+    pub(super) fn fail_backlog(&mut self, peer: PeerId, cause: Cause) {
+        while self.release_fenced(peer, true) {}
+        let queues = self.endpoint.peers[peer].backlog.queues.take().unwrap_or_default();
+        for id in queues.ready.into_iter().flatten() {
+            self.finish(id, Err(cause));
+        }
+    }
+}

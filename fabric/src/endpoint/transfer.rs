@@ -1,0 +1,170 @@
+//! Work that outlasts a call: its buffer, the bytes that go in and out, and its one completion.
+
+use weft_hmem::Direction;
+
+use super::receive::Incoming;
+use super::target::Lease;
+use super::{Core, PeerId};
+use crate::{Action, Buffer, Cause, Completion, Event, Options};
+
+crate::id! {
+    /// A transfer that a transport holds, until it calls [`Core::finish`].
+    TransferId
+}
+
+pub(super) struct Transfer {
+    pub peer: PeerId,
+    pub buffer: Buffer,
+    pub role: Role,
+    /// GPU copies still queued on the buffer.
+    pub copies: u32,
+    /// The first thing that went wrong.
+    pub outcome: Result<(), Cause>,
+    /// Whether the transport has given it back.
+    pub finished: bool,
+}
+
+pub(super) enum Role {
+    Initiator { action: Action, context: usize, options: Options },
+    Message(Incoming),
+    Target(Lease),
+}
+
+impl Transfer {
+    pub fn spoil(&mut self, cause: Cause) {
+        self.outcome = self.outcome.and(Err(cause));
+    }
+}
+
+impl Core<'_> {
+    pub(super) fn open_transfer(&mut self, peer: PeerId, buffer: Buffer, role: Role) -> TransferId {
+        self.endpoint.peers.hold(peer);
+        let transfer = Transfer { peer, buffer, role, copies: 0, outcome: Ok(()), finished: false };
+        TransferId::new(self.endpoint.transfers.insert(transfer))
+    }
+
+    pub(super) fn forget_transfer(&mut self, id: TransferId) {
+        let peer = self.endpoint.transfers.remove(id.index()).peer;
+        self.endpoint.peers.release(peer);
+    }
+
+    pub(super) fn transfer(&mut self, id: TransferId) -> &mut Transfer {
+        &mut self.endpoint.transfers[id.index()]
+    }
+
+    /// What a transfer given to [`start`](crate::transport::Transport::start) is to do.
+    pub fn action(&self, id: TransferId) -> &Action {
+        match &self.endpoint.transfers[id.index()].role {
+            Role::Initiator { action, .. } => action,
+            _ => unreachable!("only what was initiated here has an action"),
+        }
+    }
+
+    /// Whether it is a small operation that must leave whole, because its caller may go away.
+    pub fn is_injected(&self, id: TransferId) -> bool {
+        let role = &self.endpoint.transfers[id.index()].role;
+        matches!(role, Role::Initiator { options, .. } if options.contains(Options::INJECT))
+    }
+
+    /// The transfer's local memory. That of a message is empty until it is matched, and may be
+    /// shorter than the message.
+    pub fn buffer(&self, id: TransferId) -> &Buffer {
+        &self.endpoint.transfers[id.index()].buffer
+    }
+
+    /// Copies out the bytes at `offset`, waiting for the GPU if need be.
+    pub fn load(&mut self, id: TransferId, offset: usize, into: &mut [u8]) -> Result<(), Cause> {
+        let buffer = &self.endpoint.transfers[id.index()].buffer;
+        let copier = &mut self.endpoint.staging.copier;
+        buffer.copy_now(copier, Direction::FromDevice, offset, into).map_err(device_failure)
+    }
+
+    /// Puts `bytes` at `offset`, dropping what does not fit. A failure shows in the outcome.
+    pub fn store(&mut self, id: TransferId, mut offset: usize, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let stored = self.fill(id, offset, bytes.len(), |window| {
+                window.copy_from_slice(&bytes[..window.len()]);
+                window.len()
+            });
+            let Some(stored) = stored else { return };
+            (offset, bytes) = (offset + stored, &bytes[stored..]);
+        }
+    }
+
+    /// Lends `write` host memory for up to `len` bytes at `offset`, so that they can be received
+    /// in place. It returns how many it wrote, and so does this. `None` if they have no place.
+    pub fn fill(
+        &mut self,
+        id: TransferId,
+        offset: usize,
+        len: usize,
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Option<usize> {
+        let transfer = self.transfer(id);
+        if let Role::Message(Incoming { early, .. }) = &mut transfer.role
+            && let Some(rest @ [_, ..]) = early.get_mut(offset..)
+        {
+            let len = len.min(rest.len());
+            return Some(write(&mut rest[..len]));
+        }
+        if let Some(window) = transfer.buffer.bytes_at_mut(offset, len) {
+            return Some(write(window));
+        }
+        let len = len.min(transfer.buffer.piece_at(offset)?.len);
+        Some(self.fill_device(id, offset, len, write))
+    }
+
+    /// The outcome so far, or `None` while stored bytes are still on their way to the GPU.
+    pub fn landed(&self, id: TransferId) -> Option<Result<(), Cause>> {
+        let transfer = &self.endpoint.transfers[id.index()];
+        (transfer.copies == 0).then_some(transfer.outcome)
+    }
+
+    /// Gives the transfer back. It completes once its GPU copies have.
+    pub fn finish(&mut self, id: TransferId, outcome: Result<(), Cause>) {
+        let transfer = self.transfer(id);
+        transfer.outcome = transfer.outcome.and(outcome);
+        transfer.finished = true;
+        self.complete_if_done(id);
+    }
+
+    pub(super) fn complete_if_done(&mut self, id: TransferId) {
+        let transfer = self.transfer(id);
+        if !transfer.finished {
+            return;
+        }
+        if let Role::Message(incoming) = &mut transfer.role {
+            if !incoming.is_matched() {
+                return;
+            }
+            let early = std::mem::take(&mut incoming.early);
+            if transfer.outcome.is_ok() {
+                self.store(id, 0, &early);
+            }
+        }
+        if self.transfer(id).copies > 0 {
+            return;
+        }
+
+        let Transfer { peer, buffer, role, outcome, .. } = self.endpoint.transfers.remove(id.index());
+        match role {
+            Role::Initiator { action, context, options } => {
+                self.endpoint.peers[peer].backlog.completed(&action);
+                let completion = Completion::new(context, action.completion_flags());
+                match outcome {
+                    Ok(()) => self.succeed(completion, Event::of(completion.flags), options),
+                    Err(cause) => self.fail(completion, cause, Some(peer)),
+                }
+            }
+            Role::Message(incoming) => self.complete_message(incoming, &buffer, outcome),
+            Role::Target(lease) if outcome.is_ok() => self.report_access(peer, &buffer, &lease.visit),
+            Role::Target(_) => {}
+        }
+        self.endpoint.peers.release(peer);
+    }
+}
+
+pub(super) fn device_failure(error: weft_hmem::Error) -> Cause {
+    log::warn!("{error}");
+    Cause::Device
+}

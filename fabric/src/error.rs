@@ -1,0 +1,99 @@
+//! Why a call was refused, and why an accepted operation failed.
+
+use std::io;
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call was refused. A refused call has no effect and yields no completion.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// There is no room right now.
+    #[error("no room right now; try again")]
+    Again,
+    /// An argument makes no sense.
+    #[error("invalid argument: {0}")]
+    Invalid(&'static str),
+    /// The object is in the wrong state for the call.
+    #[error("not possible now: {0}")]
+    State(&'static str),
+    /// Weft does not do this.
+    #[error("not supported: {0}")]
+    Unsupported(&'static str),
+    /// The payload exceeds the limit of this kind of operation.
+    #[error("too long: this kind of operation carries at most {0} bytes")]
+    TooLong(usize),
+    /// Something is still bound to the object.
+    #[error("still in use; close what is bound to it first")]
+    InUse,
+    /// Another region has the requested key.
+    #[error("another region has this key; choose a different one")]
+    KeyInUse,
+    /// The endpoint has no address vector.
+    #[error("bind an address vector to the endpoint first")]
+    NoAddressVector,
+    /// No such operation is waiting.
+    #[error("no such operation is waiting")]
+    NotFound,
+    /// An operation that has no completion to carry its failure failed at once.
+    #[error(transparent)]
+    Failed(#[from] Cause),
+    /// A setting has a value that cannot be used.
+    #[error("{0}")]
+    Setting(String),
+    /// The GPU library refused.
+    #[error(transparent)]
+    Memory(#[from] weft_hmem::Error),
+    /// The operating system refused.
+    #[error(transparent)]
+    Os(#[from] io::Error),
+}
+
+impl From<rustix::io::Errno> for Error {
+    fn from(errno: rustix::io::Errno) -> Self {
+        Self::Os(errno.into())
+    }
+}
+
+/// Why an accepted operation failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The message was longer than the receive buffer, which holds what fitted.
+    #[error("the message was longer than the receive buffer")]
+    Truncated,
+    /// The caller cancelled the operation or removed its address.
+    #[error("the operation was cancelled")]
+    Canceled,
+    /// A peek found nothing.
+    #[error("no matching message has arrived")]
+    NoMessage,
+    /// The target has no such region, or does not allow this access to it.
+    #[error("the target refused the key, the range or the kind of access")]
+    Denied,
+    /// The peer closed its endpoint or its process ended.
+    #[error("the peer closed its endpoint or died")]
+    Disconnected,
+    /// Nothing answers at the address.
+    #[error("nothing answers at the peer's address")]
+    Unreachable,
+    /// The peer's host went silent.
+    #[error("the peer's host did not answer within FI_WEFT_TIMEOUT")]
+    TimedOut,
+    /// One side could not prove that it belongs.
+    #[error("not admitted: the address token, the job key or the user differs")]
+    Rejected,
+    /// The peer speaks another version of the wire format.
+    #[error("the peer runs an incompatible version of Weft")]
+    Version,
+    /// The peer sent something that the protocol does not allow.
+    #[error("the peer broke the protocol")]
+    Protocol,
+    /// A copy to or from the buffer failed, here or at the peer.
+    #[error("a copy to or from GPU memory failed")]
+    Device,
+    /// Descriptors or memory ran out.
+    #[error("out of descriptors or memory; check ulimit -n")]
+    Resources,
+}

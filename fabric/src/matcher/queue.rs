@@ -1,0 +1,160 @@
+//! A list in arrival order from which any entry can be taken, and hash indexes into it.
+
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::HashMap;
+
+/// How many slots a search looks at before it turns to an index.
+const SCAN_LIMIT: usize = 24;
+
+/// An empty queue keeps room for this many entries.
+const SPARE: usize = 4096;
+
+/// Taking an entry leaves a gap. Gaps are squeezed out once they outnumber the entries.
+pub(crate) struct Queue<T> {
+    slots: Vec<Option<T>>,
+    /// Everything before this is a gap.
+    front: usize,
+    live: usize,
+    /// Changes whenever positions do.
+    epoch: u64,
+}
+
+/// The scan gave up.
+pub(super) struct TooDeep;
+
+impl<T> Default for Queue<T> {
+    fn default() -> Self {
+        Self { slots: Vec::new(), front: 0, live: 0, epoch: 0 }
+    }
+}
+
+impl<T> Queue<T> {
+    #[inline]
+    pub fn push(&mut self, entry: T) {
+        self.slots.push(Some(entry));
+        self.live += 1;
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, position: usize) -> &mut T {
+        self.slots[position].as_mut().expect("a position holds until the next removal")
+    }
+
+    #[inline]
+    pub fn take(&mut self, position: usize) -> T {
+        let entry = self.slots[position].take().expect("a position holds until the next removal");
+        self.live -= 1;
+        if self.live == 0 && self.slots.len() <= SPARE {
+            self.slots.clear();
+            (self.front, self.epoch) = (0, self.epoch + 1);
+        } else if self.slots.len() > 2 * self.live + SPARE / 16 {
+            self.squeeze();
+        } else if position == self.front {
+            self.front += self.slots[position..].iter().take_while(|slot| slot.is_none()).count();
+        }
+        entry
+    }
+
+    /// The position of the oldest entry that is `wanted`, by looking at them all.
+    pub fn position(&self, wanted: impl Fn(&T) -> bool) -> Option<usize> {
+        (self.front..self.slots.len()).find(|&at| self.slots[at].as_ref().is_some_and(&wanted))
+    }
+
+    /// Takes every entry that is `wanted`, oldest first.
+    pub fn take_all(&mut self, wanted: impl Fn(&T) -> bool) -> Vec<T> {
+        let slots = self.slots.iter_mut();
+        let taken: Vec<T> = slots.filter_map(|slot| slot.take_if(|entry| wanted(entry))).collect();
+        if !taken.is_empty() {
+            self.live -= taken.len();
+            self.squeeze();
+        }
+        taken
+    }
+
+    #[inline]
+    pub(super) fn scan(&self, wanted: impl Fn(&T) -> bool) -> Result<Option<usize>, TooDeep> {
+        let slots = &self.slots[self.front..];
+        // A deep queue is either served in order, or needs the index anyway.
+        let reach = if slots.len() <= SCAN_LIMIT { slots.len() } else { 2 };
+        match slots[..reach].iter().position(|slot| slot.as_ref().is_some_and(&wanted)) {
+            Some(offset) => Ok(Some(self.front + offset)),
+            None if reach == slots.len() => Ok(None),
+            None => Err(TooDeep),
+        }
+    }
+
+    #[cold]
+    fn squeeze(&mut self) {
+        self.slots.retain(Option::is_some);
+        self.slots.shrink_to(SPARE.max(4 * self.live));
+        (self.front, self.epoch) = (0, self.epoch + 1);
+    }
+}
+
+const END: u32 = u32::MAX;
+
+/// Chains the entries of a queue that share a key. It catches up only when it is used, so a
+/// queue that is served in order never pays for it.
+#[derive(Default)]
+pub(super) struct Index {
+    epoch: u64,
+    /// The first and last position for each hashed key. Keys that collide share a chain.
+    chains: HashMap<u32, (u32, u32)>,
+    /// For each position indexed so far, the next in its chain.
+    next: Vec<u32>,
+}
+
+impl Index {
+    pub fn restart_if_stale<T>(&mut self, queue: &Queue<T>) -> bool {
+        let stale = self.epoch != queue.epoch;
+        if stale {
+            self.epoch = queue.epoch;
+            self.chains.clear();
+            self.chains.shrink_to(SPARE.max(4 * queue.live));
+            self.chains.reserve(queue.live);
+            self.next.clear();
+        }
+        stale
+    }
+
+    pub fn extend<T, K: Hash>(&mut self, queue: &Queue<T>, mut key: impl FnMut(&T) -> K) {
+        for slot in &queue.slots[self.next.len()..] {
+            let position = self.next.len() as u32;
+            self.next.push(END);
+            let Some(entry) = slot else { continue };
+            let hash = self.hash(key(entry));
+            let (first, last) = self.chains.entry(hash).or_insert((END, END));
+            match *first {
+                END => *first = position,
+                _ => self.next[*last as usize] = position,
+            }
+            *last = position;
+        }
+    }
+
+    /// The position of the oldest entry under `key` that is `wanted`.
+    pub fn first<T>(
+        &mut self,
+        queue: &Queue<T>,
+        key: impl Hash,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Option<usize> {
+        let hash = self.hash(key);
+        let (first, _) = self.chains.get_mut(&hash)?;
+        let mut position = *first;
+        while position != END {
+            match &queue.slots[position as usize] {
+                Some(entry) if wanted(entry) => return Some(position as usize),
+                None if position == *first => *first = self.next[position as usize],
+                _ => {}
+            }
+            position = self.next[position as usize];
+        }
+        None
+    }
+
+    fn hash(&self, key: impl Hash) -> u32 {
+        self.chains.hasher().hash_one(key) as u32
+    }
+}

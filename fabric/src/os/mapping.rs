@@ -1,0 +1,56 @@
+//! Mapped memory that is unmapped on drop and that a forked child does not inherit.
+#![allow(unsafe_code)]
+
+use std::os::fd::AsFd;
+use std::{io, ptr};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+/// A readable and writable mapping.
+#[derive(Debug)]
+pub struct Mapping {
+    address: usize,
+    len: usize,
+    forks: u32,
+}
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl Mapping {
+    /// Zeroed memory for this process alone.
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel chooses the place, so nothing is replaced.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Ok(Self::adopt(start, len))
+    }
+
+    /// The first `len` bytes of `file`, shared with whoever else maps it.
+    pub fn shared(file: impl AsFd, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel chooses the place, so nothing is replaced.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
+        Ok(Self::adopt(start, len))
+    }
+
+    fn adopt(start: *mut std::ffi::c_void, len: usize) -> Self {
+        super::process::watch_process();
+        // SAFETY: the advice leaves this process's view as it is. Where it is refused, a child
+        // merely keeps the pages alive.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
+        Self { address: start.expose_provenance(), len, forks: super::forks() }
+    }
+
+    /// The first byte, aligned to a page.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.address)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.forks == super::forks() {
+            // SAFETY: the range is ours, and nothing borrowed from it outlives `self`.
+            let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+        }
+    }
+}

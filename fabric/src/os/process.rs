@@ -1,0 +1,109 @@
+//! Threads, `fork` and `exit`.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*};
+use std::sync::{MutexGuard, Once};
+use std::time::{Duration, Instant};
+use std::{io, mem, ptr, thread};
+
+/// The longest that `exit` waits for accepted bytes to leave.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static EXIT_DELAYS: AtomicUsize = AtomicUsize::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
+static EXIT_HOOKS: std::sync::Mutex<Vec<fn()>> = std::sync::Mutex::new(Vec::new());
+
+thread_local! {
+    static FORKING: Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { Cell::new(None) };
+}
+
+/// How many forks lie between the first process and this one. What was made under another
+/// number belongs to an ancestor.
+#[inline]
+pub(crate) fn forks() -> u32 {
+    FORKS.load(Relaxed)
+}
+
+/// Whether `exit` has begun, after which other libraries may be gone.
+pub(crate) fn is_exiting() -> bool {
+    EXITING.load(SeqCst)
+}
+
+/// Has `hook` run at exit, before the wait for [`ExitDelay`]s.
+pub(crate) fn at_exit(hook: fn()) {
+    watch_process();
+    if let Ok(mut hooks) = EXIT_HOOKS.lock() {
+        hooks.push(hook);
+    }
+}
+
+pub(crate) fn watch_process() {
+    extern "C" fn before_fork() {
+        let _ = FORKING.try_with(|held| held.set(Some(super::fd::open_descriptors())));
+    }
+    extern "C" fn in_parent() {
+        let _ = FORKING.try_with(Cell::take);
+    }
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Relaxed);
+        EXIT_DELAYS.store(0, Relaxed);
+        if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
+            for fd in mem::take(&mut *open) {
+                // SAFETY: the number is ours, and its owner will see that it has been closed.
+                unsafe { libc::close(fd) };
+            }
+        }
+    }
+    extern "C" fn on_exit() {
+        EXITING.store(true, SeqCst);
+        if let Ok(hooks) = EXIT_HOOKS.try_lock() {
+            hooks.iter().for_each(|hook| drop(std::panic::catch_unwind(hook)));
+        }
+        let deadline = Instant::now() + EXIT_PATIENCE;
+        while EXIT_DELAYS.load(SeqCst) > 0 && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    static REGISTERED: Once = Once::new();
+    // SAFETY: the handlers do not unwind, and the library is never unloaded.
+    REGISTERED.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        libc::atexit(on_exit);
+    });
+}
+
+/// While one exists, `exit` waits, for a few seconds at most.
+pub struct ExitDelay(());
+
+impl ExitDelay {
+    /// Begins the delay.
+    pub fn begin() -> Self {
+        watch_process();
+        EXIT_DELAYS.fetch_add(1, SeqCst);
+        Self(())
+    }
+}
+
+impl Drop for ExitDelay {
+    fn drop(&mut self) {
+        EXIT_DELAYS.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Starts a thread that takes none of the application's signals.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<thread::JoinHandle<()>> {
+    // SAFETY: both sets are plain data, and the caller's mask is put back.
+    unsafe {
+        let (mut all, mut previous) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut previous);
+        let spawned = thread::Builder::new().name(name.into()).spawn(body);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &previous, ptr::null_mut());
+        spawned
+    }
+}

@@ -1,0 +1,94 @@
+//! Memory that peers may reach, and the one place where their keys and ranges are checked.
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use crate::domain::CounterId;
+use crate::{Buffer, Cause, Error, IOV_LIMIT, Result, Span, auth};
+
+bitflags::bitflags! {
+    /// What peers may do to a region.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u8 {
+        /// Read it.
+        const READ = 1;
+        /// Write it.
+        const WRITE = 1 << 1;
+    }
+}
+
+/// Who chooses a region's key.
+#[derive(Clone, Copy, Debug)]
+pub enum Key {
+    /// The application.
+    Chosen(u64),
+    /// Weft, at random, so that it cannot be guessed.
+    Random,
+}
+
+/// A region to open.
+#[derive(Debug)]
+pub struct RegionSpec {
+    /// The memory, on loan until the region closes.
+    pub memory: Buffer,
+    /// The address by which peers name its first byte.
+    pub base: u64,
+    /// What peers may do.
+    pub access: Access,
+    /// Its key.
+    pub key: Key,
+}
+
+pub(crate) struct Region {
+    spec: RegionSpec,
+    /// Counts the writes to it.
+    pub counter: Option<CounterId>,
+}
+
+#[derive(Default)]
+pub(crate) struct Regions(HashMap<u64, Region>);
+
+impl Regions {
+    pub fn open(&mut self, spec: RegionSpec) -> Result<u64> {
+        let key = match spec.key {
+            Key::Chosen(key) => key,
+            // The top bit stays clear because libfabric keeps all ones for "no key".
+            Key::Random => u64::from_ne_bytes(auth::random()?) >> 1,
+        };
+        if self.0.contains_key(&key) {
+            return Err(Error::KeyInUse);
+        }
+        self.0.insert(key, Region { spec, counter: None });
+        Ok(key)
+    }
+
+    pub fn close(&mut self, key: u64) {
+        self.0.remove(&key);
+    }
+
+    pub fn get_mut(&mut self, key: u64) -> Option<&mut Region> {
+        self.0.get_mut(&key)
+    }
+
+    pub fn counts_on(&self, counter: CounterId) -> bool {
+        self.0.values().any(|region| region.counter == Some(counter))
+    }
+
+    /// The memory behind all of a peer's `spans`, or none of it.
+    pub fn resolve(&self, spans: &[Span], access: Access) -> Result<Buffer, Cause> {
+        if spans.len() > IOV_LIMIT || Span::total(spans).is_none() {
+            return Err(Cause::Denied);
+        }
+        let locate = |span: &Span| {
+            let RegionSpec { memory, base, access: allowed, .. } = &self.0.get(&span.key.get())?.spec;
+            let offset = usize::try_from(span.address.get().checked_sub(*base)?).ok()?;
+            let len = span.len.get() as usize;
+            let permitted = allowed.contains(access) && offset.checked_add(len)? <= memory.len();
+            permitted.then_some((memory, offset, len))
+        };
+        // An empty span touches nothing, and callers use it to send data alone, with any key.
+        let parts = spans.iter().filter(|span| span.len != 0).map(locate);
+        let parts: Option<SmallVec<[_; IOV_LIMIT]>> = parts.collect();
+        Ok(Buffer::join(parts.ok_or(Cause::Denied)?.into_iter()))
+    }
+}

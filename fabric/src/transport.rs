@@ -1,0 +1,110 @@
+//! The boundary between the core and whatever moves bytes: ordered envelopes, unordered bytes.
+//!
+//! The core calls a [`Transport`]; the transport answers through the [`Core`] it is handed.
+//!
+//! Work that outlasts a call is a *transfer*. A transport gets a [`TransferId`] from
+//! [`Transport::start`], [`Core::announce`] or [`Core::lease`], and gives it back with exactly one
+//! [`Core::finish`], after which it must not touch the buffer. When a link fails, the transport
+//! finishes the link's transfers and then calls [`Core::link_closed`].
+
+use std::sync::Arc;
+
+pub use crate::endpoint::{Arrival, Core, Envelope, PeerId, Staged, TransferId};
+use crate::os::Fd;
+use crate::{Cause, Header};
+
+/// Which half of a routed endpoint a link belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Within this host.
+    Local,
+    /// Over the network.
+    Network,
+}
+
+/// A transport's name for its way to one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Link {
+    /// Which transport.
+    pub reach: Reach,
+    /// The transport's own number for it.
+    pub index: u32,
+}
+
+/// A transport's name for a transfer that a peer began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// The link it came on.
+    pub link: Link,
+    /// The transport's own number for it.
+    pub handle: u64,
+}
+
+/// The link has no room now. Nothing was done, and the core will ask again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Busy;
+
+bitflags::bitflags! {
+    /// What a pass of progress found.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Progress: u8 {
+        /// Something moved.
+        const WORKED = 1;
+        /// Peers are owed something that could not leave yet, so another pass must follow even
+        /// if the application makes no further call.
+        const OWING = 1 << 1;
+    }
+}
+
+/// The descriptors on which a transport's events show, as readability.
+#[derive(Clone, Default)]
+pub struct Descriptors {
+    /// Rare events that must be served even if the application does not poll: new connections,
+    /// hang-ups and deadlines.
+    pub control: Vec<Arc<Fd>>,
+    /// Every event, once the transport is [armed](Transport::arm).
+    pub wake: Vec<Arc<Fd>>,
+}
+
+/// Moves bytes for one endpoint. No call blocks.
+pub trait Transport: Send {
+    /// Opens a link to `peer`, on first use. The link may still be connecting, and busy until then.
+    fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause>;
+
+    /// Takes a whole message by copying it, or declines if it is too long or there is no room.
+    /// A transport that holds it back must call [`Core::remind`].
+    fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool;
+
+    /// Starts the [`Core::action`] of `transfer`. Messages and atomics must reach the peer's core
+    /// in the order in which they were injected or started.
+    fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy>;
+
+    /// An announced and unfinished message now has its buffer, which is empty if it is discarded.
+    fn resume(&mut self, core: &mut Core, origin: Origin);
+
+    /// The region under a lease is closing. On return nobody may touch its memory.
+    fn revoke(&mut self, core: &mut Core, origin: Origin);
+
+    /// Moves what can be moved. This is the hot path, and may look at descriptors only now and then.
+    fn progress(&mut self, core: &mut Core) -> Progress;
+
+    /// Like [`Self::progress`], but looks at every descriptor.
+    fn attend(&mut self, core: &mut Core) -> Progress;
+
+    /// Prepares for sleep on [`Descriptors::wake`]. False if there is work to do first.
+    fn arm(&mut self, core: &mut Core) -> bool;
+
+    /// The descriptors to watch. They stay the same for the transport's life.
+    fn descriptors(&self) -> Descriptors;
+
+    /// Reports counters by name.
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64));
+
+    /// The process is exiting: sees to it that what was reported sent still arrives, without
+    /// touching any buffer or GPU library. Other calls may follow.
+    fn depart(&mut self) {}
+
+    /// Lets go of every buffer, and sees to it that what was reported sent still arrives.
+    /// Transfers need not be finished, and no other call follows.
+    fn close(&mut self, core: &mut Core);
+}
