@@ -1,0 +1,167 @@
+//! The state of the simulation, injected failures, and reports.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{CStr, c_char};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use crate::memory::{Memory, Span};
+use crate::streams::{Event, Stream};
+use crate::vmm::{Physical, Pool};
+
+pub const DEVICES: u32 = 2;
+
+/// An error is the code that the C function returns. CUDA and HIP agree on those used here.
+pub type Result<T = ()> = std::result::Result<T, i32>;
+pub const INVALID_VALUE: i32 = 1;
+pub const OUT_OF_MEMORY: i32 = 2;
+pub const INVALID_CONTEXT: i32 = 201;
+pub const INVALID_HANDLE: i32 = 400;
+pub const NOT_READY: i32 = 600;
+const UNKNOWN: i32 = 999;
+
+const EXIT_STATUS: i32 = 97;
+
+/// Fails with "invalid value" unless `condition` holds.
+pub fn require(condition: bool) -> Result {
+    if condition { Ok(()) } else { Err(INVALID_VALUE) }
+}
+
+/// The UUID of a device, the same in every process.
+pub fn uuid(device: u32) -> Result<[u8; 16]> {
+    require(device < DEVICES).map(|()| [device as u8 + 1; 16])
+}
+
+struct Fault {
+    skip: u64,
+    times: u64,
+    code: i32,
+}
+
+#[derive(Default)]
+pub struct Machine {
+    pub memory: Memory,
+    /// References to each device's primary context.
+    pub contexts: [u64; DEVICES as usize],
+    pub streams: HashMap<usize, Stream>,
+    pub events: HashMap<usize, Event>,
+    pub handles: HashMap<usize, Physical>,
+    pub pools: HashMap<usize, Pool>,
+    pub gdrcopy_pins: HashMap<usize, (Span, bool)>,
+    last_id: usize,
+    calls: BTreeMap<&'static str, u64>,
+    faults: HashMap<String, Fault>,
+    process: u32,
+    failed: bool,
+}
+
+fn machine() -> MutexGuard<'static, Machine> {
+    static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
+        let mut machine = Machine { process: std::process::id(), ..Machine::default() };
+        for fault in std::env::var("WEFT_STAND_IN_FAIL").unwrap_or_default().split_terminator(',') {
+            let mut fields = fault.split(':');
+            let call = fields.next().unwrap_or_default().to_owned();
+            let mut number =
+                |default| fields.next().map_or(default, |n| n.parse().expect("a count"));
+            let fault = Fault { skip: number(0), times: number(u64::MAX), code: UNKNOWN };
+            machine.faults.insert(call, fault);
+        }
+        // SAFETY: the handler is a plain function.
+        unsafe { libc::atexit(audit) };
+        Mutex::new(machine)
+    });
+    MACHINE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Counts a call, and runs `body` unless the call is to fail.
+pub fn call(name: &'static str, body: impl FnOnce(&mut Machine) -> Result) -> i32 {
+    let mut machine = machine();
+    *machine.calls.entry(name).or_default() += 1;
+    match machine.faults.get_mut(name) {
+        Some(fault) if fault.skip > 0 => fault.skip -= 1,
+        Some(fault) if fault.times > 0 => {
+            fault.times -= 1;
+            return fault.code;
+        }
+        _ => {}
+    }
+    body(&mut machine).err().unwrap_or(0)
+}
+
+impl Machine {
+    /// A number that this process has not had before, and not 0.
+    pub fn new_id(&mut self) -> usize {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    pub fn report(&mut self, topic: &str, detail: &str) {
+        eprintln!("GPU stand-in, process {}: {topic}: {detail}", std::process::id());
+        let tolerated = std::env::var("WEFT_STAND_IN_TOLERATE").unwrap_or_default();
+        self.failed |= !tolerated.split(',').any(|name| name == topic);
+    }
+
+    /// Unless `condition` holds, fails the call now and the process when it exits.
+    pub fn insist(&mut self, condition: bool, misuse: &str) -> Result {
+        require(condition).inspect_err(|_| self.report("misuse", misuse))
+    }
+
+    fn census(&self) -> [(&'static str, usize); 11] {
+        let imports = self.memory.regions.values().filter(|region| region.imported).count();
+        [
+            ("context", self.contexts.iter().sum::<u64>() as usize),
+            ("stream", self.streams.len()),
+            ("event", self.events.len()),
+            ("copy", self.streams.values().map(|stream| stream.queue.len()).sum()),
+            ("allocation", self.memory.regions.len() - imports),
+            ("import", imports),
+            ("reservation", self.memory.reservations.len()),
+            ("handle", self.handles.len()),
+            ("pool", self.pools.len()),
+            ("page-lock", self.memory.page_locks.len()),
+            ("gdrcopy-pin", self.gdrcopy_pins.len()),
+        ]
+    }
+}
+
+extern "C" fn audit() {
+    let mut machine = machine();
+    if machine.process != std::process::id() {
+        return;
+    }
+    for (what, count) in machine.census().into_iter().filter(|&(_, count)| count > 0) {
+        machine.report("leak", &format!("{what} x {count}"));
+    }
+    if machine.failed {
+        // SAFETY: flushing every stream and leaving have no preconditions.
+        unsafe {
+            libc::fflush(std::ptr::null_mut());
+            libc::_exit(EXIT_STATUS);
+        }
+    }
+}
+
+/// The name given to a control function.
+fn text(name: *const c_char) -> String {
+    // SAFETY: `weft-stand-ins` passes a C string.
+    unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_fail(call: *const c_char, skip: u64, times: u64, code: i32) -> u64 {
+    machine().faults.insert(text(call), Fault { skip, times, code });
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_calls(call: *const c_char, _: u64, _: u64, _: i32) -> u64 {
+    let (call, machine) = (text(call), machine());
+    let wanted = machine.calls.iter().filter(|(name, _)| call.is_empty() || **name == call);
+    wanted.map(|(_, count)| count).sum()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_live(what: *const c_char, _: u64, _: u64, _: i32) -> u64 {
+    let what = text(what);
+    let found = machine().census().into_iter().find(|(name, _)| *name == what);
+    found.expect("something that the stand-in counts").1 as u64
+}

@@ -1,0 +1,152 @@
+//! Streams and events. A copy happens as late as it possibly can.
+
+use std::collections::VecDeque;
+
+use crate::machine::{INVALID_HANDLE, INVALID_VALUE, Machine, NOT_READY, Result, require};
+use crate::memory::{Span, overlap};
+
+pub struct Stream {
+    device: u32,
+    /// The destination and source of each copy.
+    pub queue: VecDeque<(Span, Span)>,
+    finished: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Event {
+    device: u32,
+    stream: usize,
+    /// How many copies the stream has finished when the event passes.
+    position: usize,
+    queried: bool,
+}
+
+impl Machine {
+    pub fn create_stream(&mut self, flags: u32, device: u32) -> Result<usize> {
+        self.insist(flags == 1, "a blocking stream would wait for the application's kernels")?;
+        let id = self.new_id();
+        self.streams.insert(id, Stream { device, queue: VecDeque::new(), finished: 0 });
+        Ok(id)
+    }
+
+    fn stream(&mut self, id: usize, device: u32) -> Result<&mut Stream> {
+        let is_here = self.streams.get(&id).is_some_and(|stream| stream.device == device);
+        self.insist(is_here, "used a stream that is not on the current device")?;
+        self.streams.get_mut(&id).ok_or(INVALID_HANDLE)
+    }
+
+    pub fn destroy_stream(&mut self, id: usize, device: u32) -> Result {
+        let is_idle = self.stream(id, device)?.queue.is_empty();
+        self.streams.remove(&id);
+        self.insist(is_idle, "destroyed a stream with copies queued")
+    }
+
+    pub fn create_event(&mut self, device: u32) -> usize {
+        let id = self.new_id();
+        self.events.insert(id, Event { device, stream: 0, position: 0, queried: true });
+        id
+    }
+
+    fn event(&mut self, id: usize, device: u32) -> Result<&mut Event> {
+        let is_here = self.events.get(&id).is_some_and(|event| event.device == device);
+        self.insist(is_here, "used an event that is not on the current device")?;
+        self.events.get_mut(&id).ok_or(INVALID_HANDLE)
+    }
+
+    pub fn destroy_event(&mut self, id: usize, device: u32) -> Result {
+        self.event(id, device)?;
+        self.events.remove(&id);
+        Ok(())
+    }
+
+    pub fn record(&mut self, event: usize, stream: usize, device: u32) -> Result {
+        let Stream { finished, queue, .. } = self.stream(stream, device)?;
+        let position = *finished + queue.len();
+        *self.event(event, device)? = Event { device, stream, position, queried: false };
+        Ok(())
+    }
+
+    /// The first query finds the event not ready; the second makes it so.
+    pub fn query(&mut self, id: usize, device: u32) -> Result {
+        let event = self.event(id, device)?;
+        let Event { stream, position, queried, .. } = *event;
+        event.queried = true;
+        if queried { self.run(stream, position, device) } else { Err(NOT_READY) }
+    }
+
+    pub fn synchronize(&mut self, stream: usize, device: u32) -> Result {
+        self.run(stream, usize::MAX, device)
+    }
+
+    pub fn queue_copy(
+        &mut self,
+        to: usize,
+        from: usize,
+        len: usize,
+        stream: usize,
+        device: u32,
+    ) -> Result {
+        let (to, from) = (to..to + len, from..from + len);
+        self.pieces(&to, device)?;
+        self.pieces(&from, device)?;
+        let homes = [to.start, from.start].map(|address| {
+            self.memory
+                .at(address)
+                .ok()
+                .filter(|region| region.is_on_device())
+                .map(|region| region.device)
+        });
+        let is_here = homes == [None, None] || homes.contains(&Some(device));
+        self.insist(is_here, "copied device memory on a stream of another device")?;
+        self.stream(stream, device)?.queue.push_back((to, from));
+        Ok(())
+    }
+
+    pub fn is_being_copied(&self, span: &Span) -> bool {
+        let mut copies = self.streams.values().flat_map(|stream| &stream.queue);
+        copies.any(|(to, from)| overlap(to, span) || overlap(from, span))
+    }
+
+    /// Where the simulation finds the bytes that `device` sees at `span`.
+    fn pieces(&mut self, span: &Span, device: u32) -> Result<Vec<Span>> {
+        require(span.start != 0)?;
+        if !overlap(span, &self.memory.arena) {
+            return Ok(vec![span.clone()]);
+        }
+        let (mut pieces, mut next) = (Vec::new(), span.start);
+        while next < span.end {
+            let region = self.memory.at(next)?;
+            require(region.gpu_access[device as usize])?;
+            let shadow = region.backing.shadow + (next - region.span.start);
+            let len = span.end.min(region.span.end) - next;
+            pieces.push(shadow..shadow + len);
+            next += len;
+        }
+        Ok(pieces)
+    }
+
+    fn run(&mut self, id: usize, until: usize, device: u32) -> Result {
+        loop {
+            let stream = self.stream(id, device)?;
+            let is_due = stream.finished < until;
+            let Some((to, from)) = stream.queue.pop_front_if(|_| is_due) else { return Ok(()) };
+            stream.finished += 1;
+            let mut sources = self.pieces(&from, device)?.into_iter();
+            let mut source = 0..0;
+            for mut target in self.pieces(&to, device)? {
+                while !target.is_empty() {
+                    if source.is_empty() {
+                        source = sources.next().ok_or(INVALID_VALUE)?;
+                    }
+                    let len = source.len().min(target.len());
+                    // SAFETY: each is a live shadow, or host memory that the program vouched for.
+                    unsafe {
+                        std::ptr::copy(source.start as *const u8, target.start as *mut u8, len)
+                    };
+                    source.start += len;
+                    target.start += len;
+                }
+            }
+        }
+    }
+}
