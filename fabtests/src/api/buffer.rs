@@ -1,0 +1,199 @@
+//! The buffers that every case and benchmark uses, in any kind of memory.
+
+use std::ffi::c_void;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use libfabric_sys::*;
+
+use super::error::Result;
+use super::memory::Allocation;
+use super::{Domain, Memory, Region};
+
+/// What a fresh buffer holds.
+pub const POISON: u8 = 0xa5;
+
+/// The poisoned bytes on each side of an allocation, which show an overrun.
+const GUARD: usize = 64;
+
+/// `len` bytes that differ with the seed and do not repeat, so a misplaced run shows.
+pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mut bytes = vec![0; len.next_multiple_of(8)];
+    let mut state = seed.wrapping_add(1).wrapping_mul(ODD).rotate_left(23);
+    for word in bytes.as_chunks_mut().0 {
+        state = state.wrapping_add(ODD);
+        let mixed = (state ^ state >> 31).wrapping_mul(ODD);
+        *word = (mixed ^ mixed >> 32).to_le_bytes();
+    }
+    bytes.truncate(len);
+    bytes
+}
+
+#[derive(Clone)]
+struct Piece {
+    region: Option<Region>,
+    allocation: Arc<Allocation>,
+    offset: usize,
+    len: usize,
+}
+
+/// A run of bytes, in one piece or several. Clones and slices share them. The default has no piece.
+#[derive(Clone, Default)]
+pub struct Buffer {
+    pieces: Vec<Piece>,
+}
+
+impl Domain {
+    /// Allocates `len` poisoned bytes, and registers them if the domain's modes call for it.
+    pub fn buffer(&self, memory: Memory, len: usize) -> Result<Buffer> {
+        let allocation = Arc::new(Allocation::new(memory, GUARD + len + GUARD, POISON));
+        let piece = Piece { region: None, allocation, offset: GUARD, len };
+        let needed = if memory.is_host() { FI_MR_LOCAL } else { FI_MR_LOCAL | FI_MR_HMEM };
+        let mut region = None;
+        if self.info.domain().mr_mode & needed != 0 {
+            // A byte more, because not every provider registers an empty range.
+            let range = Buffer { pieces: vec![Piece { len: len + 1, ..piece.clone() }] };
+            region = Some(self.register(&range, FI_SEND | FI_RECV | FI_READ | FI_WRITE)?);
+        }
+        Ok(Buffer { pieces: vec![Piece { region, ..piece }] })
+    }
+}
+
+impl FromIterator<Buffer> for Buffer {
+    fn from_iter<T: IntoIterator<Item = Buffer>>(parts: T) -> Buffer {
+        Buffer { pieces: parts.into_iter().flat_map(|part| part.pieces).collect() }
+    }
+}
+
+impl Buffer {
+    /// In bytes.
+    pub fn len(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.len).sum()
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where it starts.
+    pub fn address(&self) -> usize {
+        self.iov().first().map_or(0, |piece| piece.iov_base.addr())
+    }
+
+    /// `len` bytes from `offset`.
+    #[track_caller]
+    pub fn slice(&self, mut offset: usize, mut len: usize) -> Buffer {
+        assert!(offset + len <= self.len(), "{len} bytes at {offset} lie outside the buffer");
+        let mut pieces = Vec::new();
+        for piece in &self.pieces {
+            let skipped = offset.min(piece.len);
+            let taken = len.min(piece.len - skipped);
+            (offset, len) = (offset - skipped, len - taken);
+            if taken > 0 {
+                pieces.push(Piece { offset: piece.offset + skipped, len: taken, ..piece.clone() });
+            }
+        }
+        Buffer { pieces }
+    }
+
+    /// Overwrites all of it.
+    pub fn store(&self, mut bytes: &[u8]) {
+        assert_eq!(bytes.len(), self.len());
+        for piece in &self.pieces {
+            piece.allocation.write(piece.offset, bytes.split_off(..piece.len).unwrap());
+        }
+    }
+
+    /// Overwrites it with the pattern of `seed`.
+    pub fn fill(&self, seed: u64) {
+        self.store(&pattern(seed, self.len()));
+    }
+
+    /// Makes it as if fresh.
+    pub fn poison(&self) {
+        self.store(&vec![POISON; self.len()]);
+    }
+
+    /// A copy of its bytes.
+    pub fn load(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len()];
+        let mut rest = &mut bytes[..];
+        for piece in &self.pieces {
+            piece.allocation.read(piece.offset, rest.split_off_mut(..piece.len).unwrap());
+        }
+        bytes
+    }
+
+    /// Fails unless it holds the pattern of `seed`.
+    #[track_caller]
+    pub fn check(&self, seed: u64) {
+        self.check_bytes(&pattern(seed, self.len()));
+    }
+
+    /// Fails unless nothing has written to it.
+    #[track_caller]
+    pub fn check_untouched(&self) {
+        self.check_bytes(&[]);
+    }
+
+    /// Fails unless it starts with `expected`, and the rest and its surroundings are untouched.
+    #[track_caller]
+    pub fn check_bytes(&self, expected: &[u8]) {
+        let found = self.load();
+        let (head, tail) = found.split_at(expected.len());
+        if head != expected || tail != vec![POISON; tail.len()] {
+            let wanted = |at: usize| expected.get(at).copied().unwrap_or(POISON);
+            let wrong: Vec<_> = (0..found.len()).filter(|&at| found[at] != wanted(at)).collect();
+            let (count, len, at) = (wrong.len(), found.len(), wrong[0]);
+            panic!(
+                "{count} of {len} bytes are wrong; byte {at} is {:#04x}, not {:#04x}",
+                found[at],
+                wanted(at)
+            );
+        }
+        for Piece { allocation, .. } in &self.pieces {
+            for offset in [0, allocation.len() - GUARD] {
+                let mut guard = [0; GUARD];
+                allocation.read(offset, &mut guard);
+                assert!(guard == [POISON; GUARD], "bytes outside the buffer were written");
+            }
+        }
+    }
+
+    /// Its first 8 bytes, which must be aligned and in host memory.
+    pub fn word(&self) -> &AtomicU64 {
+        let Piece { allocation, offset, len, .. } = &self.pieces[0];
+        let start = with_exposed_provenance_mut::<u64>(allocation.address() + offset);
+        assert!(allocation.label().0 == FI_HMEM_SYSTEM && *len >= 8 && start.is_aligned());
+        // SAFETY: just checked, and the buffer keeps the allocation alive.
+        unsafe { AtomicU64::from_ptr(start) }
+    }
+
+    pub(super) fn pieces(&self) -> usize {
+        self.pieces.len()
+    }
+
+    pub(super) fn iov(&self) -> Vec<iovec> {
+        let start =
+            |piece: &Piece| with_exposed_provenance_mut(piece.allocation.address() + piece.offset);
+        self.pieces
+            .iter()
+            .map(|piece| iovec { iov_base: start(piece), iov_len: piece.len })
+            .collect()
+    }
+
+    pub(super) fn descriptors(&self) -> Vec<*mut c_void> {
+        self.pieces
+            .iter()
+            .map(|piece| piece.region.as_ref().map_or(null_mut(), Region::descriptor))
+            .collect()
+    }
+
+    /// The `iface` and `device` to register it with.
+    pub(super) fn label(&self) -> (fi_hmem_iface, u64) {
+        self.pieces.first().map_or((FI_HMEM_SYSTEM, 0), |piece| piece.allocation.label())
+    }
+}

@@ -1,0 +1,250 @@
+//! Completion queues, and the operations that wait on them.
+
+use std::cell::UnsafeCell;
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{CStr, c_int, c_void};
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, null, null_mut};
+use std::sync::{Arc, Mutex};
+
+use libfabric_sys::*;
+
+use super::error::{Error, Result, check};
+use super::handle::Handle;
+use super::{Buffer, Domain};
+
+/// How many entries one read asks for.
+const BATCH: usize = 16;
+
+/// The source of an error entry, if the provider left that field alone.
+pub const UNWRITTEN: fi_addr_t = 0xdead_beef_dead_beef;
+
+/// A completion or an error entry. Whatever the queue's format lacks is zero.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs, reason = "each is the field of the same name in fi_cq_err_entry")]
+pub struct Completion {
+    pub flags: u64,
+    pub len: usize,
+    pub buf: usize,
+    pub data: u64,
+    pub tag: u64,
+    pub olen: usize,
+    pub err: c_int,
+    /// From `fi_cq_readfrom`, under `FI_SOURCE`.
+    pub source: fi_addr_t,
+    /// From `fi_cq_strerror`.
+    pub reason: String,
+}
+
+/// One posted operation: its context, and the completions that have named it.
+#[derive(Clone, Default)]
+pub struct Op(Arc<Context>);
+
+#[derive(Default)]
+struct Context {
+    scratch: Scratch,
+    completions: Mutex<VecDeque<Completion>>,
+}
+
+/// What `FI_CONTEXT2` lends to the provider.
+#[derive(Default)]
+pub(super) struct Scratch(UnsafeCell<[usize; 8]>);
+
+// SAFETY: the provider alone writes it, and it is read only once the operation is over.
+unsafe impl Sync for Scratch {}
+
+impl Scratch {
+    pub fn context(&self) -> *mut c_void {
+        self.0.get().cast()
+    }
+}
+
+impl Op {
+    pub(super) fn context(&self) -> *mut c_void {
+        self.0.scratch.context()
+    }
+
+    /// Takes the oldest completion that has been read for it.
+    pub fn take(&self) -> Option<Completion> {
+        self.0.completions.lock().unwrap().pop_front()
+    }
+
+    /// Whether a completion is waiting to be taken.
+    pub fn is_done(&self) -> bool {
+        !self.0.completions.lock().unwrap().is_empty()
+    }
+
+    /// Whether the provider left the context's memory alone. Ask once the operation is over.
+    pub fn context_is_untouched(&self) -> bool {
+        // SAFETY: the words are initialised, and nothing writes them any more.
+        unsafe { self.0.scratch.0.get().read_volatile() == [0; 8] }
+    }
+}
+
+struct InFlight {
+    op: Op,
+    _buffers: Vec<Buffer>,
+    multi_recv: bool,
+}
+
+#[derive(Default)]
+struct Ledger {
+    in_flight: HashMap<usize, InFlight>,
+    notices: VecDeque<Completion>,
+}
+
+/// A completion queue. Reading it hands each entry to the [`Op`] that it names.
+#[derive(Clone)]
+pub struct Cq {
+    pub(super) handle: Arc<Handle<fid_cq>>,
+    ledger: Arc<Mutex<Ledger>>,
+    entry_size: usize,
+    with_sources: bool,
+}
+
+impl Domain {
+    /// Opens a completion queue.
+    pub fn cq(&self, format: fi_cq_format, wait_obj: fi_wait_obj, size: usize) -> Result<Cq> {
+        let domain = self.handle.raw();
+        let mut attr = fi_cq_attr { format, wait_obj, size, ..Default::default() };
+        // SAFETY: the domain is open.
+        let handle = Handle::open("fi_cq_open", self.clone(), |out| unsafe {
+            call!(domain, ops.cq_open(domain, &mut attr, out, null_mut()))
+        })?;
+        let entry_size = match attr.format {
+            FI_CQ_FORMAT_TAGGED => size_of::<fi_cq_tagged_entry>(),
+            FI_CQ_FORMAT_DATA => size_of::<fi_cq_data_entry>(),
+            FI_CQ_FORMAT_MSG => size_of::<fi_cq_msg_entry>(),
+            _ => size_of::<fi_cq_entry>(),
+        };
+        Ok(Cq {
+            handle,
+            ledger: Arc::default(),
+            entry_size,
+            with_sources: self.info.caps & FI_SOURCE != 0,
+        })
+    }
+}
+
+impl Cq {
+    /// Reads what is there, and returns how many entries that was.
+    pub fn poll(&self) -> Result<usize> {
+        match self.read(None) {
+            Err(Error { code: FI_EAGAIN, .. }) => Ok(0),
+            other => other,
+        }
+    }
+
+    /// Sleeps in `fi_cq_sread` for at least one entry.
+    pub fn sread(&self, timeout_ms: i32) -> Result<usize> {
+        self.read(Some(timeout_ms))
+    }
+
+    /// Makes progress without taking an entry.
+    pub fn progress(&self) {
+        let cq = self.handle.raw();
+        // SAFETY: a count of 0 writes nothing.
+        unsafe { call!(cq, ops.read(cq, null_mut(), 0)) };
+    }
+
+    /// Takes the oldest entry that named no operation in flight, such as a peer's write with data.
+    pub fn notice(&self) -> Option<Completion> {
+        self.ledger.lock().unwrap().notices.pop_front()
+    }
+
+    /// Wakes a thread that sleeps on the queue.
+    pub fn signal(&self) -> Result<()> {
+        let cq = self.handle.raw();
+        // SAFETY: the queue is open.
+        check("fi_cq_signal", unsafe { call!(cq, ops.signal(cq)) }).map(drop)
+    }
+
+    /// The descriptor of a queue that was opened with `FI_WAIT_FD`.
+    pub fn wait_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.handle.wait_fd()
+    }
+
+    /// Fails unless `fi_close` answers `FI_EBUSY`.
+    #[track_caller]
+    pub fn assert_busy(&self) {
+        self.handle.assert_busy();
+    }
+
+    /// Holds `op` and its buffers until its last completion.
+    pub(super) fn expect(&self, op: &Op, buffers: Vec<Buffer>, multi_recv: bool) {
+        let entry = InFlight { op: op.clone(), _buffers: buffers, multi_recv };
+        self.ledger.lock().unwrap().in_flight.insert(op.context().addr(), entry);
+    }
+
+    /// Lets go of an operation that the provider refused.
+    pub(super) fn forget(&self, op: &Op) {
+        self.ledger.lock().unwrap().in_flight.remove(&op.context().addr());
+    }
+
+    fn read(&self, timeout_ms: Option<i32>) -> Result<usize> {
+        let mut entries = [fi_cq_tagged_entry::default(); BATCH];
+        let mut sources = [FI_ADDR_NOTAVAIL; BATCH];
+        let (cq, buf, from) =
+            (self.handle.raw(), entries.as_mut_ptr().cast(), sources.as_mut_ptr());
+        // SAFETY: both arrays hold a batch in the widest format.
+        let returned = unsafe {
+            match (timeout_ms, self.with_sources) {
+                (None, false) => call!(cq, ops.read(cq, buf, BATCH)),
+                (None, true) => call!(cq, ops.readfrom(cq, buf, BATCH, from)),
+                (Some(timeout), false) => call!(cq, ops.sread(cq, buf, BATCH, null(), timeout)),
+                (Some(timeout), true) => {
+                    call!(cq, ops.sreadfrom(cq, buf, BATCH, from, null(), timeout))
+                }
+            }
+        };
+        let count = match check("fi_cq_read", returned) {
+            Err(Error { code: FI_EAVAIL, .. }) => return self.read_error(),
+            other => other?,
+        };
+        for (index, &source) in sources[..count].iter().enumerate() {
+            let mut entry = fi_cq_err_entry::default();
+            // SAFETY: the entry is within the batch, and every format is a prefix of an error entry.
+            unsafe {
+                let start = buf.cast::<u8>().add(index * self.entry_size);
+                ptr::copy_nonoverlapping(start, (&raw mut entry).cast(), self.entry_size);
+            }
+            self.deliver(&entry, source, String::new());
+        }
+        Ok(count)
+    }
+
+    fn read_error(&self) -> Result<usize> {
+        let (cq, mut text) = (self.handle.raw(), [0; 256]);
+        let mut entry = fi_cq_err_entry { src_addr: UNWRITTEN, ..Default::default() };
+        // SAFETY: the entry is of the newest layout, and the text is used before the next read.
+        let reason = unsafe {
+            check("fi_cq_readerr", call!(cq, ops.readerr(cq, &mut entry, 0)))?;
+            let text = call!(
+                cq,
+                ops.strerror(cq, entry.prov_errno, entry.err_data, text.as_mut_ptr(), text.len())
+            );
+            if text.is_null() {
+                String::new()
+            } else {
+                CStr::from_ptr(text).to_string_lossy().into()
+            }
+        };
+        assert!(entry.err > 0, "an error entry needs a positive err: {entry:?}");
+        self.deliver(&entry, entry.src_addr, reason);
+        Ok(1)
+    }
+
+    fn deliver(&self, entry: &fi_cq_err_entry, source: fi_addr_t, reason: String) {
+        let &fi_cq_err_entry { op_context, flags, len, buf, data, tag, olen, err, .. } = entry;
+        let completion =
+            Completion { flags, len, buf: buf.addr(), data, tag, olen, err, source, reason };
+        let mut ledger = self.ledger.lock().unwrap();
+        let Some(InFlight { op, multi_recv, .. }) = ledger.in_flight.get(&op_context.addr()) else {
+            return ledger.notices.push_back(completion);
+        };
+        op.0.completions.lock().unwrap().push_back(completion);
+        if !multi_recv || flags & FI_MULTI_RECV != 0 {
+            ledger.in_flight.remove(&op_context.addr());
+        }
+    }
+}

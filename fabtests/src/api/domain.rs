@@ -1,0 +1,180 @@
+//! Fabrics, domains and registered regions.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use libfabric_sys::*;
+
+use super::error::{Result, check, code};
+use super::handle::Handle;
+use super::{Buffer, Counter, Cq, Info, Window};
+
+/// An open fabric.
+#[derive(Clone)]
+pub struct Fabric(pub(super) Arc<Handle<fid_fabric>>);
+
+impl Fabric {
+    /// Opens the fabric that `info` describes.
+    pub fn open(info: &Info) -> Result<Fabric> {
+        let provider = info.provider();
+        // SAFETY: the attributes are this provider's own.
+        let handle = Handle::open("fi_fabric", info.clone(), |out| unsafe {
+            (provider.fabric)(info.fabric_attr, out, null_mut())
+        })?;
+        if provider.libfabric.is_none() {
+            // SAFETY: both are valid, and nobody else has seen the fabric yet.
+            unsafe { (*handle.raw()).api_version = (*info.fabric_attr).api_version };
+        }
+        Ok(Fabric(handle))
+    }
+
+    /// Opens a domain.
+    pub fn domain(&self, info: &Info) -> Result<Domain> {
+        let fabric = self.0.raw();
+        // SAFETY: the fabric is open and the info is valid.
+        let handle = Handle::open("fi_domain", (self.clone(), info.clone()), |out| unsafe {
+            call!(fabric, ops.domain(fabric, info.raw, out, null_mut()))
+        })?;
+        Ok(Domain { handle, info: info.clone() })
+    }
+
+    /// Whether it is safe to sleep on the queue's descriptor.
+    pub fn trywait(&self, cq: &Cq) -> Result<()> {
+        let fabric = self.0.raw();
+        // SAFETY: both are open, and the list has one entry.
+        check("fi_trywait", unsafe { call!(fabric, ops.trywait(fabric, &mut cq.handle.fid(), 1)) })
+            .map(drop)
+    }
+
+    /// Fails unless `fi_close` answers `FI_EBUSY`.
+    #[track_caller]
+    pub fn assert_busy(&self) {
+        self.0.assert_busy();
+    }
+}
+
+/// An open domain.
+#[derive(Clone)]
+pub struct Domain {
+    pub(super) handle: Arc<Handle<fid_domain>>,
+    pub(super) info: Info,
+}
+
+impl Domain {
+    /// Registers `buffer` under a key that no other region of this process has.
+    pub fn register(&self, buffer: &Buffer, access: u64) -> Result<Region> {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(0x1000);
+        self.register_as(buffer, access, NEXT_KEY.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Registers `buffer`, asking for `key`. Host memory goes through the simplest call that fits.
+    pub fn register_as(&self, buffer: &Buffer, access: u64, key: u64) -> Result<Region> {
+        let (domain, fid, iov, none) =
+            (self.handle.raw(), self.handle.fid(), buffer.iov(), null_mut());
+        let (iface, device) = buffer.label();
+        let attr = fi_mr_attr {
+            mr_iov: iov.as_ptr(),
+            iov_count: iov.len(),
+            access,
+            requested_key: key,
+            iface,
+            device,
+            ..Default::default()
+        };
+        // SAFETY: the region keeps the buffer alive.
+        let handle = Handle::open("fi_mr_reg", (self.clone(), buffer.clone()), |out| unsafe {
+            match iov[..] {
+                _ if iface != FI_HMEM_SYSTEM => call!(domain, mr.regattr(fid, &attr, 0, out)),
+                [one] => call!(
+                    domain,
+                    mr.reg(fid, one.iov_base, one.iov_len, access, 0, key, 0, out, none)
+                ),
+                _ => call!(
+                    domain,
+                    mr.regv(fid, iov.as_ptr(), iov.len(), access, 0, key, 0, out, none)
+                ),
+            }
+        })?;
+        let by_address = self.info.domain().mr_mode & FI_MR_VIRT_ADDR != 0;
+        let addr = if by_address { buffer.address() as u64 } else { 0 };
+        // SAFETY: the region is open.
+        let key = unsafe { (*handle.raw()).key };
+        Ok(Region { handle, window: Window { addr, len: buffer.len(), key } })
+    }
+
+    /// The most elements that one such atomic may have, and their size.
+    pub fn query_atomic(
+        &self,
+        datatype: fi_datatype,
+        op: fi_op,
+        flags: u64,
+    ) -> Result<fi_atomic_attr> {
+        let (domain, mut attr) = (self.handle.raw(), fi_atomic_attr::default());
+        // SAFETY: the domain is open.
+        check("fi_query_atomic", unsafe {
+            call!(domain, ops.query_atomic(domain, datatype, op, &mut attr, flags))
+        })?;
+        Ok(attr)
+    }
+
+    /// Tries each call that RDM programs can do without, and lists its error number.
+    pub fn try_extras(&self, fabric: &Fabric) -> [(&'static str, i32); 5] {
+        let (domain, fabric, info) = (self.handle.raw(), fabric.0.raw(), self.info.raw);
+        let (mut tx, mut rx, mut collective) = (self.info.tx(), self.info.rx(), Default::default());
+        fn attempt<T>(
+            call: &'static str,
+            open: impl FnOnce(*mut *mut T) -> i32,
+        ) -> (&'static str, i32) {
+            (call, code(Handle::open(call, (), open)))
+        }
+        // SAFETY: the objects are open, and whatever does open is closed at once.
+        unsafe {
+            [
+                attempt("fi_scalable_ep", |out| {
+                    call!(domain, ops.scalable_ep(domain, info, out, null_mut()))
+                }),
+                attempt("fi_stx_context", |out| {
+                    call!(domain, ops.stx_ctx(domain, &mut tx, out, null_mut()))
+                }),
+                attempt("fi_srx_context", |out| {
+                    call!(domain, ops.srx_ctx(domain, &mut rx, out, null_mut()))
+                }),
+                attempt("fi_passive_ep", |out| {
+                    call!(fabric, ops.passive_ep(fabric, info, out, null_mut()))
+                }),
+                (
+                    "fi_query_collective",
+                    -call!(domain, ops.query_collective(domain, FI_BARRIER, &mut collective, 0)),
+                ),
+            ]
+        }
+    }
+
+    /// Fails unless `fi_close` answers `FI_EBUSY`.
+    #[track_caller]
+    pub fn assert_busy(&self) {
+        self.handle.assert_busy();
+    }
+}
+
+/// Registered memory.
+#[derive(Clone)]
+pub struct Region {
+    handle: Arc<Handle<fid_mr>>,
+    /// How a peer names the whole of it.
+    pub window: Window,
+}
+
+impl Region {
+    pub(super) fn descriptor(&self) -> *mut c_void {
+        // SAFETY: the region is open.
+        unsafe { (*self.handle.raw()).mem_desc }
+    }
+
+    /// Has `counter` count the accesses in `flags`.
+    pub fn bind(&self, counter: &Counter, flags: u64) -> Result<()> {
+        self.handle.bind(counter.0.fid(), counter.clone(), flags)
+    }
+}

@@ -1,0 +1,173 @@
+//! Endpoints: binding, names and options.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use libfabric_sys::*;
+
+use super::av::NAME_ROOM;
+use super::error::{Result, check};
+use super::handle::Handle;
+use super::{Av, Counter, Cq, Domain, Eq, Op};
+
+/// The option under which Weft lists an endpoint's counters.
+const WEFT_COUNTERS: c_int = 0x5745_4654;
+
+/// The three families of atomic calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// `fi_atomic`.
+    Plain,
+    /// `fi_fetch_atomic`.
+    Fetch,
+    /// `fi_compare_atomic`.
+    Compare,
+}
+
+/// An RDM endpoint.
+pub struct Endpoint {
+    pub(super) handle: Arc<Handle<fid_ep>>,
+    pub(super) tx_cq: Cq,
+    pub(super) rx_cq: Cq,
+}
+
+impl Domain {
+    /// Opens an endpoint and binds it, adding `flags` for the queues. It is not yet enabled.
+    pub fn endpoint(&self, av: &Av, tx_cq: &Cq, rx_cq: &Cq, flags: u64) -> Result<Endpoint> {
+        let domain = self.handle.raw();
+        // SAFETY: the domain is open and the info is valid.
+        let handle = Handle::open("fi_endpoint", self.clone(), |out| unsafe {
+            call!(domain, ops.endpoint(domain, self.info.raw, out, null_mut()))
+        })?;
+        handle.bind(av.handle.fid(), av.clone(), 0)?;
+        handle.bind(tx_cq.handle.fid(), tx_cq.clone(), FI_TRANSMIT | flags)?;
+        handle.bind(rx_cq.handle.fid(), rx_cq.clone(), FI_RECV | flags)?;
+        Ok(Endpoint { handle, tx_cq: tx_cq.clone(), rx_cq: rx_cq.clone() })
+    }
+}
+
+impl Endpoint {
+    /// Has `counter` count the operations in `flags`.
+    pub fn bind_counter(&self, counter: &Counter, flags: u64) -> Result<()> {
+        self.handle.bind(counter.0.fid(), counter.clone(), flags)
+    }
+
+    /// Sends the endpoint's events to `eq`.
+    pub fn bind_eq(&self, eq: &Eq) -> Result<()> {
+        self.handle.bind(eq.0.fid(), eq.clone(), 0)
+    }
+
+    /// Makes the endpoint ready for transfers.
+    pub fn enable(&self) -> Result<()> {
+        // SAFETY: the command takes no argument.
+        unsafe { self.handle.control(FI_ENABLE, null_mut()) }
+    }
+
+    /// The address that peers insert.
+    pub fn name(&self) -> Vec<u8> {
+        let mut name = [0; NAME_ROOM];
+        let (result, len) = self.name_into(&mut name);
+        result.unwrap();
+        name[..len].to_vec()
+    }
+
+    /// `fi_getname` into `room`, and the length that it reported. No room is a null pointer.
+    pub fn name_into(&self, room: &mut [u8]) -> (Result<()>, usize) {
+        let (ep, mut len) = (self.handle.raw(), room.len());
+        let start = if room.is_empty() { null_mut() } else { room.as_mut_ptr().cast() };
+        // SAFETY: `start` has `len` bytes.
+        let returned = unsafe { call!(ep, cm.getname(ep.cast(), start, &mut len)) };
+        (check("fi_getname", returned).map(drop), len)
+    }
+
+    /// Asks the provider to give up on `op`.
+    pub fn cancel(&self, op: &Op) -> Result<()> {
+        let ep = self.handle.raw();
+        // SAFETY: the endpoint is open and the context is alive.
+        check("fi_cancel", unsafe { call!(ep, ops.cancel(ep.cast(), op.context())) }).map(drop)
+    }
+
+    /// Reads an option whose type is `size_t`.
+    pub fn size_option(&self, name: c_int) -> Result<usize> {
+        let value = self.option(name, size_of::<usize>())?;
+        Ok(usize::from_ne_bytes(value.try_into().expect("the option's length")))
+    }
+
+    /// Sets an option.
+    pub fn set_option(&self, name: c_int, value: &[u8]) -> Result<()> {
+        let ep = self.handle.raw();
+        // Aligned for any option's type.
+        let mut aligned = [0u64; 2];
+        assert!(value.len() <= size_of_val(&aligned));
+        let start = aligned.as_mut_ptr().cast::<u8>();
+        // SAFETY: the value fits.
+        let returned = unsafe {
+            start.copy_from_nonoverlapping(value.as_ptr(), value.len());
+            call!(ep, ops.setopt(ep.cast(), FI_OPT_ENDPOINT, name, start.cast(), value.len()))
+        };
+        check("fi_setopt", returned).map(drop)
+    }
+
+    /// Weft's counters for this endpoint, such as `shm_bytes_sent`.
+    pub fn statistics(&self) -> Result<BTreeMap<String, u64>> {
+        let text = self.option(WEFT_COUNTERS, 8192)?;
+        let parse = |pair: &str| {
+            pair.split_once('=').and_then(|(name, value)| Some((name.into(), value.parse().ok()?)))
+        };
+        Ok(String::from_utf8_lossy(&text)
+            .trim_end_matches('\0')
+            .split_whitespace()
+            .map(|pair| parse(pair).unwrap_or_else(|| panic!("{pair:?} is not name=value")))
+            .collect())
+    }
+
+    /// The most elements that one such atomic may have.
+    pub fn atomic_valid(&self, family: Family, datatype: fi_datatype, op: fi_op) -> Result<usize> {
+        let (ep, mut count) = (self.handle.raw(), 0);
+        // SAFETY: the endpoint is open.
+        let returned = unsafe {
+            match family {
+                Family::Plain => call!(ep, atomic.writevalid(ep, datatype, op, &mut count)),
+                Family::Fetch => call!(ep, atomic.readwritevalid(ep, datatype, op, &mut count)),
+                Family::Compare => call!(ep, atomic.compwritevalid(ep, datatype, op, &mut count)),
+            }
+        };
+        check("fi_atomicvalid", returned).map(|_| count)
+    }
+
+    /// The names of this endpoint's tables that are missing or have an empty slot.
+    pub fn incomplete_tables(&self) -> Vec<&'static str> {
+        // SAFETY: the endpoint is open.
+        let ep = unsafe { *self.handle.raw() };
+        let tables: [(_, *mut usize); 8] = [
+            ("fid", ep.fid.ops.cast()),
+            ("ops", ep.ops.cast()),
+            ("cm", ep.cm.cast()),
+            ("msg", ep.msg.cast()),
+            ("rma", ep.rma.cast()),
+            ("tagged", ep.tagged.cast()),
+            ("atomic", ep.atomic.cast()),
+            ("collective", ep.collective.cast()),
+        ];
+        // SAFETY: a table is a row of words, the first of which is its size.
+        let complete = |table: *mut usize| unsafe {
+            !table.is_null()
+                && !std::slice::from_raw_parts(table, *table / size_of::<usize>()).contains(&0)
+        };
+        tables.into_iter().filter(|&(_, table)| !complete(table)).map(|(name, _)| name).collect()
+    }
+
+    fn option(&self, name: c_int, room: usize) -> Result<Vec<u8>> {
+        let (ep, mut words, mut len) = (self.handle.raw(), vec![0u64; room.div_ceil(8)], room);
+        // SAFETY: `words` has `len` bytes.
+        check("fi_getopt", unsafe {
+            call!(
+                ep,
+                ops.getopt(ep.cast(), FI_OPT_ENDPOINT, name, words.as_mut_ptr().cast(), &mut len)
+            )
+        })?;
+        Ok(words.into_iter().flat_map(u64::to_ne_bytes).take(len).collect())
+    }
+}

@@ -1,0 +1,56 @@
+//! Event queues.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use libfabric_sys::*;
+
+use super::Fabric;
+use super::error::{Result, check};
+use super::handle::Handle;
+
+/// An event queue. An event is its kind and the `data` of its entry.
+#[derive(Clone)]
+pub struct Eq(pub(super) Arc<Handle<fid_eq>>);
+
+const ENTRY: usize = size_of::<fi_eq_entry>();
+
+impl Fabric {
+    /// Opens an event queue that the application may write to.
+    pub fn eq(&self, wait_obj: fi_wait_obj) -> Result<Eq> {
+        let fabric = self.0.raw();
+        let mut attr = fi_eq_attr { size: 32, flags: FI_WRITE, wait_obj, ..Default::default() };
+        // SAFETY: the fabric is open.
+        Handle::open("fi_eq_open", self.clone(), |out| unsafe {
+            call!(fabric, ops.eq_open(fabric, &mut attr, out, null_mut()))
+        })
+        .map(Eq)
+    }
+}
+
+impl Eq {
+    /// Adds an event.
+    pub fn write(&self, kind: u32, data: u64) -> Result<()> {
+        let (eq, entry) = (self.0.raw(), fi_eq_entry { data, ..Default::default() });
+        // SAFETY: the entry has that size.
+        let returned =
+            unsafe { call!(eq, ops.write(eq, kind, (&raw const entry).cast(), ENTRY, 0)) };
+        assert_eq!(check("fi_eq_write", returned)?, ENTRY);
+        Ok(())
+    }
+
+    /// Reads the oldest event, sleeping for it if there is a timeout.
+    pub fn read(&self, flags: u64, timeout_ms: Option<i32>) -> Result<(u32, u64)> {
+        let (eq, mut kind, mut entry) = (self.0.raw(), 0, fi_eq_entry::default());
+        let buf = (&raw mut entry).cast();
+        // SAFETY: the entry has that size.
+        let returned = unsafe {
+            match timeout_ms {
+                Some(timeout) => call!(eq, ops.sread(eq, &mut kind, buf, ENTRY, timeout, flags)),
+                None => call!(eq, ops.read(eq, &mut kind, buf, ENTRY, flags)),
+            }
+        };
+        assert_eq!(check("fi_eq_read", returned)?, ENTRY);
+        Ok((kind, entry.data))
+    }
+}

@@ -1,0 +1,46 @@
+//! A thin wrapper over libfabric's C ABI, which holds all of this crate's `unsafe`.
+//!
+//! Each object keeps alive what it was opened from or bound to, so they close in a legal order. A
+//! completion queue keeps the buffers of every operation that has yet to report to it. One rule is
+//! left to the caller, because it is under test: threads share a domain only under
+//! `FI_THREAD_SAFE`.
+
+#![allow(unsafe_code)]
+
+/// Calls a slot in one of an object's tables, as libfabric's inline functions do.
+macro_rules! call {
+    ($object:expr, $table:ident.$slot:ident($($arg:expr),* $(,)?)) => {
+        (*(*$object).$table).$slot.expect(concat!("empty slot: ", stringify!($slot)))($($arg),*)
+    };
+}
+
+mod av;
+mod buffer;
+mod builtin;
+mod counter;
+mod cq;
+mod domain;
+mod endpoint;
+mod eq;
+mod error;
+mod handle;
+mod info;
+mod lane;
+mod memory;
+mod post;
+mod provider;
+mod transfer;
+
+pub use av::Av;
+pub use buffer::{Buffer, POISON, pattern};
+pub use counter::Counter;
+pub use cq::{Completion, Cq, Op, UNWRITTEN};
+pub use domain::{Domain, Fabric, Region};
+pub use endpoint::{Endpoint, Family};
+pub use eq::Eq;
+pub use error::{Error, Result, code};
+pub use info::{Hints, Info, socket_address};
+pub use lane::Lane;
+pub use memory::Memory;
+pub use provider::{Provider, WEFT_NAMES, is_weft};
+pub use transfer::{Form, Transfer, Window, atomic, claim, discard, peek, read, recv, send, write};

@@ -1,0 +1,233 @@
+//! Figures, as tables and as JSON.
+
+use serde::Serialize;
+use serde_json::json;
+
+use super::{Kind, Limit, Measurement, median};
+use crate::job::{Placement, Verdict};
+use crate::options::Target;
+
+/// One measurement of one provider.
+pub struct Row {
+    pub provider: String,
+    pub placement: Placement,
+    pub measurement: Measurement,
+    /// For one operation.
+    pub seconds: Option<f64>,
+    pub comparison: Option<Comparison>,
+    /// The provider that stopped the measurement, and why.
+    pub trouble: Option<(String, Verdict)>,
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    pub provider: String,
+    seconds: f64,
+    /// The median of the rounds' ratios. Above 1, the row's provider is the faster.
+    pub speed_up: f64,
+    /// The lowest and highest of those ratios.
+    pub range: [f64; 2],
+    limit: Option<Limit>,
+    pub limit_seconds: Option<f64>,
+}
+
+impl Comparison {
+    /// Pairs the times of each round.
+    pub fn new(
+        rival: &str,
+        ours: &[f64],
+        theirs: &[f64],
+        limit: Option<(Limit, f64)>,
+    ) -> Comparison {
+        let mut ratios: Vec<_> =
+            ours.iter().zip(theirs).map(|(ours, theirs)| theirs / ours).collect();
+        ratios.sort_by(f64::total_cmp);
+        let (limit, limit_seconds) = limit.unzip();
+        Comparison {
+            provider: rival.into(),
+            seconds: median(theirs.to_vec()).unwrap(),
+            range: [ratios[0], ratios[ratios.len() - 1]],
+            speed_up: median(ratios).unwrap(),
+            limit,
+            limit_seconds,
+        }
+    }
+
+    /// How much faster than the rival the bare hardware is.
+    pub fn limit_speed_up(&self) -> Option<f64> {
+        Some(self.seconds / self.limit_seconds?)
+    }
+}
+
+impl Row {
+    pub fn new(provider: &str, placement: Placement, measurement: Measurement) -> Row {
+        Row {
+            provider: provider.into(),
+            placement,
+            measurement,
+            seconds: None,
+            comparison: None,
+            trouble: None,
+        }
+    }
+
+    pub fn failed(&self) -> bool {
+        matches!(self.trouble, Some((_, Verdict::Failed(_))))
+    }
+
+    pub fn label(&self) -> String {
+        let Row { measurement, placement, .. } = self;
+        if placement.uses_devices() {
+            format!("{measurement} [{placement}]")
+        } else {
+            measurement.to_string()
+        }
+    }
+
+    /// `seconds` in the unit that suits the measurement.
+    fn figure(&self, seconds: Option<f64>) -> String {
+        let (Some(seconds), Measurement { kind, size, .. }) = (seconds, self.measurement) else {
+            return "-".into();
+        };
+        let (value, unit) = match kind {
+            Kind::Latency | Kind::MatchPosted | Kind::MatchUnexpected => (seconds * 1e6, "µs  "),
+            Kind::Rate => (1e-6 / seconds, "M/s "),
+            Kind::Write | Kind::Read if size < 1024 => (1e-6 / seconds, "M/s "),
+            Kind::Bandwidth | Kind::Write | Kind::Read => (size as f64 * 1e-9 / seconds, "GB/s"),
+        };
+        let decimals = (2.0 - value.log10().floor()).clamp(0.0, 4.0) as usize;
+        format!("{value:.decimals$} {unit}")
+    }
+
+    fn excuse(&self) -> Option<String> {
+        match self.trouble.as_ref()? {
+            (provider, Verdict::Failed(why)) => Some(format!("failed on {provider}: {why}")),
+            (provider, Verdict::Skipped(why)) => Some(format!("skipped on {provider}: {why}")),
+            (_, Verdict::Passed(_)) => None,
+        }
+    }
+}
+
+fn by_provider(rows: &[Row]) -> Vec<&[Row]> {
+    rows.chunk_by(|a, b| a.provider == b.provider).collect()
+}
+
+/// A column for each provider.
+pub fn table(rows: &[Row]) -> String {
+    let providers = by_provider(rows);
+    let mut lines = vec![
+        [String::new()]
+            .into_iter()
+            .chain(providers.iter().map(|rows| rows[0].provider.clone()))
+            .collect(),
+    ];
+    for (index, row) in providers[0].iter().enumerate() {
+        let figures = providers
+            .iter()
+            .map(|rows| rows.get(index).map_or("-".into(), |row| row.figure(row.seconds)));
+        lines.push([row.label()].into_iter().chain(figures).collect());
+    }
+    align(&lines)
+}
+
+/// A table for each provider, beside the rival and the hardware.
+pub fn comparison(rows: &[Row]) -> String {
+    let one_table = |rows: &&[Row]| {
+        let rival =
+            rows.iter().find_map(|row| row.comparison.as_ref()).map_or("", |rival| &rival.provider);
+        let mut lines = vec![
+            ["", &rows[0].provider, rival, "speed-up", "range", "hardware", ""]
+                .map(String::from)
+                .to_vec(),
+        ];
+        for row in *rows {
+            let mut cells = vec![row.label(), row.figure(row.seconds)];
+            if let Some(Comparison {
+                seconds,
+                speed_up,
+                range: [low, high],
+                limit,
+                limit_seconds,
+                ..
+            }) = row.comparison
+            {
+                cells.extend([
+                    row.figure(Some(seconds)),
+                    format!("{speed_up:.2}×"),
+                    format!("{low:.2} to {high:.2}"),
+                ]);
+                cells.extend(
+                    limit.iter().flat_map(|limit| [row.figure(limit_seconds), limit.name().into()]),
+                );
+            }
+            lines.push(cells);
+        }
+        align(&lines)
+    };
+    by_provider(rows).iter().map(one_table).collect::<Vec<_>>().join("\n")
+}
+
+/// Where each provider came from, and why any figure is missing.
+pub fn footnotes<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) -> String {
+    let targets: Vec<_> = targets.collect();
+    let origin = |same: &[&Target]| {
+        let names: Vec<_> = same.iter().map(|target| target.name.as_str()).collect();
+        format!("From {}: {}.", same[0].origin, names.join(", "))
+    };
+    let mut notes: Vec<_> = targets.chunk_by(|a, b| a.origin == b.origin).map(origin).collect();
+    notes.extend(rows.iter().filter_map(|row| Some(format!("{} {}", row.label(), row.excuse()?))));
+    if !rows.iter().any(Row::failed) {
+        notes.push("Two processes on pinned cores. The bytes received were checked.".into());
+    }
+    notes.join("\n")
+}
+
+pub fn json<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) -> String {
+    let result = |row: &Row| {
+        let Measurement { kind, size, queued, .. } = row.measurement;
+        json!({
+            "provider": row.provider, "kind": kind, "size": size, "queued": queued,
+            "memory": row.placement.memory.map(|memory| memory.to_string()),
+            "seconds": row.seconds, "vs": row.comparison, "trouble": row.excuse(),
+        })
+    };
+    let origins: serde_json::Map<_, _> =
+        targets.map(|target| (target.name.clone(), target.origin.clone().into())).collect();
+    format!(
+        "{:#}",
+        json!({ "version": 1, "providers": origins, "results": rows.iter().map(result).collect::<Vec<_>>() })
+    )
+}
+
+/// Sets the first column to the left and the others to the right.
+fn align(lines: &[Vec<String>]) -> String {
+    let width = |column: usize| {
+        lines
+            .iter()
+            .filter_map(|cells| cells.get(column))
+            .map(|cell| cell.chars().count())
+            .max()
+            .unwrap()
+    };
+    let pad = |(column, cell): (usize, &String)| match column {
+        0 => format!("{cell:<0$}", width(0)),
+        _ => format!("{cell:>0$}", width(column) + 3),
+    };
+    lines
+        .iter()
+        .map(|cells| {
+            cells.iter().enumerate().map(pad).collect::<String>().trim_end().to_owned() + "\n"
+        })
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_speed_up_is_the_median_of_ratios_and_not_a_ratio_of_medians() {
+        let comparison = Comparison::new("shm", &[1.0, 2.0, 10.0], &[3.0, 2.0, 20.0], None);
+        assert_eq!((comparison.speed_up, comparison.range), (2.0, [1.0, 3.0]));
+    }
+}

@@ -1,0 +1,166 @@
+//! The ranks on this host.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{self, Child};
+use std::sync::mpsc::Sender;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process, waitid};
+
+use super::protocol::{Action, Command, Event, Order, Seat, read_line, write_line};
+use crate::api::is_weft;
+
+/// How long a rank gets to clean up after `SIGTERM`. Some providers have files to remove.
+const GRACE: Duration = Duration::from_millis(500);
+
+/// The variables that keep Weft, and libfabric's own providers, on one interface.
+const INTERFACE_SETTINGS: [&str; 5] =
+    ["FI_WEFT_IFACE", "FI_TCP_IFACE", "FI_NET_IFACE", "FI_UDP_IFACE", "FI_SOCKETS_IFACE"];
+
+/// Starts and ends ranks. They are killed when the thread that started them ends.
+pub struct LocalHost {
+    processes: HashMap<usize, Process>,
+    events: Sender<Event>,
+}
+
+struct Process {
+    child: Child,
+    link: UnixStream,
+    listener: JoinHandle<()>,
+}
+
+impl LocalHost {
+    pub fn new(events: Sender<Event>) -> LocalHost {
+        LocalHost { processes: HashMap::new(), events }
+    }
+
+    pub fn obey(&mut self, command: Command) {
+        match command {
+            Command::Spawn(seat) => {
+                if let Err(error) = self.spawn(seat) {
+                    _ = self.events.send(Event::Broken(format!("cannot start a process: {error}")));
+                }
+            }
+            // A rank that has gone misses its mail, and its exit is reported apart.
+            Command::Deliver { to, order } => {
+                _ = self.processes.get(&to).map(|process| write_line(&process.link, &order))
+            }
+            Command::Act { on, action, by } => {
+                self.act(on, action);
+                _ = self.events.send(Event::Acted { on, action, by });
+            }
+            Command::Clear => {
+                self.clear();
+                _ = self.events.send(Event::Cleared);
+            }
+        }
+    }
+
+    fn spawn(&mut self, seat: Box<Seat>) -> io::Result<()> {
+        let (link, theirs) = UnixStream::pair()?;
+        link.set_write_timeout(Some(Duration::from_secs(5)))?;
+        let (rank, mut reports) = (seat.rank, BufReader::new(link.try_clone()?));
+        let child =
+            command_for(&seat)?.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).spawn()?;
+        _ = write_line(&link, &Order::Start(seat));
+
+        let (events, pid) = (self.events.clone(), Pid::from_child(&child));
+        let listener = thread::spawn(move || {
+            while let Some(report) = read_line(&mut reports) {
+                _ = events.send(Event::Report { from: rank, report });
+            }
+            let fault = await_state(pid, WaitIdOptions::empty()).and_then(describe_fault);
+            _ = events.send(Event::Exited { rank, fault });
+        });
+        if let Some(earlier) = self.processes.insert(rank, Process { child, link, listener }) {
+            earlier.end();
+        }
+        Ok(())
+    }
+
+    fn act(&mut self, rank: usize, action: Action) {
+        let Some(process) = self.processes.get(&rank) else { return };
+        match action {
+            Action::Kill | Action::Restart => self.processes.remove(&rank).unwrap().end(),
+            Action::Resume => process.signal(Signal::CONT),
+            Action::Stop => {
+                process.signal(Signal::STOP);
+                await_state(Pid::from_child(&process.child), WaitIdOptions::STOPPED);
+            }
+        }
+    }
+
+    fn clear(&mut self) {
+        for process in self.processes.values() {
+            process.signal(Signal::TERM);
+            process.signal(Signal::CONT);
+        }
+        let start = Instant::now();
+        while start.elapsed() < GRACE
+            && self.processes.values().any(|process| !process.listener.is_finished())
+        {
+            thread::sleep(Duration::from_micros(200));
+        }
+        self.processes.drain().for_each(|(_, process)| process.end());
+    }
+}
+
+impl Drop for LocalHost {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
+
+impl Process {
+    /// Only `end` reaps the child, so its id cannot have passed to another process.
+    fn signal(&self, signal: Signal) {
+        _ = kill_process(Pid::from_child(&self.child), signal);
+    }
+
+    fn end(mut self) {
+        self.signal(Signal::KILL);
+        _ = self.link.shutdown(Shutdown::Both);
+        _ = self.listener.join();
+        _ = self.child.wait();
+    }
+}
+
+/// Waits until the child has exited or is in one of the `other` states, and leaves it unreaped.
+fn await_state(pid: Pid, other: WaitIdOptions) -> Option<WaitIdStatus> {
+    waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | other).ok()?
+}
+
+fn describe_fault(status: WaitIdStatus) -> Option<String> {
+    match (status.exit_status(), status.terminating_signal()) {
+        (Some(0) | None, None) => None,
+        (Some(code), _) => Some(format!("exited with status {code}")),
+        (None, Some(signal)) => Some(format!("was ended by signal {signal}")),
+    }
+}
+
+fn command_for(Seat { job, rank, .. }: &Seat) -> io::Result<process::Command> {
+    let program = std::env::current_exe()?;
+    let mut command = process::Command::new(&program);
+    command.arg("rank").env("FI_PROVIDER", &job.provider);
+    if !job.two_hosts {
+        command.envs(INTERFACE_SETTINGS.map(|name| (name, "lo")));
+    }
+    if is_weft(&job.provider) && std::env::var_os("FI_PROVIDER_PATH").is_none() {
+        command.envs(plugins_beside(&program).map(|path| ("FI_PROVIDER_PATH", path)));
+    }
+    command.envs(job.task.environment(*rank));
+    Ok(command)
+}
+
+/// The folder of the plugin that was installed together with `program`.
+fn plugins_beside(program: &Path) -> Option<PathBuf> {
+    let folder = program.parent()?.parent()?.join("lib/libfabric");
+    let is_ours = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().contains("weft");
+    folder.read_dir().ok()?.flatten().any(is_ours).then_some(folder)
+}

@@ -1,0 +1,18 @@
+//! Jobs: one task, run by several fresh processes called ranks.
+//!
+//! The [`Cluster`] starts the ranks, passes messages between them, and ends them. All of that goes
+//! over sockets of its own, so the provider under test never carries its own synchronisation.
+
+mod cluster;
+mod local;
+mod protocol;
+mod rank;
+mod remote;
+mod step;
+pub mod usage;
+
+pub use cluster::Cluster;
+pub use protocol::{Action, Job, Placement, Verdict};
+pub use rank::{Rank, be_a_rank};
+pub use remote::serve;
+pub use step::each;

@@ -1,0 +1,194 @@
+//! What the cluster, its hosts and their ranks say to each other, as one JSON value a line.
+
+use std::fmt;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::api::Memory;
+use crate::task::Task;
+
+/// The first line between two hosts. Both need the same cases, so the whole version must agree.
+pub const GREETING: &str = concat!("weft ", env!("CARGO_PKG_VERSION"), ", job protocol 1");
+
+const LONGEST_LINE: u64 = 1 << 20;
+
+/// A task, and how to run it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    /// What every rank does.
+    pub task: Task,
+    /// The provider's name.
+    pub provider: String,
+    /// Whether to bypass libfabric for Weft's names.
+    pub builtin: bool,
+    /// How many processes.
+    pub ranks: usize,
+    /// Where their buffers live.
+    pub placement: Placement,
+    /// Whether odd ranks run on the second host, if the cluster has one.
+    pub two_hosts: bool,
+    /// When a rank gives up waiting.
+    pub deadline: Duration,
+    /// For tasks that choose at random.
+    pub seed: u64,
+}
+
+impl Job {
+    /// Two ranks with host memory, and half a minute.
+    pub fn new(task: Task, provider: &str, builtin: bool) -> Job {
+        Job {
+            task,
+            provider: provider.into(),
+            builtin,
+            ranks: 2,
+            placement: Placement::default(),
+            two_hosts: true,
+            deadline: Duration::from_secs(30),
+            seed: 0,
+        }
+    }
+}
+
+/// Where a job's buffers live. It displays as `host-cuda`, or as nothing for host memory alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    /// For even ranks and for odd ones.
+    pub memory: [Memory; 2],
+    /// Whether device buffers are registered, or left for the provider to recognise.
+    pub descriptors: bool,
+}
+
+impl Placement {
+    /// Whether any rank has device buffers.
+    pub fn uses_devices(self) -> bool {
+        self.memory.iter().any(|memory| !memory.is_host())
+    }
+}
+
+impl Default for Placement {
+    fn default() -> Placement {
+        Placement { memory: [Memory::HOST; 2], descriptors: true }
+    }
+}
+
+impl fmt::Display for Placement {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let [even, odd] = self.memory;
+        match self.descriptors {
+            _ if !self.uses_devices() => Ok(()),
+            true => write!(f, "{even} to {odd}"),
+            false => write!(f, "{even} to {odd}, unregistered"),
+        }
+    }
+}
+
+/// How a job ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Verdict {
+    /// With the result of rank 0.
+    Passed(Value),
+    /// With the reason.
+    Skipped(String),
+    /// With the reason.
+    Failed(String),
+}
+
+/// What one rank can have done to another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Action {
+    /// `SIGKILL`.
+    Kill,
+    /// `SIGSTOP`.
+    Stop,
+    /// `SIGCONT`.
+    Resume,
+    /// Kills it if it lives, and starts its script afresh in a new process.
+    Restart,
+}
+
+/// One process's place in a job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Seat {
+    pub job: Job,
+    pub rank: usize,
+    /// How often this rank has been restarted.
+    pub life: usize,
+}
+
+/// From the cluster to a rank.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    Start(Box<Seat>),
+    Mail {
+        from: usize,
+        value: Value,
+    },
+    /// The action that this rank asked for has been carried out.
+    Acted,
+    /// Every rank has finished, so this one may close its endpoints.
+    Release,
+}
+
+/// From a rank to the cluster.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    Mail { to: usize, value: Value },
+    Act { on: usize, action: Action },
+    Verdict(Verdict),
+}
+
+/// From the cluster to a host.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    Spawn(Box<Seat>),
+    Deliver {
+        to: usize,
+        order: Order,
+    },
+    Act {
+        on: usize,
+        action: Action,
+        by: usize,
+    },
+    /// Ends every rank.
+    Clear,
+}
+
+/// From a host to the cluster.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Event {
+    Report {
+        from: usize,
+        report: Report,
+    },
+    /// A rank has ended; `fault` says how, unless it did so cleanly.
+    Exited {
+        rank: usize,
+        fault: Option<String>,
+    },
+    Acted {
+        on: usize,
+        action: Action,
+        by: usize,
+    },
+    Cleared,
+    /// The host cannot go on.
+    Broken(String),
+}
+
+pub fn write_line(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+/// The next message, or nothing once the stream has ended or stopped making sense.
+pub fn read_line<T: DeserializeOwned>(stream: &mut BufReader<impl Read>) -> Option<T> {
+    let mut line = Vec::new();
+    stream.take(LONGEST_LINE).read_until(b'\n', &mut line).ok()?;
+    serde_json::from_slice(&line).ok()
+}

@@ -1,0 +1,264 @@
+//! One process of a job, seen from inside.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::io::{self, BufReader};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+use std::{panic, process, thread};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::protocol::{Action, Job, Order, Report, Seat, Verdict, read_line, write_line};
+use super::step;
+use crate::api::{Memory, Provider, is_weft};
+use crate::node::Node;
+
+/// How long a wait polls flat out, before it naps between polls so that other ranks get a core.
+const SPIN: Duration = Duration::from_micros(50);
+
+/// A wait for another rank lasts this much longer than one for the provider, so that the rank
+/// that is really stuck is the one that reports.
+const COURTESY: Duration = Duration::from_secs(1);
+
+/// This process's place in its job.
+///
+/// A panic on any thread fails the job. The waits here poll every endpoint from [`Rank::join`],
+/// except for [`Rank::barrier_without_polling`].
+#[derive(Clone, Copy)]
+pub struct Rank(&'static Shared);
+
+struct Shared {
+    seat: Seat,
+    deadline: Instant,
+    outbox: Mutex<UnixStream>,
+    inbox: Mutex<Inbox>,
+    provider: OnceLock<Provider>,
+    joined: Mutex<Vec<Arc<Node>>>,
+}
+
+struct Inbox {
+    link: BufReader<UnixStream>,
+    unread: VecDeque<Order>,
+}
+
+/// Runs the task that arrives on standard input, which is a socket to the cluster.
+pub fn be_a_rank() -> crate::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    let outbox = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let mut link = BufReader::new(outbox.try_clone()?);
+    let Some(Order::Start(seat)) = read_line(&mut link) else {
+        return Err("only weft test and weft bench start ranks".into());
+    };
+    let rank = Rank(Box::leak(Box::new(Shared {
+        deadline: Instant::now() + seat.job.deadline,
+        seat: *seat,
+        outbox: Mutex::new(outbox),
+        inbox: Mutex::new(Inbox { link, unread: VecDeque::new() }),
+        provider: OnceLock::new(),
+        joined: Mutex::default(),
+    })));
+    panic::set_hook(Box::new(move |panic| {
+        let place =
+            panic.location().map(|at| format!("{}:{}", at.file(), at.line())).unwrap_or_default();
+        let what = panic.payload_as_str().unwrap_or("panicked");
+        rank.give_up(Verdict::Failed(format!("{what}\nat {place}{}", step::current())));
+    }));
+
+    let result = rank.job().task.run(rank);
+    rank.report(Report::Verdict(Verdict::Passed(result)));
+    rank.await_order(true, |order| matches!(order, Order::Release));
+    let joined = std::mem::take(&mut *rank.0.joined.lock().unwrap());
+    joined.iter().for_each(|node| node.assert_no_notice());
+    Ok(())
+}
+
+impl Rank {
+    /// What is being run.
+    pub fn job(self) -> &'static Job {
+        &self.0.seat.job
+    }
+
+    /// This rank's number, from 0.
+    pub fn index(self) -> usize {
+        self.0.seat.rank
+    }
+
+    /// Whether this is rank `index`.
+    pub fn is(self, index: usize) -> bool {
+        self.index() == index
+    }
+
+    /// The rank after this one, in a ring. Of two ranks, it is the other.
+    pub fn next(self) -> usize {
+        (self.index() + 1) % self.job().ranks
+    }
+
+    /// Every other rank.
+    pub fn others(self) -> impl Iterator<Item = usize> + Clone {
+        (0..self.job().ranks).filter(move |&other| !self.is(other))
+    }
+
+    /// How often this rank has been restarted.
+    pub fn life(self) -> usize {
+        self.0.seat.life
+    }
+
+    /// Where this rank's buffers live.
+    pub fn memory(self) -> Memory {
+        self.job().placement.memory[self.index() % 2]
+    }
+
+    /// The provider under test.
+    pub fn provider(self) -> &'static Provider {
+        self.0.provider.get_or_init(|| {
+            Provider::load(&self.job().provider, self.job().builtin)
+                .unwrap_or_else(|why| self.give_up(Verdict::Failed(why)))
+        })
+    }
+
+    /// Whether the provider is Weft, which promises more than libfabric demands.
+    pub fn on_weft(self) -> bool {
+        is_weft(&self.job().provider)
+    }
+
+    /// Ends the job as skipped.
+    pub fn skip(self, why: impl Display) -> ! {
+        self.give_up(Verdict::Skipped(why.to_string()))
+    }
+
+    /// Ends the job for want of a feature: a failure on Weft, and a skip on any other provider.
+    #[track_caller]
+    pub fn lacks(self, what: impl Display) -> ! {
+        assert!(!self.on_weft(), "the provider lacks {what}");
+        self.skip(format_args!("lacks {what}"))
+    }
+
+    /// Goes on only if `present`; see [`Rank::lacks`].
+    #[track_caller]
+    pub fn require(self, present: bool, what: &str) {
+        if !present {
+            self.lacks(what);
+        }
+    }
+
+    /// Sends `value` to another rank, out of band.
+    pub fn tell(self, to: usize, value: impl Serialize) {
+        self.report(Report::Mail { to, value: serde_json::to_value(value).unwrap() });
+    }
+
+    /// Waits for the next value that rank `from` tells this one.
+    #[track_caller]
+    pub fn hear<T: DeserializeOwned>(self, from: usize) -> T {
+        self.hear_while(true, from)
+    }
+
+    /// Gives `value` to every rank, and returns what each gave.
+    #[track_caller]
+    pub fn exchange<T: Serialize + DeserializeOwned>(self, value: T) -> Vec<T> {
+        self.exchange_while(true, value)
+    }
+
+    /// Waits until every rank has got here.
+    #[track_caller]
+    pub fn barrier(self) {
+        self.exchange(());
+    }
+
+    /// The same, without a single call into the provider.
+    #[track_caller]
+    pub fn barrier_without_polling(self) {
+        self.exchange_while(false, ());
+    }
+
+    /// Kills, stops, resumes or restarts another rank, and waits until that is done.
+    #[track_caller]
+    pub fn act(self, action: Action, on: usize) {
+        self.report(Report::Act { on, action });
+        self.await_order(true, |order| matches!(order, Order::Acted));
+    }
+
+    /// Calls `attempt` until it yields something, and fails at the job's deadline.
+    #[track_caller]
+    pub fn until<T>(self, what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+        let start = Instant::now();
+        loop {
+            if let Some(value) = attempt() {
+                return value;
+            }
+            let now = Instant::now();
+            assert!(now < self.0.deadline, "timed out waiting for {what}");
+            if now - start > SPIN {
+                thread::sleep(Duration::from_micros(10));
+            }
+        }
+    }
+
+    /// Polls `node` during every later wait, and keeps it open until all ranks have finished.
+    pub(crate) fn adopt(self, node: Node) -> Arc<Node> {
+        let node = Arc::new(node);
+        self.0.joined.lock().unwrap().push(node.clone());
+        node
+    }
+
+    #[track_caller]
+    fn exchange_while<T: Serialize + DeserializeOwned>(self, polling: bool, value: T) -> Vec<T> {
+        self.others().for_each(|other| self.tell(other, &value));
+        let mut values = Vec::new();
+        for other in self.others() {
+            values.push(self.hear_while(polling, other));
+        }
+        values.insert(self.index(), value);
+        values
+    }
+
+    #[track_caller]
+    fn hear_while<T: DeserializeOwned>(self, polling: bool, sender: usize) -> T {
+        let wanted = |order: &Order| matches!(order, Order::Mail { from, .. } if *from == sender);
+        let Order::Mail { value, .. } = self.await_order(polling, wanted) else { unreachable!() };
+        serde_json::from_value(value).expect("the ranks are out of step")
+    }
+
+    #[track_caller]
+    fn await_order(self, polling: bool, wanted: impl Fn(&Order) -> bool) -> Order {
+        let mut inbox = self.0.inbox.lock().unwrap();
+        let nap = Timespec { tv_sec: 0, tv_nsec: if polling { 10_000 } else { 100_000_000 } };
+        loop {
+            if let Some(found) = inbox.unread.iter().position(&wanted) {
+                return inbox.unread.remove(found).unwrap();
+            }
+            assert!(
+                Instant::now() < self.0.deadline + COURTESY,
+                "timed out waiting for another rank"
+            );
+            if polling {
+                self.0.joined.lock().unwrap().iter().for_each(|node| node.poll());
+            }
+            let link = PollFd::new(inbox.link.get_ref(), PollFlags::IN);
+            if !inbox.link.buffer().is_empty() || poll(&mut [link], Some(&nap)) == Ok(1) {
+                let order = read_line(&mut inbox.link).unwrap_or_else(|| process::exit(2));
+                inbox.unread.push_back(order);
+            }
+        }
+    }
+
+    fn report(self, report: Report) {
+        if write_line(&*self.0.outbox.lock().unwrap(), &report).is_err() {
+            process::exit(2);
+        }
+    }
+
+    /// Reports and waits to be ended. Unwinding would close objects in whatever state they are in,
+    /// and the other ranks might report that first.
+    fn give_up(self, verdict: Verdict) -> ! {
+        self.report(Report::Verdict(verdict));
+        loop {
+            thread::park();
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Choosing what kind of endpoint to open.
+
+use libfabric_sys::*;
+
+use crate::api::{Hints, Info, Result, socket_address};
+use crate::job::Rank;
+
+/// How to open a [`Node`](super::Node). A set of capabilities converts into one.
+#[derive(Clone)]
+pub struct Setup {
+    /// For `fi_getinfo`.
+    pub hints: Hints,
+    /// The registration modes to offer. Unless set, Weft is offered none and others the usual ones.
+    pub mr_mode: Option<i32>,
+    /// Of the completion queue.
+    pub format: fi_cq_format,
+    /// Of the completion queue.
+    pub wait_obj: fi_wait_obj,
+    /// Of the completion queue.
+    pub cq_size: usize,
+    /// Whether receives get a completion queue of their own.
+    pub separate_cqs: bool,
+    /// Whether only operations with `FI_COMPLETION` report success.
+    pub selective: bool,
+    /// The flags to bind each counter with.
+    pub counters: Vec<u64>,
+}
+
+impl Setup {
+    /// One thread, manual progress, ordered sends, and one tagged queue that cannot be slept on.
+    pub fn new(caps: u64) -> Setup {
+        let mut hints = Hints::new(caps);
+        hints.domain.threading = FI_THREAD_DOMAIN;
+        hints.domain.data_progress = FI_PROGRESS_MANUAL;
+        (hints.tx.msg_order, hints.rx.msg_order) = (FI_ORDER_SAS, FI_ORDER_SAS);
+        Setup {
+            hints,
+            mr_mode: None,
+            format: FI_CQ_FORMAT_TAGGED,
+            wait_obj: FI_WAIT_NONE,
+            cq_size: 0,
+            separate_cqs: false,
+            selective: false,
+            counters: Vec::new(),
+        }
+    }
+
+    /// Changes the hints.
+    pub fn hint(mut self, change: impl FnOnce(&mut Hints)) -> Setup {
+        change(&mut self.hints);
+        self
+    }
+
+    /// Asks for these orderings too.
+    pub fn ordered(mut self, order: u64) -> Setup {
+        self.hints.tx.msg_order |= order;
+        self.hints.rx.msg_order |= order;
+        self
+    }
+
+    /// Has every operation complete only once its target holds the bytes.
+    pub fn delivered(self) -> Setup {
+        self.hint(|hints| hints.tx.op_flags |= FI_DELIVERY_COMPLETE)
+    }
+
+    /// Lets threads share the endpoint.
+    pub fn thread_safe(self) -> Setup {
+        self.hint(|hints| hints.domain.threading = FI_THREAD_SAFE)
+    }
+
+    /// The provider's first answer that suits the job: on one host, one that stays on loopback.
+    pub fn info(&self, rank: Rank) -> Result<Info> {
+        let (mut hints, placement) = (self.hints.clone(), rank.job().placement);
+        let modes = if rank.on_weft() { Hints::new(0) } else { Hints::undemanding(0) };
+        hints.mode |= modes.mode;
+        hints.domain.mr_mode = self.mr_mode.unwrap_or(modes.domain.mr_mode);
+        if placement.uses_devices() {
+            hints.caps |= FI_HMEM;
+            hints.domain.mr_mode |= if placement.descriptors { FI_MR_HMEM } else { 0 };
+        }
+        let stays_here = |info: &Info| {
+            let is_ip = matches!(info.addr_format, FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6);
+            !is_ip
+                || socket_address(&info.source()).is_none_or(|address| address.ip().is_loopback())
+        };
+        let answers = rank.provider().getinfo(&hints)?;
+        let suitable = answers.into_iter().find(|info| rank.job().two_hosts || stays_here(info));
+        Ok(suitable.unwrap_or_else(|| rank.lacks("a loopback address; use two hosts")))
+    }
+}
+
+impl From<u64> for Setup {
+    fn from(caps: u64) -> Setup {
+        Setup::new(caps)
+    }
+}

@@ -1,0 +1,135 @@
+//! The options that `weft test` and `weft bench` share.
+
+use std::io::Write;
+use std::path::Path;
+
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::Result;
+use crate::api::{Memory, WEFT_NAMES};
+use crate::job::{Cluster, Job, Placement, Verdict};
+use crate::task::Task;
+
+/// What to run on, and where.
+#[derive(Args)]
+pub struct Common {
+    /// A provider to run on; repeat for more [default: every Weft name that opens]
+    #[arg(short, long = "provider", value_name = "NAME")]
+    pub providers: Vec<String>,
+    /// Use the Weft inside this program, even if libfabric offers one
+    #[arg(long)]
+    pub builtin: bool,
+    /// Also use buffers of these kinds, such as cuda or rocm
+    #[arg(long, value_name = "KIND", value_delimiter = ',')]
+    pub memory: Vec<Memory>,
+    /// Be the second host of one run: wait at this HOST:PORT and do as the first host says
+    #[arg(long, value_name = "ADDR", exclusive = true)]
+    pub listen: Option<String>,
+    /// Run every other process on the host that listens at this HOST:PORT
+    #[arg(long, value_name = "ADDR")]
+    pub connect: Option<String>,
+}
+
+/// A provider that opens.
+pub struct Target {
+    /// Its name.
+    pub name: String,
+    /// Where it was found, such as "libfabric 2.6".
+    pub origin: String,
+}
+
+impl Common {
+    /// A job of two ranks with host memory.
+    pub fn job(&self, task: Task, provider: &str) -> Job {
+        Job::new(task, provider, self.builtin)
+    }
+
+    /// Checks that `name` opens on every host, with every kind of memory that was asked for.
+    pub fn find(&self, cluster: &mut Cluster, name: &str) -> Result<Target> {
+        let mut probe = |memory| -> Result<String> {
+            let placement = Placement { memory: [memory; 2], descriptors: true };
+            match cluster.run(Job { placement, ..self.job(Task::Probe, name) })? {
+                Verdict::Passed(origin) => Ok(serde_json::from_value(origin)?),
+                Verdict::Skipped(why) | Verdict::Failed(why) => {
+                    Err(format!("cannot open {name} with {memory} memory: {why}").into())
+                }
+            }
+        };
+        let origin = probe(Memory::HOST)?;
+        self.memory.iter().try_for_each(|&memory| probe(memory).map(drop))?;
+        Ok(Target { name: name.into(), origin })
+    }
+
+    /// The providers that were named, which must all open, or else those of Weft's that do.
+    pub fn targets(&self, cluster: &mut Cluster) -> Result<Vec<Target>> {
+        if !self.providers.is_empty() {
+            return self.providers.iter().map(|name| self.find(cluster, name)).collect();
+        }
+        let [first, others @ ..] = WEFT_NAMES;
+        let mut targets = vec![self.find(cluster, first)?];
+        for name in others.into_iter().filter(|&name| name != "weft_shm" || self.connect.is_none())
+        {
+            targets.extend(self.find(cluster, name).ok());
+        }
+        Ok(targets)
+    }
+
+    /// Every pairing of host memory and the kinds asked for, then each kind without descriptors.
+    pub fn placements(&self) -> Vec<Placement> {
+        let mut kinds = vec![Memory::HOST];
+        for &kind in &self.memory {
+            if !kinds.contains(&kind) {
+                kinds.push(kind);
+            }
+        }
+        let pairs = kinds.iter().flat_map(|&even| {
+            kinds.iter().map(move |&odd| Placement { memory: [even, odd], descriptors: true })
+        });
+        let bare =
+            kinds[1..].iter().map(|&kind| Placement { memory: [kind; 2], descriptors: false });
+        pairs.chain(bare).collect()
+    }
+}
+
+/// A progress bar on standard error, which shows only on a terminal.
+pub fn progress_bar(steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}").unwrap();
+    ProgressBar::new(steps as u64).with_style(style)
+}
+
+/// Where a report goes. It is opened before the run, so that a bad path costs no time.
+pub struct Output(Box<dyn Write>);
+
+impl Output {
+    /// Whether `path` stands for standard output.
+    pub fn is_stdout(path: &Option<impl AsRef<Path>>) -> bool {
+        path.as_ref().is_some_and(|path| path.as_ref() == "-")
+    }
+
+    /// Creates the file at `path`, if there is one.
+    pub fn create(path: &Option<impl AsRef<Path>>) -> Result<Output> {
+        Ok(Output(match path.as_ref().map(AsRef::as_ref) {
+            None => Box::new(std::io::sink()),
+            Some(_) if Self::is_stdout(path) => Box::new(std::io::stdout()),
+            Some(path) => Box::new(
+                std::fs::File::create(path)
+                    .map_err(|error| format!("cannot write {}: {error}", path.display()))?,
+            ),
+        }))
+    }
+
+    /// Where text for people goes: standard output, unless a report has taken that.
+    pub fn for_people(stdout_is_taken: bool) -> Output {
+        Output(if stdout_is_taken {
+            Box::new(std::io::stderr())
+        } else {
+            Box::new(std::io::stdout())
+        })
+    }
+
+    /// Writes `text` and a newline.
+    pub fn line(&mut self, text: impl std::fmt::Display) -> Result<()> {
+        Ok(writeln!(self.0, "{text}")?)
+    }
+}

@@ -1,0 +1,59 @@
+//! Which transport carries the bytes, as Weft's own counters tell.
+
+use super::prelude::*;
+
+pub const CASES: &[Case] = &[
+    case!(follows_the_name).weft_only(),
+    case!(shared_memory_forbidden).weft_only().network(),
+    case!(unexpected_is_counted).weft_only(),
+];
+
+fn statistic(node: &Node, name: &str) -> u64 {
+    node.ep.statistics().unwrap().get(name).copied().unwrap_or(0)
+}
+
+/// Fails unless a long message goes by `transport`, and nothing by any other.
+#[track_caller]
+fn assert_carried_by(node: &Node, transport: &str) {
+    node.trade(MIB, 1);
+    for other in ["shm", "tcp", "efa"] {
+        let sent = statistic(node, &format!("{other}_bytes_sent"));
+        assert!(
+            if other == transport { sent >= MIB as u64 } else { sent == 0 },
+            "{other} sent {sent} bytes"
+        );
+    }
+}
+
+/// The transport that this name uses beyond one host.
+fn network(rank: Rank) -> String {
+    let own = rank.job().provider.strip_prefix("weft_").map(String::from);
+    own.or(std::env::var("FI_WEFT_NET").ok()).unwrap_or("tcp".into())
+}
+
+fn follows_the_name(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    match rank.job().provider.as_str() {
+        "weft" if rank.job().two_hosts => rank.skip("the two hosts may be one"),
+        "weft" => assert_carried_by(&node, "shm"),
+        _ => assert_carried_by(&node, &network(rank)),
+    }
+}
+
+fn shared_memory_forbidden(rank: Rank) {
+    let forbid = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &[0]).unwrap();
+    let node = rank.adopt(rank.open(FI_TAGGED).sibling(forbid));
+    node.meet();
+    assert_carried_by(&node, &network(rank));
+}
+
+fn unexpected_is_counted(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    assert_eq!(statistic(&node, "unexpected_peak"), 0);
+    rank.barrier();
+    let sent = node.give(1000, 1);
+    flush(&node);
+    node.take(1000, 1);
+    node.wait(&sent);
+    assert!(statistic(&node, "unexpected_peak") > 0);
+}

@@ -1,0 +1,153 @@
+//! `weft test`: the conformance suite.
+//!
+//! A case is a function that each of several fresh processes runs. To add one, write it in the file
+//! of its topic under `cases/`, and list it at the top of that file.
+
+#[macro_use]
+mod case;
+mod cases;
+mod report;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+pub use case::Case;
+use clap::Args;
+use report::{Record, Tally};
+
+use crate::Result;
+use crate::job::{self, Cluster, Job, Placement, Verdict};
+use crate::options::{Common, Output, progress_bar};
+use crate::task::Task;
+
+/// The command line of `weft test`.
+#[derive(Args)]
+pub struct Options {
+    /// Run only the cases whose names contain one of these
+    #[arg(value_name = "FILTER")]
+    filters: Vec<String>,
+    /// Leave out the cases whose names contain this; repeat for more
+    #[arg(long, value_name = "FILTER")]
+    skip: Vec<String>,
+    /// Name the cases instead of running them
+    #[arg(long)]
+    list: bool,
+    /// Include the cases that take long or need much memory
+    #[arg(long)]
+    slow: bool,
+    #[command(flatten)]
+    common: Common,
+    /// Give each case this long, instead of its own deadline
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    timeout: Option<u32>,
+    /// Vary the cases that choose at random
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Print a line for the cases that pass, too
+    #[arg(short, long)]
+    verbose: bool,
+    /// Write the results as JUnit XML; - is standard output
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Write the results as JSON; - is standard output
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+/// The case of that name.
+pub fn find(name: &str) -> Option<&'static Case> {
+    cases::all().find(|case| case.name() == name)
+}
+
+/// Runs the command, and returns whether nothing failed.
+pub fn run(options: &Options) -> Result<bool> {
+    let common = &options.common;
+    if let Some(address) = &common.listen {
+        return job::serve(address).map(|()| true);
+    }
+    let mut text =
+        Output::for_people(Output::is_stdout(&options.json) || Output::is_stdout(&options.junit));
+    let cases = options.cases()?;
+    if options.list {
+        return cases.iter().try_for_each(|case| text.line(case.name())).map(|()| true);
+    }
+    let (mut junit, mut json) = (Output::create(&options.junit)?, Output::create(&options.json)?);
+    let mut cluster = Cluster::new(common.connect.as_deref())?;
+    let runs: Vec<_> = (common.placements().into_iter())
+        .flat_map(|placement| cases.iter().map(move |&case| (case, placement)))
+        .filter(|(case, placement)| case.any_memory || !placement.uses_devices())
+        .collect();
+
+    let mut records = Vec::new();
+    for target in common.targets(&mut cluster)? {
+        text.line(format_args!("{}, from {}", target.name, target.origin))?;
+        let (bar, first, start) = (progress_bar(runs.len()), records.len(), Instant::now());
+        for &(case, placement) in &runs {
+            let name = if placement.uses_devices() {
+                format!("{} [{placement}]", case.name())
+            } else {
+                case.name()
+            };
+            bar.set_message(name.clone());
+            let start = Instant::now();
+            let verdict = match case.exemption(&target.name) {
+                Some(why) => Verdict::Skipped(why.into()),
+                None => cluster.run(options.job(case, &target.name, placement))?,
+            };
+            let record = Record::new(&target, name, verdict, start.elapsed());
+            if options.verbose || !record.passed() {
+                bar.suspend(|| text.line(&record))?;
+            }
+            records.push(record);
+            bar.inc(1);
+        }
+        bar.finish_and_clear();
+        let tally = Tally::of(&records[first..]);
+        text.line(format_args!(
+            "  {} of {} passed in {:.1} s\n",
+            tally.passed,
+            runs.len(),
+            start.elapsed().as_secs_f64()
+        ))?;
+    }
+
+    junit.line(report::junit(&records))?;
+    json.line(report::json(&records))?;
+    let tally = Tally::of(&records);
+    text.line(&tally)?;
+    Ok(tally.failed == 0)
+}
+
+impl Options {
+    fn cases(&self) -> Result<Vec<&'static Case>> {
+        let matches = |case: &Case, filters: &[String]| {
+            filters.iter().any(|filter| case.name().contains(filter))
+        };
+        let available = || cases::all().filter(|case| self.slow || !case.slow);
+        if let Some(filter) = self
+            .filters
+            .iter()
+            .find(|&filter| !available().any(|case| case.name().contains(filter)))
+        {
+            Err(format!("no case matches {filter:?}; see --list and --slow"))?;
+        }
+        let wanted = |case: &&Case| {
+            (self.filters.is_empty() || matches(case, &self.filters)) && !matches(case, &self.skip)
+        };
+        let cases: Vec<_> = available().filter(wanted).collect();
+        if cases.is_empty() { Err("--skip leaves no case to run".into()) } else { Ok(cases) }
+    }
+
+    fn job(&self, case: &Case, provider: &str, placement: Placement) -> Job {
+        Job {
+            ranks: case.ranks,
+            placement,
+            two_hosts: !case.one_host,
+            deadline: self
+                .timeout
+                .map_or(case.deadline, |seconds| Duration::from_secs(seconds.into())),
+            seed: self.seed,
+            ..self.common.job(Task::Case(case.name()), provider)
+        }
+    }
+}

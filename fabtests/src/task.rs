@@ -1,0 +1,52 @@
+//! The things that a rank can be started to do.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::bench::{Limit, Measurement};
+use crate::job::Rank;
+use crate::suite;
+
+/// The work of one job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Task {
+    /// Opens an endpoint for the job's memory, and says where the provider was found.
+    Probe,
+    /// Runs the conformance case of this name.
+    Case(String),
+    /// Times a provider.
+    Measure(Measurement),
+    /// Times the hardware alone.
+    Limit(Limit, Measurement),
+}
+
+impl Task {
+    /// Does this rank's part, and returns its result.
+    pub fn run(&self, rank: Rank) -> Value {
+        match self {
+            Task::Probe => {
+                if let Err(error) = rank.memory().probe() {
+                    rank.skip(error);
+                }
+                rank.open(libfabric_sys::FI_MSG);
+                rank.provider().to_string().into()
+            }
+            Task::Case(name) => {
+                (suite::find(name).expect("no such case").script)(rank);
+                Value::Null
+            }
+            Task::Measure(measurement) => measurement.run(rank).into(),
+            Task::Limit(limit, measurement) => limit.run(measurement).into(),
+        }
+    }
+
+    /// Extra variables for one rank. Each host looks them up itself and accepts none from outside.
+    pub fn environment(&self, rank: usize) -> Vec<(&'static str, &'static str)> {
+        match self {
+            Task::Case(name) => {
+                suite::find(name).map(|case| (case.environment)(rank)).unwrap_or_default()
+            }
+            _ => Vec::new(),
+        }
+    }
+}
