@@ -219,12 +219,11 @@ impl Info {
 /// # Safety
 /// `start` must be null or point to `len` bytes.
 unsafe fn bytes(start: *const c_void, len: usize) -> Vec<u8> {
-    // SAFETY: the caller's promise.
     if start.is_null() {
-        Vec::new()
-    } else {
-        unsafe { std::slice::from_raw_parts(start.cast(), len) }.to_vec()
+        return Vec::new();
     }
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(start.cast(), len) }.to_vec()
 }
 
 /// Reads a `sockaddr_in` or `sockaddr_in6`.

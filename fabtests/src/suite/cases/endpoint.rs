@@ -9,6 +9,7 @@ pub const CASES: &[Case] = &[
     case!(unusable_until_enabled).weft_only().ranks(1),
     case!(min_multi_recv).ranks(1),
     case!(unknown_option).ranks(1),
+    case!(permissions).weft_only().ranks(1),
     case!(size_options).weft_only().ranks(1),
     case!(every_slot_is_filled).weft_only().ranks(1),
     case!(extras_are_refused).weft_only().ranks(1),
@@ -72,11 +73,15 @@ fn min_multi_recv(rank: Rank) {
     assert_eq!(rank.supported(node.ep.size_option(FI_OPT_MIN_MULTI_RECV)), 12_345);
 }
 
-/// NCCL's plugin takes any other error as fatal.
 fn unknown_option(rank: Rank) {
     let node = rank.open(FI_MSG);
     assert_eq!(code(node.ep.size_option(9999)), FI_ENOPROTOOPT);
     assert_eq!(code(node.ep.set_option(9999, &[0; 8])), FI_ENOPROTOOPT);
+}
+
+/// NCCL's plugin takes any other error as fatal.
+fn permissions(rank: Rank) {
+    let node = rank.open(FI_MSG);
     for option in each([FI_OPT_CUDA_API_PERMITTED, FI_OPT_SHARED_MEMORY_PERMITTED]) {
         node.sibling(|ep| {
             let answer = code(ep.set_option(option, &[0]));

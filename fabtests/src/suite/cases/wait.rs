@@ -169,7 +169,9 @@ fn sleeps_cost_nothing(rank: Rank) {
 
 /// The target of a write, a read and a message never calls the provider.
 fn auto_progress(rank: Rank) {
-    let node = rank.join(automatic(FI_TAGGED | FI_RMA).delivered());
+    let setup = automatic(FI_TAGGED | FI_RMA).delivered();
+    // Elsewhere, connecting may count as control work, which has a progress model of its own.
+    let node = if rank.on_weft() { rank.join(setup) } else { connected(rank, setup) };
     let (size, target) = (MIB + 5, node.expose(node.buffer(MIB + 5)));
     if rank.is(0) {
         let back = node.buffer(size);
