@@ -141,7 +141,9 @@ impl Copier {
             Direction::ToDevice => (device, host as usize, self.config.gdrcopy_to_device_limit),
             Direction::FromDevice => (host as usize, device, self.config.gdrcopy_from_device_limit),
         };
-        let is_upload = direction == Direction::ToDevice && memory.is_resident();
+        let is_upload = direction == Direction::ToDevice
+            && memory.is_resident()
+            && !self.lanes.iter().any(|lane| lane.will_write(Span::new(from, len)));
         let transfer = Transfer { to, from, len, is_upload };
 
         if memory.is_host() {

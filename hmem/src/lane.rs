@@ -6,18 +6,34 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::Result;
+use crate::beacon::Beacon;
 use crate::context::Context;
 use crate::driver::{Event, Stream, Transfer};
 use crate::error::carry_on;
 use crate::ipc::Mapping;
+use crate::span::Span;
 
 /// The most copies in a run. A longer one would keep the peer waiting for the first of them.
 pub(crate) const RUN_LIMIT: usize = 32;
 
 /// A copy this long takes more time than the calls that batching would save.
 const WORTH_ITS_OWN_EVENT: usize = 64 << 10;
+
+/// A beacon cannot show a failure, so a mark this old has its event queried too.
+const BEACON_PATIENCE: Duration = Duration::from_micros(20);
+
+/// A point in the stream.
+struct Mark {
+    event: Event,
+    /// What the beacon shows from this point on.
+    signal: Option<u32>,
+    made: Instant,
+    /// How many entries lie between the previous mark and this one.
+    count: usize,
+}
 
 /// A copy that has not been reported.
 struct Entry {
@@ -33,8 +49,9 @@ pub(crate) struct Lane {
     /// Taken only by `drop`.
     stream: Option<Stream>,
     spare_events: Vec<Event>,
-    /// Recorded events, oldest first, each with the number of entries that it alone covers.
-    marks: VecDeque<(Event, usize)>,
+    beacon: Option<Beacon>,
+    /// Oldest first.
+    marks: VecDeque<Mark>,
     /// Oldest first. The counts below are of leading entries: `landed <= marked <= issued`.
     entries: VecDeque<Entry>,
     landed: usize,
@@ -48,6 +65,7 @@ impl Lane {
     pub fn new(context: Arc<Context>, events: usize) -> Result<Lane> {
         let stream = context.with(|driver| driver.create_stream())?;
         let mut lane = Lane {
+            beacon: Beacon::new(&context),
             context,
             stream: Some(stream),
             spare_events: Vec::new(),
@@ -75,6 +93,11 @@ impl Lane {
     /// The copies that may not have landed.
     pub fn unfinished(&self) -> impl Iterator<Item = &Transfer> {
         self.entries.range(self.landed..).map(|entry| &entry.transfer)
+    }
+
+    /// Whether a copy into `span` may not have landed.
+    pub fn will_write(&self, span: Span) -> bool {
+        self.unfinished().any(|copy| copy.written().overlaps(span))
     }
 
     /// Queues a copy. A lone or long one starts at once; others wait for company or a poll.
@@ -136,15 +159,20 @@ impl Lane {
         self.issued = self.entries.len();
     }
 
-    /// Records an event behind what is issued, if the pool has one.
+    /// Puts a mark behind what is issued, if the pool has an event for it.
     fn mark(&mut self) {
-        if self.marked == self.issued {
-            return;
-        }
+        let (Some(stream), true) = (&self.stream, self.marked < self.issued) else { return };
         let Some(event) = self.spare_events.pop() else { return };
-        match self.context.with(|driver| driver.record(&event, self.stream())) {
-            Ok(()) => {
-                self.marks.push_back((event, self.issued - self.marked));
+        let recorded = self.context.with(|driver| {
+            // SAFETY: `drop` waits for the stream.
+            let signal =
+                self.beacon.as_mut().and_then(|beacon| unsafe { beacon.signal(driver, stream) });
+            driver.record(&event, stream).map(|()| signal)
+        });
+        match recorded {
+            Ok(signal) => {
+                let count = self.issued - self.marked;
+                self.marks.push_back(Mark { event, signal, made: Instant::now(), count });
                 self.marked = self.issued;
             }
             Err(error) => {
@@ -155,20 +183,28 @@ impl Lane {
         }
     }
 
+    fn has_passed(&self, mark: &Mark) -> Result<bool> {
+        match self.beacon.as_ref().zip(mark.signal) {
+            Some((beacon, signal)) if beacon.has_shown(signal) => Ok(true),
+            Some(_) if mark.made.elapsed() < BEACON_PATIENCE => Ok(false),
+            _ => self.context.with(|driver| driver.has_passed(&mark.event)),
+        }
+    }
+
     /// Starts what is gathered and notes what has landed. Blocks only after a failure.
     pub fn advance(&mut self) {
         self.issue();
         self.mark();
-        while let Some(&(ref event, count)) = self.marks.front() {
-            match self.context.with(|driver| driver.has_passed(event)) {
+        while let Some(mark) = self.marks.front() {
+            match self.has_passed(mark) {
                 Ok(false) => break,
                 Ok(true) => {
-                    self.landed += count;
-                    self.spare_events.extend(self.marks.pop_front().map(|(event, _)| event));
+                    self.landed += mark.count;
+                    self.spare_events.extend(self.marks.pop_front().map(|mark| mark.event));
                     self.mark();
                 }
                 Err(error) => {
-                    let covered = self.entries.range_mut(self.landed..self.landed + count);
+                    let covered = self.entries.range_mut(self.landed..self.landed + mark.count);
                     covered.for_each(|entry| entry.result = Err(error.clone()));
                     // Even a failed copy is reported only once nothing can touch its buffers.
                     self.wait();
@@ -205,7 +241,7 @@ impl Lane {
                 entry.result = result.clone();
             }
         }
-        self.spare_events.extend(self.marks.drain(..).map(|(event, _)| event));
+        self.spare_events.extend(self.marks.drain(..).map(|mark| mark.event));
         (self.landed, self.marked) = (self.issued, self.issued);
         result
     }

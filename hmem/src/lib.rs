@@ -20,6 +20,7 @@
 //! # Ok::<(), weft_hmem::Error>(())
 //! ```
 
+mod beacon;
 mod config;
 mod context;
 mod copier;

@@ -215,17 +215,17 @@ impl Driver for Hip {
         let mut stream = 0;
         // SAFETY: only a reference is passed.
         unsafe { hip!(self, hipStreamCreateWithFlags(&mut stream, STREAM_NON_BLOCKING)) }?;
-        Ok(Stream(stream))
+        Ok(Stream::new(stream))
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { hip!(self, hipStreamDestroy(stream.0)) }
+        unsafe { hip!(self, hipStreamDestroy(stream.raw)) }
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { hip!(self, hipStreamSynchronize(stream.0)) }
+        unsafe { hip!(self, hipStreamSynchronize(stream.raw)) }
     }
 
     fn create_event(&self) -> Result<Event> {
@@ -242,7 +242,7 @@ impl Driver for Hip {
 
     fn record(&self, event: &Event, stream: &Stream) -> Result<()> {
         // SAFETY: both are live.
-        unsafe { hip!(self, hipEventRecord(event.0, stream.0)) }
+        unsafe { hip!(self, hipEventRecord(event.0, stream.raw)) }
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
@@ -256,7 +256,7 @@ impl Driver for Hip {
     unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()> {
         let Transfer { to, from, len, .. } = *transfer;
         // SAFETY: the caller's promise.
-        unsafe { hip!(self, hipMemcpyAsync(to, from, len, INFER_DIRECTION, stream.0)) }
+        unsafe { hip!(self, hipMemcpyAsync(to, from, len, INFER_DIRECTION, stream.raw)) }
     }
 
     unsafe fn pin(&self, host: Span) -> Result<()> {

@@ -3,6 +3,7 @@
 mod cuda;
 mod hip;
 
+use std::cell::OnceCell;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::LazyLock;
 
@@ -85,7 +86,17 @@ impl Mapped {
 
 /// A live stream: only a driver makes one, and destroying it consumes it.
 #[derive(Debug)]
-pub(crate) struct Stream(usize);
+pub(crate) struct Stream {
+    raw: usize,
+    /// Made for CUDA's first one-byte upload, if it can be.
+    byte_table: OnceCell<Option<cuda::ByteTable>>,
+}
+
+impl Stream {
+    fn new(raw: usize) -> Stream {
+        Stream { raw, byte_table: OnceCell::new() }
+    }
+}
 
 /// A live event, on the same terms as a [`Stream`].
 #[derive(Debug)]
@@ -97,7 +108,8 @@ pub(crate) struct Transfer {
     pub to: usize,
     pub from: usize,
     pub len: usize,
-    /// From host memory into a GPU's own memory, which a driver may treat specially.
+    /// From host memory that no queued copy writes, into a GPU's own memory. A driver may read
+    /// the source at once.
     pub is_upload: bool,
 }
 
@@ -117,6 +129,8 @@ impl Transfer {
             || self.read().overlaps(other.written())
     }
 }
+
+const NO_SIGNALS: Error = Error::Unsupported("streams cannot signal the host");
 
 /// A GPU library. The methods below `leave` act on the place that the thread has entered.
 pub(crate) trait Driver: Sync {
@@ -142,6 +156,23 @@ pub(crate) trait Driver: Sync {
     fn destroy_event(&self, event: Event) -> Result<()>;
     fn record(&self, event: &Event, stream: &Stream) -> Result<()>;
     fn has_passed(&self, event: &Event) -> Result<bool>;
+
+    /// Host memory for [`signal`](Driver::signal), if this driver has that.
+    fn create_signal_word(&self) -> Result<Mapped> {
+        Err(NO_SIGNALS)
+    }
+    /// # Safety
+    /// No stream has yet to write the word.
+    unsafe fn destroy_signal_word(&self, _word: Mapped) -> Result<()> {
+        Err(NO_SIGNALS)
+    }
+    /// Queues a store of `value` to `word`, behind the effects of all that is queued.
+    ///
+    /// # Safety
+    /// The word lives until the stream has passed this point.
+    unsafe fn signal(&self, _stream: &Stream, _word: Mapped, _value: u32) -> Result<()> {
+        Err(NO_SIGNALS)
+    }
 
     /// Queues one copy.
     ///

@@ -86,7 +86,7 @@ impl Copier {
         let exports = self.export_pieces(memory, Span::new(address, len), peer_process);
         let exports = exports.inspect_err(|error| self.note_fallback(error))?;
         for lane in &mut self.lanes {
-            if lane.unfinished().any(|copy| copy.written().overlaps(Span::new(address, len))) {
+            if lane.will_write(Span::new(address, len)) {
                 lane.wait();
             }
         }
@@ -108,7 +108,7 @@ impl Copier {
             while next < span.end() {
                 let mut allocation = driver.allocation(next)?;
                 if !allocation.span.covers(Span::new(next, 1)) {
-                    return Err(Error::OutOfBounds);
+                    return Err(Error::Unsupported("the driver does not report the allocation"));
                 }
                 let handle = if peer_process == process {
                     allocation.route = Route::Pointer;

@@ -137,3 +137,31 @@ fn a_failed_event_leaves_no_copy_running() {
         }
     });
 }
+
+#[test]
+fn a_single_byte_avoids_the_compute_engine_if_it_can() {
+    simulated(&[StandIn::Cuda], |iface| {
+        let memory = Memory::new(&last_gpu(iface), BufferKind::Device, &[0; 3]);
+        for (value, plain_copies) in [(200, 0), (100, 1)] {
+            fail("cuMemCreate", 0, plain_copies, FAILURE);
+            let (byte, before, mut copier) = ([value], calls("cuMemcpyAsync"), copier());
+            memory.upload(&mut copier, 1, &byte, 0).unwrap();
+            settle(&mut copier);
+            assert_eq!(calls("cuMemcpyAsync") - before, plain_copies);
+            assert_eq!(memory.bytes(), [0, value, 0]);
+        }
+    });
+}
+
+#[test]
+fn an_upload_sees_the_download_queued_before_it() {
+    anywhere(|iface| {
+        let memory = Memory::new(&last_gpu(iface), BufferKind::Managed, &[7]);
+        let target = Memory::new(&last_gpu(iface), BufferKind::Device, &[0]);
+        let (mut relay, mut copier) = ([0], copier());
+        memory.download(&mut copier, 0, &mut relay, 1).unwrap();
+        target.upload(&mut copier, 0, &relay, 2).unwrap();
+        settle(&mut copier);
+        assert_eq!(target.bytes(), [7]);
+    });
+}

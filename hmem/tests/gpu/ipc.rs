@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use weft_hmem::testing::{BufferKind, Gpu};
-use weft_hmem::{Config, Copier, Error, Export, Iface, process_token};
+use weft_hmem::{Config, Copier, Error, Export, Iface, Kind, process_token};
 use weft_stand_ins::{StandIn, fail, live};
 
 use crate::peer::*;
@@ -107,7 +107,8 @@ fn peers_in_one_process_use_the_pointer() {
         let (landing, mut sender, mut receiver) = (landing(iface), copier(), copier());
         for &kind in BufferKind::all(iface) {
             let memory = Memory::new(&Gpu::open(iface, 0).unwrap(), kind, &pattern(1, 3 * MIB));
-            if memory.registration.is_host() {
+            // A real driver may not say where a host allocation begins, and then it is staged.
+            if matches!(memory.registration.kind(), Kind::Pinned | Kind::VmmHost) {
                 continue;
             }
             let exports = sender.export(
@@ -218,6 +219,7 @@ fn an_import_that_fails_halfway_closes_what_it_opened() {
         Exporter::beside(iface, |peer| {
             use BufferKind::*;
             let (landing, mut copier) = (landing(iface), copier());
+            landing.download_now(&mut copier, 0, 1).unwrap();
             let census = || ["import", "reservation", "handle", "pool"].map(live);
             for (kind, failing) in [
                 (Device, "cuIpcOpenMemHandle_v2"),

@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::vmm::{self, Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical, Properties};
+use super::vmm::{self, Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical};
 use super::{Cuda, share};
 use crate::Result;
 use crate::driver::{Driver, Mapped, Route};
@@ -15,7 +15,7 @@ const PINNED: sys::CUmemAllocationType = sys::CUmemAllocationType::CU_MEM_ALLOCA
 
 pub fn allocate(cuda: &Cuda, kind: BufferKind, len: usize, device: u32) -> Result<Mapped> {
     let gpu = Location::device(device);
-    let node = Location { kind: Location::HOST_NUMA, id: 0 };
+    let node = Location::FIRST_NODE;
     let whole = len.next_multiple_of(GRANULE);
     let (shared, private) = (POSIX_DESCRIPTOR.0, 0);
     let mut base = 0;
@@ -46,14 +46,7 @@ fn virtual_range(
     handle_types: u32,
     users: &[Location],
 ) -> Result<Mapped> {
-    let properties =
-        Properties { kind: PINNED as u32, handle_types, location, ..Default::default() };
-    let create = |_| {
-        let mut handle = 0;
-        // SAFETY: the output is a local, and `Properties` has the C layout.
-        unsafe { cu!(cuMemCreate(&mut handle, piece_len, (&raw const properties).cast(), 0)) }?;
-        Ok(Physical(handle))
-    };
+    let create = |_| Physical::create(piece_len, location, handle_types);
     let pieces = (0..len / piece_len).map(create).collect::<Result<Vec<_>>>()?;
     let access: Vec<_> = users.iter().copied().map(Access::read_write).collect();
     vmm::map(&pieces, piece_len, &access).map(|span| Mapped::new(span.start, span.len))
@@ -69,7 +62,7 @@ fn pooled(cuda: &Cuda, len: usize, location: Location) -> Result<Mapped> {
         (&raw mut properties.location).cast::<Location>().write(location);
         cu!(cuMemPoolCreate(&mut pool, &properties))?;
         let allocated = cuda.create_stream().and_then(|stream| {
-            let result = cu!(cuMemAllocFromPoolAsync(&mut base, len, pool, stream.0 as _));
+            let result = cu!(cuMemAllocFromPoolAsync(&mut base, len, pool, stream.raw as _));
             result.and(cuda.synchronize(&stream)).and(cuda.destroy_stream(stream))
         });
         allocated.inspect_err(|_| carry_on(cu!(cuMemPoolDestroy(pool))))?;

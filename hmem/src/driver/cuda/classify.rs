@@ -1,5 +1,7 @@
 //! What kind of CUDA memory lies at an address.
 
+use std::os::fd::AsRawFd;
+
 use cudarc::driver::sys::{self, CUpointer_attribute::*};
 
 use super::Cuda;
@@ -51,7 +53,7 @@ pub fn classify(cuda: &Cuda, span: Span) -> Result<Option<Class>> {
         class(Kind::Pool, false)
     } else if pool != 0 {
         let home = Location { kind: Location::HOST_NUMA, id: ordinal.max(0) as u32 };
-        off_device(cuda, Kind::Pool, home, |location| pool_grants(pool, location))?
+        off_device(cuda, Kind::Pool, span, home, |location| pool_grants(pool, location))?
     } else if memory_type == DEVICE && context != 0 {
         if synchronous == 0 {
             make_synchronous(cuda, place, span.start);
@@ -72,11 +74,22 @@ fn virtually_mapped(cuda: &Cuda, span: Span, home: Location) -> Result<Class> {
     if home.kind == Location::DEVICE {
         return Ok(Class { kind: Kind::VmmDevice, place: on_device(home.id), is_host: false });
     }
-    // The buffer may span allocations, each with access of its own.
+    off_device(cuda, Kind::VmmHost, span, home, |location| {
+        probes(span).all(|address| mapping_grants(address, location))
+    })
+}
+
+/// An address in each allocation that `span` may cross, since each has access of its own.
+fn probes(span: Span) -> impl Iterator<Item = usize> {
     let last = span.start.max(span.end() - 1);
-    let probes = (span.start..last).step_by(GRANULE).chain([last]);
-    off_device(cuda, Kind::VmmHost, home, |location| {
-        probes.clone().all(|address| mapping_grants(address, location))
+    (span.start..last).step_by(GRANULE).chain([last])
+}
+
+/// Asks the kernel, which answers with an error where a load would fault.
+fn cpu_can_read(address: usize) -> bool {
+    std::io::pipe().is_ok_and(|(_reader, writer)| {
+        // SAFETY: the kernel checks the address.
+        unsafe { libc::write(writer.as_raw_fd(), address as *const _, 1) == 1 }
     })
 }
 
@@ -84,11 +97,12 @@ fn virtually_mapped(cuda: &Cuda, span: Span, home: Location) -> Result<Class> {
 fn off_device(
     cuda: &Cuda,
     kind: Kind,
+    span: Span,
     home: Location,
     grants: impl Fn(Location) -> bool,
 ) -> Result<Class> {
-    let is_host =
-        home.is_host() && (grants(home) || grants(Location { kind: Location::HOST, id: 0 }));
+    // Asked about the plain "host" location, the driver reports access that the CPU does not have.
+    let is_host = home.is_host() && grants(home) && probes(span).all(cpu_can_read);
     let current = cuda.current_place().map(|place| place.device);
     let mut devices = current.into_iter().chain(0..cuda.uuids.len() as u32);
     match devices.find(|&device| grants(Location::device(device))) {

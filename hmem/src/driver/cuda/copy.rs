@@ -8,7 +8,7 @@ use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{self, CUdeviceptr, CUmemcpyAttributes, CUstream};
 
-use super::symbol;
+use super::{ByteTable, symbol};
 use crate::Result;
 use crate::driver::{Stream, Transfer};
 
@@ -28,14 +28,30 @@ fn is_short_upload(transfer: &Transfer) -> bool {
 
 /// # Safety
 /// Both ranges stay valid until the stream has passed the copy.
-pub unsafe fn single(stream: &Stream, transfer: &Transfer) -> Result<()> {
+pub unsafe fn single(batch: Option<BatchCall>, stream: &Stream, transfer: &Transfer) -> Result<()> {
     let Transfer { to, from, len, .. } = *transfer;
     // SAFETY: every call stays within the two ranges.
     unsafe {
-        if is_short_upload(transfer) && len > 1 && as_rows(stream, to, from, len).is_ok() {
-            return Ok(());
+        let is_queued = is_short_upload(transfer)
+            && match len {
+                1 => batch.is_some_and(|batch| from_table(batch, stream, transfer)),
+                _ => as_rows(stream, to, from, len).is_ok(),
+            };
+        if is_queued {
+            Ok(())
+        } else {
+            cu!(cuMemcpyAsync(to as u64, from as u64, len, stream.raw as _))
         }
-        cu!(cuMemcpyAsync(to as u64, from as u64, len, stream.0 as _))
+    }
+}
+
+/// Uploads one byte by way of the stream's [`ByteTable`], if it has one.
+unsafe fn from_table(batch: BatchCall, stream: &Stream, transfer: &Transfer) -> bool {
+    let Some(table) = stream.byte_table.get_or_init(|| ByteTable::new().ok()) else { return false };
+    // SAFETY: an upload's source may be read now, and the table lives as long as the stream.
+    unsafe {
+        let from = table.address_of(*(transfer.from as *const u8));
+        batch.queue(stream, &[Transfer { from, is_upload: false, ..*transfer }; 2])
     }
 }
 
@@ -61,8 +77,9 @@ unsafe fn as_rows(stream: &Stream, to: usize, from: usize, len: usize) -> Result
             Height: height,
         };
         // SAFETY: the rows lie within the caller's ranges.
-        unsafe { cu!(cuMemcpy2DAsync_v2(&rows, stream.0 as _)) }
+        unsafe { cu!(cuMemcpy2DAsync_v2(&rows, stream.raw as _)) }
     };
+    // Rows must be equal, and a pitch of 0 means "the width", not "the same row again".
     // A row costs about 10 ns and a second call 2 µs, so a fair number of rows is still a gain.
     match (2..=len.min(127)).find(|&height| len.is_multiple_of(height)) {
         Some(height) => queue(0, len / height, height),
@@ -132,7 +149,7 @@ impl BatchCall {
             dstLocHint: nowhere,
             flags: sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32,
         };
-        let (to, from, len, stream) = (to.as_ptr(), from.as_ptr(), len.as_ptr(), stream.0 as _);
+        let (to, from, len, stream) = (to.as_ptr(), from.as_ptr(), len.as_ptr(), stream.raw as _);
         // SAFETY: the arrays hold `count` entries, whose ranges the caller vouches for.
         let code = unsafe {
             match self {

@@ -16,6 +16,7 @@ macro_rules! cu {
 }
 
 mod allocate;
+mod byte_table;
 mod classify;
 mod copy;
 mod share;
@@ -24,6 +25,7 @@ mod vmm;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 
+pub(super) use byte_table::ByteTable;
 use cudarc::driver::sys;
 
 use super::{Allocation, Class, Driver, Event, Handle, Mapped, Place, Route, Stream, Transfer};
@@ -146,17 +148,17 @@ impl Driver for Cuda {
         let mut stream = null_mut();
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the output is a local.
-        unsafe { cu!(cuStreamCreate(&mut stream, flags)) }.map(|()| Stream(stream as usize))
+        unsafe { cu!(cuStreamCreate(&mut stream, flags)) }.map(|()| Stream::new(stream as usize))
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { cu!(cuStreamDestroy_v2(stream.0 as _)) }
+        unsafe { cu!(cuStreamDestroy_v2(stream.raw as _)) }
     }
 
     fn synchronize(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { cu!(cuStreamSynchronize(stream.0 as _)) }
+        unsafe { cu!(cuStreamSynchronize(stream.raw as _)) }
     }
 
     fn create_event(&self) -> Result<Event> {
@@ -173,7 +175,7 @@ impl Driver for Cuda {
 
     fn record(&self, event: &Event, stream: &Stream) -> Result<()> {
         // SAFETY: both are live.
-        unsafe { cu!(cuEventRecord(event.0 as _, stream.0 as _)) }
+        unsafe { cu!(cuEventRecord(event.0 as _, stream.raw as _)) }
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {
@@ -184,9 +186,26 @@ impl Driver for Cuda {
         }
     }
 
+    fn create_signal_word(&self) -> Result<Mapped> {
+        let (mut word, len) = (null_mut(), size_of::<u32>());
+        // SAFETY: the output is a local.
+        unsafe { cu!(cuMemHostAlloc(&mut word, len, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }?;
+        Ok(Mapped::new(word as usize, len))
+    }
+
+    unsafe fn destroy_signal_word(&self, word: Mapped) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { cu!(cuMemFreeHost(word.span.start as _)) }
+    }
+
+    unsafe fn signal(&self, stream: &Stream, word: Mapped, value: u32) -> Result<()> {
+        // SAFETY: the caller's promise. Without flags, the write follows a fence.
+        unsafe { cu!(cuStreamWriteValue32_v2(stream.raw as _, word.span.start as u64, value, 0)) }
+    }
+
     unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { copy::single(stream, transfer) }
+        unsafe { copy::single(self.batch, stream, transfer) }
     }
 
     unsafe fn copy_batch(&self, stream: &Stream, transfers: &[Transfer]) -> bool {

@@ -18,7 +18,11 @@ pub fn handle(allocation: &Allocation) -> Result<Handle> {
     unsafe {
         match allocation.route {
             Route::Legacy => cu!(cuIpcGetMemHandle(output.cast(), base))?,
-            Route::Pool => cu!(cuMemPoolExportPointer(output.cast(), base))?,
+            Route::Pool => {
+                // The driver exports pointers only from a pool that has itself been exported.
+                drop(descriptor(allocation)?);
+                cu!(cuMemPoolExportPointer(output.cast(), base))?
+            }
             Route::Vmm | Route::Pointer => {}
         }
     }

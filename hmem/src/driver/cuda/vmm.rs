@@ -26,6 +26,8 @@ impl Location {
     pub const HOST_NUMA: u32 = 3;
     pub const HOST_NUMA_CURRENT: u32 = 4;
 
+    pub const FIRST_NODE: Location = Location { kind: Location::HOST_NUMA, id: 0 };
+
     pub fn device(id: u32) -> Location {
         Location { kind: Location::DEVICE, id }
     }
@@ -71,6 +73,15 @@ const _: () = {
 pub struct Physical(pub sys::CUmemGenericAllocationHandle);
 
 impl Physical {
+    pub fn create(len: usize, location: Location, handle_types: u32) -> Result<Physical> {
+        let kind = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED as u32;
+        let properties = Properties { kind, handle_types, location, ..Properties::default() };
+        let mut handle = 0;
+        // SAFETY: the output is a local, and `Properties` has the C layout.
+        unsafe { cu!(cuMemCreate(&mut handle, len, (&raw const properties).cast(), 0)) }?;
+        Ok(Physical(handle))
+    }
+
     /// The allocation mapped at `address`; an error if that is not VMM memory.
     pub fn under(address: usize) -> Result<Physical> {
         let mut handle = 0;

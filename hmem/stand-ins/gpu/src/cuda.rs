@@ -170,6 +170,9 @@ exports! { gpu;
     fn cuStreamCreate(stream: &mut usize, flags: u32) { *stream = gpu.create_stream(flags, current()?)? }
     fn cuStreamDestroy_v2(stream: usize) { gpu.destroy_stream(stream, current()?)? }
     fn cuStreamSynchronize(stream: usize) { gpu.synchronize(stream, current()?)? }
+    fn cuStreamWriteValue32_v2(stream: usize, word: usize, value: u32, flags: u32) {
+        gpu.signal(stream, word, value, current()?)?;
+    }
     fn cuEventCreate(event: &mut usize, flags: u32) { *event = gpu.create_event(current()?) }
     fn cuEventDestroy_v2(event: usize) { gpu.destroy_event(event, current()?)? }
     fn cuEventRecord(event: usize, stream: usize) { gpu.record(event, stream, current()?)? }

@@ -1,6 +1,7 @@
 //! Streams and events. A copy happens as late as it possibly can.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::machine::{INVALID_HANDLE, INVALID_VALUE, Machine, NOT_READY, Result, require};
 use crate::memory::{Span, overlap};
@@ -10,6 +11,8 @@ pub struct Stream {
     /// The destination and source of each copy.
     pub queue: VecDeque<(Span, Span)>,
     finished: usize,
+    /// Stores to the host: the number of copies that each follows, its address and its value.
+    signals: VecDeque<(usize, usize, u32)>,
 }
 
 #[derive(Clone, Copy)]
@@ -25,7 +28,10 @@ impl Machine {
     pub fn create_stream(&mut self, flags: u32, device: u32) -> Result<usize> {
         self.insist(flags == 1, "a blocking stream would wait for the application's kernels")?;
         let id = self.new_id();
-        self.streams.insert(id, Stream { device, queue: VecDeque::new(), finished: 0 });
+        self.streams.insert(
+            id,
+            Stream { device, queue: VecDeque::new(), finished: 0, signals: VecDeque::new() },
+        );
         Ok(id)
     }
 
@@ -63,6 +69,13 @@ impl Machine {
         let Stream { finished, queue, .. } = self.stream(stream, device)?;
         let position = *finished + queue.len();
         *self.event(event, device)? = Event { device, stream, position, queried: false };
+        Ok(())
+    }
+
+    pub fn signal(&mut self, stream: usize, word: usize, value: u32, device: u32) -> Result {
+        require(self.memory.at(word)?.cpu_access)?;
+        let Stream { finished, queue, signals, .. } = self.stream(stream, device)?;
+        signals.push_back((*finished + queue.len(), word, value));
         Ok(())
     }
 
@@ -128,6 +141,12 @@ impl Machine {
     fn run(&mut self, id: usize, until: usize, device: u32) -> Result {
         loop {
             let stream = self.stream(id, device)?;
+            while let Some((_, word, value)) =
+                stream.signals.pop_front_if(|signal| signal.0 <= stream.finished)
+            {
+                // SAFETY: the word is open to the CPU, and the program keeps it while it is queued.
+                unsafe { AtomicU32::from_ptr(word as *mut u32) }.store(value, Ordering::Release);
+            }
             let is_due = stream.finished < until;
             let Some((to, from)) = stream.queue.pop_front_if(|_| is_due) else { return Ok(()) };
             stream.finished += 1;

@@ -47,6 +47,7 @@ pub struct Physical {
 pub struct Pool {
     /// The device that may use it. An imported pool starts with none.
     device: Option<u32>,
+    exported: bool,
 }
 
 impl Machine {
@@ -62,7 +63,7 @@ impl Machine {
 
     fn add_pool(&mut self, device: Option<u32>) -> usize {
         let id = self.new_id();
-        self.pools.insert(id, Pool { device });
+        self.pools.insert(id, Pool { device, exported: false });
         id
     }
 
@@ -167,7 +168,9 @@ exports! { gpu;
         let region = gpu.memory.at(address)?;
         let granted = match location.kind {
             DEVICE => *region.gpu_access.get(location.id as usize).ok_or(INVALID_VALUE)?,
-            _ => region.cpu_access,
+            HOST_NUMA => region.cpu_access,
+// Like the real driver, this claims access for a CPU that would fault.
+_ => true,
         };
         *flags = if granted { READ_WRITE.into() } else { 0 };
     }
@@ -188,7 +191,8 @@ exports! { gpu;
         gpu.pools.get_mut(&pool).ok_or(INVALID_VALUE)?.device = Some(access.location.id);
     }
     fn cuMemPoolExportToShareableHandle(descriptor: &mut i32, pool: usize, kind: u32, flags: u64) {
-        require(kind == POSIX_DESCRIPTOR && gpu.pools.contains_key(&pool))?;
+        require(kind == POSIX_DESCRIPTOR)?;
+        gpu.pools.get_mut(&pool).ok_or(INVALID_VALUE)?.exported = true;
         *descriptor = descriptor_of(&*Backing::create(1)?)?;
     }
     fn cuMemPoolImportFromShareableHandle(pool: &mut usize, descriptor: usize, kind: u32, flags: u64) {
@@ -196,7 +200,9 @@ exports! { gpu;
         *pool = gpu.add_pool(None);
     }
     fn cuMemPoolExportPointer(handle: *mut Handle, base: usize) {
-        gpu.export(base, |sort| matches!(sort, Sort::Pool(_)))?.store(handle);
+        let Sort::Pool(pool) = gpu.memory.at(base)?.sort else { return Err(INVALID_VALUE) };
+        require(gpu.pools.get(&pool).is_some_and(|pool| pool.exported))?;
+        gpu.export(base, |_| true)?.store(handle);
     }
     fn cuMemPoolImportPointer(base: &mut usize, pool: usize, handle: *const Handle) {
         *base = gpu.import(&Handle::load(handle), Sort::Pool(pool), gpu.pool_device(pool)?)?;
