@@ -80,7 +80,8 @@ impl Regions {
             return Err(Cause::Denied);
         }
         let locate = |span: &Span| {
-            let RegionSpec { memory, base, access: allowed, .. } = &self.0.get(&span.key.get())?.spec;
+            let RegionSpec { memory, base, access: allowed, .. } =
+                &self.0.get(&span.key.get())?.spec;
             let offset = usize::try_from(span.address.get().checked_sub(*base)?).ok()?;
             let len = span.len.get() as usize;
             let permitted = allowed.contains(access) && offset.checked_add(len)? <= memory.len();

@@ -37,7 +37,8 @@ pub(crate) fn apply(
         && target.is_host()
         && target.pieces(0, len).all(|piece| (piece.address | piece.len) % size == 0);
     if native {
-        let addresses = target.pieces(0, len).flat_map(|p| (p.address..p.address + p.len).step_by(size));
+        let addresses =
+            target.pieces(0, len).flat_map(|p| (p.address..p.address + p.len).step_by(size));
         for (index, (address, old)) in addresses.zip(old.chunks_exact_mut(size)).enumerate() {
             // SAFETY: the element is aligned host memory within a region that is open.
             unsafe { exchange(address, old, |element| change(index * size, element)) };

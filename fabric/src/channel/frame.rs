@@ -116,7 +116,10 @@ impl Frame {
     pub fn split_at(&self, len: usize) -> (Self, Self) {
         let [key, offset] = self.words;
         let rest = [key, offset.saturating_add(len as u64)];
-        (Self::new(Kind::Data, self.words, len), Self::new(Kind::Data, rest, self.payload_len() - len))
+        (
+            Self::new(Kind::Data, self.words, len),
+            Self::new(Kind::Data, rest, self.payload_len() - len),
+        )
     }
 
     #[inline]
@@ -193,7 +196,8 @@ impl<'a> Request<'a> {
     /// The request, under the receiver's key, and the bytes that follow it.
     pub fn parse(payload: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let (fixed, rest) = Fixed::read_from_prefix(payload).ok()?;
-        let (spans, rest) = <[Span]>::ref_from_prefix_with_elems(rest, fixed.span_count.into()).ok()?;
+        let (spans, rest) =
+            <[Span]>::ref_from_prefix_with_elems(rest, fixed.span_count.into()).ok()?;
         let (offer, rest) = rest.split_at_checked(fixed.offer_len.get().into())?;
         let receipts = [Receipt::IfHeld, Receipt::OnDelivery, Receipt::OnMatch];
         let request = Self {

@@ -62,7 +62,14 @@ pub trait Pipe {
 
     /// Begins fetching the first `len` bytes of an offer, and later calls [`Channel::taken`].
     /// False if it cannot, and the bytes must be pulled.
-    fn take(&mut self, _core: &mut Core, _key: u64, _sink: TransferId, _offer: &[u8], _len: usize) -> bool {
+    fn take(
+        &mut self,
+        _core: &mut Core,
+        _key: u64,
+        _sink: TransferId,
+        _offer: &[u8],
+        _len: usize,
+    ) -> bool {
         false
     }
 
@@ -197,7 +204,12 @@ impl<P: Pipe> Channel<P> {
     }
 
     #[inline(never)]
-    fn receive_for_flow(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+    fn receive_for_flow(
+        &mut self,
+        core: &mut Core,
+        frame: Frame,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
         match frame.kind().ok_or(Cause::Protocol)? {
             kind @ (Kind::Announce | Kind::Write | Kind::Read | Kind::Atomic) => {
                 self.serve(core, kind, frame, payload)?;
@@ -212,7 +224,12 @@ impl<P: Pipe> Channel<P> {
         Ok(())
     }
 
-    fn receive_done(&mut self, core: &mut Core, key: u64, outcome: Result<(), Cause>) -> Result<(), Cause> {
+    fn receive_done(
+        &mut self,
+        core: &mut Core,
+        key: u64,
+        outcome: Result<(), Cause>,
+    ) -> Result<(), Cause> {
         match self.flows.get(&key) {
             Some(Flow { end: End::Sink(_), .. }) if outcome.is_ok() => return Err(Cause::Protocol),
             Some(_) => self.end_flow(core, key, outcome),

@@ -30,14 +30,22 @@ impl<P: Pipe> Channel<P> {
             Action::Atomic { spans, atomic, operands, data } => {
                 let request = self.request(0, spans.clone()).encode();
                 let header = Header { tag: Some(pack(*atomic)), data: *data };
-                let frame = Frame::with_header(Kind::Atomic, header, request.len() + operands.len());
+                let frame =
+                    Frame::with_header(Kind::Atomic, header, request.len() + operands.len());
                 self.open_query(transfer, len, frame, [&request, operands])
             }
         }
     }
 
     fn request(&self, len: usize, spans: Spans) -> Request<'static> {
-        Request { key: self.next_key, len, pushed: 0, receipt: Receipt::OnDelivery, spans, offer: &[] }
+        Request {
+            key: self.next_key,
+            len,
+            pushed: 0,
+            receipt: Receipt::OnDelivery,
+            spans,
+            offer: &[],
+        }
     }
 
     fn offer_unless_injected(&mut self, core: &mut Core, transfer: TransferId) -> Offer {
@@ -58,7 +66,9 @@ impl<P: Pipe> Channel<P> {
         };
         let len = core.buffer(transfer).len();
         let is_small = core.is_injected(transfer) || self.may_send_whole(len);
-        if let (true, Receipt::IfHeld, Some(bytes)) = (is_small, receipt, core.buffer(transfer).as_bytes()) {
+        if let (true, Receipt::IfHeld, Some(bytes)) =
+            (is_small, receipt, core.buffer(transfer).as_bytes())
+        {
             self.send_whole(header, bytes).then_some(()).ok_or(Busy)?;
             core.finish(transfer, Ok(()));
             return Ok(());
@@ -98,7 +108,10 @@ impl<P: Pipe> Channel<P> {
         let awaits_done = request.receipt != Receipt::IfHeld || request.pushed < request.len;
         let source = Source::new(sent, request.pushed, awaits_done, !request.offer.is_empty());
         let one_sided = kind == Kind::Write;
-        self.open_flow(key, Flow { transfer, len: request.len, one_sided, end: End::Source(source) });
+        self.open_flow(
+            key,
+            Flow { transfer, len: request.len, one_sided, end: End::Source(source) },
+        );
         self.keep_pushing(core, key);
         Ok(())
     }
@@ -142,7 +155,8 @@ impl<P: Pipe> Channel<P> {
         let header = frame.header();
         if kind == Kind::Announce {
             self.ledger.charge(Envelope::ANNOUNCED_OVERHEAD.saturating_add(pushed))?;
-            let arrival = core.announce(Envelope { peer: self.peer, header, len }, pushed, self.origin(key));
+            let arrival =
+                core.announce(Envelope { peer: self.peer, header, len }, pushed, self.origin(key));
             return self.open_sink(core, arrival.transfer, arrival.matched, &request, bytes);
         }
         if kind == Kind::Atomic {
@@ -161,7 +175,9 @@ impl<P: Pipe> Channel<P> {
         }
         let access = if kind == Kind::Write { Access::WRITE } else { Access::READ };
         match core.lease(self.peer, self.origin(key), &request.spans, access, header.data) {
-            Ok(lease) if kind == Kind::Write => self.open_sink(core, lease, true, &request, bytes)?,
+            Ok(lease) if kind == Kind::Write => {
+                self.open_sink(core, lease, true, &request, bytes)?
+            }
             Ok(lease) => self.serve_read(core, key, lease, len),
             Err(cause) => self.answer(Frame::done(key, Err(cause)), &[], true),
         }

@@ -52,7 +52,8 @@ impl<P: Pipe> Channel<P> {
     ) -> Result<(), Cause> {
         let &Request { key, len, pushed, receipt, offer, .. } = request;
         let is_held = pushed < len || receipt == Receipt::OnMatch;
-        let phase = if is_held && !matched { Phase::Unmatched(offer.into()) } else { Phase::Receiving };
+        let phase =
+            if is_held && !matched { Phase::Unmatched(offer.into()) } else { Phase::Receiving };
         let sends_done = is_held || receipt == Receipt::OnDelivery;
         let sink = Sink { received: first.len(), goal: pushed, sends_done, phase };
         let one_sided = !request.spans.is_empty();
@@ -79,11 +80,18 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    pub(super) fn receive_offer(&mut self, core: &mut Core, key: u64, offer: &[u8]) -> Result<(), Cause> {
+    pub(super) fn receive_offer(
+        &mut self,
+        core: &mut Core,
+        key: u64,
+        offer: &[u8],
+    ) -> Result<(), Cause> {
         match self.sink(key) {
-            Some((_, _, sink @ Sink { received: 0, sends_done: false, phase: Phase::Receiving, .. }))
-                if key % 2 == 0 =>
-            {
+            Some((
+                _,
+                _,
+                sink @ Sink { received: 0, sends_done: false, phase: Phase::Receiving, .. },
+            )) if key % 2 == 0 => {
                 (sink.goal, sink.sends_done) = (0, true);
                 self.ask_for_rest(core, key, offer);
                 Ok(())
@@ -100,7 +108,8 @@ impl<P: Pipe> Channel<P> {
         if wanted <= goal {
             return;
         }
-        let taking = goal == 0 && !offer.is_empty() && self.pipe.take(core, key, transfer, offer, wanted);
+        let taking =
+            goal == 0 && !offer.is_empty() && self.pipe.take(core, key, transfer, offer, wanted);
         match self.sink(key) {
             Some((_, _, sink)) if taking => sink.phase = Phase::Taking(wanted),
             _ => self.pull(key, wanted),
@@ -133,7 +142,9 @@ impl<P: Pipe> Channel<P> {
         let Some(flow) = self.flows.get(&frame.key()) else { return Ok(None) };
         let offset = frame.words[1] as usize;
         match &flow.end {
-            End::Sink(sink) if frame.payload_len() <= sink.goal.saturating_sub(offset.max(sink.received)) => {
+            End::Sink(sink)
+                if frame.payload_len() <= sink.goal.saturating_sub(offset.max(sink.received)) =>
+            {
                 Ok(Some((flow.transfer, offset)))
             }
             _ => Err(Cause::Protocol),
@@ -149,7 +160,12 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    pub(super) fn receive_data(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+    pub(super) fn receive_data(
+        &mut self,
+        core: &mut Core,
+        frame: Frame,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
         if let Some((transfer, offset)) = self.place(frame)? {
             core.store(transfer, offset, payload);
             self.placed(core, frame);

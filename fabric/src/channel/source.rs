@@ -51,9 +51,16 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    pub(super) fn receive_pull(&mut self, core: &mut Core, key: u64, goal: usize) -> Result<(), Cause> {
+    pub(super) fn receive_pull(
+        &mut self,
+        core: &mut Core,
+        key: u64,
+        goal: usize,
+    ) -> Result<(), Cause> {
         match self.flows.get_mut(&key) {
-            Some(Flow { len, end: End::Source(source), .. }) if source.goal < goal && goal <= *len => {
+            Some(Flow { len, end: End::Source(source), .. })
+                if source.goal < goal && goal <= *len =>
+            {
                 let was_idle = source.issued == source.goal;
                 (source.goal, source.offered) = (goal, false);
                 if was_idle {
@@ -85,7 +92,8 @@ impl<P: Pipe> Channel<P> {
             worked = true;
         }
         while let Some(&key) = self.pushing.front() {
-            match self.source(key).map(|(transfer, source)| (transfer, source.issued, source.goal)) {
+            match self.source(key).map(|(transfer, source)| (transfer, source.issued, source.goal))
+            {
                 Some((transfer, offset, goal)) if offset < goal => {
                     if !self.issue(core, key, transfer, offset, goal - offset) {
                         break;
@@ -99,13 +107,22 @@ impl<P: Pipe> Channel<P> {
     }
 
     /// Writes or stages the next chunk. False if there is no room.
-    fn issue(&mut self, core: &mut Core, key: u64, transfer: TransferId, offset: usize, left: usize) -> bool {
+    fn issue(
+        &mut self,
+        core: &mut Core,
+        key: u64,
+        transfer: TransferId,
+        offset: usize,
+        left: usize,
+    ) -> bool {
         let (issued, written) = match core.buffer(transfer).bytes_at(offset, left) {
             Some(bytes) => {
                 let written = self.write_data(key, offset, bytes);
                 (written, written)
             }
-            None if self.staged.iter().map(|chunk| chunk.len).sum::<usize>() >= STAGED_LIMIT => (0, 0),
+            None if self.staged.iter().map(|chunk| chunk.len).sum::<usize>() >= STAGED_LIMIT => {
+                (0, 0)
+            }
             None => {
                 let (staged, len) = core.stage(transfer, offset, left.min(STAGED_CHUNK));
                 self.staged.push_back(Chunk { key, offset, len, written: 0, staged });

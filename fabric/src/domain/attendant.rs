@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 
 use super::lock::Lock;
 use super::{EndpointId, State};
+use crate::Result;
 use crate::os::{self, Waker};
 use crate::transport::{Descriptors, Progress};
-use crate::Result;
 
 /// An endpoint is attended between one and two ticks after the application's last call.
 const TICK: Duration = Duration::from_micros(400);
@@ -204,7 +204,8 @@ impl Post {
     ) -> Vec<bool> {
         let mut sources = Vec::new();
         for (position, (_, watch)) in watches.iter().enumerate() {
-            let taken_over = watch.automatic && matches!(watch.state.load(Relaxed), QUIET | BLOCKED);
+            let taken_over =
+                watch.automatic && matches!(watch.state.load(Relaxed), QUIET | BLOCKED);
             let Descriptors { control, wake } = &watch.descriptors;
             let fds = if taken_over { wake } else { control };
             sources.extend(fds.iter().map(|fd| (position, fd.as_fd())));
@@ -235,7 +236,9 @@ impl Post {
             if application_is_near {
                 continue;
             }
-            watch.state.store(if progress.contains(Progress::OWING) { BLOCKED } else { QUIET }, Relaxed);
+            watch
+                .state
+                .store(if progress.contains(Progress::OWING) { BLOCKED } else { QUIET }, Relaxed);
             if watch.automatic && !endpoint.arm(resources) {
                 watch.state.store(BUSY, Relaxed);
             }

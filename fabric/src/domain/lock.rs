@@ -7,14 +7,12 @@
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
-use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering::*, compiler_fence};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use parking_lot::RawMutex;
-use parking_lot::lock_api::{RawMutex as _, RawMutexTimed as _};
+use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::{Error, Result, os};
@@ -47,7 +45,7 @@ pub(super) struct Lock<T> {
     contended: AtomicBool,
     biased: bool,
     forks: u32,
-    mutex: RawMutex,
+    mutex: Mutex<()>,
     value: UnsafeCell<T>,
 }
 
@@ -57,8 +55,7 @@ unsafe impl<T: Send> Sync for Lock<T> {}
 /// Sole access to a domain's state.
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
-    has_mutex: bool,
-    _stays_on_its_thread: PhantomData<*mut ()>,
+    mutex: Option<MutexGuard<'a, ()>>,
 }
 
 impl<T> Lock<T> {
@@ -70,7 +67,7 @@ impl<T> Lock<T> {
             contended: AtomicBool::new(!biased),
             biased,
             forks: os::forks(),
-            mutex: RawMutex::INIT,
+            mutex: Mutex::new(()),
             value: UnsafeCell::new(value),
         }
     }
@@ -80,25 +77,25 @@ impl<T> Lock<T> {
         self.inside.store(true, Relaxed);
         // Pairs with the barrier in `intrude`.
         compiler_fence(SeqCst);
-        // Acquire: pairs with the release in `unlock_mutex`.
+        // Acquire: pairs with the release in the guard's drop.
         if self.contended.load(Acquire) || self.is_inherited() {
-            self.lock_mutex()?;
-            return Ok(self.guard(true));
+            return Ok(Guard { lock: self, mutex: Some(self.lock_mutex()?) });
         }
-        Ok(self.guard(false))
+        Ok(Guard { lock: self, mutex: None })
     }
 
     pub fn intrude(&self) -> Result<Guard<'_, T>> {
         self.refuse_if_inherited()?;
-        self.mutex.lock();
+        let guard = Guard { lock: self, mutex: Some(self.mutex.lock()) };
         self.evict_usual_user(None);
-        Ok(self.guard(true))
+        Ok(guard)
     }
 
     /// For `exit`, which a signal handler may have called from inside the lock.
     pub fn intrude_until(&self, deadline: Instant) -> Option<Guard<'_, T>> {
-        let locked = !self.is_inherited() && self.mutex.try_lock_until(deadline);
-        locked.then(|| self.guard(true)).filter(|_| self.evict_usual_user(Some(deadline)))
+        self.refuse_if_inherited().ok()?;
+        let guard = Guard { lock: self, mutex: Some(self.mutex.try_lock_until(deadline)?) };
+        self.evict_usual_user(Some(deadline)).then_some(guard)
     }
 
     fn evict_usual_user(&self, deadline: Option<Instant>) -> bool {
@@ -134,23 +131,10 @@ impl<T> Lock<T> {
     }
 
     #[inline(never)]
-    fn lock_mutex(&self) -> Result<()> {
+    fn lock_mutex(&self) -> Result<MutexGuard<'_, ()>> {
         self.inside.store(false, Release);
         self.refuse_if_inherited()?;
-        self.mutex.lock();
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn unlock_mutex(&self) {
-        self.contended.store(!self.biased, Release);
-        // SAFETY: only a guard that holds the mutex calls this.
-        unsafe { self.mutex.unlock() };
-    }
-
-    #[inline(always)]
-    fn guard(&self, has_mutex: bool) -> Guard<'_, T> {
-        Guard { lock: self, has_mutex, _stays_on_its_thread: PhantomData }
+        Ok(self.mutex.lock())
     }
 }
 
@@ -175,9 +159,9 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.has_mutex {
-            true => self.lock.unlock_mutex(),
-            false => self.lock.inside.store(false, Release),
+        match self.mutex {
+            Some(_) => self.lock.contended.store(!self.lock.biased, Release),
+            None => self.lock.inside.store(false, Release),
         }
     }
 }
@@ -198,8 +182,8 @@ mod tests {
         };
         let mut entries = 0;
         thread::scope(|scope| {
-            let intruder =
-                scope.spawn(|| (0..INTRUSIONS).for_each(|_| slowly_add_one(lock.intrude().unwrap())));
+            let intruder = scope
+                .spawn(|| (0..INTRUSIONS).for_each(|_| slowly_add_one(lock.intrude().unwrap())));
             while !intruder.is_finished() {
                 slowly_add_one(lock.enter().unwrap());
                 entries += 1;

@@ -110,7 +110,11 @@ impl Domain {
     }
 
     /// Opens an endpoint on `transport`.
-    pub fn open_endpoint(&self, spec: EndpointSpec, transport: Box<dyn Transport>) -> Result<EndpointId> {
+    pub fn open_endpoint(
+        &self,
+        spec: EndpointSpec,
+        transport: Box<dyn Transport>,
+    ) -> Result<EndpointId> {
         let av = spec.av.ok_or(Error::NoAddressVector)?;
         let mut state = self.control()?;
         let mut attendant = self.attendant.lock();

@@ -62,7 +62,8 @@ impl State {
     /// Undoes one insertion. After the last, receives directed at the address are cancelled.
     pub fn remove_address(&mut self, av: AvId, addr: Addr) -> Result<()> {
         if self.resources.avs[av.index()].remove(addr)?.is_some() {
-            for (_, endpoint) in self.endpoints.iter_mut().filter(|(_, e)| e.spec().av == Some(av)) {
+            for (_, endpoint) in self.endpoints.iter_mut().filter(|(_, e)| e.spec().av == Some(av))
+            {
                 endpoint.address_removed(&mut self.resources, addr);
             }
         }
@@ -131,7 +132,8 @@ impl State {
         for (index, counter) in &mut self.resources.counters {
             let counter_id = CounterId::new(index);
             let of_region = self.resources.regions.counts_on(counter_id);
-            let hears = |spec: &EndpointSpec| of_region || spec.reports_to(Source::Counter(counter_id));
+            let hears =
+                |spec: &EndpointSpec| of_region || spec.reports_to(Source::Counter(counter_id));
             update(&mut counter.endpoints, spec.is_some_and(hears));
         }
     }

@@ -6,8 +6,8 @@ use super::{CounterId, Domain, EndpointId, Guard, QueueId, Source, State};
 use crate::atomic::Atomic;
 use crate::transport::Progress;
 use crate::{
-    Action, Addr, Buffer, Completion, Count, Error, Fault, Header, Level, Operation, Options, Probe,
-    Receive, Result, Selector,
+    Action, Addr, Buffer, Completion, Count, Error, Fault, Header, Level, Operation, Options,
+    Probe, Receive, Result, Selector,
 };
 
 /// A reader that finds completions waiting skips progress, but not more often than this in a row.
@@ -78,7 +78,12 @@ impl State {
 
     /// Posts a receive for the oldest message that `selector` accepts.
     #[inline(always)]
-    pub fn receive(&mut self, endpoint: EndpointId, selector: Selector, receive: Receive) -> Result<()> {
+    pub fn receive(
+        &mut self,
+        endpoint: EndpointId,
+        selector: Selector,
+        receive: Receive,
+    ) -> Result<()> {
         self.endpoints[endpoint.index()].receive(&mut self.resources, selector, receive)
     }
 
@@ -133,7 +138,12 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn pop(&mut self, id: QueueId, most: usize, mut each: impl FnMut(Completion)) -> Polled {
+    pub(super) fn pop(
+        &mut self,
+        id: QueueId,
+        most: usize,
+        mut each: impl FnMut(Completion),
+    ) -> Polled {
         let queue = &mut self.resources.queues[id.index()];
         let mut count = 0;
         while count < most
@@ -149,7 +159,12 @@ impl State {
 impl Domain {
     /// Makes progress, and hands `each` up to `most` completions.
     #[inline(always)]
-    pub fn read(&self, queue: QueueId, most: usize, each: impl FnMut(Completion)) -> Result<Polled> {
+    pub fn read(
+        &self,
+        queue: QueueId,
+        most: usize,
+        each: impl FnMut(Completion),
+    ) -> Result<Polled> {
         let mut state = self.enter()?;
         let waiting = state.resources.queues[queue.index()].len();
         let mut worked = false;

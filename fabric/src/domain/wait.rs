@@ -145,7 +145,8 @@ impl Domain {
     ) -> Result<Polled> {
         let polled = self.wait(Source::Queue(queue), timeout, |state| {
             let polled = state.pop(queue, most, &mut each);
-            let has_news = polled != Polled::Read(0) || state.resources.queues[queue.index()].len() > 0;
+            let has_news =
+                polled != Polled::Read(0) || state.resources.queues[queue.index()].len() > 0;
             (has_news || stop()).then_some(polled)
         });
         Ok(polled?.unwrap_or(Polled::Read(0)))

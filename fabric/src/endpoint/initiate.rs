@@ -132,7 +132,8 @@ fn validate(Operation { action, buffer, options, .. }: &Operation) -> Result<()>
         Err(Error::Invalid("too many remote ranges"))
     } else if !consistent {
         Err(Error::Invalid("the local and remote lengths differ"))
-    } else if options.contains(Options::INJECT) && is_source(action) && buffer.len() > INJECT_LIMIT {
+    } else if options.contains(Options::INJECT) && is_source(action) && buffer.len() > INJECT_LIMIT
+    {
         Err(Error::TooLong(INJECT_LIMIT))
     } else {
         Ok(())
@@ -191,7 +192,12 @@ impl Core<'_> {
 
         if options.contains(Options::INJECT) && is_source(&action) {
             let mut copy = vec![0; buffer.len()];
-            buffer.copy_now(&mut self.endpoint.staging.copier, Direction::FromDevice, 0, &mut copy)?;
+            buffer.copy_now(
+                &mut self.endpoint.staging.copier,
+                Direction::FromDevice,
+                0,
+                &mut copy,
+            )?;
             buffer = copy.into();
         }
         let id = self.open_transfer(peer, buffer, Role::Initiator { action, context, options });
@@ -263,7 +269,8 @@ impl Core<'_> {
         let mut started = false;
         for kind in 0..2 {
             let entry = &mut self.endpoint.peers[peer];
-            if let (Some(link), Some(&id)) = (entry.route, entry.backlog.queues().ready[kind].front())
+            if let (Some(link), Some(&id)) =
+                (entry.route, entry.backlog.queues().ready[kind].front())
                 && transport.start(self, link, id).is_ok()
             {
                 self.endpoint.peers[peer].backlog.queues().ready[kind].pop_front();

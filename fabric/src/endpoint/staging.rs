@@ -129,7 +129,13 @@ impl Core<'_> {
         written
     }
 
-    fn open_block(&mut self, transfer: TransferId, offset: usize, len: usize, wanted: bool) -> usize {
+    fn open_block(
+        &mut self,
+        transfer: TransferId,
+        offset: usize,
+        len: usize,
+        wanted: bool,
+    ) -> usize {
         if self.endpoint.staging.pool.is_none() && self.endpoint.staging.pool_size > 0 {
             self.open_pool(transfer, offset);
         }
@@ -206,7 +212,11 @@ impl Core<'_> {
         let mut ended = SmallVec::<[_; 8]>::new();
         let copier = &mut self.endpoint.staging.copier;
         let note = |ticket, result| ended.push((ticket as usize, result));
-        if wait { copier.drain(note) } else { copier.poll(note) };
+        if wait {
+            copier.drain(note)
+        } else {
+            copier.poll(note)
+        };
         let progress = if ended.is_empty() { Progress::empty() } else { Progress::WORKED };
         for (key, result) in ended {
             let id = self.endpoint.staging.blocks[key].transfer;

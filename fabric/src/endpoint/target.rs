@@ -24,7 +24,8 @@ pub(super) struct Lease {
 
 impl Visit {
     fn new(kind: CompletionFlags, spans: &[Span], writes: bool, data: Option<u64>) -> Self {
-        let side = if writes { CompletionFlags::REMOTE_WRITE } else { CompletionFlags::REMOTE_READ };
+        let side =
+            if writes { CompletionFlags::REMOTE_WRITE } else { CompletionFlags::REMOTE_READ };
         let mut keys: SmallVec<_> = spans.iter().map(|span| span.key.get()).collect();
         keys.sort_unstable();
         keys.dedup();
@@ -65,7 +66,11 @@ impl Core<'_> {
         let copier = &mut self.endpoint.staging.copier;
         atomic::apply(atomic, &target, operands, &mut old, copier).map_err(device_failure)?;
         let writes = access.contains(Access::WRITE);
-        self.report_access(peer, &target, &Visit::new(CompletionFlags::ATOMIC, spans, writes, data));
+        self.report_access(
+            peer,
+            &target,
+            &Visit::new(CompletionFlags::ATOMIC, spans, writes, data),
+        );
         Ok(old)
     }
 
@@ -92,12 +97,13 @@ impl Endpoint {
     /// Ends every access to the region with `key`.
     pub fn revoke(&mut self, domain: &mut Resources, key: u64) {
         let (mut core, transport) = self.split(domain);
-        let leases = core.endpoint.transfers.iter().filter_map(|(_, transfer)| match &transfer.role {
-            Role::Target(lease) if lease.visit.keys.contains(&key) => {
-                Some((!transfer.finished).then_some(lease.origin))
-            }
-            _ => None,
-        });
+        let leases =
+            core.endpoint.transfers.iter().filter_map(|(_, transfer)| match &transfer.role {
+                Role::Target(lease) if lease.visit.keys.contains(&key) => {
+                    Some((!transfer.finished).then_some(lease.origin))
+                }
+                _ => None,
+            });
         let leases: Vec<_> = leases.collect();
         for &origin in leases.iter().flatten() {
             transport.revoke(&mut core, origin);

@@ -146,7 +146,8 @@ impl Core<'_> {
             return;
         }
 
-        let Transfer { peer, buffer, role, outcome, .. } = self.endpoint.transfers.remove(id.index());
+        let Transfer { peer, buffer, role, outcome, .. } =
+            self.endpoint.transfers.remove(id.index());
         match role {
             Role::Initiator { action, context, options } => {
                 self.endpoint.peers[peer].backlog.completed(&action);
@@ -157,7 +158,9 @@ impl Core<'_> {
                 }
             }
             Role::Message(incoming) => self.complete_message(incoming, &buffer, outcome),
-            Role::Target(lease) if outcome.is_ok() => self.report_access(peer, &buffer, &lease.visit),
+            Role::Target(lease) if outcome.is_ok() => {
+                self.report_access(peer, &buffer, &lease.visit)
+            }
             Role::Target(_) => {}
         }
         self.endpoint.peers.release(peer);

@@ -43,7 +43,9 @@ pub fn local_ip(wanted: Option<&str>, suitable: impl Fn(&IpAddr) -> bool) -> Res
     if let Some(wanted) = wanted.filter(|_| !all.iter().any(is_wanted)) {
         let known: Vec<_> = all.iter().map(|i| format!("{} ({})", i.name, i.ip)).collect();
         let known = known.join(", ");
-        return Err(Error::Setting(format!("FI_WEFT_IFACE is \"{wanted}\", but this host has {known}")));
+        return Err(Error::Setting(format!(
+            "FI_WEFT_IFACE is \"{wanted}\", but this host has {known}"
+        )));
     }
     let best = all.into_iter().find(|interface| is_wanted(interface) && suitable(&interface.ip));
     best.ok_or(Error::Unsupported("no interface has an address of the family asked for"))

@@ -20,14 +20,16 @@ impl Mapping {
     /// Zeroed memory for this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
         // SAFETY: the kernel chooses the place, so nothing is replaced.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
         Ok(Self::adopt(start, len))
     }
 
     /// The first `len` bytes of `file`, shared with whoever else maps it.
     pub fn shared(file: impl AsFd, len: usize) -> io::Result<Self> {
         // SAFETY: the kernel chooses the place, so nothing is replaced.
-        let start = unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
         Ok(Self::adopt(start, len))
     }
 

@@ -1,19 +1,23 @@
 //! What transports and domains need of the operating system, in forms that are safe inside
 //! another program's process: across `fork`, at `exit`, and under its signal handlers.
 
+mod cadence;
 mod fd;
 mod interface;
+mod listener;
 mod mapping;
 mod poller;
 mod process;
 mod waker;
 
+pub use cadence::Cadence;
 pub use fd::Fd;
 pub use interface::{Interface, interfaces, is_local, local_ip};
+pub use listener::Listener;
 pub use mapping::Mapping;
 pub use poller::{Poller, Readiness};
-pub(crate) use process::{at_exit, forks, is_exiting, watch_process};
 pub use process::{ExitDelay, spawn};
+pub(crate) use process::{at_exit, forks, is_exiting, watch_process};
 pub use waker::Waker;
 pub(crate) use waker::wait_readable;
 
@@ -21,7 +25,9 @@ pub(crate) use waker::wait_readable;
 pub fn cause_of(error: &std::io::Error) -> crate::Cause {
     use crate::Cause;
     match error.raw_os_error().unwrap_or(0) {
-        libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC => Cause::Resources,
+        libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC => {
+            Cause::Resources
+        }
         libc::EADDRNOTAVAIL | libc::ETOOMANYREFS | libc::EAGAIN => Cause::Resources,
         libc::ETIMEDOUT => Cause::TimedOut,
         libc::ECONNRESET | libc::EPIPE => Cause::Disconnected,

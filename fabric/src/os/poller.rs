@@ -84,7 +84,8 @@ impl Poller {
     pub fn poll(&mut self) -> (ArrayVec<Readiness, BATCH>, bool) {
         let mut events = [MaybeUninit::uninit(); BATCH];
         let (mut ready, mut alarmed) = (ArrayVec::new(), false);
-        let Ok((events, _)) = epoll::wait(&self.all, &mut events, Some(&Timespec::default())) else {
+        let Ok((events, _)) = epoll::wait(&self.all, &mut events, Some(&Timespec::default()))
+        else {
             return (ready, alarmed);
         };
         for &mut epoll::Event { flags, data, .. } in events {
@@ -92,7 +93,8 @@ impl Poller {
                 let _ = rustix::io::read(&self.timer, &mut [0; 8]);
                 (self.alarm, alarmed) = (None, true);
             } else {
-                let hung_up = flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
+                let hung_up =
+                    flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
                 ready.push(Readiness { token: data.u64(), hung_up });
             }
         }

@@ -96,7 +96,10 @@ impl Drop for ExitDelay {
 }
 
 /// Starts a thread that takes none of the application's signals.
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<thread::JoinHandle<()>> {
+pub fn spawn(
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> io::Result<thread::JoinHandle<()>> {
     // SAFETY: both sets are plain data, and the caller's mask is put back.
     unsafe {
         let (mut all, mut previous) = (mem::zeroed(), mem::zeroed());

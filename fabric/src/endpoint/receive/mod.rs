@@ -133,7 +133,9 @@ impl Core<'_> {
         let envelope = Envelope { peer, header, len: payload.len() };
         match self.take_receive(&envelope) {
             Some(posting) => self.receive_whole(&envelope, posting, payload),
-            None => self.stash(Waiting { envelope, body: Body::Whole(SmallVec::from_slice(payload)) }),
+            None => {
+                self.stash(Waiting { envelope, body: Body::Whole(SmallVec::from_slice(payload)) })
+            }
         }
     }
 
@@ -177,7 +179,8 @@ impl Core<'_> {
     fn receive_whole(&mut self, envelope: &Envelope, posting: Posting, payload: &[u8]) {
         let Posting { buffer, ticket } = &posting;
         if buffer.try_fill(payload) && !ticket.options.contains(Options::MULTI) {
-            let completion = Completion { buffer: buffer.address(), ..self.describe(envelope, ticket.context) };
+            let completion =
+                Completion { buffer: buffer.address(), ..self.describe(envelope, ticket.context) };
             self.succeed(completion, Event::Receive, ticket.options);
         } else {
             self.receive_piecemeal(*envelope, posting, payload);
@@ -297,9 +300,7 @@ impl Core<'_> {
         }
         for side in 0..2 {
             let transfers = &self.endpoint.transfers;
-            let is_broken = |(_, message): &(Label, Waiting)| {
-                matches!(message.body, Body::Announced(id) if transfers[id.index()].outcome.is_err())
-            };
+            let is_broken = |(_, message): &(Label, Waiting)| matches!(message.body, Body::Announced(id) if transfers[id.index()].outcome.is_err());
             for (_, message) in self.endpoint.matching.unexpected[side].queue.take_all(is_broken) {
                 self.consume(message, None);
             }

@@ -47,7 +47,11 @@ impl Core<'_> {
 
     /// Room for a message in the multi-receive at `position`, or else in a later receive.
     #[inline(never)]
-    pub(super) fn take_from_multi(&mut self, envelope: &Envelope, position: usize) -> Option<Posting> {
+    pub(super) fn take_from_multi(
+        &mut self,
+        envelope: &Envelope,
+        position: usize,
+    ) -> Option<Posting> {
         let side = envelope.side();
         let ticket = self.endpoint.matching.posted[side].queue.get_mut(position).1.ticket;
         let (part, retired) = self.carve(ticket, envelope.len);

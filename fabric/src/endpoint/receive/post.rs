@@ -6,7 +6,8 @@ use crate::endpoint::{Core, Endpoint, PeerId};
 use crate::matcher::Pattern;
 use crate::transport::Transport;
 use crate::{
-    Addr, Cause, Completion, CompletionFlags, Error, Event, Options, Probe, Receive, Result, Selector,
+    Addr, Cause, Completion, CompletionFlags, Error, Event, Options, Probe, Receive, Result,
+    Selector,
 };
 
 impl From<Receive> for Posting {
@@ -170,7 +171,8 @@ impl Core<'_> {
     #[cold]
     fn fail_posting(&mut self, side: usize, pattern: Pattern, ticket: Ticket, cause: Cause) {
         let mut completion = unmatched(side, pattern, ticket.context);
-        completion.source = pattern.peer.map_or(Addr::UNSPECIFIED, |p| self.endpoint.peers[p].source);
+        completion.source =
+            pattern.peer.map_or(Addr::UNSPECIFIED, |p| self.endpoint.peers[p].source);
         if ticket.options.contains(Options::MULTI) && self.retire_multi(ticket) {
             completion.flags |= CompletionFlags::MULTI_RECV;
         }

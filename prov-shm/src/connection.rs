@@ -1,0 +1,231 @@
+//! One peer's rings and socket, and how a sleeping side is woken.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{compiler_fence, fence};
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags};
+use weft_fabric::channel::{Channel, Frame, Kind, Limits, Offer, Pipe};
+use weft_fabric::os::Fd;
+use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
+use weft_fabric::{Cause, Level};
+
+use crate::cross_copy::{self, CrossCopy, Step};
+use crate::greeting::{self, Greeted};
+use crate::ring::{Consumer, Producer, Refusal};
+use crate::segment::{Half, Segment};
+
+/// The values of `Notices::asleep`.
+const FOR_FRAMES: u32 = 1;
+const FOR_ROOM_TOO: u32 = 2;
+
+/// The most frames that one pass takes from a ring, so that it cannot starve the others.
+const FRAMES_PER_PASS: usize = 64;
+
+/// Bulk data leaves this much of the ring to other frames.
+const HEADROOM: usize = 16 << 10;
+
+/// The most chunks that one pass copies between the processes.
+const CHUNKS_PER_PASS: usize = 8;
+
+/// The sending half.
+pub struct Outlet {
+    ring: Producer<Half>,
+    segment: Segment,
+    pub socket: Fd,
+    pub cross_copy: CrossCopy,
+    /// Whether a frame found no room since the last sleep.
+    was_full: bool,
+    /// Why the connection must be closed.
+    pub failure: Option<Cause>,
+}
+
+pub struct Connection {
+    ring: Consumer<Half>,
+    pub channel: Channel<Outlet>,
+}
+
+/// Wakes the peer if it sleeps for at least `reason`.
+#[inline(always)]
+fn notify(segment: &Segment, socket: &Fd, reason: u32) {
+    #[inline(never)]
+    fn ring_if_asleep(segment: &Segment, socket: &Fd, reason: u32) {
+        // Pairs with the fence in `Shm::arm`.
+        fence(SeqCst);
+        let asleep = &segment.theirs.notices().asleep;
+        if asleep.load(Relaxed) >= reason && asleep.swap(0, Relaxed) != 0 {
+            // A socket that is full has rung already.
+            let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
+        }
+    }
+    compiler_fence(SeqCst);
+    if segment.theirs.notices().only_polls.load(Relaxed) == 0 {
+        ring_if_asleep(segment, socket, reason);
+    }
+}
+
+impl Outlet {
+    #[cold]
+    fn refused(&mut self, refusal: Refusal) {
+        self.was_full = true;
+        if refusal == Refusal::NoMemory {
+            self.failure = Some(Cause::Resources);
+        }
+    }
+}
+
+impl Pipe for Outlet {
+    const LIMITS: Limits = Limits {
+        whole: 8 << 10,
+        chunk: 8 << 10,
+        pushed: cross_copy::THRESHOLD,
+        window: 1 << 20,
+        // What is in the ring outlives its sender.
+        receipt_from: Level::Delivery,
+    };
+
+    #[inline(always)]
+    fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool {
+        let is_bulk = frame.is(Kind::Data) && frame.payload_len() > 1024;
+        let written = self.ring.write(frame, parts, if is_bulk { HEADROOM } else { 0 });
+        match written {
+            Ok(()) => notify(&self.segment, &self.socket, FOR_FRAMES),
+            Err(refusal) => self.refused(refusal),
+        }
+        written.is_ok()
+    }
+
+    fn offer(&mut self, core: &mut Core, transfer: TransferId) -> Offer {
+        CrossCopy::offer(&self.segment, core.buffer(transfer)).unwrap_or_default()
+    }
+
+    fn take(
+        &mut self,
+        core: &mut Core,
+        key: u64,
+        sink: TransferId,
+        offer: &[u8],
+        len: usize,
+    ) -> bool {
+        let Self { ring, segment, socket, cross_copy, .. } = self;
+        cross_copy.take(segment, (key, sink), core.buffer(sink), (offer, len), |frame, request| {
+            let written = ring.write(frame, [&[], request], 0).is_ok();
+            notify(segment, socket, FOR_FRAMES);
+            written
+        })
+    }
+
+    fn withdraw(&mut self, _core: &mut Core, key: u64) {
+        let peer_is_gone = self.failure == Some(Cause::Disconnected);
+        self.cross_copy.withdraw(&self.segment, Some(key), peer_is_gone);
+    }
+}
+
+impl Connection {
+    pub fn new(socket: Fd, greeted: Greeted, peer: PeerId, link: Link, cross_copy: bool) -> Self {
+        let Greeted { segment, credentials } = greeted;
+        let ring = Consumer::new(segment.theirs.clone());
+        let outlet = Outlet {
+            ring: Producer::new(segment.ours.clone()),
+            cross_copy: CrossCopy::new(&segment, credentials.pid, cross_copy),
+            segment,
+            socket,
+            was_full: false,
+            failure: None,
+        };
+        Self { ring, channel: Channel::new(outlet, peer, link) }
+    }
+
+    #[inline(always)]
+    pub fn has_frames(&self) -> bool {
+        self.ring.is_ready()
+    }
+
+    /// Whether a pass is needed even if nothing arrives.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        let outlet = &self.channel.pipe;
+        self.channel.has_work() || !outlet.cross_copy.is_idle() || outlet.failure.is_some()
+    }
+
+    /// Takes in the frames that have come, or a pass's worth of them.
+    #[inline(always)]
+    pub fn receive(&mut self, core: &mut Core) -> Result<(), Cause> {
+        let channel = &mut self.channel;
+        for _ in 0..FRAMES_PER_PASS {
+            let size = self.ring.read(|frame, payload| match frame.is(Kind::Own) {
+                true => channel.pipe.cross_copy.request_help(frame, payload),
+                false => channel.receive(core, frame, payload),
+            })?;
+            match size {
+                0 => break,
+                // The producer of bulk data is waiting for this room.
+                4096.. => self.ring.release(),
+                _ => {}
+            }
+        }
+        self.ring.release();
+        notify(&channel.pipe.segment, &channel.pipe.socket, FOR_ROOM_TOO);
+        Ok(())
+    }
+
+    #[inline(never)]
+    pub fn advance(&mut self, core: &mut Core) -> Result<Progress, Cause> {
+        let mut progress = Progress::empty();
+        for _ in 0..CHUNKS_PER_PASS {
+            let Outlet { cross_copy, segment, .. } = &mut self.channel.pipe;
+            match cross_copy.read_step(core, segment) {
+                Step::Ended(key, success) => self.channel.taken(core, key, success),
+                Step::Copied => {}
+                Step::Idle if self.help(core) => {}
+                Step::Idle => break,
+            }
+            progress = Progress::WORKED;
+        }
+        if self.channel.has_work() {
+            progress |= self.channel.advance(core);
+        }
+        self.channel.pipe.failure.map_or(Ok(progress), Err)
+    }
+
+    fn help(&mut self, core: &Core) -> bool {
+        let Some(key) = self.channel.pipe.cross_copy.next_to_help() else { return false };
+        let source = self.channel.offered(key).map(|transfer| core.buffer(transfer));
+        let Outlet { cross_copy, segment, socket, .. } = &mut self.channel.pipe;
+        cross_copy.write_step(segment, source);
+        notify(segment, socket, FOR_FRAMES);
+        true
+    }
+
+    /// Empties the socket. Fails once the peer has hung up or refused us.
+    pub fn hear_bells(&mut self) -> Result<(), Cause> {
+        let mut byte = [0];
+        for _ in 0..FRAMES_PER_PASS {
+            match net::recv(&self.channel.pipe.socket, &mut byte, RecvFlags::empty()) {
+                Ok((_, 1..)) => greeting::refusal(byte[0]).map_or(Ok(()), Err)?,
+                // A reset comes before what the peer sent last, which may be its reason.
+                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Err(Errno::AGAIN) => break,
+                _ => return Err(Cause::Disconnected),
+            }
+        }
+        Ok(())
+    }
+
+    /// Tells the peer whether it must check for a sleeper after each frame.
+    pub fn set_only_polls(&self, only_polls: bool) {
+        self.channel.pipe.segment.ours.notices().only_polls.store(only_polls.into(), SeqCst);
+    }
+
+    pub fn fall_asleep(&mut self) {
+        let outlet = &mut self.channel.pipe;
+        let reason = if std::mem::take(&mut outlet.was_full) { FOR_ROOM_TOO } else { FOR_FRAMES };
+        outlet.segment.ours.notices().asleep.fetch_max(reason, Relaxed);
+    }
+
+    /// Takes every buffer back from the peer.
+    pub fn withdraw_all(&mut self) {
+        let Outlet { cross_copy, segment, .. } = &mut self.channel.pipe;
+        cross_copy.withdraw(segment, None, false);
+    }
+}

@@ -1,0 +1,202 @@
+//! The memory that two endpoints share: its layout, and the only code that touches it raw.
+//!
+//! It has one half for each side. The peer can write anything anywhere at any time, so all that
+//! steers us is read once, through an atomic, and checked.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use weft_fabric::copy_bytes;
+use weft_fabric::os::Mapping;
+
+use crate::ring::{self, LINE};
+
+/// How many copies into one side can be shared at once.
+pub const SLOTS: usize = 64;
+
+const FIRST_PAGES: usize = 8 << 10;
+const SMALL: usize = FIRST_PAGES - size_of::<Control>();
+const LARGE: usize = (320 << 10) - FIRST_PAGES - size_of::<[Slot; SLOTS]>();
+const SLOTS_AT: usize = FIRST_PAGES + LARGE;
+const HALF: usize = SLOTS_AT + size_of::<[Slot; SLOTS]>();
+const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
+
+/// Keeps what it holds off its neighbours' cache lines, and off the lines prefetched with those.
+#[repr(C, align(128))]
+pub struct Apart<T>(pub T);
+
+/// The start of a half.
+#[repr(C)]
+pub struct Control {
+    /// How far the peer has read this side's ring.
+    consumed: Apart<AtomicUsize>,
+    pub notices: Apart<Notices>,
+    /// The `iovec` by which the peer writes into this side's memory.
+    pub target: Apart<[AtomicUsize; 2]>,
+}
+
+/// What a side tells its peer, seldom enough that reading it is free.
+#[repr(C)]
+pub struct Notices {
+    /// Zero if this side may sleep, so that the peer must fence before it looks at `asleep`.
+    pub only_polls: AtomicU32,
+    /// What this side sleeps for. The peer clears it and rings.
+    pub asleep: AtomicU32,
+    /// Changes whenever this side takes an offered buffer back.
+    pub withdrawals: AtomicU32,
+    /// This side cannot read the peer's memory, so offers are of no use.
+    pub cannot_read: AtomicU32,
+    /// The peer must not write into this side's memory any more.
+    pub barred: AtomicU32,
+}
+
+/// The state of one copy that both sides work on.
+#[repr(C, align(64))]
+pub struct Slot {
+    pub claims: AtomicU64,
+    pub helped: AtomicU64,
+}
+
+/// One side's half of a segment.
+#[derive(Clone)]
+pub struct Half {
+    start: usize,
+    _mapping: Arc<Mapping>,
+}
+
+/// A segment, as one side sees it.
+pub struct Segment {
+    pub ours: Half,
+    pub theirs: Half,
+}
+
+impl Segment {
+    /// A new segment for the side that calls, and the descriptor to pass to the other.
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let file = fs::memfd_create("weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        fs::ftruncate(&file, 2 * HALF as u64)?;
+        fs::fcntl_add_seals(&file, SEALS)?;
+        Ok((Self::map(&file, 0)?, file))
+    }
+
+    /// The segment that a caller has passed. Its size is sealed, or the caller could fault us.
+    pub fn attach(file: impl AsFd) -> io::Result<Self> {
+        let is_sealed = fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SEALS));
+        if !is_sealed || fs::fstat(&file)?.st_size != 2 * HALF as i64 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Self::map(file, 1)
+    }
+
+    fn map(file: impl AsFd, side: usize) -> io::Result<Self> {
+        let mapping = Arc::new(Mapping::shared(file, 2 * HALF)?);
+        let half = |side: usize| {
+            let start = mapping.as_ptr().expose_provenance() + side * HALF;
+            let half = Half { start, _mapping: mapping.clone() };
+            half.reserve(0, FIRST_PAGES).map(|()| half)
+        };
+        Ok(Self { ours: half(side)?, theirs: half(1 - side)? })
+    }
+}
+
+impl Half {
+    #[inline(always)]
+    fn at<T>(&self, offset: usize) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.start + offset)
+    }
+
+    /// Backs a range with pages now, when that can still fail with an error and not with SIGBUS.
+    fn reserve(&self, offset: usize, len: usize) -> io::Result<()> {
+        let skew = (self.start + offset) % rustix::param::page_size();
+        let advice = rustix::mm::Advice::LinuxPopulateWrite;
+        // SAFETY: the pages are within the mapping, and their contents do not change.
+        match unsafe {
+            rustix::mm::madvise(self.at::<u8>(offset).sub(skew).cast(), len + skew, advice)
+        } {
+            // Linux before 5.14. No file system's size limits a memfd, so faulting in works there.
+            Ok(()) | Err(rustix::io::Errno::INVAL) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn control(&self) -> &Control {
+        // SAFETY: the half starts with an aligned `Control`, which is all atomics.
+        unsafe { &*self.at(0) }
+    }
+
+    #[inline(always)]
+    pub fn notices(&self) -> &Notices {
+        &self.control().notices.0
+    }
+
+    pub fn reserve_slots(&self) -> bool {
+        self.reserve(SLOTS_AT, size_of::<[Slot; SLOTS]>()).is_ok()
+    }
+
+    /// The copies whose bytes go to this side.
+    pub fn slots(&self) -> &[Slot; SLOTS] {
+        // SAFETY: the half ends with the aligned slots, which are all atomics.
+        unsafe { &*self.at(SLOTS_AT) }
+    }
+
+    #[inline(always)]
+    fn in_ring<T>(&self, offset: usize, len: usize) -> *mut T {
+        debug_assert!(offset + len <= SMALL + LARGE);
+        self.at(size_of::<Control>() + offset)
+    }
+
+    #[inline(always)]
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: the ring asks only for aligned words within its two areas.
+        unsafe { &*self.in_ring(offset, 8) }
+    }
+}
+
+const _: () = assert!(SMALL.is_multiple_of(LINE) && LARGE.is_multiple_of(LINE));
+
+impl ring::Memory for Half {
+    const SMALL: usize = SMALL;
+    const LARGE: usize = LARGE;
+
+    #[inline(always)]
+    fn load(&self, offset: usize, ordering: Ordering) -> u64 {
+        self.word(offset).load(ordering)
+    }
+
+    #[inline(always)]
+    fn store(&self, offset: usize, word: u64, ordering: Ordering) {
+        self.word(offset).store(word, ordering);
+    }
+
+    #[inline(always)]
+    fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the ring writes only within its two areas, where the peer is not reading.
+        unsafe { copy_bytes(bytes, self.in_ring(offset, bytes.len())) }
+    }
+
+    #[inline(always)]
+    fn read<R>(&self, offset: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
+        // SAFETY: the ring has checked the range. A peer that writes there meanwhile garbles only
+        // its own bytes, since readers copy a value out before they check it.
+        reader(unsafe { std::slice::from_raw_parts(self.in_ring(offset, len), len) })
+    }
+
+    #[inline(always)]
+    fn consumed(&self, ordering: Ordering) -> usize {
+        self.control().consumed.0.load(ordering)
+    }
+
+    #[inline(always)]
+    fn set_consumed(&self, offset: usize, ordering: Ordering) {
+        self.control().consumed.0.store(offset, ordering);
+    }
+
+    fn reserve_large(&self) -> bool {
+        self.reserve(FIRST_PAGES, LARGE).is_ok()
+    }
+}

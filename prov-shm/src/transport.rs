@@ -1,0 +1,322 @@
+//! The transport: its listeners, its connections and its passes.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use slab::Slab;
+use weft_fabric::address::Address;
+use weft_fabric::auth::{self, Identity};
+use weft_fabric::channel::Traffic;
+use weft_fabric::os::{Fd, Listener, Poller};
+use weft_fabric::settings::Settings;
+use weft_fabric::transport::{
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Reach, TransferId, Transport,
+};
+use weft_fabric::{Cause, Header};
+
+use crate::connection::Connection;
+use crate::greeting::{self, Greeted, Greeter, Setback};
+use crate::roster::Roster;
+
+/// Passes between looks at the descriptors. The attendant serves them meanwhile.
+const PASSES_PER_LOOK: u32 = 4096;
+
+/// A caller sends its hello straight after connecting.
+const HELLO_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Far longer than any store stays unseen by other cores.
+const STORE_DRAIN: Duration = Duration::from_micros(200);
+
+/// The token of the listeners and of callers that have not been greeted.
+const DOOR: u64 = 1 << 32;
+
+/// Shared memory, for the peers on this host.
+pub struct Shm {
+    connections: Slab<Connection>,
+    roster: Roster,
+    passes: u32,
+    poller: Poller,
+    greeter: Greeter,
+    listeners: Vec<Listener>,
+    /// Accepted sockets, with the time by which their hello must come.
+    callers: Vec<(Fd, Instant)>,
+    /// Whether this endpoint has ever slept.
+    sleeps: bool,
+    cross_copy: bool,
+    /// The counters of closed connections.
+    past: (Traffic, u64),
+}
+
+impl Shm {
+    /// Listens as `identity`, whose place a network transport has bound.
+    pub fn beside_network(identity: &Identity, settings: &Settings) -> io::Result<Self> {
+        Self::open(identity, settings, false)
+    }
+
+    /// Listens as `identity`. If that is public and has no port, it is given one.
+    pub fn alone(identity: &mut Identity, settings: &Settings) -> io::Result<Self> {
+        let place = identity.address().place();
+        let needs_port = identity.is_public() && place.port() == 0;
+        let mut attempts = 0..100;
+        loop {
+            if needs_port {
+                let port = u16::from_ne_bytes(auth::random()?) | 0x8000;
+                identity.settle_at(SocketAddr::new(place.ip(), port));
+            }
+            match Self::open(identity, settings, true) {
+                Err(error)
+                    if needs_port
+                        && error.kind() == io::ErrorKind::AddrInUse
+                        && attempts.next().is_some() => {}
+                result => return result,
+            }
+        }
+    }
+
+    fn open(identity: &Identity, settings: &Settings, alone: bool) -> io::Result<Self> {
+        let poller = Poller::new()?;
+        let greeter = Greeter { identity: identity.clone(), any_user: settings.any_user, alone };
+        let plain = identity.is_public().then(|| Address::plain(identity.address().place()));
+        let names = [*identity.address()].into_iter().chain(plain);
+        let listeners = names.map(|name| Listener::new(greeter.bind(&name)?, &poller, DOOR));
+        Ok(Self {
+            listeners: listeners.collect::<io::Result<_>>()?,
+            connections: Slab::new(),
+            roster: Roster::default(),
+            passes: 0,
+            poller,
+            greeter,
+            callers: Vec::new(),
+            sleeps: false,
+            cross_copy: settings.cross_copy,
+            past: Default::default(),
+        })
+    }
+
+    fn next_link(&self) -> Link {
+        Link { reach: Reach::Local, index: self.connections.vacant_key() as u32 }
+    }
+
+    fn add(&mut self, socket: Fd, greeted: Greeted, peer: PeerId) -> Link {
+        let link = self.next_link();
+        let watched = self.poller.watch_traffic(&socket, link.index.into(), false);
+        let mut connection = Connection::new(socket, greeted, peer, link, self.cross_copy);
+        connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
+        connection.set_only_polls(!self.sleeps);
+        self.connections.insert(connection);
+        self.roster.add(link.index);
+        link
+    }
+
+    /// Accepts and greets whoever has called. True if that opened a connection.
+    fn answer_door(&mut self, core: &mut Core) -> bool {
+        let now = Instant::now();
+        for listener in &mut self.listeners {
+            let accepted = std::iter::from_fn(|| listener.accept(&mut self.poller));
+            self.callers.extend(accepted.map(|socket| (socket, now + HELLO_PATIENCE)));
+        }
+        let before = self.connections.len();
+        for (socket, deadline) in std::mem::take(&mut self.callers) {
+            match self.greeter.answer(&socket) {
+                Ok((name, greeted)) => {
+                    let peer = core.link_opened(name, self.next_link());
+                    self.add(socket, greeted, peer);
+                }
+                Err(Setback::Early) if now < deadline => {
+                    let _ = self.poller.watch_setup(&socket, DOOR, false);
+                    self.poller.set_alarm(deadline - now);
+                    self.callers.push((socket, deadline));
+                }
+                Err(Setback::Early) => log::warn!("dropped a local caller that said nothing"),
+                Err(Setback::Short) => {
+                    core.fell_back("delayed_connections", "out of descriptors or memory");
+                    self.poller.ignore(&socket);
+                    self.poller.set_alarm(Listener::REST);
+                    self.callers.push((socket, deadline));
+                }
+                Err(Setback::Failed(cause)) => {
+                    log::warn!("dropped a local caller: {cause}");
+                    greeting::refuse(&socket, cause);
+                }
+            }
+        }
+        self.connections.len() > before
+    }
+
+    #[inline(never)]
+    fn look_at_descriptors(&mut self, core: &mut Core) -> Progress {
+        let (ready, alarmed) = self.poller.poll();
+        // A peer that hangs up may have a second connection waiting, with its last messages.
+        let at_door = alarmed || ready.iter().any(|ready| ready.token == DOOR || ready.hung_up);
+        let mut worked = at_door && self.answer_door(core);
+        for index in
+            ready.iter().filter(|ready| ready.token != DOOR).map(|ready| ready.token as u32)
+        {
+            worked = true;
+            self.roster.mark_used(index);
+            if let Err(cause) = self.connections[index as usize].hear_bells() {
+                self.hang_up(core, index, cause);
+            }
+        }
+        if worked { Progress::WORKED } else { Progress::empty() }
+    }
+
+    /// The peer has gone, but what it left in the ring still counts.
+    fn hang_up(&mut self, core: &mut Core, index: u32, cause: Cause) {
+        let connection = &mut self.connections[index as usize];
+        connection.channel.pipe.failure = Some(cause);
+        // The bound is for a peer that hung up only to go on writing.
+        let drained = (0..1024).try_for_each(|_| match connection.has_frames() {
+            true => connection.receive(core),
+            false => Ok(()),
+        });
+        self.disconnect(core, index, drained.err().unwrap_or(cause));
+    }
+
+    #[cold]
+    fn disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
+        let mut connection = self.connections.remove(index as usize);
+        self.roster.remove(index);
+        self.poller.ignore(&connection.channel.pipe.socket);
+        connection.channel.close(core, cause);
+        self.past.0 += connection.channel.traffic;
+        self.past.1 += connection.channel.pipe.cross_copy.bytes_copied;
+    }
+
+    #[inline(always)]
+    fn poll_hot(&mut self, core: &mut Core) -> Progress {
+        let (mut progress, mut position) = (Progress::empty(), 0);
+        while let Some(&index) = self.roster.hot.get(position) {
+            let connection = &self.connections[index as usize];
+            if connection.has_frames() || connection.has_work() {
+                progress |= self.serve(core, index);
+            }
+            position += 1;
+        }
+        progress
+    }
+
+    #[inline(never)]
+    fn serve(&mut self, core: &mut Core, index: u32) -> Progress {
+        let connection = &mut self.connections[index as usize];
+        let mut outcome = Ok(Progress::empty());
+        if connection.has_frames() {
+            self.roster.mark_used(index);
+            outcome = connection.receive(core).map(|()| Progress::WORKED);
+        }
+        if connection.has_work() {
+            outcome = outcome.and_then(|progress| Ok(progress | connection.advance(core)?));
+        }
+        outcome.unwrap_or_else(|cause| {
+            self.disconnect(core, index, cause);
+            Progress::WORKED
+        })
+    }
+
+    #[inline(always)]
+    fn use_link(&mut self, link: Link) -> &mut Connection {
+        self.roster.mark_used(link.index);
+        &mut self.connections[link.index as usize]
+    }
+
+    fn answer_with(
+        &mut self,
+        core: &mut Core,
+        link: Link,
+        call: impl FnOnce(&mut Connection, &mut Core),
+    ) {
+        let connection = self.use_link(link);
+        call(connection, core);
+        if connection.channel.is_owing() {
+            core.remind();
+        }
+    }
+}
+
+impl Transport for Shm {
+    fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
+        // The peer may have called first, and may even have left its messages and gone.
+        self.answer_door(core);
+        if let Some(link) = core.route(peer) {
+            return Ok(link);
+        }
+        match self.greeter.call(&core.address(peer)) {
+            Ok((socket, greeted)) => Ok(self.add(socket, greeted, peer)),
+            Err(cause) => {
+                self.answer_door(core);
+                core.route(peer).ok_or(cause)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn inject(&mut self, _core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
+        self.use_link(link).channel.inject(header, payload)
+    }
+
+    fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
+        self.use_link(link).channel.start(core, transfer)
+    }
+
+    fn resume(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
+        self.answer_with(core, link, |connection, core| connection.channel.resume(core, handle));
+    }
+
+    fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
+        self.answer_with(core, link, |connection, core| connection.channel.revoke(core, handle));
+    }
+
+    #[inline(always)]
+    fn progress(&mut self, core: &mut Core) -> Progress {
+        let connections = &self.connections;
+        self.roster.check_cold(|index| connections[index as usize].has_frames());
+        self.passes = self.passes.wrapping_add(1);
+        if !self.passes.is_multiple_of(PASSES_PER_LOOK) {
+            return self.poll_hot(core);
+        }
+        self.roster.cool(|index| connections[index as usize].has_work());
+        self.attend(core)
+    }
+
+    #[inline(never)]
+    fn attend(&mut self, core: &mut Core) -> Progress {
+        let progress = self.look_at_descriptors(core);
+        let connections = &self.connections;
+        self.roster.check_all_cold(|index| connections[index as usize].has_frames());
+        progress | self.poll_hot(core)
+    }
+
+    fn arm(&mut self, _core: &mut Core) -> bool {
+        if !std::mem::replace(&mut self.sleeps, true) && !self.connections.is_empty() {
+            // Peers have not fenced so far. Let the last frame of one that saw no need show up.
+            self.connections.iter().for_each(|(_, connection)| connection.set_only_polls(false));
+            thread::sleep(STORE_DRAIN);
+        }
+        self.connections.iter_mut().for_each(|(_, connection)| connection.fall_asleep());
+        // Pairs with the fence in `notify`.
+        fence(SeqCst);
+        true
+    }
+
+    fn descriptors(&self) -> Descriptors {
+        self.poller.descriptors()
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        let (mut traffic, mut cross_copied) = self.past;
+        for (_, connection) in &self.connections {
+            traffic += connection.channel.traffic;
+            cross_copied += connection.channel.pipe.cross_copy.bytes_copied;
+        }
+        report("shm_operations", traffic.operations);
+        report("shm_bytes_sent", traffic.bytes_sent);
+        report("shm_bytes_received", traffic.bytes_received);
+        report("shm_bytes_cross_copied", cross_copied);
+    }
+
+    fn close(&mut self, _core: &mut Core) {
+        self.connections.iter_mut().for_each(|(_, connection)| connection.withdraw_all());
+    }
+}

@@ -1,0 +1,185 @@
+//! An open connection: cutting its stream into frames, and deciding when a batch leaves.
+
+use std::io::IoSliceMut;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags};
+use weft_fabric::Cause;
+use weft_fabric::channel::{Channel, Frame, Kind, Pipe, REQUEST_LIMIT};
+use weft_fabric::os::{Fd, cause_of};
+use weft_fabric::transport::{Core, Link, PeerId, Progress};
+use zerocopy::FromBytes;
+
+use crate::outlet::{Outlet, WireFrame};
+
+/// The longest payload of any frame but [`Kind::Data`].
+const LONGEST_WHOLE: usize = Outlet::LIMITS.whole + REQUEST_LIMIT;
+
+/// The size of the buffer that all connections read into.
+pub const SCRATCH: usize = 64 << 10;
+
+/// Read along with a payload that is received in place: the next header, and little enough
+/// beyond it that the next payload is not copied twice.
+const LOOKAHEAD: usize = 256;
+
+/// A post that follows another this closely, with no poll between, joins a batch.
+const BURST_GAP: Duration = Duration::from_micros(10);
+
+/// A burst that goes on is cut into batches of this age.
+const LONGEST_HOLD: Duration = Duration::from_micros(100);
+
+pub struct Connection {
+    pub channel: Channel<Outlet>,
+    /// The start of a frame whose end has not come.
+    partial: Vec<u8>,
+    /// What is still to come of a [`Kind::Data`] frame.
+    streaming: Option<Frame>,
+    /// Since the last poll: when the last post ended, and when the last batch left.
+    burst: Option<(Instant, Instant)>,
+    /// Whether it is on the transport's list of those to advance.
+    pub listed: bool,
+    /// Whether the poller wakes for room in the socket.
+    pub awaits_room: bool,
+}
+
+/// What one read found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Read {
+    Nothing,
+    All,
+    /// The buffer was filled, so there may be more.
+    Some,
+}
+
+impl Connection {
+    pub fn new(socket: Fd, peer: PeerId, link: Link) -> Self {
+        let channel = Channel::new(Outlet::new(socket), peer, link);
+        Self {
+            channel,
+            partial: Vec::new(),
+            streaming: None,
+            burst: None,
+            listed: false,
+            awaits_room: false,
+        }
+    }
+
+    /// Sends a lone post at once, and holds one that is part of a burst.
+    pub fn after_post(&mut self, core: &Core) {
+        let now = Instant::now();
+        match &mut self.burst {
+            Some((posted, flushed))
+                if now - *posted < BURST_GAP && now - *flushed < LONGEST_HOLD =>
+            {
+                *posted = now;
+            }
+            _ => {
+                self.channel.pipe.flush();
+                let now = Instant::now();
+                self.burst = Some((now, now));
+            }
+        }
+        if self.channel.pipe.has_pending() || self.channel.is_owing() {
+            core.remind();
+        }
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.channel.has_work() || self.channel.pipe.has_pending() || self.burst.is_some()
+    }
+
+    /// Sends all that is waiting, as far as the socket takes it.
+    pub fn advance(&mut self, core: &mut Core) -> Progress {
+        self.burst = None;
+        let mut flushed = self.channel.pipe.is_blocked() && self.channel.pipe.flush();
+        let mut progress =
+            if self.channel.has_work() { self.channel.advance(core) } else { Progress::empty() };
+        flushed |= !self.channel.pipe.is_blocked() && self.channel.pipe.flush();
+        progress.set(Progress::WORKED, flushed || progress.contains(Progress::WORKED));
+        progress.set(Progress::OWING, self.channel.pipe.has_pending() || self.channel.is_owing());
+        progress
+    }
+
+    /// Makes one system call, and acts on the frames that it brings.
+    pub fn read(&mut self, core: &mut Core, scratch: &mut [u8]) -> Result<Read, Cause> {
+        if let Some(read) = self.read_in_place(core, scratch)? {
+            return Ok(read);
+        }
+        let kept = self.partial.len();
+        let received =
+            net::recv(&self.channel.pipe.socket, &mut scratch[kept..], RecvFlags::empty());
+        let Some(len) = checked(received.map(|(len, _)| len))? else { return Ok(Read::Nothing) };
+        scratch[..kept].copy_from_slice(&self.partial);
+        self.parse(core, &scratch[..kept + len])?;
+        Ok(if kept + len == scratch.len() { Read::Some } else { Read::All })
+    }
+
+    /// `None` unless the next bytes are payload that has a place to go.
+    fn read_in_place(
+        &mut self,
+        core: &mut Core,
+        scratch: &mut [u8],
+    ) -> Result<Option<Read>, Cause> {
+        let Some(frame) = self.streaming else { return Ok(None) };
+        let Some((transfer, offset)) = self.channel.place(frame)? else { return Ok(None) };
+        let (mut received, mut room) = (Ok(0), 0);
+        let placed = core.fill(transfer, offset, frame.payload_len(), |window| {
+            room = window.len();
+            let mut parts = [IoSliceMut::new(window), IoSliceMut::new(&mut scratch[..LOOKAHEAD])];
+            received = rustix::io::readv(&self.channel.pipe.socket, &mut parts);
+            received.map_or(0, |len| len.min(room))
+        });
+        let Some(placed) = placed else { return Ok(None) };
+        let Some(len) = checked(received)? else { return Ok(Some(Read::Nothing)) };
+        let done = self.cut_streaming(frame, placed);
+        self.channel.placed(core, done);
+        self.parse(core, &scratch[..len - placed])?;
+        Ok(Some(if len == room + LOOKAHEAD { Read::Some } else { Read::All }))
+    }
+
+    /// The first `len` bytes of `frame` as a frame of their own. The rest is still to come.
+    fn cut_streaming(&mut self, frame: Frame, len: usize) -> Frame {
+        let (first, rest) = frame.split_at(len);
+        self.streaming = (rest.payload_len() > 0).then_some(rest);
+        first
+    }
+
+    fn parse(&mut self, core: &mut Core, mut bytes: &[u8]) -> Result<(), Cause> {
+        while !bytes.is_empty() {
+            let (frame, rest) = match self.streaming {
+                Some(frame) => {
+                    (self.cut_streaming(frame, frame.payload_len().min(bytes.len())), bytes)
+                }
+                None => {
+                    let Ok((wire, rest)) = WireFrame::read_from_prefix(bytes) else { break };
+                    let frame = Frame::from(wire);
+                    if frame.is(Kind::Data) && frame.payload_len() > rest.len() {
+                        (self.streaming, bytes) = (Some(frame), rest);
+                        continue;
+                    }
+                    if !frame.is(Kind::Data) && frame.payload_len() > LONGEST_WHOLE {
+                        return Err(Cause::Protocol);
+                    }
+                    (frame, rest)
+                }
+            };
+            let Some((payload, rest)) = rest.split_at_checked(frame.payload_len()) else { break };
+            self.channel.receive(core, frame, payload)?;
+            bytes = rest;
+        }
+        self.partial.clear();
+        self.partial.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+/// The bytes that a read brought, or `None` if it would have had to wait.
+fn checked(received: Result<usize, Errno>) -> Result<Option<usize>, Cause> {
+    match received {
+        Ok(0) => Err(Cause::Disconnected),
+        Ok(len) => Ok(Some(len)),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+        Err(errno) => Err(cause_of(&errno.into())),
+    }
+}

@@ -1,0 +1,124 @@
+//! An outgoing connection, from the first attempt until it is accepted or given up.
+
+use std::time::{Duration, Instant};
+
+use socket2::SockRef;
+use weft_fabric::Cause;
+use weft_fabric::address::{Address, Incarnation};
+use weft_fabric::auth::Identity;
+use weft_fabric::os::{Fd, Poller, cause_of};
+use weft_fabric::transport::PeerId;
+
+use crate::handshake::{Answered, Call, Line};
+use crate::socket;
+
+/// How long the peer's own call is awaited before ours is tried again or declared failed.
+const GRACE: Duration = Duration::from_millis(100);
+
+/// A listener drops a caller that is too slow, or one too many. That is worth some more tries.
+const ATTEMPTS: u32 = 10;
+
+pub struct Dial {
+    pub peer: PeerId,
+    address: Address,
+    token: u64,
+    timeout: Duration,
+    deadline: Instant,
+    attempts: u32,
+    stage: Stage,
+}
+
+enum Stage {
+    Connecting(Line),
+    Greeting(Line, Call),
+    /// Until then. Afterwards the dial fails for the cause, or without one starts over.
+    Pausing(Instant, Option<Cause>),
+}
+
+impl Dial {
+    pub fn new(peer: PeerId, address: Address, token: u64, timeout: Duration) -> Self {
+        let now = Instant::now();
+        let stage = Stage::Pausing(now, None);
+        Self { peer, address, token, timeout, deadline: now + timeout, attempts: 0, stage }
+    }
+
+    /// Whether the peer may yet accept this attempt.
+    pub fn awaits_verdict(&self) -> bool {
+        matches!(self.stage, Stage::Greeting(..))
+    }
+
+    /// Call it when the token is ready, and at every alarm.
+    pub fn advance(
+        &mut self,
+        poller: &mut Poller,
+        identity: &Identity,
+    ) -> Result<Option<(Fd, Incarnation)>, Cause> {
+        let now = Instant::now();
+        match self.stage {
+            Stage::Pausing(until, Some(cause)) if now >= until => return Err(cause),
+            Stage::Pausing(until, _) if now < until => {
+                poller.set_alarm(until - now);
+                return Ok(None);
+            }
+            _ => {}
+        }
+        let stage = std::mem::replace(&mut self.stage, Stage::Pausing(now + GRACE, None));
+        match self.step(stage, poller, identity, now) {
+            Ok(accepted @ Some(_)) => return Ok(accepted),
+            Ok(None) => {}
+            Err(Cause::Disconnected) if self.attempts < ATTEMPTS => {}
+            Err(cause) => self.stage = Stage::Pausing(now + GRACE, Some(cause)),
+        }
+        poller.set_alarm(GRACE);
+        Ok(None)
+    }
+
+    /// Leaves the pause in place unless the attempt goes on.
+    fn step(
+        &mut self,
+        stage: Stage,
+        poller: &Poller,
+        identity: &Identity,
+        now: Instant,
+    ) -> Result<Option<(Fd, Incarnation)>, Cause> {
+        let failed = |error| cause_of(&error);
+        match stage {
+            Stage::Pausing(..) => {
+                (self.attempts, self.deadline) = (self.attempts + 1, now + self.timeout);
+                let socket = socket::connect(self.address.place()).map_err(failed)?;
+                socket::configure(&socket, self.timeout).map_err(failed)?;
+                poller.watch_setup(&socket, self.token, true).map_err(failed)?;
+                return self.step(Stage::Connecting(Line::new(socket)), poller, identity, now);
+            }
+            Stage::Connecting(line) => {
+                let socket = SockRef::from(&line.socket);
+                socket.take_error().and_then(|error| error.map_or(Ok(()), Err)).map_err(failed)?;
+                if socket.peer_addr().is_ok() {
+                    poller.watch_setup(&line.socket, self.token, false).map_err(failed)?;
+                    let call = Call::begin(&line, identity, &self.address)?;
+                    self.stage = Stage::Greeting(line, call);
+                } else if now < self.deadline {
+                    self.stage = Stage::Connecting(line);
+                } else {
+                    return Err(Cause::TimedOut);
+                }
+            }
+            Stage::Greeting(mut line, mut call) => match call.advance(&mut line)? {
+                Some(Answered::Accepted(incarnation)) => {
+                    return Ok(Some((line.socket, incarnation)));
+                }
+                Some(Answered::Yield) => {}
+                None => {
+                    // A known incarnation that does not answer is stopped, which is not dead. Behind
+                    // a plain address it may as well be some other service.
+                    let is_late = self.address.incarnation().is_none() && now >= self.deadline;
+                    if is_late || socket::silence(&line.socket) > self.timeout {
+                        return Err(Cause::TimedOut);
+                    }
+                    self.stage = Stage::Greeting(line, call);
+                }
+            },
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,240 @@
+//! Four messages of fixed size, by which each side proves the secret without sending it.
+//!
+//! ```text
+//! caller  -- Hello: who calls whom, a nonce -->  answerer
+//!         <-- Challenge: a nonce ------------
+//!         -- proof ------------------------->
+//!         <-- Verdict: who answers, proof ---
+//! ```
+//!
+//! The caller proves first, so a stranger who calls learns nothing to guess a job key from.
+
+use std::io;
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags};
+use weft_fabric::Cause;
+use weft_fabric::address::{Address, Incarnation};
+use weft_fabric::auth::{self, Identity, Secret};
+use weft_fabric::os::{Fd, cause_of};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Names the layout of every frame too.
+const PROTOCOL: [u8; 12] = *b"weft tcp v1\0";
+const FAMILY: &[u8] = b"weft tcp v";
+
+const GO_ON: u8 = 0;
+/// Both sides are calling, and the answerer's own call is the one to keep.
+const YIELD: u8 = 1;
+const REJECTED: u8 = 2;
+/// The incarnation that was called is not here any more.
+const STALE: u8 = 3;
+
+type Nonce = [u8; 16];
+type Proof = [u8; 32];
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Hello {
+    protocol: [u8; 12],
+    from: [u8; Address::LEN],
+    /// The incarnation called, or zeros for a plain address.
+    to: [u8; 8],
+    nonce: Nonce,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Challenge {
+    protocol: [u8; 12],
+    status: u8,
+    nonce: Nonce,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Verdict {
+    status: u8,
+    incarnation: [u8; 8],
+    proof: Proof,
+}
+
+/// A socket, and the part of the next message that has come.
+pub struct Line {
+    pub socket: Fd,
+    bytes: [u8; size_of::<Hello>()],
+    len: usize,
+}
+
+impl Line {
+    pub fn new(socket: Fd) -> Self {
+        Self { socket, bytes: [0; _], len: 0 }
+    }
+
+    /// Reads no further than the message, since frames may follow it.
+    fn receive<T: FromBytes>(&mut self) -> Result<Option<T>, Cause> {
+        match net::recv(&self.socket, &mut self.bytes[self.len..size_of::<T>()], RecvFlags::empty())
+        {
+            Ok((0, _)) => return Err(Cause::Disconnected),
+            Ok((len, _)) => self.len += len,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(errno) => return Err(cause_of(&errno.into())),
+        }
+        let message = T::read_from_bytes(&self.bytes[..self.len]).ok();
+        Ok(message.inspect(|_| self.len = 0))
+    }
+
+    /// Like [`Self::receive`], for a message that starts with the protocol. Junk and other
+    /// versions are told by that alone, as they may never reach the length.
+    fn receive_first<T: FromBytes>(&mut self) -> Result<Option<T>, Cause> {
+        let message = self.receive()?;
+        let start = &self.bytes
+            [..if message.is_some() { PROTOCOL.len() } else { self.len.min(PROTOCOL.len()) }];
+        match start {
+            _ if PROTOCOL.starts_with(start) => Ok(message),
+            _ if start.starts_with(FAMILY) => Err(Cause::Version),
+            _ => Err(Cause::Protocol),
+        }
+    }
+
+    /// A new socket has room for the whole handshake.
+    fn send(&self, message: &(impl IntoBytes + Immutable)) -> Result<(), Cause> {
+        match net::send(&self.socket, message.as_bytes(), SendFlags::NOSIGNAL) {
+            Ok(len) if len == size_of_val(message) => Ok(()),
+            Ok(_) => Err(Cause::Resources),
+            Err(errno) => Err(cause_of(&io::Error::from(errno))),
+        }
+    }
+}
+
+/// What both proofs are about.
+struct Transcript {
+    secret: Secret,
+    hello: Hello,
+    challenge: Nonce,
+}
+
+impl Transcript {
+    fn of_caller(&self) -> [&[u8]; 2] {
+        [self.hello.as_bytes(), &self.challenge]
+    }
+
+    fn of_answerer<'a>(&'a self, status: &'a [u8; 1], incarnation: &'a [u8; 8]) -> [&'a [u8]; 4] {
+        [self.hello.as_bytes(), &self.challenge, status, incarnation]
+    }
+}
+
+fn nonce() -> Result<Nonce, Cause> {
+    auth::random().map_err(|_| Cause::Resources)
+}
+
+fn refusal(status: u8) -> Cause {
+    match status {
+        REJECTED => Cause::Rejected,
+        STALE => Cause::Unreachable,
+        _ => Cause::Protocol,
+    }
+}
+
+/// The calling side.
+pub struct Call {
+    transcript: Transcript,
+    challenged: bool,
+}
+
+/// How a call was answered.
+pub enum Answered {
+    Accepted(Incarnation),
+    /// The answerer is calling us, and that connection is the one to use.
+    Yield,
+}
+
+impl Call {
+    pub fn begin(line: &Line, identity: &Identity, to: &Address) -> Result<Self, Cause> {
+        let hello = Hello {
+            protocol: PROTOCOL,
+            from: identity.address().without_token().to_bytes(),
+            to: to.incarnation().map_or(0, Incarnation::get).to_le_bytes(),
+            nonce: nonce()?,
+        };
+        line.send(&hello)?;
+        let transcript = Transcript { secret: identity.secret_for(to), hello, challenge: [0; _] };
+        Ok(Self { transcript, challenged: false })
+    }
+
+    pub fn advance(&mut self, line: &mut Line) -> Result<Option<Answered>, Cause> {
+        let transcript = &mut self.transcript;
+        if !self.challenged {
+            let Some(Challenge { status, nonce, .. }) = line.receive_first()? else {
+                return Ok(None);
+            };
+            (status == GO_ON).then_some(()).ok_or(refusal(status))?;
+            (transcript.challenge, self.challenged) = (nonce, true);
+            line.send(&transcript.secret.prove(&transcript.of_caller()))?;
+        }
+        let Some(Verdict { status, incarnation, proof }) = line.receive()? else { return Ok(None) };
+        let is_genuine =
+            transcript.secret.verify(&transcript.of_answerer(&[status], &incarnation), &proof);
+        match (status, Incarnation::new(u64::from_le_bytes(incarnation))) {
+            _ if !is_genuine => Err(Cause::Rejected),
+            (GO_ON, Some(incarnation)) => Ok(Some(Answered::Accepted(incarnation))),
+            (YIELD, _) => Ok(Some(Answered::Yield)),
+            _ => Err(Cause::Protocol),
+        }
+    }
+}
+
+/// The answering side.
+#[derive(Default)]
+pub struct Answer {
+    transcript: Option<Transcript>,
+    /// The caller's name, once it has proved the secret.
+    pub caller: Option<Address>,
+}
+
+impl Answer {
+    pub fn advance(&mut self, line: &mut Line, identity: &Identity) -> Result<(), Cause> {
+        let Some(transcript) = &self.transcript else { return self.challenge(line, identity) };
+        let Some(proof) = line.receive::<Proof>()? else { return Ok(()) };
+        if self.caller.is_some() {
+            return Err(Cause::Protocol);
+        }
+        if !transcript.secret.verify(&transcript.of_caller(), &proof) {
+            line.send(&Verdict { status: REJECTED, incarnation: [0; _], proof: [0; _] })?;
+            return Err(Cause::Rejected);
+        }
+        let name = Address::from_bytes(&transcript.hello.from).ok();
+        self.caller =
+            Some(name.filter(|name| name.incarnation().is_some()).ok_or(Cause::Protocol)?);
+        Ok(())
+    }
+
+    fn challenge(&mut self, line: &mut Line, identity: &Identity) -> Result<(), Cause> {
+        let reply = |line: &Line, status, nonce| {
+            line.send(&Challenge { protocol: PROTOCOL, status, nonce })
+        };
+        let hello: Hello = match line.receive_first() {
+            Ok(Some(hello)) => hello,
+            Ok(None) => return Ok(()),
+            Err(Cause::Version) => return reply(line, REJECTED, [0; _]).and(Err(Cause::Version)),
+            Err(cause) => return Err(cause),
+        };
+        let called = Incarnation::new(u64::from_le_bytes(hello.to));
+        let Some(secret) = identity.secret_demanded(called) else {
+            let status = if called.is_some() { STALE } else { REJECTED };
+            return reply(line, status, [0; _]).and(Err(Cause::Rejected));
+        };
+        let challenge = nonce()?;
+        self.transcript = Some(Transcript { secret, hello, challenge });
+        reply(line, GO_ON, challenge)
+    }
+
+    /// Tells a proven caller that its connection is accepted or, with `keep` false, is to yield.
+    pub fn conclude(&self, line: &Line, identity: &Identity, keep: bool) -> Result<(), Cause> {
+        let transcript = self.transcript.as_ref().ok_or(Cause::Protocol)?;
+        let status = if keep { GO_ON } else { YIELD };
+        let incarnation = identity.incarnation().get().to_le_bytes();
+        let proof = transcript.secret.prove(&transcript.of_answerer(&[status], &incarnation));
+        line.send(&Verdict { status, incarnation, proof })
+    }
+}

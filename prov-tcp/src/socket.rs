@@ -1,0 +1,84 @@
+//! Socket options, and what the kernel knows of a connection's health.
+#![allow(unsafe_code)]
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
+use std::{io, mem};
+
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use weft_fabric::os::Fd;
+
+/// Linux 6.15 and later.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+
+fn open(place: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(place), Type::STREAM.nonblocking(), None)
+}
+
+/// A socket bound to `place`, and the port that it got.
+pub fn bind(place: SocketAddr) -> io::Result<(OwnedFd, u16)> {
+    let socket = open(place)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&place.into())?;
+    let port = socket.local_addr()?.as_socket().map_or(0, |bound| bound.port());
+    Ok((socket.into(), port))
+}
+
+/// A socket that has begun to connect.
+pub fn connect(place: SocketAddr) -> io::Result<Fd> {
+    let socket = Fd::new(OwnedFd::from(open(place)?));
+    match SockRef::from(&socket).connect(&place.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+/// Has the kernels keep checking on each other, so that a stopped process still counts as alive.
+pub fn configure(socket: &Fd, timeout: Duration) -> io::Result<()> {
+    let interval = Duration::from_secs((timeout.as_secs() / 6).clamp(1, 120));
+    let probes = (timeout.as_secs() / interval.as_secs()).saturating_sub(2).clamp(1, 100) as u32;
+    let keepalive =
+        TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(probes);
+    SockRef::from(socket).set_tcp_nodelay(true)?;
+    SockRef::from(socket).set_tcp_keepalive(&keepalive)?;
+    let longest_backoff = interval.as_millis() as libc::c_int;
+    // SAFETY: the value has the size given. Older kernels refuse, and then probe less often.
+    unsafe {
+        let value = (&raw const longest_backoff).cast();
+        libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, value, 4);
+    }
+    Ok(())
+}
+
+/// How long the peer's host has ignored what we sent. `TCP_USER_TIMEOUT` would not do: it also
+/// ends a connection whose peer answers but has stopped reading.
+pub fn silence(socket: &Fd) -> Duration {
+    // SAFETY: `tcp_info` is plain data, and the kernel writes no more than `len` bytes of it.
+    let info = unsafe {
+        let (mut info, mut len) =
+            (mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as _);
+        let value = (&raw mut info).cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, value, &mut len);
+        info
+    };
+    let resent_in_vain =
+        info.tcpi_retransmits > 0 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv;
+    // A retransmission that could not even leave this host counts only in the back-off.
+    let stuck = info.tcpi_unacked > 0 && info.tcpi_backoff > 1 && info.tcpi_retransmits > 1;
+    let is_ignored = resent_in_vain || stuck || info.tcpi_probes > 1;
+    Duration::from_millis(if is_ignored { info.tcpi_last_ack_recv.into() } else { 0 })
+}
+
+/// Whether the peer's host has acknowledged every byte.
+pub fn is_delivered(socket: impl AsFd) -> bool {
+    let mut outstanding: libc::c_int = 0;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut outstanding) };
+    outstanding == 0
+}
+
+/// Whether the connection has been reset or has failed.
+pub fn is_over(socket: &Fd) -> bool {
+    SockRef::from(socket).peer_addr().is_err()
+}

@@ -1,0 +1,390 @@
+//! The transport: its links, which of them are polled, and what happens when both sides call.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use weft_fabric::auth::Identity;
+use weft_fabric::channel::Traffic;
+use weft_fabric::os::{Cadence, Fd, Poller};
+use weft_fabric::settings::Settings;
+use weft_fabric::transport::{
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Reach, TransferId, Transport,
+};
+use weft_fabric::{Cause, Header};
+
+use crate::connection::{Connection, Read, SCRATCH};
+use crate::dial::Dial;
+use crate::door::{DOOR, Door};
+use crate::{linger, socket};
+
+/// Reads in a row that one connection gets from a pass, and from the attendant's rare visit.
+const READS_PER_PASS: usize = 16;
+const READS_PER_VISIT: usize = 256;
+
+/// Passes that read only the hot socket, between those that ask epoll: with other links, and without.
+const PASSES_AMONG_OTHERS: u32 = 3;
+const PASSES_ALONE: u32 = 64;
+
+enum Slot {
+    Dialing(Box<Dial>),
+    Open(Box<Connection>),
+}
+
+/// TCP, for peers anywhere.
+pub struct Tcp {
+    links: Slab<Slot>,
+    /// The connection that spoke last. Reading it directly saves the call to epoll.
+    hot: Option<u32>,
+    epoll: Cadence,
+    /// The connections that have something to send.
+    unfinished: Vec<u32>,
+    scratch: Box<[u8]>,
+    poller: Poller,
+    door: Door,
+    identity: Identity,
+    timeout: Duration,
+    next_checkup: Instant,
+    /// The traffic of closed connections.
+    past: Traffic,
+}
+
+fn link(index: u32) -> Link {
+    Link { reach: Reach::Network, index }
+}
+
+impl Tcp {
+    /// Listens at `place`, and settles `identity` at the port that this got.
+    pub fn open(
+        identity: &mut Identity,
+        place: SocketAddr,
+        settings: &Settings,
+    ) -> io::Result<Self> {
+        let poller = Poller::new()?;
+        let (door, port) = Door::open(place, &poller, settings.timeout)?;
+        identity.settle_at(SocketAddr::new(identity.address().place().ip(), port));
+        Ok(Self {
+            links: Slab::new(),
+            hot: None,
+            epoll: Cadence::default(),
+            unfinished: Vec::new(),
+            scratch: vec![0; SCRATCH].into(),
+            poller,
+            door,
+            identity: identity.clone(),
+            timeout: settings.timeout,
+            next_checkup: Instant::now(),
+            past: Traffic::default(),
+        })
+    }
+
+    fn connections(&mut self) -> impl Iterator<Item = (u32, &mut Connection)> {
+        self.links.iter_mut().filter_map(|(index, slot)| match slot {
+            Slot::Open(connection) => Some((index as u32, &mut **connection)),
+            Slot::Dialing(_) => None,
+        })
+    }
+
+    /// Runs a call on an open connection, and sees to it that what the call wrote leaves.
+    #[inline]
+    fn post(
+        &mut self,
+        core: &mut Core,
+        link: Link,
+        call: impl FnOnce(&mut Connection, &mut Core) -> bool,
+    ) -> bool {
+        let Slot::Open(connection) = &mut self.links[link.index as usize] else { return false };
+        let accepted = call(connection, core);
+        if accepted {
+            connection.after_post(core);
+        }
+        if !std::mem::replace(&mut connection.listed, true) {
+            self.unfinished.push(link.index);
+        }
+        accepted
+    }
+
+    fn open_connection(&mut self, core: &mut Core, index: u32, socket: Fd, peer: PeerId) {
+        let watched = self.poller.watch_traffic(&socket, index.into(), false);
+        let slot = Slot::Open(Box::new(Connection::new(socket, peer, link(index))));
+        match self.links.get_mut(index as usize) {
+            Some(dialing) => *dialing = slot,
+            None => drop(self.links.insert(slot)),
+        }
+        self.poller.set_alarm(self.checkup_period());
+        if watched.is_err() {
+            self.disconnect(core, index, Cause::Resources);
+        }
+    }
+
+    #[cold]
+    fn disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
+        self.hot.take_if(|hot| *hot == index);
+        self.unfinished.retain(|&other| other != index);
+        match self.links.remove(index as usize) {
+            Slot::Dialing(dial) => core.link_closed(dial.peer, link(index), cause),
+            Slot::Open(mut connection) => {
+                self.poller.ignore(&connection.channel.pipe.socket);
+                connection.channel.close(core, cause);
+                self.past += connection.channel.traffic;
+            }
+        }
+    }
+
+    fn advance_dial(&mut self, core: &mut Core, index: u32) {
+        let Some(Slot::Dialing(dial)) = self.links.get_mut(index as usize) else { return };
+        let peer = dial.peer;
+        match dial.advance(&mut self.poller, &self.identity) {
+            Ok(Some((socket, incarnation))) => {
+                core.identify(peer, incarnation);
+                self.open_connection(core, index, socket, peer);
+            }
+            Ok(None) => {}
+            Err(cause) => self.disconnect(core, index, cause),
+        }
+    }
+
+    /// Gives each proven caller its verdict. If we are calling it too, the call of the lower
+    /// incarnation is kept. The other side waits for that one's verdict before it gives its own.
+    fn admit_callers(&mut self, core: &mut Core) {
+        let callers = self.door.callers.iter();
+        let proven: Vec<_> = callers.filter_map(|(key, c)| Some((key, c.answer.caller?))).collect();
+        for (key, name) in proven {
+            let route = core.peer_named(&name).and_then(|peer| core.route(peer));
+            let dial = route.filter(|route| route.reach == Reach::Network).and_then(|route| {
+                let Slot::Dialing(dial) = &self.links[route.index as usize] else { return None };
+                Some((route.index, dial.peer, dial.awaits_verdict()))
+            });
+            let ours = Some(self.identity.incarnation());
+            let dial = dial.filter(|_| ours != name.incarnation());
+            let both_call = matches!(dial, Some((_, _, true)));
+            if both_call && ours > name.incarnation() {
+                continue;
+            }
+            let caller = self.door.callers.remove(key);
+            if caller.answer.conclude(&caller.line, &self.identity, !both_call).is_err()
+                || both_call
+            {
+                continue;
+            }
+            let (index, peer) = match (dial, name.incarnation()) {
+                (Some((index, peer, _)), Some(incarnation)) => {
+                    core.identify(peer, incarnation);
+                    (index, peer)
+                }
+                _ => {
+                    let index = self.links.vacant_key() as u32;
+                    (index, core.link_opened(name, link(index)))
+                }
+            };
+            self.open_connection(core, index, caller.line.socket, peer);
+        }
+    }
+
+    fn checkup_period(&self) -> Duration {
+        (self.timeout / 8).min(Duration::from_secs(1))
+    }
+
+    fn on_alarm(&mut self, core: &mut Core) {
+        self.door.expire(&mut self.poller, &self.identity);
+        let (now, period) = (Instant::now(), self.checkup_period());
+        let is_checkup = now >= self.next_checkup;
+        if is_checkup {
+            self.next_checkup = now + period;
+        }
+        for index in self.links.iter().map(|(index, _)| index as u32).collect::<Vec<_>>() {
+            match &mut self.links[index as usize] {
+                Slot::Dialing(_) => self.advance_dial(core, index),
+                Slot::Open(connection) if is_checkup => {
+                    connection.channel.pipe.trim();
+                    if socket::silence(&connection.channel.pipe.socket) + period > self.timeout {
+                        self.disconnect(core, index, Cause::TimedOut);
+                    }
+                }
+                Slot::Open(_) => {}
+            }
+        }
+        if !self.links.is_empty() {
+            self.poller.set_alarm(self.next_checkup - now);
+        }
+    }
+
+    /// Reads a connection until it is empty, at most `reads` times. True if anything came.
+    #[inline]
+    fn read(&mut self, core: &mut Core, index: u32, reads: usize) -> bool {
+        let Some(Slot::Open(connection)) = self.links.get_mut(index as usize) else { return false };
+        let mut worked = false;
+        for _ in 0..reads {
+            match connection.read(core, &mut self.scratch) {
+                Ok(Read::Nothing) => break,
+                Ok(read) => {
+                    worked = true;
+                    if read == Read::All && reads <= READS_PER_PASS {
+                        break;
+                    }
+                }
+                Err(cause) => {
+                    let cause = connection.channel.pipe.failure.unwrap_or(cause);
+                    self.disconnect(core, index, cause);
+                    return true;
+                }
+            }
+        }
+        if worked {
+            self.hot = Some(index);
+            if connection.has_work() && !std::mem::replace(&mut connection.listed, true) {
+                self.unfinished.push(index);
+            }
+        }
+        worked
+    }
+
+    fn look_at_descriptors(&mut self, core: &mut Core, reads: usize) -> bool {
+        let is_alone = self.links.len() == 1 && self.door.callers.is_empty();
+        self.epoll.skip(if is_alone { PASSES_ALONE } else { PASSES_AMONG_OTHERS });
+        let (ready, alarmed) = self.poller.poll();
+        let before = self.links.len();
+        let mut worked = false;
+        for ready in ready {
+            let index = ready.token as u32;
+            match self.links.get(index as usize) {
+                _ if ready.token >= DOOR => {
+                    self.door.serve(ready.token, &mut self.poller, &self.identity)
+                }
+                Some(Slot::Dialing(_)) => self.advance_dial(core, index),
+                _ => {
+                    worked |=
+                        self.read(core, index, if ready.hung_up { READS_PER_VISIT } else { reads });
+                    continue;
+                }
+            }
+            worked = true;
+        }
+        if alarmed {
+            self.on_alarm(core);
+        }
+        if !self.door.callers.is_empty() {
+            self.admit_callers(core);
+        }
+        worked || self.links.len() != before
+    }
+
+    #[inline]
+    fn advance_unfinished(&mut self, core: &mut Core) -> Progress {
+        let mut progress = Progress::empty();
+        self.unfinished.retain(|&index| {
+            let Slot::Open(connection) = &mut self.links[index as usize] else { return false };
+            progress |= connection.advance(core);
+            if connection.awaits_room && !connection.channel.pipe.is_blocked() {
+                connection.awaits_room = false;
+                let _ =
+                    self.poller.watch_traffic(&connection.channel.pipe.socket, index.into(), false);
+            }
+            connection.listed = connection.has_work();
+            connection.listed
+        });
+        progress
+    }
+
+    fn pass(
+        &mut self,
+        core: &mut Core,
+        read: impl FnOnce(&mut Self, &mut Core) -> bool,
+    ) -> Progress {
+        let mut progress = self.advance_unfinished(core);
+        if read(self, core) {
+            progress = Progress::WORKED | self.advance_unfinished(core);
+        }
+        progress
+    }
+}
+
+impl Transport for Tcp {
+    fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
+        let index = self.links.vacant_key() as u32;
+        let mut dial = Dial::new(peer, core.address(peer), index.into(), self.timeout);
+        // A first step cannot be the last: it neither succeeds nor gives up.
+        dial.advance(&mut self.poller, &self.identity)?;
+        self.links.insert(Slot::Dialing(Box::new(dial)));
+        self.epoll.skip(0);
+        Ok(link(index))
+    }
+
+    #[inline]
+    fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
+        self.post(core, link, |connection, _| connection.channel.inject(header, payload))
+    }
+
+    fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
+        let started = self
+            .post(core, link, |connection, core| connection.channel.start(core, transfer).is_ok());
+        started.then_some(()).ok_or(Busy)
+    }
+
+    fn resume(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
+        self.post(core, link, |connection, core| {
+            connection.channel.resume(core, handle);
+            true
+        });
+    }
+
+    fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
+        self.post(core, link, |connection, core| {
+            connection.channel.revoke(core, handle);
+            true
+        });
+    }
+
+    fn progress(&mut self, core: &mut Core) -> Progress {
+        self.pass(core, |tcp, core| match tcp.hot {
+            Some(hot) if !tcp.epoll.is_due() => tcp.read(core, hot, READS_PER_PASS),
+            _ => tcp.look_at_descriptors(core, READS_PER_PASS),
+        })
+    }
+
+    fn attend(&mut self, core: &mut Core) -> Progress {
+        self.pass(core, |tcp, core| tcp.look_at_descriptors(core, READS_PER_VISIT))
+    }
+
+    fn arm(&mut self, _core: &mut Core) -> bool {
+        self.epoll.skip(0);
+        self.unfinished.iter().all(|&index| match &mut self.links[index as usize] {
+            Slot::Open(connection) if connection.channel.pipe.is_blocked() => {
+                connection.awaits_room = true;
+                self.poller
+                    .watch_traffic(&connection.channel.pipe.socket, index.into(), true)
+                    .is_ok()
+            }
+            _ => true,
+        })
+    }
+
+    fn descriptors(&self) -> Descriptors {
+        self.poller.descriptors()
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        let mut traffic = self.past;
+        for (_, slot) in &self.links {
+            if let Slot::Open(connection) = slot {
+                traffic += connection.channel.traffic;
+            }
+        }
+        report("tcp_operations", traffic.operations);
+        report("tcp_bytes_sent", traffic.bytes_sent);
+        report("tcp_bytes_received", traffic.bytes_received);
+    }
+
+    fn depart(&mut self) {
+        linger::wait_for_delivery(self.connections().map(|(_, c)| &mut c.channel.pipe).collect());
+    }
+
+    fn close(&mut self, _core: &mut Core) {
+        let outlets = self.links.drain().filter_map(|slot| match slot {
+            Slot::Open(connection) => Some(connection.channel.pipe),
+            Slot::Dialing(_) => None,
+        });
+        linger::close(outlets.collect(), self.timeout);
+    }
+}

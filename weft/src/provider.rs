@@ -1,0 +1,116 @@
+//! The providers, and the transports that each opens.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use weft_fabric::address::Address;
+use weft_fabric::auth::Identity;
+use weft_fabric::os;
+use weft_fabric::settings::Settings;
+use weft_fabric::transport::Transport;
+use weft_fabric::{Error, Result};
+use weft_shm::Shm;
+use weft_tcp::Tcp;
+
+use crate::router::Router;
+
+/// Which transports an endpoint uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Provider {
+    /// Shared memory for peers on this host, and the network for the rest.
+    #[default]
+    Weft,
+    /// Shared memory alone.
+    Shm,
+    /// TCP alone.
+    Tcp,
+}
+
+/// Where and for whom an endpoint listens.
+#[derive(Clone, Debug)]
+pub struct Site {
+    /// Port 0 is any port. An unspecified host is every interface that `FI_WEFT_IFACE` allows.
+    pub place: SocketAddr,
+    /// Whether a plain host and port reaches it, without the token in its address.
+    pub public: bool,
+    /// The job key, in place of `FI_WEFT_AUTH_KEY`.
+    pub job_key: Option<Vec<u8>>,
+    /// Whether it may use shared memory.
+    pub shared_memory: bool,
+}
+
+impl Provider {
+    /// Every provider.
+    pub const ALL: &[Self] = &[Self::Weft, Self::Shm, Self::Tcp];
+
+    /// Its name in `FI_PROVIDER`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Weft => "weft",
+            Self::Shm => "weft_shm",
+            Self::Tcp => "weft_tcp",
+        }
+    }
+
+    /// The provider with this name, in either case.
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|provider| provider.name().eq_ignore_ascii_case(name))
+    }
+
+    /// Whether it reaches other hosts.
+    pub fn has_network(self) -> bool {
+        self != Self::Shm
+    }
+
+    /// The host address that its endpoints give out unless they are told another.
+    #[doc(hidden)]
+    pub fn default_ip(
+        self,
+        settings: &Settings,
+        suitable: impl Fn(&IpAddr) -> bool,
+    ) -> Result<IpAddr> {
+        let loopback = IpAddr::from(Ipv4Addr::LOCALHOST);
+        match self {
+            Self::Shm if suitable(&loopback) => Ok(loopback),
+            Self::Shm => Ok(std::net::Ipv6Addr::LOCALHOST.into()),
+            _ => Ok(os::local_ip(settings.iface.as_deref(), suitable)?.ip),
+        }
+    }
+
+    /// Opens its transports for a new endpoint, and returns the address of that.
+    #[doc(hidden)]
+    pub fn open(self, site: &Site, settings: &Settings) -> Result<(Box<dyn Transport>, Address)> {
+        let mut advertised = site.place;
+        if advertised.ip().is_unspecified() {
+            advertised
+                .set_ip(self.default_ip(settings, |ip| ip.is_ipv4() == site.place.is_ipv4())?);
+        }
+        let bound = if settings.iface.is_some() { advertised } else { site.place };
+        let job_key = site.job_key.clone().or_else(|| settings.auth_key.clone().map(Into::into));
+        let mut identity = Identity::new(advertised, site.public, job_key.unwrap_or_default())?;
+
+        let transport: Box<dyn Transport> = match self {
+            Self::Shm if site.shared_memory => Box::new(Shm::alone(&mut identity, settings)?),
+            Self::Shm => return Err(Error::Unsupported("weft_shm without shared memory")),
+            Self::Weft if site.shared_memory => {
+                with_shm(Tcp::open(&mut identity, bound, settings)?, &identity, settings)
+            }
+            Self::Weft | Self::Tcp => Box::new(Tcp::open(&mut identity, bound, settings)?),
+        };
+        Ok((transport, *identity.address()))
+    }
+}
+
+fn with_shm(
+    network: impl Transport + 'static,
+    identity: &Identity,
+    settings: &Settings,
+) -> Box<dyn Transport> {
+    match Shm::beside_network(identity, settings) {
+        Ok(local) => Box::new(Router::new(local, network)),
+        Err(error) => {
+            log::warn!("local peers will use the network, because shared memory failed: {error}");
+            Box::new(network)
+        }
+    }
+}
