@@ -7,7 +7,7 @@ use libfabric_sys::*;
 
 use super::error::{Result, check};
 use super::transfer::Verb;
-use super::{Buffer, Endpoint, Form, Op, Transfer};
+use super::{Buffer, Endpoint, Form, Op, Transfer, Window};
 
 impl Endpoint {
     /// Posts `transfer` once. `FI_EAGAIN` is the caller's to retry.
@@ -110,7 +110,8 @@ impl Call<'_> {
             (true, Form::Msg, _) => call!(ep, msg.recvmsg(ep, &msg, flags)),
             (true, Form::Inject, _) => panic!("a receive cannot be injected"),
             (_, Form::Plain, false) => call!(ep, msg.send(ep, buf, len, desc, peer, context)),
-            (_, Form::Plain, true) => call!(ep, msg.senddata(ep, buf, len, desc, data, peer, context)),
+            (_, Form::Plain, true) =>
+                call!(ep, msg.senddata(ep, buf, len, desc, data, peer, context)),
             (_, Form::Vector, _) => call!(ep, msg.sendv(ep, iov, descs, count, peer, context)),
             (_, Form::Msg, _) => call!(ep, msg.sendmsg(ep, &msg, flags)),
             (_, Form::Inject, false) => call!(ep, msg.inject(ep, buf, len, peer)),
@@ -134,10 +135,12 @@ impl Call<'_> {
                 call!(ep, tagged.recvv(ep, iov, descs, count, peer, tag, ignore, context)),
             (true, Form::Msg, _) => call!(ep, tagged.recvmsg(ep, &msg, flags)),
             (true, Form::Inject, _) => panic!("a receive cannot be injected"),
-            (_, Form::Plain, false) => call!(ep, tagged.send(ep, buf, len, desc, peer, tag, context)),
+            (_, Form::Plain, false) =>
+                call!(ep, tagged.send(ep, buf, len, desc, peer, tag, context)),
             (_, Form::Plain, true) =>
                 call!(ep, tagged.senddata(ep, buf, len, desc, data, peer, tag, context)),
-            (_, Form::Vector, _) => call!(ep, tagged.sendv(ep, iov, descs, count, peer, tag, context)),
+            (_, Form::Vector, _) =>
+                call!(ep, tagged.sendv(ep, iov, descs, count, peer, tag, context)),
             (_, Form::Msg, _) => call!(ep, tagged.sendmsg(ep, &msg, flags)),
             (_, Form::Inject, false) => call!(ep, tagged.inject(ep, buf, len, peer, tag)),
             (_, Form::Inject, true) => call!(ep, tagged.injectdata(ep, buf, len, data, peer, tag)),
@@ -158,19 +161,22 @@ impl Call<'_> {
         };
         // SAFETY: the caller's promise; the arrays outlive the call.
         unsafe { match (reading, form, transfer.data.is_some()) {
-            (true, Form::Plain, _) => call!(ep, rma.read(ep, buf, len, desc, peer, addr, key, context)),
+            (true, Form::Plain, _) =>
+                call!(ep, rma.read(ep, buf, len, desc, peer, addr, key, context)),
             (true, Form::Vector, _) =>
                 call!(ep, rma.readv(ep, iov, descs, count, peer, addr, key, context)),
             (true, Form::Msg, _) => call!(ep, rma.readmsg(ep, &msg, flags)),
             (true, Form::Inject, _) => panic!("a read cannot be injected"),
-            (_, Form::Plain, false) => call!(ep, rma.write(ep, buf, len, desc, peer, addr, key, context)),
+            (_, Form::Plain, false) =>
+                call!(ep, rma.write(ep, buf, len, desc, peer, addr, key, context)),
             (_, Form::Plain, true) =>
                 call!(ep, rma.writedata(ep, buf, len, desc, data, peer, addr, key, context)),
             (_, Form::Vector, _) =>
                 call!(ep, rma.writev(ep, iov, descs, count, peer, addr, key, context)),
             (_, Form::Msg, _) => call!(ep, rma.writemsg(ep, &msg, flags)),
             (_, Form::Inject, false) => call!(ep, rma.inject(ep, buf, len, peer, addr, key)),
-            (_, Form::Inject, true) => call!(ep, rma.injectdata(ep, buf, len, data, peer, addr, key)),
+            (_, Form::Inject, true) =>
+                call!(ep, rma.injectdata(ep, buf, len, data, peer, addr, key)),
         } }
     }
 
@@ -184,7 +190,7 @@ impl Call<'_> {
         let ((cmp, _, cmp_desc), (cmps, cmp_descs, cmp_count)) = (compares.first, compares.all());
         assert!(transfer.buffers().all(|buffer| buffer.len() == transfer.buffer.len()));
         let remote: Vec<_> = transfer.windows.iter()
-            .map(|window| fi_rma_ioc { addr: window.addr, count: window.len / size, key: window.key })
+            .map(|&Window { addr, len, key }| fi_rma_ioc { addr, count: len / size, key })
             .collect();
         let (fi_rma_ioc { addr, key, .. }, data) = (remote[0], transfer.data.unwrap_or(0));
         let msg = fi_msg_atomic {
@@ -196,7 +202,8 @@ impl Call<'_> {
             (false, false, Form::Plain) =>
                 call!(ep, atomic.write(ep, buf, len, desc, peer, addr, key, datatype, op, context)),
             (false, false, Form::Vector) =>
-                call!(ep, atomic.writev(ep, iov, descs, count, peer, addr, key, datatype, op, context)),
+                call!(ep, atomic.writev(ep, iov, descs, count, peer, addr, key, datatype, op,
+                    context)),
             (false, false, Form::Msg) => call!(ep, atomic.writemsg(ep, &msg, flags)),
             (false, false, Form::Inject) =>
                 call!(ep, atomic.inject(ep, buf, len, peer, addr, key, datatype, op)),

@@ -36,8 +36,8 @@ impl Limit {
             Kind::MatchPosted | Kind::MatchUnexpected => None,
             _ if provider.contains("tcp") => Some(Limit::Socket),
             _ if !shares_memory => None,
-            _ if measurement.size >= 4 * KIB => Some(Limit::Memcpy),
-            kind => (kind == Kind::Latency).then_some(Limit::CacheLine),
+            Kind::Latency if measurement.size < 16 * KIB => Some(Limit::CacheLine),
+            _ => (measurement.size >= 4 * KIB).then_some(Limit::Memcpy),
         }
     }
 

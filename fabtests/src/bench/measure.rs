@@ -73,10 +73,10 @@ impl Measurement {
         self.pin(rank.index());
         let is_rma = matches!(self.kind, Kind::Write | Kind::Read);
         let caps = if is_rma { FI_TAGGED | FI_RMA } else { FI_TAGGED };
-        let node = rank.join(Setup::new(caps).hint(|hints| {
-            hints.rx.size =
-                if self.kind == Kind::MatchPosted { self.queued + 4 * WINDOW } else { 0 }
-        }));
+        // Some providers need to be told of a long queue, and others refuse to hear of one.
+        let roomy = Setup::new(caps).hint(|hints| hints.rx.size = self.queued + 4 * WINDOW);
+        let ask_for_room = self.kind == Kind::MatchPosted && roomy.info(rank).is_ok();
+        let node = rank.join(if ask_for_room { roomy } else { Setup::new(caps) });
         node.trade(8, 0);
         let (source, sink) = (node.filled(self.size, 1), node.buffer(self.size));
         let exposed = is_rma.then(|| {

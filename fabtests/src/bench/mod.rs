@@ -145,7 +145,8 @@ impl Options {
         placement: Placement,
         measurement: Measurement,
     ) -> Result<Row> {
-        let deadline = Duration::from_secs(30) + 4 * measurement.time;
+        let deadline =
+            Duration::from_secs(10 + (measurement.size / MIB) as u64) + 4 * measurement.time;
         let job = |task, provider| Job { placement, deadline, ..self.common.job(task, provider) };
         let mut jobs = vec![job(Task::Measure(measurement), provider)];
         jobs.extend(self.vs.iter().map(|rival| job(Task::Measure(measurement), rival)));

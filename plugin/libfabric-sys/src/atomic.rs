@@ -61,8 +61,11 @@ tables! {
             result: *mut fi_ioc, result_desc: *mut *mut c_void, result_count: usize,
             flags: u64) -> isize;
 
-        fn writevalid(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op, count: *mut usize) -> c_int;
-        fn readwritevalid(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op, count: *mut usize) -> c_int;
-        fn compwritevalid(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op, count: *mut usize) -> c_int;
+        fn writevalid(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op,
+            count: *mut usize) -> c_int;
+        fn readwritevalid(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op,
+            count: *mut usize) -> c_int;
+        fn compwritevalid(ep: *mut fid_ep, datatype: fi_datatype, op: fi_op,
+            count: *mut usize) -> c_int;
     }
 }

@@ -10,7 +10,8 @@ structs! {
 
     /// The question and answer of `fi_query_collective`.
     struct fi_collective_attr {
-        op: fi_op, datatype: fi_datatype, datatype_attr: fi_atomic_attr, max_members: usize, mode: u64,
+        op: fi_op, datatype: fi_datatype, datatype_attr: fi_atomic_attr, max_members: usize,
+            mode: u64,
     }
 
     /// A collective operation, in full.

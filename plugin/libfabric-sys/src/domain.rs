@@ -116,7 +116,8 @@ tables! {
             context: *mut c_void) -> c_int;
         fn cntr_open(domain: *mut fid_domain, attr: *mut fi_cntr_attr, cntr: *mut *mut fid_cntr,
             context: *mut c_void) -> c_int;
-        fn poll_open(domain: *mut fid_domain, attr: *mut fi_poll_attr, set: *mut *mut fid_poll) -> c_int;
+        fn poll_open(domain: *mut fid_domain, attr: *mut fi_poll_attr,
+            set: *mut *mut fid_poll) -> c_int;
         fn stx_ctx(domain: *mut fid_domain, attr: *mut fi_tx_attr, stx: *mut *mut fid_stx,
             context: *mut c_void) -> c_int;
         fn srx_ctx(domain: *mut fid_domain, attr: *mut fi_rx_attr, srx: *mut *mut fid_ep,
@@ -135,7 +136,8 @@ tables! {
             requested_key: u64, flags: u64, mr: *mut *mut fid_mr, context: *mut c_void) -> c_int;
         fn regv(domain: fid_t, iov: *const iovec, count: usize, access: u64, offset: u64,
             requested_key: u64, flags: u64, mr: *mut *mut fid_mr, context: *mut c_void) -> c_int;
-        fn regattr(domain: fid_t, attr: *const fi_mr_attr, flags: u64, mr: *mut *mut fid_mr) -> c_int;
+        fn regattr(domain: fid_t, attr: *const fi_mr_attr, flags: u64,
+            mr: *mut *mut fid_mr) -> c_int;
     }
 
     /// What an address vector can do.
@@ -148,12 +150,14 @@ tables! {
             services: usize, peers: *mut fi_addr_t, flags: u64, context: *mut c_void) -> c_int;
         fn remove(av: *mut fid_av, peers: *mut fi_addr_t, count: usize, flags: u64) -> c_int;
         fn lookup(av: *mut fid_av, peer: fi_addr_t, name: *mut c_void, len: *mut usize) -> c_int;
-        fn straddr(av: *mut fid_av, name: *const c_void, buf: *mut c_char, len: *mut usize) -> *const c_char;
+        fn straddr(av: *mut fid_av, name: *const c_void, buf: *mut c_char,
+            len: *mut usize) -> *const c_char;
         fn av_set(av: *mut fid_av, attr: *mut fi_av_set_attr, set: *mut *mut fid_av_set,
             context: *mut c_void) -> c_int;
         fn insert_auth_key(av: *mut fid_av, key: *const c_void, len: usize, peer: *mut fi_addr_t,
             flags: u64) -> c_int;
-        fn lookup_auth_key(av: *mut fid_av, peer: fi_addr_t, key: *mut c_void, len: *mut usize) -> c_int;
+        fn lookup_auth_key(av: *mut fid_av, peer: fi_addr_t, key: *mut c_void,
+            len: *mut usize) -> c_int;
         fn set_user_id(av: *mut fid_av, peer: fi_addr_t, user_id: fi_addr_t, flags: u64) -> c_int;
     }
 }

@@ -51,7 +51,8 @@ tables! {
     /// What an endpoint can do besides moving data.
     struct fi_ops_ep {
         fn cancel(ep: fid_t, context: *mut c_void) -> isize;
-        fn getopt(ep: fid_t, level: c_int, name: c_int, value: *mut c_void, len: *mut usize) -> c_int;
+        fn getopt(ep: fid_t, level: c_int, name: c_int, value: *mut c_void,
+            len: *mut usize) -> c_int;
         fn setopt(ep: fid_t, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int;
         fn tx_ctx(ep: *mut fid_ep, index: c_int, attr: *mut fi_tx_attr, tx: *mut *mut fid_ep,
             context: *mut c_void) -> c_int;
@@ -76,6 +77,7 @@ tables! {
         fn inject(ep: *mut fid_ep, buf: *const c_void, len: usize, peer: fi_addr_t) -> isize;
         fn senddata(ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
             peer: fi_addr_t, context: *mut c_void) -> isize;
-        fn injectdata(ep: *mut fid_ep, buf: *const c_void, len: usize, data: u64, peer: fi_addr_t) -> isize;
+        fn injectdata(ep: *mut fid_ep, buf: *const c_void, len: usize, data: u64,
+            peer: fi_addr_t) -> isize;
     }
 }

@@ -133,7 +133,8 @@ tables! {
 
     /// What an event queue can do.
     struct fi_ops_eq {
-        fn read(eq: *mut fid_eq, event: *mut u32, buf: *mut c_void, len: usize, flags: u64) -> isize;
+        fn read(eq: *mut fid_eq, event: *mut u32, buf: *mut c_void, len: usize,
+            flags: u64) -> isize;
         fn readerr(eq: *mut fid_eq, entry: *mut fi_eq_err_entry, flags: u64) -> isize;
         fn write(eq: *mut fid_eq, event: u32, buf: *const c_void, len: usize, flags: u64) -> isize;
         fn sread(eq: *mut fid_eq, event: *mut u32, buf: *mut c_void, len: usize, timeout: c_int,
@@ -145,7 +146,8 @@ tables! {
     /// What a completion queue can do.
     struct fi_ops_cq {
         fn read(cq: *mut fid_cq, buf: *mut c_void, count: usize) -> isize;
-        fn readfrom(cq: *mut fid_cq, buf: *mut c_void, count: usize, sources: *mut fi_addr_t) -> isize;
+        fn readfrom(cq: *mut fid_cq, buf: *mut c_void, count: usize,
+            sources: *mut fi_addr_t) -> isize;
         fn readerr(cq: *mut fid_cq, entry: *mut fi_cq_err_entry, flags: u64) -> isize;
         fn sread(cq: *mut fid_cq, buf: *mut c_void, count: usize, cond: *const c_void,
             timeout: c_int) -> isize;

@@ -1,4 +1,4 @@
-//! `rdma/fi_errno.h`: error numbers. Calls return them negated; error entries hold them as they are.
+//! `rdma/fi_errno.h`: error numbers. Calls return them negated, and error entries do not.
 
 use core::ffi::c_int;
 

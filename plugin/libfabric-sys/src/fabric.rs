@@ -281,10 +281,14 @@ structs! {
     struct fi_fid_var { name: c_int, val: *mut c_void, }
 
     /// The argument of `FI_GET_RAW_MR`.
-    struct fi_mr_raw_attr { flags: u64, base_addr: *mut u64, raw_key: *mut u8, key_size: *mut usize, }
+    struct fi_mr_raw_attr {
+        flags: u64, base_addr: *mut u64, raw_key: *mut u8, key_size: *mut usize,
+    }
 
     /// The argument of `FI_MAP_RAW_MR`.
-    struct fi_mr_map_raw { flags: u64, base_addr: u64, raw_key: *mut u8, key_size: usize, key: *mut u64, }
+    struct fi_mr_map_raw {
+        flags: u64, base_addr: u64, raw_key: *mut u8, key_size: usize, key: *mut u64,
+    }
 
     /// A setting, as `fi_getparams` lists it.
     struct fi_param {
@@ -313,7 +317,8 @@ tables! {
             context: *mut c_void) -> c_int;
         fn eq_open(fabric: *mut fid_fabric, attr: *mut fi_eq_attr, eq: *mut *mut fid_eq,
             context: *mut c_void) -> c_int;
-        fn wait_open(fabric: *mut fid_fabric, attr: *mut fi_wait_attr, set: *mut *mut fid_wait) -> c_int;
+        fn wait_open(fabric: *mut fid_fabric, attr: *mut fi_wait_attr,
+            set: *mut *mut fid_wait) -> c_int;
         fn trywait(fabric: *mut fid_fabric, fids: *mut fid_t, count: c_int) -> c_int;
         fn domain2(fabric: *mut fid_fabric, info: *mut fi_info, domain: *mut *mut fid_domain,
             flags: u64, context: *mut c_void) -> c_int;

@@ -25,7 +25,8 @@ tables! {
         fn sendv(ep: *mut fid_ep, iov: *const iovec, desc: *mut *mut c_void, count: usize,
             peer: fi_addr_t, tag: u64, context: *mut c_void) -> isize;
         fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg_tagged, flags: u64) -> isize;
-        fn inject(ep: *mut fid_ep, buf: *const c_void, len: usize, peer: fi_addr_t, tag: u64) -> isize;
+        fn inject(ep: *mut fid_ep, buf: *const c_void, len: usize, peer: fi_addr_t,
+            tag: u64) -> isize;
         fn senddata(ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
             peer: fi_addr_t, tag: u64, context: *mut c_void) -> isize;
         fn injectdata(ep: *mut fid_ep, buf: *const c_void, len: usize, data: u64, peer: fi_addr_t,

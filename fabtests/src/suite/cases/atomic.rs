@@ -15,6 +15,7 @@ pub const CASES: &[Case] = &[
     case!(inject).any_memory(),
     case!(longest).any_memory(),
     case!(contended_counter).any_memory().ranks(3),
+    case!(contended_across_routes).weft_only().network().ranks(3),
     case!(contended_swap).ranks(3),
     case!(against_the_targets_cpu).weft_only(),
 ];
@@ -203,10 +204,23 @@ fn longest(rank: Rank) {
     }
 }
 
-/// Every rank draws tickets from one word on rank 0, which goes by another route than the rest.
 fn contended_counter(rank: Rank) {
+    draw_tickets(&join(rank));
+}
+
+/// Under `weft`, rank 1 arrives by shared memory and rank 2 by the network.
+fn contended_across_routes(rank: Rank) {
+    let permitted = [u8::from(!rank.is(2))];
+    let choose = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &permitted).unwrap();
+    let node = rank.adopt(rank.open(FI_ATOMIC).sibling(choose));
+    node.meet();
+    draw_tickets(&node);
+}
+
+/// Every rank, rank 0 included, draws tickets from one word on rank 0.
+fn draw_tickets(node: &Node) {
     const DRAWS: usize = 200;
-    let node = join(rank);
+    let rank = node.rank;
     let counter = node.expose(node.holding(&words([0])));
     let window = rank.exchange(counter.region.window)[0];
     let (one, tickets) = (node.holding(&words([1])), node.buffer(8 * DRAWS));

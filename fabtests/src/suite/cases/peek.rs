@@ -1,4 +1,4 @@
-//! Looking at a message before receiving it: `FI_PEEK`, `FI_CLAIM` and `FI_DISCARD` (`fi_tagged(3)`).
+//! `FI_PEEK`, `FI_CLAIM` and `FI_DISCARD` (`fi_tagged(3)`).
 
 use super::prelude::*;
 

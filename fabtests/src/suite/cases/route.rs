@@ -1,4 +1,4 @@
-//! Which transport carries the bytes, as Weft's own counters tell.
+//! Which transport and which kind of copy carry the bytes, as Weft's own counters tell.
 
 use super::prelude::*;
 
@@ -6,6 +6,7 @@ pub const CASES: &[Case] = &[
     case!(follows_the_name).weft_only(),
     case!(shared_memory_forbidden).weft_only().network(),
     case!(unexpected_is_counted).weft_only(),
+    case!(only_device_memory_is_copied_by_the_gpu).weft_only().any_memory(),
 ];
 
 fn statistic(node: &Node, name: &str) -> u64 {
@@ -56,4 +57,16 @@ fn unexpected_is_counted(rank: Rank) {
     node.take(1000, 1);
     node.wait(&sent);
     assert!(statistic(&node, "unexpected_peak") > 0);
+}
+
+fn only_device_memory_is_copied_by_the_gpu(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    node.trade(100, 1);
+    let paths = ["gdrcopy", "cuda", "rocm", "ipc"];
+    let copies: u64 = paths.iter().map(|path| statistic(&node, &format!("copies_{path}"))).sum();
+    // The CPU can reach some of the other kinds, so either path may serve them.
+    match rank.memory().to_string().as_str() {
+        "cuda" | "rocm" => assert!(copies > 0),
+        _ => assert!(copies == 0 || rank.job().placement.uses_devices()),
+    }
 }
