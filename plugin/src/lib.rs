@@ -1,1 +1,27 @@
-//! Weft behind libfabric's C ABI.
+//! Weft behind libfabric's C ABI, 1.17 to 2.6. This crate translates, and decides nothing.
+//!
+//! There is one module for each kind of C object, and its `extern "C"` functions are the slots of
+//! that object's tables. They all rely on the same contract, which is libfabric's: a pointer that
+//! the man page requires is valid for what the man page says, an object is not used during or after
+//! its `fi_close`, and calls that change an endpoint overlap no other call on it. "By the contract"
+//! in a safety comment means this.
+
+mod av;
+mod boundary;
+mod cntr;
+mod cq;
+mod domain;
+mod endpoint;
+mod eq;
+mod fabric;
+mod format;
+mod host;
+mod info;
+mod mr;
+mod object;
+mod provider;
+mod wait;
+
+pub use endpoint::OPT_COUNTERS;
+pub use info::free_info;
+pub use provider::{load, provider};

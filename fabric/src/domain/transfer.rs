@@ -6,8 +6,8 @@ use super::{CounterId, Domain, EndpointId, Guard, QueueId, Source, State};
 use crate::atomic::Atomic;
 use crate::transport::Progress;
 use crate::{
-    Action, Addr, Buffer, Completion, Count, Error, Fault, Header, Level, Operation, Options,
-    Probe, Receive, Result, Selector,
+    Action, Addr, Buffer, Completion, Count, Error, Fault, Header, INJECT_LIMIT, Level, Operation,
+    Options, Probe, Receive, Result, Selector,
 };
 
 /// A reader that finds completions waiting skips progress, but not more often than this in a row.
@@ -52,6 +52,7 @@ impl State {
     ) -> Result<()> {
         let (endpoint, resources) = (&mut self.endpoints[endpoint.index()], &mut self.resources);
         if let (Level::Inject, Some(payload)) = (level, buffer.as_bytes())
+            && (payload.len() <= INJECT_LIMIT || !options.contains(Options::INJECT))
             && endpoint.send_at_once(resources, to, header, payload, context, options)
         {
             return Ok(());

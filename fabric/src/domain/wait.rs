@@ -157,12 +157,10 @@ impl Domain {
         &self,
         counter: CounterId,
         timeout: Option<Duration>,
-        enough: impl Fn(Count, Count) -> bool,
+        enough: impl Fn(Count) -> bool,
     ) -> Result<Option<Count>> {
-        let count = |state: &State| state.resources.counters[counter.index()].count();
-        let before = count(&*self.enter()?);
         self.wait(Source::Counter(counter), timeout, |state| {
-            Some(count(state)).filter(|&now| enough(before, now))
+            Some(state.resources.counters[counter.index()].count()).filter(|&count| enough(count))
         })
     }
 

@@ -1,0 +1,149 @@
+//! `fid_cntr`.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use libfabric_sys::*;
+use weft_fabric::Count;
+use weft_fabric::domain::{CounterId, Source};
+
+use crate::boundary::{Errno, Result, require, status};
+use crate::domain::Parent;
+use crate::object::{self, Class, body, fid_of, table};
+use crate::wait::{self, Wait};
+
+pub struct Cntr {
+    pub parent: Parent,
+    pub id: CounterId,
+    wait: Wait,
+    /// The values that the application knows of. Anything else is news, and must not be slept on.
+    seen_successes: AtomicU64,
+    seen_errors: AtomicU64,
+}
+
+impl Class for Cntr {
+    type Head = fid_cntr;
+    const CLASS: usize = FI_CLASS_CNTR;
+
+    fn close(&self) -> Result {
+        self.parent.close_with(|core| core.control()?.close_counter(self.id))
+    }
+
+    unsafe fn control(this: *mut Self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the caller vouches for both.
+        unsafe { (*this).wait.control(command, argument) }
+    }
+}
+
+impl Cntr {
+    pub fn may_sleep(&self) -> Result<bool> {
+        let may_sleep = self.wait.may_sleep(&self.parent.core, Source::Counter(self.id))?;
+        let Count { successes, errors } = self.parent.core.read_counter(self.id)?;
+        let seen =
+            (self.seen_successes.swap(successes, Relaxed), self.seen_errors.swap(errors, Relaxed));
+        Ok(may_sleep && seen == (successes, errors))
+    }
+}
+
+static OPS: fi_ops_cntr = fi_ops_cntr {
+    size: size_of::<fi_ops_cntr>(),
+    read: Some(read),
+    readerr: Some(readerr),
+    add: Some(add),
+    set: Some(set),
+    wait: Some(wait),
+    adderr: Some(adderr),
+    seterr: Some(seterr),
+};
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cntr_attr,
+    out: *mut *mut fid_cntr,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe {
+        let (_, parent) = Parent::of(domain)?;
+        let attr = attr.as_ref().copied().unwrap_or_default();
+        let is_plain = attr.events == FI_CNTR_EVENTS_COMP && attr.flags == 0;
+        require(is_plain, FI_ENOSYS, "counters count completions, and take no flags")?;
+        let wait = Wait::new(attr.wait_obj)?;
+        let id = parent.core.control()?.open_counter();
+        let cntr = Cntr { parent, id, wait, seen_successes: 0.into(), seen_errors: 0.into() };
+        object::open(out, fid_cntr { fid: fid_of::<Cntr>(context), ops: table(&OPS) }, cntr)
+    })
+}
+
+/// These calls cannot fail in C. If they do here, the last value stands.
+fn observe(cntr: &Cntr, seen: &AtomicU64, pick: fn(Count) -> u64) -> u64 {
+    let mut value = seen.load(Relaxed);
+    status(|| {
+        value = pick(cntr.parent.core.read_counter(cntr.id)?);
+        seen.store(value, Relaxed);
+        Ok(())
+    });
+    value
+}
+
+unsafe extern "C" fn read(cntr: *mut fid_cntr) -> u64 {
+    // SAFETY: by the contract.
+    let cntr: &Cntr = unsafe { body(cntr) };
+    observe(cntr, &cntr.seen_successes, |count| count.successes)
+}
+
+unsafe extern "C" fn readerr(cntr: *mut fid_cntr) -> u64 {
+    // SAFETY: by the contract.
+    let cntr: &Cntr = unsafe { body(cntr) };
+    observe(cntr, &cntr.seen_errors, |count| count.errors)
+}
+
+unsafe fn change(cntr: *mut fid_cntr, change: impl FnOnce(&Cntr, &mut Count)) -> c_int {
+    status(|| {
+        // SAFETY: by the contract.
+        let cntr: &Cntr = unsafe { body(cntr) };
+        cntr.parent.core.control()?.change_counter(cntr.id, |count| change(cntr, count));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn add(cntr: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: by the contract.
+    unsafe { change(cntr, |_, count| count.successes = count.successes.wrapping_add(value)) }
+}
+
+unsafe extern "C" fn set(cntr: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: by the contract.
+    unsafe { change(cntr, |_, count| count.successes = value) }
+}
+
+unsafe extern "C" fn adderr(cntr: *mut fid_cntr, value: u64) -> c_int {
+    // SAFETY: by the contract.
+    unsafe { change(cntr, |_, count| count.errors = count.errors.wrapping_add(value)) }
+}
+
+unsafe extern "C" fn seterr(cntr: *mut fid_cntr, value: u64) -> c_int {
+    let reset = |cntr: &Cntr, count: &mut Count| {
+        count.errors = value;
+        cntr.seen_errors.fetch_min(value, Relaxed);
+    };
+    // SAFETY: by the contract.
+    unsafe { change(cntr, reset) }
+}
+
+unsafe extern "C" fn wait(cntr: *mut fid_cntr, threshold: u64, timeout: c_int) -> c_int {
+    status(|| {
+        // SAFETY: by the contract.
+        let cntr: &Cntr = unsafe { body(cntr) };
+        // An error that came just before the call ends it too, or it would wait for ever.
+        let known_errors = cntr.seen_errors.load(Relaxed);
+        let enough = |count: Count| count.successes >= threshold || count.errors != known_errors;
+        let count = cntr.parent.core.wait_for_count(cntr.id, wait::timeout(timeout), enough)?;
+        let count = count.ok_or(Errno(FI_ETIMEDOUT))?;
+        if count.successes >= threshold {
+            return Ok(());
+        }
+        cntr.seen_errors.store(count.errors, Relaxed);
+        Err(Errno(FI_EAVAIL))
+    })
+}

@@ -1,0 +1,293 @@
+//! `fid_cq`.
+
+use std::cell::UnsafeCell;
+use std::ffi::{c_char, c_int, c_void};
+use std::mem::offset_of;
+use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use libfabric_sys::*;
+use weft_fabric::domain::{Polled, QueueId, Source};
+use weft_fabric::{Cause, Completion};
+
+use crate::boundary::{
+    Errno, Result, cause_of, counted, errno_of, given, put_text, require, status, string,
+};
+use crate::domain::Parent;
+use crate::info::ERROR_TEXT_LIMIT;
+use crate::object::{self, Class, body, fid_of, table};
+use crate::wait::{self, Wait};
+
+pub struct Cq {
+    pub parent: Parent,
+    pub id: QueueId,
+    api_version: u32,
+    wait: Wait,
+    signalled: AtomicBool,
+    /// The text of the last error, for a caller that brings no buffer. Written under the lock.
+    error_text: UnsafeCell<[c_char; ERROR_TEXT_LIMIT]>,
+}
+
+impl Class for Cq {
+    type Head = fid_cq;
+    const CLASS: usize = FI_CLASS_CQ;
+
+    fn close(&self) -> Result {
+        self.parent.close_with(|core| core.control()?.close_queue(self.id))
+    }
+
+    unsafe fn control(this: *mut Self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the caller vouches for both.
+        unsafe { (*this).wait.control(command, argument) }
+    }
+}
+
+impl Cq {
+    pub fn may_sleep(&self) -> Result<bool> {
+        let may_sleep = self.wait.may_sleep(&self.parent.core, Source::Queue(self.id))?;
+        Ok(may_sleep && !self.signalled.swap(false, SeqCst))
+    }
+}
+
+/// Every format is a prefix of the tagged one, so a format is the size `E` of its entries.
+struct Format<E>(E);
+
+impl<E> Format<E> {
+    const OPS: fi_ops_cq = fi_ops_cq {
+        size: size_of::<fi_ops_cq>(),
+        read: Some(Self::read),
+        readfrom: Some(Self::readfrom),
+        readerr: Some(readerr),
+        sread: Some(Self::sread),
+        sreadfrom: Some(Self::sreadfrom),
+        signal: Some(signal),
+        strerror: Some(strerror),
+    };
+
+    /// # Safety
+    ///
+    /// `out`, and `sources` unless it is null, must have room for each completion written.
+    #[inline(always)]
+    unsafe fn writer(out: *mut c_void, mut sources: *mut fi_addr_t) -> impl FnMut(Completion) {
+        let mut out = out.cast::<E>();
+        // SAFETY: the caller vouches for the room.
+        move |completion| unsafe {
+            let entry = entry_of(&completion);
+            out.write_unaligned(ptr::from_ref(&entry).cast::<E>().read());
+            out = out.add(1);
+            if !sources.is_null() {
+                sources.write_unaligned(completion.source.0);
+                sources = sources.add(1);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn poll(
+        cq: *mut fid_cq,
+        out: *mut c_void,
+        count: usize,
+        sources: *mut fi_addr_t,
+    ) -> isize {
+        // SAFETY: by the contract.
+        counted(|| unsafe {
+            let cq: &Cq = body(cq);
+            outcome(cq.parent.core.read(cq.id, count, Self::writer(out, sources))?)
+        })
+    }
+
+    unsafe extern "C" fn read(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
+        // SAFETY: by the contract.
+        unsafe { Self::poll(cq, out, count, ptr::null_mut()) }
+    }
+
+    unsafe extern "C" fn readfrom(
+        cq: *mut fid_cq,
+        out: *mut c_void,
+        count: usize,
+        sources: *mut fi_addr_t,
+    ) -> isize {
+        // SAFETY: by the contract.
+        unsafe { Self::poll(cq, out, count, sources) }
+    }
+
+    unsafe extern "C" fn sread(
+        cq: *mut fid_cq,
+        out: *mut c_void,
+        count: usize,
+        condition: *const c_void,
+        timeout: c_int,
+    ) -> isize {
+        // SAFETY: by the contract.
+        unsafe { Self::sreadfrom(cq, out, count, ptr::null_mut(), condition, timeout) }
+    }
+
+    /// fi_cq(3) lets a provider return before a threshold is reached.
+    unsafe extern "C" fn sreadfrom(
+        cq: *mut fid_cq,
+        out: *mut c_void,
+        count: usize,
+        sources: *mut fi_addr_t,
+        _threshold: *const c_void,
+        timeout: c_int,
+    ) -> isize {
+        // SAFETY: by the contract.
+        counted(|| unsafe {
+            let cq: &Cq = body(cq);
+            let (stop, writer) = (|| cq.signalled.swap(false, SeqCst), Self::writer(out, sources));
+            outcome(cq.parent.core.read_blocking(
+                cq.id,
+                count,
+                wait::timeout(timeout),
+                stop,
+                writer,
+            )?)
+        })
+    }
+}
+
+#[inline(always)]
+fn entry_of(completion: &Completion) -> fi_cq_tagged_entry {
+    fi_cq_tagged_entry {
+        op_context: ptr::with_exposed_provenance_mut(completion.context),
+        flags: completion.flags.bits(),
+        len: completion.len,
+        buf: ptr::with_exposed_provenance_mut(completion.buffer),
+        data: completion.data,
+        tag: completion.tag,
+    }
+}
+
+#[inline(always)]
+fn outcome(polled: Polled) -> Result<usize> {
+    match polled {
+        Polled::Read(0) => Err(Errno(FI_EAGAIN)),
+        Polled::Read(count) => Ok(count),
+        Polled::Fault => Err(Errno(FI_EAVAIL)),
+    }
+}
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attr: *mut fi_cq_attr,
+    out: *mut *mut fid_cq,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe {
+        let (domain, parent) = Parent::of(domain)?;
+        let attr = given(attr)?;
+        require(
+            attr.flags & !FI_AFFINITY == 0,
+            FI_ENOSYS,
+            "a flag of this completion queue is not supported",
+        )?;
+        let ops = match attr.format {
+            FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => table(&Format::<fi_cq_entry>::OPS),
+            FI_CQ_FORMAT_MSG => table(&Format::<fi_cq_msg_entry>::OPS),
+            FI_CQ_FORMAT_DATA => table(&Format::<fi_cq_data_entry>::OPS),
+            FI_CQ_FORMAT_TAGGED => table(&Format::<fi_cq_tagged_entry>::OPS),
+            _ => return Err(Errno(FI_EINVAL)),
+        };
+        let wait = Wait::new(attr.wait_obj)?;
+        let id = parent.core.control()?.open_queue();
+        let (signalled, error_text) = (AtomicBool::new(false), UnsafeCell::new([0; _]));
+        let cq = Cq { parent, id, api_version: domain.api_version, wait, signalled, error_text };
+        object::open(out, fid_cq { fid: fid_of::<Cq>(context), ops }, cq)
+    })
+}
+
+/// Programs meet the other three in their normal course, some with an uninitialised entry.
+fn has_text(cause: Cause) -> bool {
+    !matches!(cause, Cause::Truncated | Cause::Canceled | Cause::NoMessage)
+}
+
+unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
+    // SAFETY: by the contract. The caller's struct is only as long as its version had it.
+    counted(|| unsafe {
+        let cq: &Cq = body(cq);
+        require(!out.is_null(), FI_EINVAL, "the error entry is NULL")?;
+        let mut state = cq.parent.core.enter()?;
+        let fault = state.take_fault(cq.id).ok_or(Errno(FI_EAGAIN))?;
+        let fi_cq_tagged_entry { op_context, flags, len, buf, data, tag } =
+            entry_of(&fault.completion);
+        let (olen, err, src_addr) =
+            (fault.excess, errno_of(fault.cause), fault.completion.source.0);
+        let mut entry = fi_cq_err_entry {
+            op_context,
+            flags,
+            len,
+            buf,
+            data,
+            tag,
+            olen,
+            err,
+            prov_errno: err,
+            src_addr,
+            ..Default::default()
+        };
+
+        let (entry_len, has_buffer) = match cq.api_version {
+            version if version < FI_VERSION(1, 5) => {
+                (offset_of!(fi_cq_err_entry, err_data_size), false)
+            }
+            version if version < FI_VERSION(1, 20) => {
+                (offset_of!(fi_cq_err_entry, src_addr), (*out).err_data_size > 0)
+            }
+            _ => (size_of::<fi_cq_err_entry>(), (*out).err_data_size > 0),
+        };
+        if has_buffer {
+            entry.err_data = (*out).err_data;
+        }
+        if has_text(fault.cause) {
+            let ours = cq.error_text.get().cast();
+            let room = if has_buffer && entry.err_data != ours {
+                (*out).err_data_size
+            } else {
+                ERROR_TEXT_LIMIT
+            };
+            entry.err_data = if has_buffer { entry.err_data } else { ours };
+            entry.err_data_size = put_text(&fault.to_string(), entry.err_data.cast(), room);
+        }
+        ptr::copy((&raw const entry).cast::<u8>(), out.cast(), entry_len);
+        Ok(1)
+    })
+}
+
+unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
+    status(|| {
+        // SAFETY: by the contract.
+        let cq: &Cq = unsafe { body(cq) };
+        cq.signalled.store(true, SeqCst);
+        cq.parent.core.control()?.wake(Source::Queue(cq.id));
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn strerror(
+    _cq: *mut fid_cq,
+    errno: c_int,
+    data: *const c_void,
+    out: *mut c_char,
+    len: usize,
+) -> *const c_char {
+    thread_local!(static TEXT: UnsafeCell<[c_char; ERROR_TEXT_LIMIT]> = const { UnsafeCell::new([0; _]) });
+    let (out, len) = if out.is_null() || len == 0 {
+        (TEXT.with(|text| text.get().cast()), ERROR_TEXT_LIMIT)
+    } else {
+        (out, len)
+    };
+    // SAFETY: by the contract, `data` came with the error. Only some errors bring any.
+    status(|| unsafe {
+        let text = match cause_of(errno) {
+            Some(cause) if !has_text(cause) => cause.to_string(),
+            Some(cause) => {
+                string(data.cast()).map_or(cause.to_string(), |text| text.to_string_lossy().into())
+            }
+            None => "unknown error".into(),
+        };
+        put_text(&text, out, len);
+        Ok(())
+    });
+    out
+}

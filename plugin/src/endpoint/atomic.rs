@@ -1,0 +1,268 @@
+//! `fi_ops_atomic` and `fi_query_atomic`.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use libfabric_sys::*;
+use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic, Datatype, Op};
+use weft_fabric::{Action, Buffer, Span};
+
+use super::message::{Context, Desc, In, Out, slots};
+use super::{Endpoint, INJECTED, checked};
+use crate::boundary::{Errno, Result, array, given, posted, put, require, status};
+use crate::object::body;
+
+/// Elements in the caller's memory: iocs, their descriptors, and how many iocs there are.
+#[derive(Clone, Copy)]
+struct Elements(*const fi_ioc, *const Desc, usize);
+
+/// The three families of calls, with the arrays that each adds.
+#[derive(Clone, Copy)]
+enum Family {
+    Plain,
+    Fetch { result: Elements },
+    Compare { compare: Elements, result: Elements },
+}
+
+/// All of a call but its arrays, for the forms that name a single remote range.
+struct Target {
+    to: fi_addr_t,
+    address: u64,
+    key: u64,
+    datatype: fi_datatype,
+    op: fi_op,
+    context: Context,
+}
+
+fn defined(datatype: fi_datatype, op: fi_op, fetches: bool, compares: bool) -> Result<Atomic> {
+    let op = Op::from_number(op).filter(|op| op.compares() == compares);
+    let atomic = op.and_then(|op| Atomic::new(Datatype::from_number(datatype)?, op, fetches));
+    atomic.ok_or(Errno(FI_EOPNOTSUPP))
+}
+
+fn ioc(start: In, count: usize) -> fi_ioc {
+    fi_ioc { addr: start.cast_mut(), count }
+}
+
+impl Endpoint {
+    /// # Safety
+    ///
+    /// The arguments must be valid as fi_atomic(3) says.
+    unsafe fn atomic_described(&self, msg: &fi_msg_atomic, family: Family, flags: u64) -> Result {
+        let (result, compare) = match family {
+            Family::Plain => (None, None),
+            Family::Fetch { result } => (Some(result), None),
+            Family::Compare { compare, result } => (Some(result), Some(compare)),
+        };
+        let atomic = defined(msg.datatype, msg.op, result.is_some(), compare.is_some())?;
+        let bytes = |count: usize| count.saturating_mul(atomic.datatype().size());
+        // SAFETY: the caller vouches for the arrays.
+        let buffer = |elements: Option<Elements>| unsafe {
+            let Some(Elements(iocs, descriptors, count)) = elements else {
+                return Ok(Buffer::default());
+            };
+            let runs =
+                array(iocs, count)?.iter().map(|ioc| (ioc.addr.cast_const(), bytes(ioc.count)));
+            self.memory.gather(runs, descriptors)
+        };
+        let operands =
+            (atomic.op() != Op::Read).then_some(Elements(msg.msg_iov, msg.desc, msg.iov_count));
+        let (operands, compare, result) = (buffer(operands)?, buffer(compare)?, buffer(result)?);
+        // SAFETY: the caller vouches for it.
+        let remote = unsafe { array(msg.rma_iov, msg.rma_iov_count) }?;
+        let spans =
+            remote.iter().map(|ioc| Span::new(ioc.addr, bytes(ioc.count), ioc.key)).collect();
+
+        let mut gathered = Box::default();
+        self.call(|state, id| {
+            state.gather_operands(id, atomic, &operands, &compare).map(|all| gathered = all)
+        })?;
+        let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
+        self.post(
+            Action::Atomic { spans, atomic, operands: gathered, data },
+            result,
+            msg.addr,
+            flags,
+            msg.context,
+        )
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::atomic_described`].
+    unsafe fn atomic(
+        &self,
+        operands: Elements,
+        family: Family,
+        target: Target,
+        flags: u64,
+    ) -> Result {
+        let Elements(msg_iov, desc, iov_count) = operands;
+        // A read has no operands, so its results tell how many elements there are.
+        let Elements(counted, _, iocs) = match family {
+            Family::Fetch { result } if target.op == FI_ATOMIC_READ => result,
+            _ => operands,
+        };
+        // SAFETY: the caller vouches for the arrays.
+        unsafe {
+            let count =
+                array(counted, iocs)?.iter().fold(0usize, |sum, ioc| sum.saturating_add(ioc.count));
+            let remote = fi_rma_ioc { addr: target.address, count, key: target.key };
+            let Target { to: addr, datatype, op, context, .. } = target;
+            let msg = fi_msg_atomic {
+                msg_iov,
+                desc: desc.cast_mut(),
+                iov_count,
+                addr,
+                rma_iov: &remote,
+                rma_iov_count: 1,
+                datatype,
+                op,
+                context,
+                data: 0,
+            };
+            self.atomic_described(&msg, family, flags)
+        }
+    }
+}
+
+pub static OPS: fi_ops_atomic = fi_ops_atomic {
+    size: size_of::<fi_ops_atomic>(),
+    write: Some(write),
+    writev: Some(writev),
+    writemsg: Some(writemsg),
+    inject: Some(inject),
+    readwrite: Some(readwrite),
+    readwritev: Some(readwritev),
+    readwritemsg: Some(readwritemsg),
+    compwrite: Some(compwrite),
+    compwritev: Some(compwritev),
+    compwritemsg: Some(compwritemsg),
+    writevalid: Some(valid::<false, false>),
+    readwritevalid: Some(valid::<true, false>),
+    compwritevalid: Some(valid::<true, true>),
+};
+
+slots! {
+    fn write(
+        ep, start: In, count: usize, desc: Desc,
+        to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context,
+    ) {
+        let target = Target { to, address, key, datatype, op, context };
+        ep.atomic(Elements(&ioc(start, count), &desc, 1), Family::Plain, target, ep.transmit.defaults)
+    }
+
+    fn writev(
+        ep, iov: *const fi_ioc, desc: *mut Desc, count: usize,
+        to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context,
+    ) {
+        let target = Target { to, address, key, datatype, op, context };
+        ep.atomic(Elements(iov, desc, count), Family::Plain, target, ep.transmit.defaults)
+    }
+
+    fn writemsg(ep, msg: *const fi_msg_atomic, flags: u64) {
+        ep.atomic_described(given(msg)?, Family::Plain, checked(flags)?)
+    }
+
+    fn inject(
+        ep, start: In, count: usize,
+        to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op,
+    ) {
+        let target = Target { to, address, key, datatype, op, context: null_mut() };
+        ep.atomic(Elements(&ioc(start, count), null_mut(), 1), Family::Plain, target, INJECTED)
+    }
+
+    fn readwrite(
+        ep, start: In, count: usize, desc: Desc, result: Out, result_desc: Desc,
+        to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context,
+    ) {
+        let (operands, result) = (ioc(start, count), ioc(result, count));
+        let family = Family::Fetch { result: Elements(&result, &result_desc, 1) };
+        let target = Target { to, address, key, datatype, op, context };
+        ep.atomic(Elements(&operands, &desc, 1), family, target, ep.transmit.defaults)
+    }
+
+    fn readwritev(
+        ep, iov: *const fi_ioc, desc: *mut Desc, count: usize,
+        result: *mut fi_ioc, result_desc: *mut Desc, result_count: usize,
+        to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context,
+    ) {
+        let family = Family::Fetch { result: Elements(result, result_desc, result_count) };
+        let target = Target { to, address, key, datatype, op, context };
+        ep.atomic(Elements(iov, desc, count), family, target, ep.transmit.defaults)
+    }
+
+    fn readwritemsg(
+        ep, msg: *const fi_msg_atomic,
+        result: *mut fi_ioc, result_desc: *mut Desc, result_count: usize, flags: u64,
+    ) {
+        let family = Family::Fetch { result: Elements(result, result_desc, result_count) };
+        ep.atomic_described(given(msg)?, family, checked(flags)?)
+    }
+
+    fn compwrite(
+        ep, start: In, count: usize, desc: Desc, compare: In, compare_desc: Desc,
+        result: Out, result_desc: Desc,
+        to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context,
+    ) {
+        let [operands, compare, result] = [start, compare, result].map(|start| ioc(start, count));
+        let compare = Elements(&compare, &compare_desc, 1);
+        let family = Family::Compare { compare, result: Elements(&result, &result_desc, 1) };
+        let target = Target { to, address, key, datatype, op, context };
+        ep.atomic(Elements(&operands, &desc, 1), family, target, ep.transmit.defaults)
+    }
+
+    fn compwritev(
+        ep, iov: *const fi_ioc, desc: *mut Desc, count: usize,
+        compare: *const fi_ioc, compare_desc: *mut Desc, compare_count: usize,
+        result: *mut fi_ioc, result_desc: *mut Desc, result_count: usize,
+        to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context,
+    ) {
+        let compare = Elements(compare, compare_desc, compare_count);
+        let family = Family::Compare { compare, result: Elements(result, result_desc, result_count) };
+        let target = Target { to, address, key, datatype, op, context };
+        ep.atomic(Elements(iov, desc, count), family, target, ep.transmit.defaults)
+    }
+
+    fn compwritemsg(
+        ep, msg: *const fi_msg_atomic,
+        compare: *const fi_ioc, compare_desc: *mut Desc, compare_count: usize,
+        result: *mut fi_ioc, result_desc: *mut Desc, result_count: usize, flags: u64,
+    ) {
+        let compare = Elements(compare, compare_desc, compare_count);
+        let family = Family::Compare { compare, result: Elements(result, result_desc, result_count) };
+        ep.atomic_described(given(msg)?, family, checked(flags)?)
+    }
+}
+
+fn limits(atomic: Atomic) -> fi_atomic_attr {
+    let size = atomic.datatype().size();
+    fi_atomic_attr { count: ATOMIC_LIMIT / size, size }
+}
+
+unsafe extern "C" fn valid<const FETCHES: bool, const COMPARES: bool>(
+    _endpoint: *mut fid_ep,
+    datatype: fi_datatype,
+    op: fi_op,
+    count: *mut usize,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe { put(count, limits(defined(datatype, op, FETCHES, COMPARES)?).count) })
+}
+
+pub unsafe extern "C" fn query(
+    _domain: *mut fid_domain,
+    datatype: fi_datatype,
+    op: fi_op,
+    out: *mut fi_atomic_attr,
+    flags: u64,
+) -> c_int {
+    status(|| {
+        let is_one_family = matches!(flags & !FI_TAGGED, 0 | FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC);
+        require(is_one_family, FI_EBADFLAGS, "ask about one family of atomics")?;
+        require(flags & FI_TAGGED == 0, FI_EOPNOTSUPP, "tagged atomics are not supported")?;
+        let atomic = defined(datatype, op, flags != 0, flags == FI_COMPARE_ATOMIC)?;
+        // SAFETY: by the contract.
+        unsafe { put(out, limits(atomic)) }
+    })
+}

@@ -1,0 +1,162 @@
+//! The life of a C object: the casts between its `fid` and its Rust type, and `fi_close`.
+
+use std::ffi::{c_int, c_void};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use libfabric_sys::*;
+
+use crate::boundary::{Errno, Result, given, put, require, status, unsupported};
+
+/// What stands behind a C handle.
+pub trait Class: Sized + 'static {
+    /// The struct that C sees, which starts with a `fid`.
+    type Head;
+    const CLASS: usize;
+
+    /// Undoes the opening. The object is freed if that succeeds.
+    fn close(&self) -> Result {
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `other` must be an open object.
+    unsafe fn bind(&mut self, _other: fid_t, _flags: u64) -> Result {
+        Err(Errno(FI_ENOSYS))
+    }
+
+    /// # Safety
+    ///
+    /// `this` must be open, and `argument` what fi_control(3) prescribes for `command`.
+    unsafe fn control(_this: *mut Self, _command: c_int, _argument: *mut c_void) -> Result {
+        Err(Errno(FI_ENOSYS))
+    }
+}
+
+#[repr(C)]
+struct Object<T: Class> {
+    head: T::Head,
+    body: T,
+    users: Arc<()>,
+}
+
+/// While one exists, the object that it came from refuses to close.
+#[derive(Clone)]
+pub struct Use(#[expect(dead_code, reason = "only counted")] Arc<()>);
+
+/// The first member of a new object's head.
+pub fn fid_of<T: Class>(context: *mut c_void) -> fid {
+    fid { fclass: T::CLASS, context, ops: table(&Table::<T>::OPS) }
+}
+
+/// A table of operations as C wants it. Nobody writes through the pointer.
+pub const fn table<T>(table: &'static T) -> *mut T {
+    std::ptr::from_ref(table).cast_mut()
+}
+
+/// Hands a new object to C.
+///
+/// # Safety
+///
+/// `out` must be null or valid.
+pub unsafe fn open<T: Class>(out: *mut *mut T::Head, head: T::Head, body: T) -> Result {
+    if out.is_null() {
+        return body.close().and(Err(Errno(FI_EINVAL)));
+    }
+    let object = Box::into_raw(Box::new(Object { head, body, users: Arc::new(()) }));
+    // SAFETY: the caller vouches for `out`.
+    unsafe { put(out, object.cast()) }
+}
+
+/// # Safety
+///
+/// `handle` must be an open object of class `T`.
+#[inline(always)]
+pub unsafe fn body<'a, T: Class, H>(handle: *mut H) -> &'a T {
+    // SAFETY: the head is the object's first member.
+    unsafe { &(*handle.cast::<Object<T>>()).body }
+}
+
+/// # Safety
+///
+/// As for [`body`], and no other call may be using the object.
+pub unsafe fn body_mut<'a, T: Class, H>(handle: *mut H) -> &'a mut T {
+    // SAFETY: the head is the object's first member.
+    unsafe { &mut (*handle.cast::<Object<T>>()).body }
+}
+
+/// The object behind a handle of any class or provider, if it is one of our `T`s.
+///
+/// # Safety
+///
+/// `handle` must be null or an open object.
+pub unsafe fn downcast<'a, T: Class>(handle: fid_t) -> Option<(&'a T, Use)> {
+    // SAFETY: every object starts with a `fid`, and only ours have this `tostr`.
+    unsafe {
+        let fid = given(handle).ok()?;
+        let tostr = given(fid.ops).ok().filter(|ops| ops.size == size_of::<fi_ops>())?.tostr?;
+        let is_ours = std::ptr::fn_addr_eq(tostr, describe as unsafe extern "C" fn(_, _, _) -> _);
+        let object = handle.cast::<Object<T>>();
+        (is_ours && fid.fclass == T::CLASS).then(|| (&(*object).body, Use((*object).users.clone())))
+    }
+}
+
+/// [`downcast`] for an argument that must be a `T`.
+///
+/// # Safety
+///
+/// As for [`downcast`].
+pub unsafe fn expect<'a, T: Class, H>(handle: *mut H) -> Result<(&'a T, Use)> {
+    // SAFETY: the caller vouches for it.
+    unsafe { downcast(handle.cast()) }.ok_or(Errno(FI_EINVAL))
+}
+
+#[inline(never)]
+unsafe extern "C" fn describe(
+    _fid: *const fid,
+    buffer: *mut std::ffi::c_char,
+    len: usize,
+) -> c_int {
+    // SAFETY: by the contract.
+    unsafe { crate::boundary::put_text("weft", buffer, len) };
+    0
+}
+
+struct Table<T>(PhantomData<T>);
+
+impl<T: Class> Table<T> {
+    const OPS: fi_ops = fi_ops {
+        size: size_of::<fi_ops>(),
+        close: Some(Self::close),
+        bind: Some(Self::bind),
+        control: Some(Self::control),
+        ops_open: unsupported!(A B C D E),
+        tostr: Some(describe),
+        ops_set: unsupported!(A B C D E),
+    };
+
+    unsafe extern "C" fn close(handle: fid_t) -> c_int {
+        let object = handle.cast::<Object<T>>();
+        // SAFETY: by the contract, this is the object's last use.
+        status(|| unsafe {
+            let is_unused = Arc::strong_count(&(*object).users) == 1;
+            require(is_unused, FI_EBUSY, "close first what was opened from it or is bound to it")?;
+            (*object).body.close()?;
+            drop(Box::from_raw(object));
+            Ok(())
+        })
+    }
+
+    unsafe extern "C" fn bind(handle: fid_t, other: fid_t, flags: u64) -> c_int {
+        // SAFETY: by the contract.
+        status(|| unsafe { body_mut::<T, _>(handle).bind(other, flags) })
+    }
+
+    unsafe extern "C" fn control(handle: fid_t, command: c_int, argument: *mut c_void) -> c_int {
+        // SAFETY: by the contract.
+        status(|| unsafe {
+            T::control(&raw mut (*handle.cast::<Object<T>>()).body, command, argument)
+        })
+    }
+}

@@ -1,0 +1,95 @@
+//! The table of providers.
+
+use std::ffi::{CString, c_char, c_int};
+use std::sync::{Once, OnceLock};
+
+use libfabric_sys::*;
+use weft::Provider;
+use weft_fabric::settings::Settings;
+
+use crate::boundary::{Result, status};
+use crate::{fabric, host, info};
+
+/// The newest API that is understood. An older libfabric does not mind the claim.
+pub const API_VERSION: u32 = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION);
+
+/// One entry for each provider, then one with no name. libfabric writes its own state into them.
+fn table() -> *mut fi_provider {
+    static TABLE: OnceLock<usize> = OnceLock::new();
+    let address = TABLE.get_or_init(|| {
+        let number = |digits: &str| digits.parse().unwrap_or(0);
+        let version = FI_VERSION(
+            number(env!("CARGO_PKG_VERSION_MAJOR")),
+            number(env!("CARGO_PKG_VERSION_MINOR")),
+        );
+        let slots: [fi_getinfo; 4] = [getinfo::<0>, getinfo::<1>, getinfo::<2>, getinfo::<3>];
+        let entries = Provider::ALL.iter().zip(slots).map(|(provider, getinfo)| fi_provider {
+            version,
+            fi_version: API_VERSION,
+            name: CString::new(provider.name()).unwrap_or_default().into_raw(),
+            getinfo: Some(getinfo),
+            fabric: Some(fabric::open),
+            ..Default::default()
+        });
+        entries
+            .chain([fi_provider::default()])
+            .collect::<Vec<_>>()
+            .leak()
+            .as_mut_ptr()
+            .expose_provenance()
+    });
+    std::ptr::with_exposed_provenance_mut(*address)
+}
+
+/// What `fi_prov_ini` returns: the provider `weft`, which the others follow in memory.
+/// It declares the settings, and does nothing else.
+pub fn load() -> *mut fi_provider {
+    static INTRODUCED: Once = Once::new();
+    let loaded = std::panic::catch_unwind(|| {
+        INTRODUCED.call_once(|| host::introduce(table()));
+        table()
+    });
+    loaded.unwrap_or(std::ptr::null_mut())
+}
+
+/// The provider with this name, for a program that calls it without libfabric.
+pub fn provider(name: &str) -> Option<&'static fi_provider> {
+    host::log_to_standard_error();
+    let index =
+        Provider::ALL.iter().position(|&provider| Some(provider) == Provider::named(name))?;
+    // SAFETY: the table has that entry, is never freed, and without libfabric is never changed.
+    Some(unsafe { &*table().add(index) })
+}
+
+/// Reads the settings. A mistake in them is worth a message whatever the log level.
+pub fn settings() -> Result<Settings> {
+    static TYPOS: Once = Once::new();
+    TYPOS.call_once(|| {
+        for variable in Settings::unknown_variables() {
+            eprintln!("weft: {variable} is not a setting; `fi_info -g weft` lists them");
+        }
+    });
+    Ok(Settings::from_env().inspect_err(announce)?)
+}
+
+/// Prints the first bad setting.
+pub fn announce(error: &weft_fabric::Error) {
+    static MISTAKE: Once = Once::new();
+    if let weft_fabric::Error::Setting(message) = error {
+        MISTAKE.call_once(|| eprintln!("weft: {message}"));
+    }
+}
+
+unsafe extern "C" fn getinfo<const INDEX: usize>(
+    version: u32,
+    node: *const c_char,
+    service: *const c_char,
+    flags: u64,
+    hints: *const fi_info,
+    out: *mut *mut fi_info,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe {
+        info::get(Provider::ALL[INDEX], version, [node, service], flags, hints, out)
+    })
+}

@@ -1,0 +1,66 @@
+//! What queues and counters have in common: a wait object and a timeout.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+use libfabric_sys::*;
+use weft_fabric::domain::{Domain, Source, WaitObject};
+
+use crate::boundary::{Errno, Result, put, require};
+
+pub fn timeout(milliseconds: c_int) -> Option<Duration> {
+    u64::try_from(milliseconds).ok().map(Duration::from_millis)
+}
+
+pub fn require_supported(kind: fi_wait_obj) -> Result {
+    let is_supported = matches!(kind, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD);
+    require(is_supported, FI_ENOSYS, "of the wait objects only FI_WAIT_FD is supported")
+}
+
+/// Answers `FI_GETWAIT` and `FI_GETWAITOBJ`.
+///
+/// # Safety
+///
+/// `argument` must be what fi_control(3) prescribes for `command`.
+pub unsafe fn control(
+    kind: fi_wait_obj,
+    fd: Option<impl AsFd>,
+    command: c_int,
+    argument: *mut c_void,
+) -> Result {
+    // SAFETY: the caller vouches for it.
+    unsafe {
+        match command {
+            FI_GETWAIT => put(argument.cast(), fd.ok_or(Errno(FI_ENODATA))?.as_fd().as_raw_fd()),
+            FI_GETWAITOBJ => put(argument.cast(), if fd.is_some() { FI_WAIT_FD } else { kind }),
+            _ => Err(Errno(FI_ENOSYS)),
+        }
+    }
+}
+
+/// The wait object of a queue or counter. Blocking calls work without one.
+pub struct Wait {
+    kind: fi_wait_obj,
+    object: Option<WaitObject>,
+}
+
+impl Wait {
+    pub fn new(kind: fi_wait_obj) -> Result<Self> {
+        require_supported(kind)?;
+        Ok(Self { kind, object: (kind == FI_WAIT_FD).then(WaitObject::new).transpose()? })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`control`].
+    pub unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe { control(self.kind, self.object.as_ref(), command, argument) }
+    }
+
+    pub fn may_sleep(&self, domain: &Domain, source: Source) -> Result<bool> {
+        require(self.object.is_some(), FI_EINVAL, "fi_trywait needs FI_WAIT_FD")?;
+        self.object.as_ref().map_or(Ok(false), |object| Ok(domain.try_wait(source, object)?))
+    }
+}
