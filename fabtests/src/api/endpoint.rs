@@ -12,9 +12,6 @@ use super::error::{Result, check};
 use super::handle::Handle;
 use super::{Av, Counter, Cq, Domain, Eq, Op};
 
-/// The option under which Weft lists an endpoint's counters.
-const WEFT_COUNTERS: c_int = 0x5745_4654;
-
 /// The three families of atomic calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -112,7 +109,7 @@ impl Endpoint {
 
     /// Weft's counters for this endpoint, such as `shm_bytes_sent`.
     pub fn statistics(&self) -> Result<BTreeMap<String, u64>> {
-        let text = self.option(WEFT_COUNTERS, 8192)?;
+        let text = self.option(weft_plugin::OPT_COUNTERS, 8192)?;
         let parse = |pair: &str| {
             pair.split_once('=').and_then(|(name, value)| Some((name.into(), value.parse().ok()?)))
         };

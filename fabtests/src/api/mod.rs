@@ -16,7 +16,6 @@ macro_rules! call {
 
 mod av;
 mod buffer;
-mod builtin;
 mod counter;
 mod cq;
 mod domain;

@@ -6,7 +6,7 @@ use std::fmt;
 use libfabric_sys::*;
 use libloading::Library;
 
-use super::{Hints, builtin};
+use super::Hints;
 
 /// The names that Weft goes by.
 pub const WEFT_NAMES: [&str; 4] = ["weft", "weft_shm", "weft_tcp", "weft_efa"];
@@ -41,12 +41,18 @@ impl Provider {
             return Ok(provider);
         }
         let Some(&fi_provider { getinfo: Some(getinfo), fabric: Some(fabric), .. }) =
-            builtin::provider(name)
+            weft_plugin::provider(name)
         else {
             return Err("this build of Weft does not have it".into());
         };
-        Provider { name: c_name, getinfo, free_info: builtin::free_info, fabric, libfabric: None }
-            .offered()
+        Provider {
+            name: c_name,
+            getinfo,
+            free_info: weft_plugin::free_info,
+            fabric,
+            libfabric: None,
+        }
+        .offered()
     }
 
     /// The newest API version that can be asked for.
