@@ -5,12 +5,7 @@
 #![deny(unsafe_code)]
 
 mod connection;
-mod dial;
-mod door;
-mod handshake;
-mod linger;
 mod outlet;
-mod socket;
 mod transport;
 
 pub use transport::Tcp;

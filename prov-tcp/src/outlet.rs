@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
 use weft_fabric::channel::{Frame, Kind, Limits, Pipe};
 use weft_fabric::os::{Fd, cause_of};
+use weft_fabric::stream::linger::Outflow;
 use weft_fabric::{Cause, Level};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -45,6 +46,21 @@ pub struct Outlet {
     blocked: Option<usize>,
     /// Why nothing more can be sent.
     pub failure: Option<Cause>,
+}
+
+impl Outflow for Outlet {
+    fn socket(&self) -> &Fd {
+        &self.socket
+    }
+
+    fn push(&mut self) -> bool {
+        self.flush();
+        self.failure.is_none()
+    }
+
+    fn has_pending(&self) -> bool {
+        Outlet::has_pending(self)
+    }
 }
 
 impl Outlet {

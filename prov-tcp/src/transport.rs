@@ -9,15 +9,16 @@ use weft_fabric::auth::Identity;
 use weft_fabric::channel::Traffic;
 use weft_fabric::os::{Cadence, Fd, Poller};
 use weft_fabric::settings::Settings;
+use weft_fabric::stream::{self, Admitted, DOOR, Dial, Door, Protocol, linger};
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 
 use crate::connection::{Connection, Read, SCRATCH};
-use crate::dial::Dial;
-use crate::door::{DOOR, Door};
-use crate::{linger, socket};
+
+/// Names the layout of every frame.
+const PROTOCOL: Protocol = *b"weft tcp v1\0";
 
 /// Reads in a row that one connection gets from a pass, and from the attendant's rare visit.
 const READS_PER_PASS: usize = 16;
@@ -62,7 +63,7 @@ impl Tcp {
         settings: &Settings,
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
-        let (door, port) = Door::open(place, &poller, settings.timeout)?;
+        let (door, port) = Door::open(PROTOCOL, place, &poller, settings.timeout)?;
         identity.settle_at(SocketAddr::new(identity.address().place().ip(), port));
         Ok(Self {
             links: Slab::new(),
@@ -145,41 +146,12 @@ impl Tcp {
         }
     }
 
-    /// Gives each proven caller its verdict. If we are calling it too, the call of the lower
-    /// incarnation is kept. The other side waits for that one's verdict before it gives its own.
-    fn admit_callers(&mut self, core: &mut Core) {
-        let callers = self.door.callers.iter();
-        let proven: Vec<_> = callers.filter_map(|(key, c)| Some((key, c.answer.caller?))).collect();
-        for (key, name) in proven {
-            let route = core.peer_named(&name).and_then(|peer| core.route(peer));
-            let dial = route.filter(|route| route.reach == Reach::Network).and_then(|route| {
-                let Slot::Dialing(dial) = &self.links[route.index as usize] else { return None };
-                Some((route.index, dial.peer, dial.awaits_verdict()))
-            });
-            let ours = Some(self.identity.incarnation());
-            let dial = dial.filter(|_| ours != name.incarnation());
-            let both_call = matches!(dial, Some((_, _, true)));
-            if both_call && ours > name.incarnation() {
-                continue;
-            }
-            let caller = self.door.callers.remove(key);
-            if caller.answer.conclude(&caller.line, &self.identity, !both_call).is_err()
-                || both_call
-            {
-                continue;
-            }
-            let (index, peer) = match (dial, name.incarnation()) {
-                (Some((index, peer, _)), Some(incarnation)) => {
-                    core.identify(peer, incarnation);
-                    (index, peer)
-                }
-                _ => {
-                    let index = self.links.vacant_key() as u32;
-                    (index, core.link_opened(name, link(index)))
-                }
-            };
-            self.open_connection(core, index, caller.line.socket, peer);
-        }
+    fn admit_caller(&mut self, core: &mut Core) -> Option<Admitted> {
+        let dial_at = |index| match &self.links[index as usize] {
+            Slot::Dialing(dial) => Some(&**dial),
+            Slot::Open(_) => None,
+        };
+        self.door.admit(core, &self.identity, dial_at, self.links.vacant_key() as u32)
     }
 
     fn checkup_period(&self) -> Duration {
@@ -198,7 +170,7 @@ impl Tcp {
                 Slot::Dialing(_) => self.advance_dial(core, index),
                 Slot::Open(connection) if is_checkup => {
                     connection.channel.pipe.trim();
-                    if socket::silence(&connection.channel.pipe.socket) + period > self.timeout {
+                    if stream::silence(&connection.channel.pipe.socket) + period > self.timeout {
                         self.disconnect(core, index, Cause::TimedOut);
                     }
                 }
@@ -241,7 +213,7 @@ impl Tcp {
     }
 
     fn look_at_descriptors(&mut self, core: &mut Core, reads: usize) -> bool {
-        let is_alone = self.links.len() == 1 && self.door.callers.is_empty();
+        let is_alone = self.links.len() == 1 && !self.door.has_callers();
         self.epoll.skip(if is_alone { PASSES_ALONE } else { PASSES_AMONG_OTHERS });
         let (ready, alarmed) = self.poller.poll();
         let before = self.links.len();
@@ -264,8 +236,8 @@ impl Tcp {
         if alarmed {
             self.on_alarm(core);
         }
-        if !self.door.callers.is_empty() {
-            self.admit_callers(core);
+        while let Some(Admitted { index, peer, socket }) = self.admit_caller(core) {
+            self.open_connection(core, index, socket, peer);
         }
         worked || self.links.len() != before
     }
@@ -303,7 +275,7 @@ impl Tcp {
 impl Transport for Tcp {
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
         let index = self.links.vacant_key() as u32;
-        let mut dial = Dial::new(peer, core.address(peer), index.into(), self.timeout);
+        let mut dial = Dial::new(PROTOCOL, peer, core.address(peer), index.into(), self.timeout);
         // A first step cannot be the last: it neither succeeds nor gives up.
         dial.advance(&mut self.poller, &self.identity)?;
         self.links.insert(Slot::Dialing(Box::new(dial)));

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::credit::Grant;
 use crate::{Cause, Header, IOV_LIMIT, Span, Spans};
 
 /// What a frame is for. `key` is the sender's number for a flow.
@@ -67,7 +68,7 @@ impl Frame {
         frame
     }
 
-    pub(super) fn credit(bytes: usize, window: usize, tight: bool) -> Self {
+    pub(super) fn credit(Grant { bytes, window, tight }: Grant) -> Self {
         let mut frame = Self::new(Kind::Credit, [bytes as u64, window as u64], 0);
         frame.descriptor |= if tight { TIGHT } else { 0 };
         frame
@@ -128,8 +129,9 @@ impl Frame {
         Header { tag: word(TAGGED, 0), data: word(HAS_DATA, 1) }
     }
 
-    pub(super) fn is_tight(&self) -> bool {
-        self.descriptor & TIGHT != 0
+    pub(super) fn grant(&self) -> Grant {
+        let [bytes, window] = self.words.map(|word| word as usize);
+        Grant { bytes, window, tight: self.descriptor & TIGHT != 0 }
     }
 }
 

@@ -7,7 +7,6 @@
 //! A transport calls [`Channel::receive`] for each frame, then [`Channel::advance`] while
 //! [`Channel::has_work`].
 
-mod credit;
 mod frame;
 mod request;
 mod sink;
@@ -20,6 +19,7 @@ use smallvec::SmallVec;
 
 pub use frame::{Frame, Kind, OFFER_LIMIT, REQUEST_LIMIT};
 
+use crate::credit::{Allowance, Ledger};
 use crate::transport::{Core, Envelope, Link, Origin, PeerId, Progress, TransferId};
 use crate::{Cause, Header, Level};
 
@@ -105,8 +105,8 @@ pub struct Channel<P> {
     pub traffic: Traffic,
     peer: PeerId,
     link: Link,
-    allowance: credit::Allowance,
-    ledger: credit::Ledger,
+    allowance: Allowance,
+    ledger: Ledger,
     /// Whether any of the lists below may have an entry.
     busy: bool,
     flows: HashMap<u64, Flow>,
@@ -218,7 +218,7 @@ impl<P: Pipe> Channel<P> {
             Kind::Offer => self.receive_offer(core, frame.key(), payload)?,
             Kind::Pull => self.receive_pull(core, frame.key(), frame.words[1] as usize)?,
             Kind::Done => self.receive_done(core, frame.key(), frame.outcome())?,
-            Kind::Credit => self.allowance.top_up(&frame),
+            Kind::Credit => self.allowance.top_up(frame.grant()),
             Kind::Message | Kind::Own => return Err(Cause::Protocol),
         }
         Ok(())
@@ -258,7 +258,7 @@ impl<P: Pipe> Channel<P> {
         }
         // Credit waits behind answers, so a peer that does not read cannot make those pile up.
         if self.ledger.is_due() && self.outbox.is_empty() {
-            let send = |frame| self.pipe.write(frame, [&[], &[]]);
+            let send = |grant| self.pipe.write(Frame::credit(grant), [&[], &[]]);
             self.ledger.settle(core, self.peer, P::LIMITS.window, send);
         }
         worked |= self.acknowledge_landed(core);

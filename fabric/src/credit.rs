@@ -4,15 +4,25 @@
 //! back freely while its endpoint has room. Past half the limit it is *tight*, and payloads wait
 //! at the sender. Near the limit it pays back only for messages that have left its memory.
 
-use super::frame::Frame;
 use crate::Cause;
 use crate::transport::{Core, PeerId};
 
 /// What a peer may always have outstanding. Both sides start with this.
-pub(super) const LEAST_WINDOW: usize = 64 << 10;
+pub const LEAST_WINDOW: usize = 64 << 10;
+
+/// What a receiver tells a sender.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    /// What the sender may spend besides what it has.
+    pub bytes: usize,
+    /// The most that it will have to spend at once.
+    pub window: usize,
+    /// Whether payloads are to wait at the sender.
+    pub tight: bool,
+}
 
 /// The sender's side.
-pub(super) struct Allowance {
+pub struct Allowance {
     available: usize,
     window: usize,
     tight: bool,
@@ -25,16 +35,19 @@ impl Default for Allowance {
 }
 
 impl Allowance {
+    /// Whether there is enough left.
     #[inline]
     pub fn covers(&self, cost: usize) -> bool {
         cost <= self.available
     }
 
+    /// Pays a cost that is [covered](Self::covers).
     #[inline]
     pub fn spend(&mut self, cost: usize) {
         self.available -= cost;
     }
 
+    /// Whether payloads are to wait here.
     #[inline]
     pub fn is_tight(&self) -> bool {
         self.tight
@@ -45,16 +58,17 @@ impl Allowance {
         if self.tight { 0 } else { self.window / 2 }
     }
 
-    pub fn top_up(&mut self, credit: &Frame) {
-        self.available = self.available.saturating_add(credit.words[0] as usize);
-        self.window = LEAST_WINDOW.max(credit.words[1] as usize);
-        self.tight = credit.is_tight();
+    /// Takes what the receiver has granted.
+    pub fn top_up(&mut self, grant: Grant) {
+        self.available = self.available.saturating_add(grant.bytes);
+        self.window = LEAST_WINDOW.max(grant.window);
+        self.tight = grant.tight;
     }
 }
 
 /// The receiver's side.
 #[derive(Clone, Copy)]
-pub(super) struct Ledger {
+pub struct Ledger {
     owed: usize,
     window: usize,
     told_tight: bool,
@@ -69,24 +83,26 @@ impl Default for Ledger {
 }
 
 impl Ledger {
+    /// Books a message. Fails if the sender had no credit for it.
     #[inline]
     pub fn charge(&mut self, cost: usize) -> Result<(), Cause> {
         self.owed = self.owed.saturating_add(cost);
         if self.owed <= self.window { Ok(()) } else { Err(Cause::Protocol) }
     }
 
+    /// Whether it is time to [settle](Self::settle).
     #[inline]
     pub fn is_due(&self) -> bool {
         self.owed >= self.window / 4
     }
 
-    /// Grants what can be granted, if `send` takes the frame.
+    /// Grants what can be granted, if `send` takes the grant.
     pub fn settle(
         &mut self,
         core: &Core,
         peer: PeerId,
         widest_window: usize,
-        send: impl FnOnce(Frame) -> bool,
+        send: impl FnOnce(Grant) -> bool,
     ) {
         let (used, limit) = core.unexpected_usage();
         let held = core.unexpected_from(peer);
@@ -101,7 +117,7 @@ impl Ledger {
         let granted = (self.owed - withheld + wanted).saturating_sub(self.window);
         let window = self.window + granted - (self.owed - withheld);
         let is_news = granted > 0 || window != self.window || tight != self.told_tight;
-        if is_news && send(Frame::credit(granted, window, tight)) {
+        if is_news && send(Grant { bytes: granted, window, tight }) {
             (self.owed, self.window, self.told_tight) = (withheld, window, tight);
         }
     }

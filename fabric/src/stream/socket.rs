@@ -7,7 +7,8 @@ use std::time::Duration;
 use std::{io, mem};
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use weft_fabric::os::Fd;
+
+use crate::os::Fd;
 
 /// Linux 6.15 and later.
 const TCP_RTO_MAX_MS: libc::c_int = 44;

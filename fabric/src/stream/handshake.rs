@@ -13,15 +13,16 @@ use std::io;
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
-use weft_fabric::Cause;
-use weft_fabric::address::{Address, Incarnation};
-use weft_fabric::auth::{self, Identity, Secret};
-use weft_fabric::os::{Fd, cause_of};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Names the layout of every frame too.
-const PROTOCOL: [u8; 12] = *b"weft tcp v1\0";
-const FAMILY: &[u8] = b"weft tcp v";
+use crate::Cause;
+use crate::address::{Address, Incarnation};
+use crate::auth::{self, Identity, Secret};
+use crate::os::{Fd, cause_of};
+
+/// Names what a connection carries, as in `weft tcp v1\0`. The last two bytes are the version.
+pub type Protocol = [u8; 12];
+const FAMILY_LEN: usize = 10;
 
 const GO_ON: u8 = 0;
 /// Both sides are calling, and the answerer's own call is the one to keep.
@@ -36,7 +37,7 @@ type Proof = [u8; 32];
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Hello {
-    protocol: [u8; 12],
+    protocol: Protocol,
     from: [u8; Address::LEN],
     /// The incarnation called, or zeros for a plain address.
     to: [u8; 8],
@@ -46,7 +47,7 @@ struct Hello {
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Challenge {
-    protocol: [u8; 12],
+    protocol: Protocol,
     status: u8,
     nonce: Nonce,
 }
@@ -62,13 +63,14 @@ struct Verdict {
 /// A socket, and the part of the next message that has come.
 pub struct Line {
     pub socket: Fd,
+    protocol: Protocol,
     bytes: [u8; size_of::<Hello>()],
     len: usize,
 }
 
 impl Line {
-    pub fn new(socket: Fd) -> Self {
-        Self { socket, bytes: [0; _], len: 0 }
+    pub fn new(socket: Fd, protocol: Protocol) -> Self {
+        Self { socket, protocol, bytes: [0; _], len: 0 }
     }
 
     /// Reads no further than the message, since frames may follow it.
@@ -88,11 +90,11 @@ impl Line {
     /// versions are told by that alone, as they may never reach the length.
     fn receive_first<T: FromBytes>(&mut self) -> Result<Option<T>, Cause> {
         let message = self.receive()?;
-        let start = &self.bytes
-            [..if message.is_some() { PROTOCOL.len() } else { self.len.min(PROTOCOL.len()) }];
+        let len = self.protocol.len();
+        let start = &self.bytes[..if message.is_some() { len } else { self.len.min(len) }];
         match start {
-            _ if PROTOCOL.starts_with(start) => Ok(message),
-            _ if start.starts_with(FAMILY) => Err(Cause::Version),
+            _ if self.protocol.starts_with(start) => Ok(message),
+            _ if start.starts_with(&self.protocol[..FAMILY_LEN]) => Err(Cause::Version),
             _ => Err(Cause::Protocol),
         }
     }
@@ -152,7 +154,7 @@ pub enum Answered {
 impl Call {
     pub fn begin(line: &Line, identity: &Identity, to: &Address) -> Result<Self, Cause> {
         let hello = Hello {
-            protocol: PROTOCOL,
+            protocol: line.protocol,
             from: identity.address().without_token().to_bytes(),
             to: to.incarnation().map_or(0, Incarnation::get).to_le_bytes(),
             nonce: nonce()?,
@@ -211,7 +213,7 @@ impl Answer {
 
     fn challenge(&mut self, line: &mut Line, identity: &Identity) -> Result<(), Cause> {
         let reply = |line: &Line, status, nonce| {
-            line.send(&Challenge { protocol: PROTOCOL, status, nonce })
+            line.send(&Challenge { protocol: line.protocol, status, nonce })
         };
         let hello: Hello = match line.receive_first() {
             Ok(Some(hello)) => hello,

@@ -8,18 +8,29 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
-use weft_fabric::os::{self, ExitDelay};
 
-use crate::outlet::Outlet;
-use crate::socket;
+use super::socket;
+use crate::os::{self, ExitDelay, Fd};
 
 const PAUSE: Duration = Duration::from_micros(500);
 
 /// The longest that `exit` waits for the connections of one endpoint that was never closed.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
+/// A connection, and what it has yet to send.
+pub trait Outflow: Send + 'static {
+    /// The connection.
+    fn socket(&self) -> &Fd;
+
+    /// Sends what the socket takes. False if nothing more can be sent.
+    fn push(&mut self) -> bool;
+
+    /// Whether anything is left that the socket has not taken.
+    fn has_pending(&self) -> bool;
+}
+
 /// Closes `outlets`, in the background if need be, giving their peers `patience` to take the rest.
-pub fn close(mut outlets: Vec<Outlet>, patience: Duration) {
+pub fn close(mut outlets: Vec<impl Outflow>, patience: Duration) {
     outlets.retain_mut(|outlet| !is_settled(outlet) && end_stream(outlet));
     if outlets.is_empty() {
         return;
@@ -40,10 +51,10 @@ pub fn close(mut outlets: Vec<Outlet>, patience: Duration) {
 }
 
 /// Waits until the peers' hosts have all that was sent. The connections stay usable.
-pub fn wait_for_delivery(mut outlets: Vec<&mut Outlet>) {
+pub fn wait_for_delivery(mut outlets: Vec<&mut impl Outflow>) {
     let deadline = Instant::now() + EXIT_PATIENCE;
     while Instant::now() < deadline {
-        outlets.retain_mut(|outlet| !is_settled(outlet) && !socket::is_over(&outlet.socket));
+        outlets.retain_mut(|outlet| !is_settled(*outlet) && !socket::is_over(outlet.socket()));
         if outlets.is_empty() {
             break;
         }
@@ -51,16 +62,15 @@ pub fn wait_for_delivery(mut outlets: Vec<&mut Outlet>) {
     }
 }
 
-fn is_settled(outlet: &mut Outlet) -> bool {
-    outlet.flush();
-    outlet.failure.is_some() || (!outlet.has_pending() && socket::is_delivered(&outlet.socket))
+fn is_settled(outlet: &mut impl Outflow) -> bool {
+    !outlet.push() || (!outlet.has_pending() && socket::is_delivered(outlet.socket()))
 }
 
 /// Tells the peer that nothing follows, and drops what it sends. False once it has closed too.
-fn end_stream(outlet: &Outlet) -> bool {
+fn end_stream(outlet: &impl Outflow) -> bool {
     if !outlet.has_pending() {
-        let _ = net::shutdown(&outlet.socket, Shutdown::Write);
+        let _ = net::shutdown(outlet.socket(), Shutdown::Write);
     }
-    let dropped = net::recv(&outlet.socket, &mut [0; 16 << 10], RecvFlags::empty());
+    let dropped = net::recv(outlet.socket(), &mut [0; 16 << 10], RecvFlags::empty());
     matches!(dropped, Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR))
 }

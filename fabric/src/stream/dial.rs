@@ -3,14 +3,14 @@
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
-use weft_fabric::Cause;
-use weft_fabric::address::{Address, Incarnation};
-use weft_fabric::auth::Identity;
-use weft_fabric::os::{Fd, Poller, cause_of};
-use weft_fabric::transport::PeerId;
 
-use crate::handshake::{Answered, Call, Line};
-use crate::socket;
+use super::handshake::{Answered, Call, Line, Protocol};
+use super::socket;
+use crate::Cause;
+use crate::address::{Address, Incarnation};
+use crate::auth::Identity;
+use crate::os::{Fd, Poller, cause_of};
+use crate::transport::PeerId;
 
 /// How long the peer's own call is awaited before ours is tried again or declared failed.
 const GRACE: Duration = Duration::from_millis(100);
@@ -18,8 +18,11 @@ const GRACE: Duration = Duration::from_millis(100);
 /// A listener drops a caller that is too slow, or one too many. That is worth some more tries.
 const ATTEMPTS: u32 = 10;
 
+/// A call to a peer.
 pub struct Dial {
+    /// Who is called.
     pub peer: PeerId,
+    protocol: Protocol,
     address: Address,
     token: u64,
     timeout: Duration,
@@ -36,14 +39,30 @@ enum Stage {
 }
 
 impl Dial {
-    pub fn new(peer: PeerId, address: Address, token: u64, timeout: Duration) -> Self {
+    /// A call whose socket will be watched under `token`. The first [`Self::advance`] places it.
+    pub fn new(
+        protocol: Protocol,
+        peer: PeerId,
+        address: Address,
+        token: u64,
+        timeout: Duration,
+    ) -> Self {
         let now = Instant::now();
         let stage = Stage::Pausing(now, None);
-        Self { peer, address, token, timeout, deadline: now + timeout, attempts: 0, stage }
+        Self {
+            peer,
+            protocol,
+            address,
+            token,
+            timeout,
+            deadline: now + timeout,
+            attempts: 0,
+            stage,
+        }
     }
 
     /// Whether the peer may yet accept this attempt.
-    pub fn awaits_verdict(&self) -> bool {
+    pub(super) fn awaits_verdict(&self) -> bool {
         matches!(self.stage, Stage::Greeting(..))
     }
 
@@ -88,7 +107,12 @@ impl Dial {
                 let socket = socket::connect(self.address.place()).map_err(failed)?;
                 socket::configure(&socket, self.timeout).map_err(failed)?;
                 poller.watch_setup(&socket, self.token, true).map_err(failed)?;
-                return self.step(Stage::Connecting(Line::new(socket)), poller, identity, now);
+                return self.step(
+                    Stage::Connecting(Line::new(socket, self.protocol)),
+                    poller,
+                    identity,
+                    now,
+                );
             }
             Stage::Connecting(line) => {
                 let socket = SockRef::from(&line.socket);
