@@ -7,7 +7,7 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::Result;
-use crate::api::{Memory, WEFT_NAMES};
+use crate::api::{BUILT_IN, Memory, WEFT_NAMES};
 use crate::job::{Cluster, Job, Placement, Verdict};
 use crate::task::Task;
 
@@ -39,17 +39,20 @@ pub struct Target {
     pub origin: String,
 }
 
-impl Common {
-    /// A job of two ranks with host memory.
-    pub fn job(&self, task: Task, provider: &str) -> Job {
-        Job::new(task, provider, self.builtin)
+impl Target {
+    /// A job of two ranks with host memory. If libfabric did not offer the provider, they do not
+    /// load it again: some builds take far longer to load than a case takes to run.
+    pub fn job(&self, task: Task) -> Job {
+        Job::new(task, &self.name, self.origin == BUILT_IN)
     }
+}
 
+impl Common {
     /// Checks that `name` opens on every host, with every kind of memory that was asked for.
     pub fn find(&self, cluster: &mut Cluster, name: &str) -> Result<Target> {
         let mut probe = |memory| -> Result<String> {
             let placement = Placement { memory: [memory; 2], descriptors: true };
-            match cluster.run(Job { placement, ..self.job(Task::Probe, name) })? {
+            match cluster.run(Job { placement, ..Job::new(Task::Probe, name, self.builtin) })? {
                 Verdict::Passed(origin) => Ok(serde_json::from_value(origin)?),
                 Verdict::Skipped(why) | Verdict::Failed(why) => {
                     Err(format!("cannot open {name} with {memory} memory: {why}").into())

@@ -11,6 +11,9 @@ use super::Hints;
 /// The names that Weft goes by.
 pub const WEFT_NAMES: [&str; 4] = ["weft", "weft_shm", "weft_tcp", "weft_efa"];
 
+/// How a [`Provider`] displays when no libfabric is in between.
+pub const BUILT_IN: &str = "the built-in Weft";
+
 const NEWEST_API: u32 = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION);
 
 /// Whether `name` is one of Weft's.
@@ -89,7 +92,7 @@ impl fmt::Display for Provider {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.libfabric {
             Some(version) => write!(f, "libfabric {}.{}", FI_MAJOR(version), FI_MINOR(version)),
-            None => write!(f, "the built-in Weft"),
+            None => f.write_str(BUILT_IN),
         }
     }
 }

@@ -16,7 +16,7 @@ use report::{Comparison, Row};
 
 use crate::Result;
 use crate::job::{self, Cluster, Job, Placement, Verdict};
-use crate::options::{Common, Output, progress_bar};
+use crate::options::{Common, Output, Target, progress_bar};
 use crate::task::Task;
 use crate::text::{KIB, MIB, parse_size};
 
@@ -93,7 +93,13 @@ pub fn run(options: &Options) -> Result<bool> {
         for &placement in &placements {
             for &measurement in &measurements {
                 bar.set_message(format!("{} {measurement}", target.name));
-                rows.push(options.measure(&mut cluster, &target.name, placement, measurement)?);
+                rows.push(options.measure(
+                    &mut cluster,
+                    target,
+                    rival.as_ref(),
+                    placement,
+                    measurement,
+                )?);
                 bar.inc(1);
             }
         }
@@ -141,23 +147,24 @@ impl Options {
     fn measure(
         &self,
         cluster: &mut Cluster,
-        provider: &str,
+        target: &Target,
+        rival: Option<&Target>,
         placement: Placement,
         measurement: Measurement,
     ) -> Result<Row> {
         let deadline =
             Duration::from_secs(10 + (measurement.size / MIB) as u64) + 4 * measurement.time;
-        let job = |task, provider| Job { placement, deadline, ..self.common.job(task, provider) };
-        let mut jobs = vec![job(Task::Measure(measurement), provider)];
-        jobs.extend(self.vs.iter().map(|rival| job(Task::Measure(measurement), rival)));
+        let job = |task, target: &Target| Job { placement, deadline, ..target.job(task) };
+        let mut jobs = vec![job(Task::Measure(measurement), target)];
+        jobs.extend(rival.map(|rival| job(Task::Measure(measurement), rival)));
         let comparable =
             self.vs.is_some() && self.common.connect.is_none() && !placement.uses_devices();
-        let limit = Limit::of(provider, &measurement).filter(|_| comparable);
+        let limit = Limit::of(&target.name, &measurement).filter(|_| comparable);
         jobs.extend(
-            limit.map(|limit| Job { ranks: 1, ..job(Task::Limit(limit, measurement), provider) }),
+            limit.map(|limit| Job { ranks: 1, ..job(Task::Limit(limit, measurement), target) }),
         );
 
-        let mut row = Row::new(provider, placement, measurement);
+        let mut row = Row::new(&target.name, placement, measurement);
         let mut times = vec![Vec::new(); jobs.len()];
         'rounds: for round in
             0..usize::from(self.rounds.unwrap_or(if self.vs.is_some() { 5 } else { 1 }))

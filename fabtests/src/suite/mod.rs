@@ -17,7 +17,7 @@ use report::{Record, Tally};
 
 use crate::Result;
 use crate::job::{self, Cluster, Job, Placement, Verdict};
-use crate::options::{Common, Output, progress_bar};
+use crate::options::{Common, Output, Target, progress_bar};
 use crate::task::Task;
 
 /// The command line of `weft test`.
@@ -92,7 +92,7 @@ pub fn run(options: &Options) -> Result<bool> {
             let start = Instant::now();
             let verdict = match case.exemption(&target.name) {
                 Some(why) => Verdict::Skipped(why.into()),
-                None => cluster.run(options.job(case, &target.name, placement))?,
+                None => cluster.run(options.job(case, &target, placement))?,
             };
             let record = Record::new(&target, name, verdict, start.elapsed());
             if options.verbose || !record.passed() {
@@ -138,7 +138,7 @@ impl Options {
         if cases.is_empty() { Err("--skip leaves no case to run".into()) } else { Ok(cases) }
     }
 
-    fn job(&self, case: &Case, provider: &str, placement: Placement) -> Job {
+    fn job(&self, case: &Case, target: &Target, placement: Placement) -> Job {
         Job {
             ranks: case.ranks,
             placement,
@@ -147,7 +147,7 @@ impl Options {
                 .timeout
                 .map_or(case.deadline, |seconds| Duration::from_secs(seconds.into())),
             seed: self.seed,
-            ..self.common.job(Task::Case(case.name()), provider)
+            ..target.job(Task::Case(case.name()))
         }
     }
 }
