@@ -4,7 +4,6 @@ use std::alloc::{self, Layout};
 use std::fmt;
 use std::ptr::with_exposed_provenance_mut;
 use std::str::FromStr;
-use std::sync::OnceLock;
 
 use libfabric_sys::*;
 use serde::{Deserialize, Serialize};
@@ -33,6 +32,11 @@ impl Memory {
     /// Whether this is ordinary memory.
     pub fn is_host(self) -> bool {
         self == Memory::HOST
+    }
+
+    /// Its GPU, if it has one that opens. Hold this between buffers: a context is slow to start.
+    pub fn gpu(self) -> Option<Gpu> {
+        Gpu::open(self.0?.0, DEVICE).ok()
     }
 
     /// Checks that this machine can allocate it.
@@ -86,12 +90,9 @@ pub(super) enum Allocation {
 impl Allocation {
     /// `len` bytes, at least one, all equal to `fill`.
     pub fn new(memory: Memory, len: usize, fill: u8) -> Allocation {
-        // A rank has one kind of GPU memory, and its context is slow to start.
-        static GPU: OnceLock<Gpu> = OnceLock::new();
         assert!(len > 0);
         if let Memory(Some((iface, kind))) = memory {
-            let buffer =
-                GPU.get_or_init(|| Gpu::open(iface, DEVICE).unwrap()).allocate(kind, len).unwrap();
+            let buffer = Gpu::open(iface, DEVICE).and_then(|gpu| gpu.allocate(kind, len)).unwrap();
             buffer.write(0, &vec![fill; len]).unwrap();
             return Allocation::Gpu { iface, buffer };
         }

@@ -70,6 +70,7 @@ pub fn be_a_rank() -> crate::Result<()> {
         rank.give_up(Verdict::Failed(format!("{what}\nat {place}{}", step::current())));
     }));
 
+    let _context = rank.memory().gpu();
     let result = rank.job().task.run(rank);
     rank.report(Report::Verdict(Verdict::Passed(result)));
     rank.await_order(true, |order| matches!(order, Order::Release));
