@@ -101,6 +101,7 @@ fn closing_frees_everything(rank: Rank) {
     cycle();
     let (descriptors, resident) = (usage::descriptors(), usage::resident_bytes());
     (0..10).for_each(|_| cycle());
-    assert_eq!(usage::descriptors(), descriptors);
+    // A socket may outlast its endpoint for a moment, to deliver what was already sent.
+    rank.until("descriptors to close", || (usage::descriptors() <= descriptors).then_some(()));
     assert!(usage::resident_bytes() < resident + 4 * MIB);
 }
