@@ -171,15 +171,12 @@ fn endpoint(hint: &fi_ep_attr) -> Result<fi_ep_attr> {
 
 /// Weft needs no mode, but takes those that make keys unguessable or spare it looking at pointers.
 fn registration_mode(offered: c_int, version: u32, caps: u64) -> c_int {
+    // Programs that count remote writes often exchange no keys, whatever modes they offer.
+    let addressing = if caps & FI_RMA_EVENT == 0 { FI_MR_VIRT_ADDR | FI_MR_PROV_KEY } else { 0 };
     match offered {
         FI_MR_BASIC | FI_MR_SCALABLE => offered,
         FI_MR_UNSPEC if (1..FI_VERSION(1, 5)).contains(&version) => FI_MR_SCALABLE,
-        _ => {
-            offered
-                & (FI_MR_VIRT_ADDR
-                    | FI_MR_PROV_KEY
-                    | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 })
-        }
+        _ => offered & (addressing | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 }),
     }
 }
 
