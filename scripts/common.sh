@@ -1,0 +1,26 @@
+# shellcheck shell=bash disable=SC2034
+# What the scripts share. Source it.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+tools=$root/target/tools
+mpi4py_version=4.1.2
+
+as_root() {
+    if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+fail() {
+    echo "FAILED: $*" >&2
+    exit 1
+}
+
+# Has libfabric load the provider files in the folder given, and keeps all traffic on loopback.
+use_build() {
+    bin=$(realpath "${1:?give the folder that holds weft and the provider files}")
+    export FI_PROVIDER_PATH=$bin FI_WEFT_IFACE=lo
+    export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+    export OMPI_MCA_oob_tcp_if_include=lo PRTE_MCA_if_include=lo PMIX_MCA_if_include=lo
+    export UCX_NET_DEVICES=lo
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+}

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Installs what the tests need: Debian packages, and under target/tools the MPI libraries and the
+# libfabric that Debian lacks. Does nothing where they are in place.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+packages=(
+    build-essential bzip2 ca-certificates curl iproute2 libfabric-bin libfabric-dev libibverbs-dev
+    libopenmpi-dev nftables openmpi-bin python3-dev python3-venv shellcheck valgrind
+)
+if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${packages[@]}" >/dev/null
+fi
+
+if [[ ! -e $tools/python/ready ]]; then
+    python3 -m venv --clear "$tools/python"
+    pip=("$tools/python/bin/pip" --quiet --disable-pip-version-check)
+    "${pip[@]}" install "mpi4py==$mpi4py_version" numpy mypy ruff
+    # mpi4py's tests are only in its source package.
+    "${pip[@]}" download --no-deps --no-binary mpi4py --dest "$tools" "mpi4py==$mpi4py_version"
+    tar -xzf "$tools/mpi4py-$mpi4py_version.tar.gz" -C "$tools"
+    touch "$tools/python/ready"
+fi
+
+conda_environment() {
+    local prefix=$tools/$1 conda
+    shift
+    [[ -e $prefix/ready ]] && return
+    if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
+        echo "Open MPI 5, MPICH 5 and libfabric 2.6 come from conda-forge. Install micromamba," >&2
+        echo "mamba or conda (https://conda-forge.org/download/), then run this again." >&2
+        exit 1
+    fi
+    rm -rf "$prefix"
+    "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+        libfabric=2.6 "mpi4py=$mpi4py_version" numpy python=3.12 "$@" >/dev/null
+    touch "$prefix/ready"
+}
+conda_environment openmpi5 openmpi=5
+conda_environment mpich5 mpich=5
