@@ -9,6 +9,7 @@ mod objects;
 mod transfer;
 mod wait;
 
+use std::io::Write;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -133,7 +134,9 @@ impl Domain {
     pub fn close_endpoint(&self, id: EndpointId) -> Result<()> {
         let mut state = self.control()?;
         if self.settings.stats {
-            eprintln!("weft: pid={} {}", std::process::id(), state.counters_text(id));
+            // One write, so that the lines of several ranks do not mix.
+            let line = format!("weft: pid={} {}\n", std::process::id(), state.counters_text(id));
+            let _ = std::io::stderr().write_all(line.as_bytes());
         }
         if let Some(attendant) = &*self.attendant.lock() {
             attendant.unwatch(id);
