@@ -2,10 +2,11 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use weft_efa::Efa;
 use weft_fabric::address::Address;
 use weft_fabric::auth::Identity;
 use weft_fabric::os;
-use weft_fabric::settings::Settings;
+use weft_fabric::settings::{Network, Settings};
 use weft_fabric::transport::Transport;
 use weft_fabric::{Error, Result};
 use weft_shm::Shm;
@@ -24,6 +25,8 @@ pub enum Provider {
     Shm,
     /// TCP alone.
     Tcp,
+    /// The EFA RDM protocol alone, on a card or over UDP.
+    Efa,
 }
 
 /// Where and for whom an endpoint listens.
@@ -41,7 +44,7 @@ pub struct Site {
 
 impl Provider {
     /// Every provider.
-    pub const ALL: &[Self] = &[Self::Weft, Self::Shm, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::Weft, Self::Shm, Self::Tcp, Self::Efa];
 
     /// Its name in `FI_PROVIDER`.
     pub const fn name(self) -> &'static str {
@@ -49,6 +52,7 @@ impl Provider {
             Self::Weft => "weft",
             Self::Shm => "weft_shm",
             Self::Tcp => "weft_tcp",
+            Self::Efa => "weft_efa",
         }
     }
 
@@ -89,9 +93,15 @@ impl Provider {
         let job_key = site.job_key.clone().or_else(|| settings.auth_key.clone().map(Into::into));
         let mut identity = Identity::new(advertised, site.public, job_key.unwrap_or_default())?;
 
+        let prefers_efa = settings.net == Network::Efa;
         let transport: Box<dyn Transport> = match self {
             Self::Shm if site.shared_memory => Box::new(Shm::alone(&mut identity, settings)?),
             Self::Shm => return Err(Error::Unsupported("weft_shm without shared memory")),
+            Self::Weft if prefers_efa && site.shared_memory => {
+                with_shm(Efa::open(&mut identity, bound, settings)?, &identity, settings)
+            }
+            Self::Weft if prefers_efa => Box::new(Efa::open(&mut identity, bound, settings)?),
+            Self::Efa => Box::new(Efa::open(&mut identity, bound, settings)?),
             Self::Weft if site.shared_memory => {
                 with_shm(Tcp::open(&mut identity, bound, settings)?, &identity, settings)
             }

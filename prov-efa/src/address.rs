@@ -1,0 +1,85 @@
+//! How EFA names an endpoint, and how that fits into an [`Address`].
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use weft_fabric::address::{Address, Incarnation};
+
+/// A queue pair of a card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Station {
+    pub gid: [u8; 16],
+    pub qpn: u16,
+}
+
+/// libfabric's `FI_ADDR_EFA`: a queue pair, and the key that tells its present life from others.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct RawAddress {
+    pub(crate) station: Station,
+    pub(crate) connid: u32,
+}
+
+impl RawAddress {
+    /// The length of the encoded form.
+    pub const LEN: usize = 32;
+
+    /// The form that applications exchange and packets carry.
+    pub fn to_bytes(self) -> [u8; Self::LEN] {
+        let mut bytes = [0; _];
+        bytes[..16].copy_from_slice(&self.station.gid);
+        bytes[16..18].copy_from_slice(&self.station.qpn.to_le_bytes());
+        bytes[20..24].copy_from_slice(&self.connid.to_le_bytes());
+        bytes
+    }
+
+    /// Reads what [`Self::to_bytes`] wrote. Padding, and whatever follows, is ignored.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (&gid, &[q0, q1, _, _, c0, c1, c2, c3, ..]) =
+            bytes.get(..Self::LEN)?.split_first_chunk()?
+        else {
+            return None;
+        };
+        let station = Station { gid, qpn: u16::from_le_bytes([q0, q1]) };
+        Some(Self { station, connid: u32::from_le_bytes([c0, c1, c2, c3]) })
+    }
+
+    /// The raw address that `address` was made from, if any.
+    pub fn of(address: &Address) -> Option<Self> {
+        let incarnation = address.incarnation()?.get();
+        let gid = match address.place().ip() {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        let station = Station { gid, qpn: address.place().port() };
+        let raw = Self { station, connid: (incarnation >> 32) as u32 };
+        (Address::from(raw) == *address).then_some(raw)
+    }
+}
+
+/// The incarnation must differ between any two endpoints, so the station is folded into it. It is
+/// even, which that of a Weft address never is.
+impl From<RawAddress> for Address {
+    fn from(RawAddress { station: Station { gid, qpn }, connid }: RawAddress) -> Self {
+        let mix = |sum: u32, &byte: &u8| sum.wrapping_mul(257).wrapping_add(byte.into());
+        let folded = gid.iter().chain(&qpn.to_be_bytes()).fold(0, mix);
+        let number = u64::from(connid) << 32 | u64::from(folded << 2 | 2);
+        let incarnation = Incarnation::new(number).expect("a bit is set");
+        Self::full(SocketAddr::new(Ipv6Addr::from(gid).into(), qpn), incarnation, [0; _])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_fabric::auth::Identity;
+
+    use super::*;
+
+    #[test]
+    fn raw_and_weft_addresses_are_told_apart() {
+        let raw = RawAddress { station: Station { gid: [9; 16], qpn: 513 }, connid: 0x1234_5678 };
+        assert_eq!(RawAddress::from_bytes(&raw.to_bytes()), Some(raw));
+        assert_eq!(RawAddress::of(&raw.into()), Some(raw));
+
+        let weft = Identity::new("127.0.0.1:1".parse().unwrap(), false, Vec::new()).unwrap();
+        assert_eq!(RawAddress::of(&weft.address().without_token()), None);
+    }
+}

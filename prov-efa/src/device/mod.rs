@@ -1,0 +1,232 @@
+//! What the protocol needs of a network: datagrams that arrive once each, in any order.
+
+pub mod udp;
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::time::Instant;
+
+use weft_fabric::os::Fd;
+use weft_fabric::transport::{Core, Progress, TransferId};
+use weft_fabric::{Cause, Span, Spans};
+
+use crate::address::{RawAddress, Station};
+
+/// A packet on its way out. The device gives it back in an [`Event`].
+#[derive(Debug, Default)]
+pub struct Outgoing {
+    pub bytes: Vec<u8>,
+    /// A payload that follows `bytes`, and is not copied until it must be.
+    pub loan: Option<Loan>,
+    /// The flow that waits for it to arrive.
+    pub ticket: Option<u32>,
+    /// How often the peer has not been ready for it.
+    pub refusals: u8,
+}
+
+/// A run of host memory in a transfer's buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Loan {
+    pub transfer: TransferId,
+    pub offset: usize,
+    pub len: usize,
+}
+
+impl Loan {
+    pub fn bytes<'a>(&self, core: &'a Core) -> &'a [u8] {
+        core.buffer(self.transfer).bytes_at(self.offset, self.len).unwrap_or_default()
+    }
+}
+
+impl Outgoing {
+    pub fn len(&self) -> usize {
+        self.bytes.len() + self.loan.map_or(0, |loan| loan.len)
+    }
+
+    pub fn borrows(&self, transfer: TransferId) -> bool {
+        self.loan.is_some_and(|loan| loan.transfer == transfer)
+    }
+}
+
+/// Where a read puts its bytes, and the ticket under which its end is reported.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination {
+    pub transfer: TransferId,
+    pub offset: usize,
+    pub ticket: u32,
+}
+
+/// What a device knows of a packet's sender.
+#[derive(Clone, Copy, Debug)]
+pub enum Via {
+    Link(u32),
+    Station(Station),
+    Unknown,
+}
+
+/// What has happened at a device.
+#[derive(Debug)]
+pub enum Event {
+    /// A packet has arrived, and lies at `bytes` of the inbox.
+    Packet { via: Via, bytes: Range<usize> },
+    /// The peer's device has the packet.
+    Sent { link: u32, packet: Outgoing },
+    /// The peer had no room, and nothing was delivered.
+    NotReady { link: u32, packet: Outgoing },
+    /// A read has ended.
+    Read { link: u32, ticket: u32, outcome: Result<(), Cause> },
+    /// Nothing more gets through.
+    Failed { link: u32, cause: Cause },
+}
+
+impl Event {
+    /// The link that it concerns, unless it is a packet.
+    pub fn link(&self) -> Option<u32> {
+        match *self {
+            Self::Packet { .. } => None,
+            Self::Sent { link, .. }
+            | Self::NotReady { link, .. }
+            | Self::Read { link, .. }
+            | Self::Failed { link, .. } => Some(link),
+        }
+    }
+}
+
+/// What a device is.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    pub address: RawAddress,
+    /// The PCI part number of a card.
+    pub version: u32,
+    /// Whether it can read a peer's memory.
+    pub reads: bool,
+    /// The room that [`Device::poll`] needs.
+    pub inbox: usize,
+}
+
+/// The sizes that suit the way to one peer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Path {
+    /// The peer's queue pair, if packets are told apart by that.
+    pub station: Option<Station>,
+    /// The longest packet.
+    pub mtu: usize,
+    /// The longest packet that travels in one piece.
+    pub segment: usize,
+    /// The most bytes to ask a peer for at once.
+    pub window: usize,
+}
+
+/// Which packets the protocol has room for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Intake {
+    #[default]
+    All,
+    /// Those that overtake no other, if the device can tell.
+    InOrder,
+    Nothing,
+}
+
+/// The two ends of the connection on which a peer was admitted.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub peer: SocketAddr,
+    /// The longest IP packet between them.
+    pub mtu: usize,
+}
+
+/// Carries packets for one endpoint. No call waits for another process.
+pub trait Device: Send {
+    fn profile(&self) -> Profile;
+
+    /// The time, by which back-offs are measured.
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    /// Opens `link` to the peer with a raw address.
+    fn attach(&mut self, link: u32, peer: RawAddress) -> Result<Path, Cause>;
+
+    /// What an admitted peer needs to know to reach `link`.
+    fn introduce(&mut self, _link: u32, _route: Route) -> Result<Vec<u8>, Cause> {
+        Ok(self.profile().address.to_bytes().into())
+    }
+
+    /// Opens `link` to the peer that has given this introduction.
+    fn meet(&mut self, link: u32, _route: Route, introduction: &[u8]) -> Result<Path, Cause> {
+        let is_ours = introduction.len() == RawAddress::LEN;
+        let address = RawAddress::from_bytes(introduction).filter(|_| is_ours);
+        self.attach(link, address.ok_or(Cause::Unreachable)?)
+    }
+
+    /// Forgets `link`. No event names it afterwards.
+    fn detach(&mut self, link: u32);
+
+    /// Queues a packet, to leave at the next [`Self::flush`] that has room for it.
+    fn send(&mut self, link: u32, packet: Outgoing);
+
+    /// How many bytes a new packet would wait behind. With none, it leaves at the next flush.
+    fn backlog(&self, link: u32) -> usize;
+
+    /// Sends what may leave, and acts on timers.
+    fn flush(&mut self, core: &mut Core) -> Progress;
+
+    /// The next event. Each pass calls it until there is none, with the same `inbox`.
+    fn poll(&mut self, core: &mut Core, inbox: &mut [u8]) -> Option<Event>;
+
+    /// Has peers told that this end is not ready for more than `intake`.
+    fn restrain(&mut self, intake: Intake);
+
+    /// Whether the device itself can read and write the transfer's buffer.
+    fn reaches(&mut self, core: &Core, transfer: TransferId) -> bool;
+
+    /// Lets the peer read a buffer that the device [reaches](Self::reaches).
+    fn expose(&mut self, core: &mut Core, link: u32, transfer: TransferId) -> Option<Spans>;
+
+    /// Starts reading `sources` at the peer into a buffer that the device reaches.
+    fn read(&mut self, core: &mut Core, link: u32, sources: &[Span], into: Destination);
+
+    /// Has the device put `bytes` into GPU memory that it reaches. False if it cannot now.
+    fn read_local(&mut self, _core: &mut Core, _link: u32, _bytes: &[u8], _: Destination) -> bool {
+        false
+    }
+
+    /// Lets go of the transfer's buffer, dropping the packets and reads that still need it.
+    fn release(&mut self, link: u32, transfer: TransferId);
+
+    /// When a [`Self::flush`] is next due, even if nothing arrives.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    /// A descriptor that is readable when there are events, once [armed](Self::arm).
+    fn descriptor(&self) -> Option<&Fd>;
+
+    /// Prepares for sleep. False if there are events first.
+    fn arm(&mut self) -> bool;
+
+    /// Since when the peer has acknowledged none of the packets that it owes that for.
+    fn unanswered_since(&self, _link: u32) -> Option<Instant> {
+        None
+    }
+
+    /// Hands `say` what the peer may lack, for another way to carry. Loans are left out.
+    fn last_words(&mut self, link: u32, say: &mut dyn FnMut(&[u8]));
+
+    /// Takes one of the peer's [last words](Self::last_words), which fills `inbox` up to `len`.
+    fn overhear(
+        &mut self,
+        _core: &mut Core,
+        link: u32,
+        _inbox: &mut [u8],
+        len: usize,
+    ) -> Option<Event> {
+        Some(Event::Packet { via: Via::Link(link), bytes: 0..len })
+    }
+
+    /// Gives the packets that depend on this process alone a short while to arrive.
+    fn settle(&mut self) {}
+
+    /// Reports counters by name.
+    fn counters(&self, _report: &mut dyn FnMut(&'static str, u64)) {}
+}

@@ -1,0 +1,257 @@
+//! One link: its two halves, and the datagrams that they make and take.
+
+use std::io::{ErrorKind, IoSlice};
+use std::time::Instant;
+
+use arrayvec::ArrayVec;
+use foldhash::HashMap;
+use socket2::SockAddr;
+use weft_fabric::Cause;
+use weft_fabric::transport::{Core, Progress};
+use zerocopy::IntoBytes;
+
+use super::read::Reads;
+use super::socket::Socket;
+use super::tally::Tally;
+use super::window::{Cargo, Entry, Transmission, Window};
+use super::wire::{ASKS, Fragment, Header, Introduction, Kind, NOT_READY, SPAN, VERSION};
+use crate::device::Outgoing;
+
+/// The longest packet that is cut into fragments. It is what a card carries.
+pub const LONGEST_FRAGMENTED: usize = 8928;
+
+/// The longest datagram, and the most bytes of one send.
+pub const LONGEST: usize = 65_487;
+
+/// The most datagrams in one send.
+const RUN: usize = 64;
+
+/// A datagram this short is put together here, which is cheaper than having the kernel gather it.
+const SHORT: usize = 256;
+
+pub struct Connection {
+    /// What the peer must put in its datagrams.
+    pub secret: u64,
+    pub window: Window,
+    pub tally: Tally,
+    pub reads: Reads,
+    pub listed: bool,
+    /// The longest datagram.
+    pub datagram: usize,
+    to: SockAddr,
+    /// The fields that are the same in every header.
+    template: Header,
+    /// Whether runs of datagrams get through in one send.
+    segments: bool,
+    /// Packets that have come in part, by their last sequence number, with the bytes missing.
+    partial: HashMap<u32, (Vec<u8>, usize)>,
+}
+
+impl Connection {
+    pub fn new(
+        secret: u64,
+        to: SockAddr,
+        peer: &Introduction,
+        datagram: usize,
+        room: usize,
+    ) -> Self {
+        Self {
+            secret,
+            window: Window::new(datagram, room),
+            tally: Tally::default(),
+            reads: Reads::default(),
+            listed: false,
+            datagram,
+            to,
+            template: Header {
+                version: VERSION,
+                link: peer.link,
+                secret: peer.secret,
+                ..Header::default()
+            },
+            segments: true,
+            partial: HashMap::default(),
+        }
+    }
+
+    #[inline]
+    pub fn queue(&mut self, packet: Outgoing) {
+        let len = packet.bytes.len();
+        if Header::LEN + packet.len() <= self.datagram {
+            return self.window.push(Entry::new(
+                Kind::Packet,
+                &(),
+                Cargo::Part(0..len, 0),
+                Some(packet),
+            ));
+        }
+        let (each, mut packet) =
+            (self.datagram - Header::LEN - size_of::<Fragment>(), Some(packet));
+        for (following, offset) in (0..len.div_ceil(each)).rev().zip((0..).step_by(each)) {
+            let [at, total, more] = [offset, len, following].map(|field| (field as u16).into());
+            let (fragment, cargo) = (
+                Fragment { offset: at, total, following: more },
+                Cargo::Part(offset..len.min(offset + each), following),
+            );
+            self.window.push(Entry::new(
+                Kind::Fragment,
+                &fragment,
+                cargo,
+                packet.take_if(|_| following == 0),
+            ));
+        }
+    }
+
+    /// Adds a fragment to its packet, and returns that if it is whole.
+    pub fn assemble(
+        &mut self,
+        sequence: u32,
+        fragment: Fragment,
+        bytes: &[u8],
+    ) -> Result<Option<Vec<u8>>, Cause> {
+        let (last, total) =
+            (sequence.wrapping_add(fragment.following.get().into()), fragment.total.get().into());
+        if total > LONGEST_FRAGMENTED || self.partial.len() > SPAN {
+            return Err(Cause::Protocol);
+        }
+        let (packet, missing) = self.partial.entry(last).or_insert_with(|| (vec![0; total], total));
+        *missing = missing
+            .checked_sub(bytes.len())
+            .filter(|_| packet.len() == total)
+            .ok_or(Cause::Protocol)?;
+        packet[fragment.offset.get().into()..][..bytes.len()].copy_from_slice(bytes);
+        Ok(if *missing == 0 { self.partial.remove(&last).map(|(packet, _)| packet) } else { None })
+    }
+
+    #[inline]
+    fn header(&self, kind: Kind, Transmission { sequence, stamp, asks }: Transmission) -> Header {
+        let (ack, echo) = (self.tally.next.into(), self.tally.echo.into());
+        let flags = if asks { ASKS } else { 0 };
+        Header {
+            kind: kind as u8,
+            flags,
+            sequence: sequence.into(),
+            stamp: stamp.into(),
+            ack,
+            echo,
+            ..self.template
+        }
+    }
+
+    /// An acknowledgement. With a stamp it is a probe, and asks for one in turn.
+    fn acknowledgement(&mut self, probe: Option<u32>) -> ArrayVec<u8, SHORT> {
+        let transmission =
+            Transmission { sequence: 0, stamp: probe.unwrap_or(0), asks: probe.is_some() };
+        let mut header = self.header(Kind::Ack, transmission);
+        header.flags |= if self.tally.turned_away { NOT_READY } else { 0 };
+        (self.tally.owes_ack, self.tally.turned_away) = (false, false);
+        join(&[header.as_bytes(), &self.tally.bitmap()])
+    }
+
+    /// One that fails to leave is made up for by the next probe.
+    fn acknowledge(&mut self, socket: &Socket, probe: Option<u32>) {
+        let datagram = self.acknowledgement(probe);
+        let _ = socket.send(&self.to, &datagram);
+    }
+
+    #[inline]
+    fn parts<'a>(&'a self, core: &'a Core, header: &'a Header) -> [&'a [u8]; 4] {
+        let entry = self.window.entry(header.sequence.get());
+        let loan = entry.loan().map_or(&[][..], |loan| loan.bytes(core));
+        [header.as_bytes(), &entry.prefix, self.window.bytes(header.sequence.get()), loan]
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.window.is_empty() || self.reads.is_serving()
+    }
+
+    /// Sends what may go, and an acknowledgement if one is owed and nothing else has carried it.
+    #[inline]
+    pub fn flush(&mut self, core: &Core, socket: &Socket, now: Instant) -> Progress {
+        let probe = self.window.tick(now);
+        let mut progress = Progress::empty();
+        if probe.is_some() {
+            self.acknowledge(socket, probe);
+        }
+        self.reads.serve(core, &mut self.window, self.datagram);
+        while self.window.has_waiting() && self.send_run(core, socket, now) {
+            progress = Progress::WORKED;
+            self.tally.owes_ack &= !self.tally.is_plain();
+        }
+        if self.tally.owes_ack {
+            self.acknowledge(socket, None);
+        }
+        progress.set(Progress::OWING, self.window.has_waiting());
+        progress
+    }
+
+    /// Sends the next datagrams of one length, and perhaps a shorter one. False if none left.
+    #[inline]
+    fn send_run(&mut self, core: &Core, socket: &Socket, now: Instant) -> bool {
+        let most = if self.segments && socket.segments { RUN } else { 1 };
+        let (mut headers, mut stride, mut total) = (ArrayVec::<Header, RUN>::new(), 0, 0);
+        while let Some(sequence) = self.window.peek() {
+            let &Entry { kind, len, .. } = self.window.entry(sequence);
+            stride = if headers.is_empty() { len } else { stride };
+            if len > stride || total + len > LONGEST {
+                break;
+            }
+            total += len;
+            let transmission = self.window.transmit(sequence, now);
+            headers.push(self.header(kind, transmission));
+            if len < stride || headers.len() == most {
+                break;
+            }
+        }
+        let sent = match &headers[..] {
+            [] => return false,
+            [header] if total <= SHORT => socket.send(&self.to, &join(&self.parts(core, header))),
+            _ => {
+                let parts = headers.iter().flat_map(|header| self.parts(core, header));
+                let parts: ArrayVec<_, { 4 * RUN }> =
+                    parts.filter(|part| !part.is_empty()).map(IoSlice::new).collect();
+                socket.send_run(&self.to, &parts, (headers.len() > 1).then_some(stride as u16))
+            }
+        };
+        let Err(error) = sent else { return true };
+        let is_full = error.kind() == ErrorKind::WouldBlock;
+        let cannot_segment = headers.len() > 1
+            && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE));
+        if cannot_segment {
+            log::info!("datagrams will be sent one by one, because a run of them failed: {error}");
+            self.segments = false;
+        }
+        // Any other failure is as good as a loss on the way.
+        if is_full || cannot_segment {
+            headers.iter().for_each(|header| self.window.requeue(header.sequence.get()));
+        }
+        !is_full
+    }
+
+    /// See [`Device::last_words`](crate::device::Device::last_words).
+    pub fn last_words(&mut self, say: &mut dyn FnMut(&[u8])) {
+        for sequence in self.window.unacknowledged() {
+            let entry = self.window.entry(sequence);
+            let header = |kind| self.header(kind, Transmission { sequence, stamp: 0, asks: false });
+            match entry.loan() {
+                Some(_) => say(header(Kind::Void).as_bytes()),
+                None => say(&[
+                    header(entry.kind).as_bytes(),
+                    &entry.prefix,
+                    self.window.bytes(sequence),
+                ]
+                .concat()),
+            }
+        }
+        say(&self.acknowledgement(None));
+    }
+}
+
+#[inline]
+fn join(parts: &[&[u8]]) -> ArrayVec<u8, SHORT> {
+    let mut joined = ArrayVec::new();
+    parts
+        .iter()
+        .for_each(|part| joined.try_extend_from_slice(part).expect("the datagram is short"));
+    joined
+}

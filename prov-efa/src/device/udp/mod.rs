@@ -1,0 +1,373 @@
+//! Reliable, unordered datagrams over UDP.
+//!
+//! A datagram is taken only with the secret that its link's peer was given after admission.
+
+mod congestion;
+mod connection;
+mod read;
+mod socket;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod window;
+pub(crate) mod wire;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
+use std::time::Instant;
+
+use arrayvec::ArrayVec;
+use foldhash::HashMap;
+use weft_fabric::os::Fd;
+use weft_fabric::transport::{Core, Progress, TransferId};
+use weft_fabric::{Cause, Span, Spans, auth};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
+use crate::address::RawAddress;
+use connection::{Connection, LONGEST, LONGEST_FRAGMENTED};
+use socket::{Run, SLOT, SLOTS, Socket};
+use wire::{ASKS, Content, Header, Introduction, MAGIC, VERSION};
+
+/// Where in the inbox a packet is put together from fragments.
+const ASSEMBLED: usize = SLOTS * SLOT;
+
+/// The shortest datagram that any path carries.
+const SHORTEST: usize = 512;
+
+/// The most bytes in flight to one peer.
+const WIDEST_WINDOW: usize = 2 << 20;
+
+/// A sink asks for this much at once. It is the congestion window that paces the source.
+const CTS_WINDOW: usize = 1 << 30;
+
+/// The UDP device of one endpoint.
+pub struct Udp {
+    socket: Socket,
+    connections: Vec<Option<Box<Connection>>>,
+    /// The secrets of links whose peers have not introduced themselves yet.
+    introduced: HashMap<u32, u64>,
+    /// The links that have something to send, or to wait for.
+    active: Vec<u32>,
+    events: VecDeque<Event>,
+    /// What the last read brought and has not been looked at, the last first.
+    runs: ArrayVec<Run, SLOTS>,
+    /// The time of that read, and whether it was in this pass.
+    read_at: Instant,
+    has_read: bool,
+    /// Whether it brought anything. Then more is likely to wait.
+    is_busy: bool,
+    /// Whether anything has come since the last flush.
+    worked: bool,
+    picky: bool,
+    random: fastrand::Rng,
+    past_retransmissions: u64,
+}
+
+impl Udp {
+    /// Opens a socket at `place` or, if that port is taken, at another.
+    pub fn open(place: SocketAddr) -> io::Result<Self> {
+        Ok(Self {
+            socket: Socket::bind(place)?,
+            connections: Vec::new(),
+            introduced: HashMap::default(),
+            active: Vec::new(),
+            events: VecDeque::new(),
+            runs: ArrayVec::new(),
+            read_at: Instant::now(),
+            has_read: false,
+            is_busy: false,
+            worked: false,
+            picky: false,
+            random: fastrand::Rng::with_seed(u64::from_ne_bytes(auth::random()?)),
+            past_retransmissions: 0,
+        })
+    }
+
+    #[inline]
+    fn connection(&self, link: u32) -> Option<&Connection> {
+        self.connections.get(link as usize)?.as_deref()
+    }
+
+    fn connection_mut(&mut self, link: u32) -> Option<&mut Connection> {
+        self.connections.get_mut(link as usize)?.as_deref_mut()
+    }
+
+    /// The connection of `link`, which the next flush will then visit.
+    #[inline]
+    fn stir(&mut self, link: u32) -> Option<&mut Connection> {
+        let connection = self.connections.get_mut(link as usize)?.as_deref_mut()?;
+        if !std::mem::replace(&mut connection.listed, true) {
+            self.active.push(link);
+        }
+        Some(connection)
+    }
+
+    /// Acts on the datagram at `bytes` of the inbox.
+    #[inline]
+    fn accept(&mut self, core: &mut Core, inbox: &mut [u8], bytes: Range<usize>) -> Option<Event> {
+        let (datagrams, assembled) = inbox.split_at_mut(ASSEMBLED);
+        let (header, rest) = Header::split(&datagrams[bytes.clone()])?;
+        let link = header.link.get();
+        self.connection(link).filter(|connection| header.secret == connection.secret)?;
+        self.worked = true;
+        self.stir(link);
+        let Self { connections, events, random, .. } = self;
+        let connection = connections[link as usize].as_deref_mut()?;
+        let content = match header.content(rest) {
+            Ok(content) => content,
+            Err(cause) => return Some(Event::Failed { link, cause }),
+        };
+        let bitmap = if let Content::Ack(bitmap) = content { Some(bitmap) } else { None };
+        let done = |packet| events.push_back(Event::Sent { link, packet });
+        connection.window.acknowledge(&header, bitmap, self.read_at, random, done);
+        if header.stamp != 0 && (bitmap.is_none() || header.flags & ASKS != 0) {
+            connection.tally.hear(&header);
+        }
+        if bitmap.is_some() || !connection.tally.take(header.sequence.get(), self.picky) {
+            return None;
+        }
+
+        let packet = |bytes| Event::Packet { via: Via::Link(link), bytes };
+        let read =
+            |id: wire::ReadId, outcome| Event::Read { link, ticket: id.ticket.get(), outcome };
+        let event = match content {
+            Content::Packet(_) => Ok(Some(packet(bytes.start + Header::LEN..bytes.end))),
+            Content::Fragment(fragment, part) => {
+                connection.assemble(header.sequence.get(), fragment, part).map(|whole| {
+                    let whole = whole?;
+                    assembled[..whole.len()].copy_from_slice(&whole);
+                    Some(packet(ASSEMBLED..ASSEMBLED + whole.len()))
+                })
+            }
+            Content::ReadRequest(request) => match connection.reads.request(core, request) {
+                Some(_) if connection.window.backlog() > WIDEST_WINDOW => Err(Cause::Protocol),
+                refusal => {
+                    refusal.into_iter().for_each(|refusal| connection.window.push(refusal));
+                    Ok(None)
+                }
+            },
+            Content::ReadData(data, part) => connection
+                .reads
+                .store(core, data, part)
+                .map(|is_last| is_last.then(|| read(data.id, Ok(())))),
+            Content::ReadRefusal(id) => {
+                Ok(connection.reads.end(id).then(|| read(id, Err(Cause::Denied))))
+            }
+            Content::Ack(_) | Content::Void => Ok(None),
+        };
+        event.unwrap_or_else(|cause| Some(Event::Failed { link, cause }))
+    }
+
+    #[inline]
+    fn next_datagram(&mut self) -> Option<Range<usize>> {
+        let Run { bytes, stride } = self.runs.last_mut()?;
+        let datagram = bytes.start..bytes.end.min(bytes.start + *stride);
+        bytes.start = datagram.end;
+        if bytes.start == bytes.end {
+            self.runs.pop();
+        }
+        Some(datagram)
+    }
+}
+
+fn longest_datagram(route: Route) -> usize {
+    let headers = if route.peer.ip().to_canonical().is_ipv4() { 28 } else { 48 };
+    route.mtu.saturating_sub(headers).clamp(SHORTEST, LONGEST)
+}
+
+fn in_ipv6(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+impl Device for Udp {
+    fn profile(&self) -> Profile {
+        Profile {
+            address: RawAddress::default(),
+            version: 0,
+            reads: true,
+            inbox: ASSEMBLED + LONGEST_FRAGMENTED,
+        }
+    }
+
+    fn attach(&mut self, _link: u32, _peer: RawAddress) -> Result<Path, Cause> {
+        Err(Cause::Unreachable)
+    }
+
+    fn introduce(&mut self, link: u32, route: Route) -> Result<Vec<u8>, Cause> {
+        let secret = u64::from_ne_bytes(auth::random().map_err(|_| Cause::Resources)?);
+        self.introduced.insert(link, secret);
+        let introduction = Introduction {
+            magic: MAGIC,
+            version: VERSION,
+            link: link.into(),
+            secret: secret.into(),
+            ip: in_ipv6(self.socket.place.ip()).octets(),
+            port: self.socket.place.port().into(),
+            datagram: (longest_datagram(route) as u16).into(),
+            room: (self.socket.room as u32).into(),
+        };
+        Ok(introduction.as_bytes().into())
+    }
+
+    fn meet(&mut self, link: u32, route: Route, introduction: &[u8]) -> Result<Path, Cause> {
+        let peer = match Introduction::read_from_bytes(introduction) {
+            Ok(peer @ Introduction { magic: MAGIC, version: VERSION, .. }) => peer,
+            _ if introduction.len() == RawAddress::LEN => return Err(Cause::Unreachable),
+            _ => return Err(Cause::Version),
+        };
+        let secret = self.introduced.remove(&link).ok_or(Cause::Protocol)?;
+        let ip = Some(Ipv6Addr::from(peer.ip).to_canonical()).filter(|ip| !ip.is_unspecified());
+        let ip = match (ip.unwrap_or(route.peer.ip().to_canonical()), self.socket.place) {
+            (ip, SocketAddr::V6(_)) => in_ipv6(ip).into(),
+            (ip @ IpAddr::V4(_), SocketAddr::V4(_)) => ip,
+            (IpAddr::V6(_), SocketAddr::V4(_)) => return Err(Cause::Unreachable),
+        };
+        let to = SocketAddr::new(ip, peer.port.get()).into();
+        let datagram = longest_datagram(route).min(peer.datagram.get().into()).max(SHORTEST);
+        let room = WIDEST_WINDOW.min(peer.room.get() as usize / 2);
+        self.connections.resize_with(self.connections.len().max(link as usize + 1), || None);
+        self.connections[link as usize] =
+            Some(Box::new(Connection::new(secret, to, &peer, datagram, room)));
+        let segment = datagram - Header::LEN;
+        Ok(Path {
+            station: None,
+            mtu: segment.max(LONGEST_FRAGMENTED),
+            segment,
+            window: CTS_WINDOW,
+        })
+    }
+
+    fn detach(&mut self, link: u32) {
+        self.introduced.remove(&link);
+        self.active.retain(|&other| other != link);
+        self.events.retain(|event| event.link() != Some(link));
+        if let Some(connection) = self.connections.get_mut(link as usize).and_then(Option::take) {
+            self.past_retransmissions += connection.window.retransmissions;
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, link: u32, packet: Outgoing) {
+        if let Some(connection) = self.stir(link) {
+            connection.queue(packet);
+        }
+    }
+
+    fn backlog(&self, link: u32) -> usize {
+        self.connection(link).map_or(usize::MAX, |connection| connection.window.backlog())
+    }
+
+    fn flush(&mut self, core: &mut Core) -> Progress {
+        let mut progress = Progress::empty();
+        progress.set(Progress::WORKED, std::mem::take(&mut self.worked));
+        if !self.active.is_empty() {
+            let now = Instant::now();
+            self.active.retain(|&link| {
+                let Some(connection) = &mut self.connections[link as usize] else { return false };
+                progress |= connection.flush(core, &self.socket, now);
+                connection.listed = connection.has_work();
+                connection.listed
+            });
+        }
+        progress
+    }
+
+    /// Reads the socket once in a pass. After silence that is for one datagram, since a call that
+    /// looks for a second delays the first.
+    fn poll(&mut self, core: &mut Core, inbox: &mut [u8]) -> Option<Event> {
+        loop {
+            if let event @ Some(_) = self.events.pop_front() {
+                return event;
+            }
+            if let Some(datagram) = self.next_datagram() {
+                if let event @ Some(_) = self.accept(core, inbox, datagram) {
+                    return event;
+                }
+            } else if std::mem::take(&mut self.has_read) {
+                return None;
+            } else {
+                self.socket.receive(inbox, if self.is_busy { SLOTS } else { 1 }, &mut self.runs);
+                self.is_busy = !self.runs.is_empty();
+                if !self.is_busy {
+                    return None;
+                }
+                (self.has_read, self.read_at) = (true, Instant::now());
+            }
+        }
+    }
+
+    fn restrain(&mut self, intake: Intake) {
+        self.picky = intake != Intake::All;
+    }
+
+    fn reaches(&mut self, core: &Core, transfer: TransferId) -> bool {
+        core.buffer(transfer).is_host()
+    }
+
+    fn expose(&mut self, core: &mut Core, link: u32, transfer: TransferId) -> Option<Spans> {
+        Some(
+            [self.connection_mut(link)?.reads.expose(transfer, core.buffer(transfer).len())].into(),
+        )
+    }
+
+    fn read(&mut self, _core: &mut Core, link: u32, sources: &[Span], into: Destination) {
+        match (self.stir(link), sources) {
+            (Some(connection), &[source]) => {
+                connection.window.push(connection.reads.begin(source, into))
+            }
+            _ => self.events.push_back(Event::Failed { link, cause: Cause::Protocol }),
+        }
+    }
+
+    fn release(&mut self, link: u32, transfer: TransferId) {
+        if let Some(connection) = self.connection_mut(link) {
+            connection.reads.release(transfer);
+            connection.window.withdraw(transfer);
+        }
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.active.iter().filter_map(|&link| self.connection(link)?.window.deadline()).min()
+    }
+
+    fn descriptor(&self) -> Option<&Fd> {
+        Some(&self.socket.fd)
+    }
+
+    fn arm(&mut self) -> bool {
+        self.events.is_empty()
+    }
+
+    fn unanswered_since(&self, link: u32) -> Option<Instant> {
+        self.connection(link)?.window.unanswered_since
+    }
+
+    fn last_words(&mut self, link: u32, say: &mut dyn FnMut(&[u8])) {
+        if let Some(connection) = self.connection_mut(link) {
+            connection.last_words(say);
+        }
+    }
+
+    fn overhear(
+        &mut self,
+        core: &mut Core,
+        _link: u32,
+        inbox: &mut [u8],
+        len: usize,
+    ) -> Option<Event> {
+        self.read_at = Instant::now();
+        self.accept(core, inbox, 0..len)
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        let present =
+            self.connections.iter().flatten().map(|connection| connection.window.retransmissions);
+        report("efa_udp_retransmissions", self.past_retransmissions + present.sum::<u64>());
+    }
+}

@@ -1,0 +1,134 @@
+//! The socket: many datagrams to a call in both directions, where the kernel can.
+#![allow(unsafe_code)]
+
+use std::io::{self, IoSlice};
+use std::mem::{self, MaybeUninit};
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::ptr;
+
+use arrayvec::ArrayVec;
+use socket2::{Domain, MsgHdr, SockAddr, SockRef, Type};
+use weft_fabric::os::Fd;
+
+/// The room that one read needs, which may bring a run of datagrams of one length.
+pub const SLOT: usize = 64 << 10;
+
+/// The most reads in one call.
+pub const SLOTS: usize = 4;
+
+/// The buffer to ask the kernel for, in each direction.
+const BUFFER: usize = 4 << 20;
+
+/// A control message with one integer.
+#[repr(C)]
+struct Control<T> {
+    header: libc::cmsghdr,
+    value: T,
+}
+
+/// Datagrams that lie back to back. All but the last are `stride` bytes long.
+pub struct Run {
+    pub bytes: Range<usize>,
+    pub stride: usize,
+}
+
+pub struct Socket {
+    pub fd: Fd,
+    pub place: SocketAddr,
+    /// How many bytes it holds for us, counting the kernel's overhead.
+    pub room: usize,
+    /// Whether the kernel cuts one send into datagrams.
+    pub segments: bool,
+}
+
+impl Socket {
+    /// A socket at `place` or, if that port is taken, at another.
+    pub fn bind(place: SocketAddr) -> io::Result<Self> {
+        let socket =
+            socket2::Socket::new(Domain::for_address(place), Type::DGRAM.nonblocking(), None)?;
+        socket
+            .bind(&place.into())
+            .or_else(|_| socket.bind(&SocketAddr::new(place.ip(), 0).into()))?;
+        socket.set_recv_buffer_size(BUFFER)?;
+        socket.set_send_buffer_size(BUFFER)?;
+        let (place, room) =
+            (socket.local_addr()?.as_socket().unwrap_or(place), socket.recv_buffer_size()?);
+        let set = |option, value: libc::c_int| {
+            // SAFETY: the value has the size given.
+            unsafe {
+                libc::setsockopt(
+                    socket.as_raw_fd(),
+                    libc::SOL_UDP,
+                    option,
+                    (&raw const value).cast(),
+                    4,
+                ) == 0
+            }
+        };
+        set(libc::UDP_GRO, 1);
+        let segments = set(libc::UDP_SEGMENT, 0);
+        Ok(Self { fd: Fd::new(OwnedFd::from(socket)), place, room, segments })
+    }
+
+    #[inline]
+    pub fn send(&self, to: &SockAddr, datagram: &[u8]) -> io::Result<()> {
+        SockRef::from(&self.fd).send_to(datagram, to).map(drop)
+    }
+
+    /// Sends `parts` as one datagram or, with a `stride`, as datagrams of that length.
+    pub fn send_run(
+        &self,
+        to: &SockAddr,
+        parts: &[IoSlice],
+        stride: Option<u16>,
+    ) -> io::Result<()> {
+        let mut control = MaybeUninit::<Control<u16>>::zeroed();
+        // SAFETY: zeros are a valid message, and make its padding readable. Setting fields keeps it so.
+        let control = unsafe {
+            let Control { header, value } = control.assume_init_mut();
+            (header.cmsg_level, header.cmsg_type) = (libc::SOL_UDP, libc::UDP_SEGMENT);
+            (header.cmsg_len, *value) = (libc::CMSG_LEN(2) as _, stride.unwrap_or(0));
+            std::slice::from_raw_parts(
+                control.as_ptr().cast(),
+                stride.map_or(0, |_| size_of_val(&control)),
+            )
+        };
+        let message = MsgHdr::new().with_addr(to).with_buffers(parts).with_control(control);
+        SockRef::from(&self.fd).sendmsg(&message, 0).map(drop)
+    }
+
+    /// Reads into the first `slots` slots of `inbox`, and lists what came, the last first.
+    #[inline]
+    pub fn receive(&self, inbox: &mut [u8], slots: usize, runs: &mut ArrayVec<Run, SLOTS>) {
+        // SAFETY: all three are plain data.
+        let (mut messages, mut vectors, mut controls): (
+            [libc::mmsghdr; SLOTS],
+            [libc::iovec; SLOTS],
+            [Control<libc::c_int>; SLOTS],
+        ) = unsafe { mem::zeroed() };
+        let parts =
+            vectors.iter_mut().zip(&mut controls).zip(inbox[..slots * SLOT].chunks_exact_mut(SLOT));
+        for (message, ((vector, control), slot)) in messages.iter_mut().zip(parts) {
+            *vector = libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: SLOT };
+            let header = &mut message.msg_hdr;
+            (header.msg_iov, header.msg_iovlen) = (vector, 1);
+            (header.msg_controllen, header.msg_control) =
+                (size_of_val(control) as _, ptr::from_mut(control).cast());
+        }
+        let fd = self.fd.as_raw_fd();
+        // SAFETY: each of the first `slots` messages points to memory of the length that it gives.
+        let count = unsafe {
+            libc::recvmmsg(fd, messages.as_mut_ptr(), slots.min(SLOTS) as _, 0, ptr::null_mut())
+        };
+        for index in (0..count.max(0) as usize).rev() {
+            let (len, Control { header, value }) =
+                (messages[index].msg_len as usize, &controls[index]);
+            let is_run = (header.cmsg_level, header.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO)
+                && *value > 0;
+            let stride = if is_run { *value as usize } else { len };
+            runs.push(Run { bytes: index * SLOT..index * SLOT + len, stride });
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The receiving half of a link: which datagrams have come, and when to say so.
+
+use arrayvec::ArrayVec;
+
+use super::wire::{ASKS, Header, SPAN, is_after};
+
+#[derive(Default)]
+pub struct Tally {
+    /// Every sequence number before this has arrived.
+    pub next: u32,
+    /// The latest stamp that has arrived.
+    pub echo: u32,
+    /// A bit for each later number that has arrived, at that number modulo the span.
+    ahead: [u64; SPAN / 64],
+    count_ahead: u32,
+    /// Whether the peer is to hear from this end before the pass is over.
+    pub owes_ack: bool,
+    /// Whether a datagram was turned away since it last did.
+    pub turned_away: bool,
+}
+
+impl Tally {
+    fn bit(sequence: u32) -> (usize, u64) {
+        (sequence as usize % SPAN / 64, 1 << (sequence % 64))
+    }
+
+    fn has(&self, sequence: u32) -> bool {
+        let (word, bit) = Self::bit(sequence);
+        self.ahead[word] & bit != 0
+    }
+
+    fn flip(&mut self, sequence: u32) {
+        let (word, bit) = Self::bit(sequence);
+        self.ahead[word] ^= bit;
+    }
+
+    /// Notes a datagram's stamp, and its wish for an acknowledgement.
+    #[inline]
+    pub fn hear(&mut self, header: &Header) {
+        if is_after(header.stamp.get(), self.echo) {
+            self.echo = header.stamp.get();
+        }
+        self.owes_ack |= header.flags & ASKS != 0;
+    }
+
+    /// Whether the datagram with `sequence` is new and taken. One that is `picky` takes none
+    /// that has overtaken another.
+    #[inline]
+    pub fn take(&mut self, sequence: u32, picky: bool) -> bool {
+        if sequence == self.next {
+            self.next = self.next.wrapping_add(1);
+            while self.count_ahead > 0 && self.has(self.next) {
+                self.flip(self.next);
+                (self.next, self.count_ahead) = (self.next.wrapping_add(1), self.count_ahead - 1);
+            }
+            return true;
+        }
+        // Something was lost, or an acknowledgement was.
+        self.owes_ack = true;
+        let is_new = (sequence.wrapping_sub(self.next) as usize) < SPAN && !self.has(sequence);
+        self.turned_away |= is_new && picky;
+        if is_new && !picky {
+            self.flip(sequence);
+            self.count_ahead += 1;
+        }
+        is_new && !picky
+    }
+
+    /// Whether the header of any datagram says all that there is to say.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.count_ahead == 0 && !self.turned_away
+    }
+
+    /// A bit for each number from [`Self::next`] to the last that has arrived.
+    pub fn bitmap(&self) -> ArrayVec<u8, { SPAN / 8 }> {
+        let (mut bitmap, mut left) = (ArrayVec::new(), self.count_ahead);
+        while left > 0 {
+            let first = self.next.wrapping_add(8 * bitmap.len() as u32);
+            let byte = (0..8)
+                .fold(0, |byte, bit| byte | u8::from(self.has(first.wrapping_add(bit))) << bit);
+            left -= byte.count_ones();
+            bitmap.push(byte);
+        }
+        bitmap
+    }
+}

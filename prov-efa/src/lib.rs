@@ -1,0 +1,23 @@
+//! The packet protocol of libfabric's EFA provider, RDM version 4, on an EFA card or over UDP.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `packet` | The layouts, as checked values |
+//! | `protocol` | The state machines. No I/O, no clock |
+//! | `device` | Datagrams that arrive once each, in any order: a card, or UDP |
+//! | `line` | The TCP connection that admits a peer and shows that it lives |
+//! | `transport` | Joins those to the core |
+//! | `simulation` | A seeded network on virtual time, for tests |
+#![deny(unsafe_code)]
+#![expect(dead_code, reason = "only a card needs some of it")]
+
+mod address;
+mod backoff;
+mod device;
+mod line;
+mod packet;
+mod protocol;
+mod transport;
+
+pub use address::RawAddress;
+pub use transport::Efa;

@@ -1,0 +1,162 @@
+//! The TCP connection beside a link. It carries no traffic, but admits the peer, introduces the
+//! devices, shows that the peer's host lives, and brings the last words of an endpoint that closes.
+
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, sockopt};
+use socket2::SockRef;
+use weft_fabric::Cause;
+use weft_fabric::os::{Fd, cause_of};
+use weft_fabric::stream::Protocol;
+use weft_fabric::stream::linger::Outflow;
+
+use crate::device::Route;
+
+/// Names the layout of every note.
+pub const PROTOCOL: Protocol = *b"weft efa v1\0";
+
+/// A note is its kind, its length in two bytes, and that many more.
+const HEADER: usize = 3;
+
+/// A peer is given up only after it has answered this many pings, and still no datagram.
+const LEAST_PONGS: u32 = 3;
+
+/// What a note says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Note {
+    /// A connection id, and what the sender's device says of itself.
+    Introduction,
+    /// The sender has read the introduction, and can receive.
+    Ready,
+    /// Asks the peer to look at its device, even if its application does not poll.
+    Ping,
+    Pong,
+    /// Something that the sender's device has not seen arrive.
+    LastWord,
+}
+
+pub struct Line {
+    socket: Fd,
+    pub route: Route,
+    /// What this end puts in its packets.
+    pub connid: u32,
+    /// Whether the peer's introduction has come.
+    pub has_met: bool,
+    incoming: Vec<u8>,
+    outgoing: Vec<u8>,
+    is_broken: bool,
+    awaits_pong: bool,
+    /// The silence that the pongs were heard in, when the first was, and how many.
+    pongs: Option<(Instant, Instant, u32)>,
+}
+
+impl Line {
+    pub fn new(socket: Fd, connid: u32) -> Result<Self, Cause> {
+        let peer = SockRef::from(&socket).peer_addr().ok().and_then(|peer| peer.as_socket());
+        let peer = peer.ok_or(Cause::Disconnected)?;
+        let mtu =
+            if peer.is_ipv4() { sockopt::ip_mtu(&socket) } else { sockopt::ipv6_mtu(&socket) };
+        let route = Route { peer, mtu: mtu.unwrap_or(1280) as usize };
+        let (incoming, outgoing) = Default::default();
+        Ok(Self {
+            socket,
+            route,
+            connid,
+            has_met: false,
+            incoming,
+            outgoing,
+            is_broken: false,
+            awaits_pong: false,
+            pongs: None,
+        })
+    }
+
+    /// Queues a note, to leave at the next [`Outflow::push`].
+    pub fn queue(&mut self, note: Note, body: &[u8]) {
+        self.outgoing.push(note as u8);
+        self.outgoing.extend((body.len() as u16).to_le_bytes());
+        self.outgoing.extend_from_slice(body);
+    }
+
+    pub fn say(&mut self, note: Note, body: &[u8]) {
+        self.queue(note, body);
+        self.push();
+    }
+
+    /// The next note and its body, if all of it is here.
+    pub fn next(&mut self) -> Result<Option<(Note, Vec<u8>)>, Cause> {
+        loop {
+            let have = self.incoming.len();
+            let wanted = match self.incoming[..] {
+                [_, low, high, ..] => HEADER + usize::from(u16::from_le_bytes([low, high])),
+                _ => HEADER,
+            };
+            if have == wanted {
+                let kinds =
+                    [Note::Introduction, Note::Ready, Note::Ping, Note::Pong, Note::LastWord];
+                let note = *kinds.get(usize::from(self.incoming[0])).ok_or(Cause::Protocol)?;
+                return Ok(Some((note, std::mem::take(&mut self.incoming).split_off(HEADER))));
+            }
+            self.incoming.resize(wanted, 0);
+            let read = net::recv(&self.socket, &mut self.incoming[have..], RecvFlags::empty());
+            self.incoming.truncate(have + read.map_or(0, |(len, _)| len));
+            match read {
+                Ok((0, _)) => return Err(Cause::Disconnected),
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(Errno::AGAIN) => return Ok(None),
+                Err(errno) => return Err(cause_of(&errno.into())),
+            }
+        }
+    }
+
+    /// Asks whether a peer that acknowledges nothing is running.
+    pub fn ping(&mut self) {
+        if !std::mem::replace(&mut self.awaits_pong, true) {
+            self.say(Note::Ping, &[]);
+        }
+    }
+
+    /// Notes a pong. Fails if the peer has been running for `timeout`, and yet has acknowledged
+    /// nothing `since`: something on the way drops datagrams.
+    pub fn pong(&mut self, since: Option<Instant>, timeout: Duration) -> Result<(), Cause> {
+        let now = Instant::now();
+        self.awaits_pong = false;
+        self.pongs = since.map(|since| match self.pongs {
+            Some((same, first, count)) if same == since => (since, first, count + 1),
+            _ => (since, now, 1),
+        });
+        match self.pongs {
+            Some((_, first, LEAST_PONGS..)) if now - first > timeout => {
+                log::warn!(
+                    "{} answers over TCP but not over UDP; check the firewall and the MTU",
+                    self.route.peer
+                );
+                Err(Cause::TimedOut)
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Outflow for Line {
+    fn socket(&self) -> &Fd {
+        &self.socket
+    }
+
+    fn push(&mut self) -> bool {
+        if self.has_pending() {
+            match net::send(&self.socket, &self.outgoing, SendFlags::NOSIGNAL) {
+                Ok(len) => drop(self.outgoing.drain(..len)),
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                Err(_) => (self.is_broken, self.outgoing) = (true, Vec::new()),
+            }
+        }
+        !self.is_broken
+    }
+
+    fn has_pending(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+}

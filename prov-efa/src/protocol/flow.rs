@@ -1,0 +1,123 @@
+//! What sources and sinks have in common: an id, a transfer, and exactly one end.
+
+use weft_fabric::Cause;
+use weft_fabric::transport::TransferId;
+
+use super::initiate::ONE_SIDED_LIMIT;
+use super::peer::Standing;
+use super::sink::Sink;
+use super::source::Source;
+use super::{Context, Peer};
+use crate::packet::{Body, Features};
+
+/// Who began a flow, and for what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Message(u32),
+    /// A write, read or atomic of this end.
+    Ours,
+    /// A write or read of the peer.
+    Theirs,
+}
+
+/// One end of an operation that outlasts its first packet.
+pub struct Flow {
+    pub transfer: TransferId,
+    pub len: usize,
+    pub purpose: Purpose,
+    /// The id of the other end, if it is known and that end waits to hear from this one.
+    pub partner: Option<u32>,
+    /// Whether the device may have a hold on the buffer.
+    pub lent: bool,
+    pub end: End,
+}
+
+pub enum End {
+    Source(Source),
+    Sink(Sink),
+}
+
+impl Flow {
+    pub fn new(transfer: TransferId, len: usize, purpose: Purpose, end: End) -> Self {
+        Self { transfer, len, purpose, partner: None, lent: false, end }
+    }
+
+    pub fn has_arrived(&self) -> bool {
+        matches!(&self.end, End::Sink(sink) if sink.is_complete(self.len))
+    }
+}
+
+impl Peer {
+    /// Ids are not reused for a long time, so a packet for a flow that has failed finds none.
+    pub(super) fn new_id(&mut self) -> u32 {
+        loop {
+            self.next_flow = self.next_flow.wrapping_add(1);
+            if !self.flows.contains_key(&self.next_flow) {
+                return self.next_flow;
+            }
+        }
+    }
+
+    pub(super) fn open_flow(&mut self, id: u32, flow: Flow) {
+        match flow.purpose {
+            Purpose::Message(_) => {}
+            purpose => self.one_sided[usize::from(purpose == Purpose::Theirs)] += 1,
+        }
+        self.flows.insert(id, flow);
+    }
+
+    pub(super) fn end_flow(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
+        let Some(Flow { transfer, purpose, lent, end, .. }) = self.flows.remove(&id) else {
+            return;
+        };
+        match (purpose, &end) {
+            (Purpose::Message(msg_id), End::Sink(_))
+                if self.unfinished.get(&msg_id) == Some(&id) =>
+            {
+                self.unfinished.remove(&msg_id);
+            }
+            (Purpose::Message(_), _) => {}
+            _ => self.one_sided[usize::from(purpose == Purpose::Theirs)] -= 1,
+        }
+        match end {
+            End::Source(source) => source.retire(cx),
+            End::Sink(sink) => cx.end_copies(sink.copying),
+        }
+        if lent {
+            self.refused.retain(|packet| !packet.borrows(transfer));
+            cx.device.release(self.index, transfer);
+        }
+        cx.core.finish(transfer, outcome);
+    }
+
+    /// Ends a flow for a reason at this end, and tells the other.
+    pub(super) fn abandon(&mut self, cx: &mut Context, id: u32, cause: Cause) {
+        if let Some(partner) = self.flows.get(&id).and_then(|flow| flow.partner) {
+            self.refuse(cx, partner, cause);
+        }
+        self.end_flow(cx, id, Err(cause));
+    }
+
+    /// Tells the peer that its flow `id` has failed, if it knows the packet for that.
+    pub(super) fn refuse(&mut self, cx: &mut Context, id: u32, cause: Cause) {
+        if self.features.intersects(Features::WEFT | Features::PEER_ERROR) {
+            let errno = if cause == Cause::Denied { libc::EACCES } else { libc::EIO };
+            self.tell(cx, Body::PeerError { id, errno: errno.cast_unsigned() });
+        } else if self.standing == Standing::Stranger && self.unsaid.len() < ONE_SIDED_LIMIT {
+            self.unsaid.push((id, cause));
+        } else {
+            log::warn!("{} cannot be told that {cause}", cx.core.address(self.id));
+        }
+    }
+
+    pub(super) fn failed_at_peer(&mut self, cx: &mut Context, id: u32, errno: u32) {
+        let cause =
+            if errno == libc::EACCES.cast_unsigned() { Cause::Denied } else { Cause::Device };
+        self.end_flow(cx, id, Err(cause));
+    }
+
+    /// The region under the flow `id` is closing.
+    pub fn revoke(&mut self, cx: &mut Context, id: u32) {
+        self.abandon(cx, id, Cause::Denied);
+    }
+}

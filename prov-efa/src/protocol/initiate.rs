@@ -1,0 +1,334 @@
+//! The requests that begin this end's operations.
+
+use weft_fabric::atomic::{Atomic, Datatype, Op};
+use weft_fabric::transport::{Busy, Envelope, TransferId};
+use weft_fabric::{Action, Cause, Header, Level, Spans};
+
+use super::choice::{Circumstances, Method, Thresholds};
+use super::flow::{End, Flow, Purpose};
+use super::peer::Standing;
+use super::sink::Sink;
+use super::source::{Ending, Source};
+use super::{Context, Peer};
+use crate::packet::{Body, DATA_HEADER, Features, Form, LONGEST_HEADER, Message};
+
+/// The most writes, reads and atomics in flight to one peer.
+pub const ONE_SIDED_LIMIT: usize = 256;
+
+/// No operation starts while this many bytes wait for the link.
+const BACKLOG_LIMIT: usize = 256 << 10;
+
+/// The credit that a message takes. Both ends work it out from its request.
+#[inline]
+pub fn cost(form: &Form, payload: usize) -> usize {
+    match form {
+        Form::Eager { receipt: None } => Envelope::WHOLE_OVERHEAD + payload,
+        _ => Envelope::ANNOUNCED_OVERHEAD + form.pushed(payload),
+    }
+}
+
+impl Peer {
+    #[inline]
+    fn has_room(&self, cx: &Context) -> bool {
+        self.standing != Standing::Connecting
+            && self.backoff.until().is_none()
+            && cx.device.backlog(self.index) < BACKLOG_LIMIT
+    }
+
+    #[inline]
+    fn most_pushed(&self) -> usize {
+        if self.is_metered() { self.allowance.most_pushed() } else { usize::MAX }
+    }
+
+    #[inline]
+    fn can_afford(&self, cost: usize) -> bool {
+        !self.is_metered() || self.allowance.covers(cost)
+    }
+
+    /// Pays for a message, and gives it its id.
+    #[inline]
+    fn number(&mut self, cost: usize) -> u32 {
+        if self.is_metered() {
+            self.allowance.spend(cost);
+        }
+        self.has_asked = true;
+        let msg_id = self.next_msg_id;
+        self.next_msg_id = msg_id.wrapping_add(1);
+        msg_id
+    }
+
+    /// Sends a message that fits one packet, if there is room.
+    #[inline]
+    pub fn inject(&mut self, cx: &mut Context, header: Header, payload: &[u8]) -> bool {
+        let (form, len) = (Form::Eager { receipt: None }, payload.len());
+        let cost = cost(&form, len);
+        let fits = len + LONGEST_HEADER <= self.path.mtu
+            && Circumstances::may_push(len, self.most_pushed());
+        if !(fits && self.has_room(cx) && self.can_afford(cost)) {
+            return false;
+        }
+        let msg_id = self.number(cost);
+        let message = Message { msg_id, header, form, receipt_when_held: false, after_nack: false };
+        self.send(cx, &Body::Message(message), payload, None);
+        let counters = &mut cx.common.counters;
+        counters.eager += 1;
+        counters.operations += 1;
+        counters.bytes_sent += len as u64;
+        true
+    }
+
+    /// Starts the action of `transfer`.
+    pub fn start(&mut self, cx: &mut Context, transfer: TransferId) -> Result<(), Busy> {
+        self.has_room(cx).then_some(()).ok_or(Busy)?;
+        let action = cx.core.action(transfer);
+        let needs_features =
+            !matches!(action, Action::Send { level: Level::Inject | Level::Transmit, .. });
+        if needs_features && self.standing != Standing::Acquainted {
+            if !self.has_asked {
+                self.probe(cx);
+            }
+            return Err(Busy);
+        }
+        let started = match *action {
+            Action::Send { header, level } => self.start_send(cx, transfer, header, level)?,
+            _ if self.one_sided[0] >= ONE_SIDED_LIMIT => return Err(Busy),
+            Action::Write { ref spans, data } => {
+                let spans = spans.clone();
+                self.start_write(cx, transfer, spans, data)
+            }
+            Action::Read { ref spans } => {
+                let spans = spans.clone();
+                self.start_read(cx, transfer, spans);
+                Ok(())
+            }
+            Action::Atomic { ref spans, atomic, ref operands, data } => {
+                let (spans, operands) = (spans.clone(), cx.common.pool.copy_of(operands));
+                let started = self.start_atomic(cx, transfer, (spans, data), atomic, &operands);
+                cx.common.pool.give(operands);
+                started
+            }
+        };
+        cx.common.counters.operations += 1;
+        if started.is_err() {
+            cx.device.release(self.index, transfer);
+            cx.core.finish(transfer, started);
+        }
+        Ok(())
+    }
+
+    /// The thresholds for a buffer, and whether the peer could read it if it is long enough.
+    fn survey(&self, cx: &mut Context, transfer: TransferId) -> (Thresholds, bool) {
+        let (rules, buffer) = (cx.common.rules, cx.core.buffer(transfer));
+        let reads = self.features.intersects(Features::RDMA_READ | Features::READS_SOURCES);
+        if buffer.is_host() {
+            return (rules.host, reads);
+        }
+        let is_long = buffer.len() >= rules.direct.min_read.min(rules.direct.min_read_write);
+        let is_direct = reads && is_long && cx.device.reaches(cx.core, transfer);
+        (if is_direct { rules.direct } else { rules.host }, is_direct)
+    }
+
+    /// Sends the first `len` bytes of a buffer, in requests that `body` makes for each offset.
+    /// Nothing is sent if they cannot be had. Returns the number of packets.
+    fn push(
+        &mut self,
+        cx: &mut Context,
+        transfer: TransferId,
+        [len, most]: [usize; 2],
+        ticket: Option<u32>,
+        body: impl Fn(usize) -> Body,
+    ) -> Result<u32, Cause> {
+        let mut staged = Vec::new();
+        let is_plain = cx.core.buffer(transfer).as_bytes().is_some();
+        if !is_plain {
+            staged = cx.common.pool.take();
+            staged.resize(len, 0);
+            cx.core.load(transfer, 0, &mut staged)?;
+        }
+        let count = len.div_ceil(most).max(1);
+        let each = len.div_ceil(count);
+        for offset in (0..count).map(|packet| packet * each) {
+            let end = len.min(offset + each);
+            let mut packet = self.packet(cx, &body(offset), end - offset);
+            let bytes = cx.core.buffer(transfer).as_bytes().unwrap_or(&staged);
+            packet.bytes.extend_from_slice(&bytes[offset..end]);
+            packet.ticket = ticket;
+            self.transmit(cx, packet);
+        }
+        cx.common.pool.give(staged);
+        Ok(count as u32)
+    }
+
+    fn capacity(&self) -> [usize; 2] {
+        [self.path.mtu, self.path.segment].map(|size| size - LONGEST_HEADER)
+    }
+
+    /// The outer error is a refusal, and the inner one the failure of an accepted send.
+    fn start_send(
+        &mut self,
+        cx: &mut Context,
+        transfer: TransferId,
+        header: Header,
+        level: Level,
+    ) -> Result<Result<(), Cause>, Busy> {
+        let len = cx.core.buffer(transfer).len();
+        let (thresholds, readable) = self.survey(cx, transfer);
+        let wants_receipt = level >= Level::Delivery;
+        // A runt hides the round trip of a lone read. Among others it only costs a copy.
+        let may_runt =
+            !wants_receipt && cx.common.offers == 0 && self.features.contains(Features::RUNT);
+        let circumstances = Circumstances {
+            thresholds,
+            capacity: self.capacity(),
+            most_pushed: self.most_pushed(),
+            injected: cx.core.is_injected(transfer),
+            readable,
+            runt_room: if may_runt { thresholds.runt_budget } else { 0 },
+        };
+        let mut method = circumstances.choose(len);
+        let is_read = |method| matches!(method, Method::LongRead | Method::RuntRead(_));
+        let lent = is_read(method) || (readable && !cx.core.buffer(transfer).is_host());
+        let send_id = self.new_id();
+        let receipt = wants_receipt.then_some(send_id);
+        let form = |method, sources: &Spans, offset| match method {
+            Method::Eager => Form::Eager { receipt },
+            Method::Medium => Form::Medium { len, offset, receipt },
+            Method::LongCts(_) => Form::LongCts { len, send_id, receipt: wants_receipt },
+            Method::LongRead => Form::LongRead { len, send_id, sources: sources.clone() },
+            Method::RuntRead(runt) => {
+                Form::RuntRead { len, send_id, sources: sources.clone(), offset, runt }
+            }
+        };
+        let pushed = |method| match method {
+            Method::Eager | Method::Medium => len,
+            // The receiver must be left something to ask for.
+            Method::LongCts(first) => first.min(len - 1),
+            Method::LongRead => 0,
+            Method::RuntRead(runt) => runt,
+        };
+        let mut sources = Spans::new();
+        let price = |method| cost(&form(method, &Spans::new(), 0), pushed(method));
+        if is_read(method) && self.can_afford(price(method)) {
+            match cx.device.expose(cx.core, self.index, transfer) {
+                Some(exposed) => sources = exposed,
+                None => method = Circumstances { readable: false, ..circumstances }.choose(len),
+            }
+        }
+        if !self.can_afford(price(method)) {
+            if lent {
+                cx.device.release(self.index, transfer);
+            }
+            return Err(Busy);
+        }
+
+        let pushed = pushed(method);
+        let is_offer = is_read(method) && pushed < len;
+        let ending =
+            if wants_receipt || is_offer { Ending::Confirmed } else { Ending::Acknowledged };
+        let ticket = (level == Level::Transmit).then_some(send_id);
+        let (msg_id, receipt_when_held) =
+            (self.next_msg_id, level == Level::Delivery && self.is_weft());
+        let most = circumstances.capacity[usize::from(method != Method::Eager)];
+        let packets = self.push(cx, transfer, [pushed, most], ticket, |offset| {
+            let form = form(method, &sources, offset);
+            Body::Message(Message { msg_id, header, form, receipt_when_held, after_nack: false })
+        });
+        Ok(packets.map(|packets| {
+            self.number(price(method));
+            cx.count(method, len);
+            let mut source =
+                Source::new(pushed, ending, if ticket.is_some() { packets } else { 0 });
+            if is_offer {
+                source.offer(cx);
+            }
+            let flow = Flow::new(transfer, len, Purpose::Message(msg_id), End::Source(source));
+            self.open_flow(send_id, Flow { lent, ..flow });
+            self.end_if_sent(cx, send_id);
+        }))
+    }
+
+    /// Writes always ask for a receipt, because they complete only once the target has them.
+    fn start_write(
+        &mut self,
+        cx: &mut Context,
+        transfer: TransferId,
+        spans: Spans,
+        data: Option<u64>,
+    ) -> Result<(), Cause> {
+        let len = cx.core.buffer(transfer).len();
+        let (thresholds, readable) = self.survey(cx, transfer);
+        let ([whole, first], send_id) = (self.capacity(), self.new_id());
+        let reads = readable && len >= thresholds.min_read_write && !cx.core.is_injected(transfer);
+        let sources = reads.then(|| cx.device.expose(cx.core, self.index, transfer)).flatten();
+        let (method, pushed, form) = match sources {
+            Some(sources) => (Method::LongRead, 0, Form::LongRead { len, send_id, sources }),
+            None if len <= whole => (Method::Eager, len, Form::Eager { receipt: Some(send_id) }),
+            None => (Method::LongCts(first), first, Form::LongCts { len, send_id, receipt: true }),
+        };
+        let body = Body::Write { spans, data, form };
+        self.push(cx, transfer, [pushed, whole], None, |_| body.clone())?;
+        cx.count(method, len);
+        let mut source = Source::new(pushed, Ending::Confirmed, 0);
+        if method == Method::LongRead {
+            source.offer(cx);
+        }
+        let lent = reads || (readable && !cx.core.buffer(transfer).is_host());
+        self.open_flow(
+            send_id,
+            Flow { lent, ..Flow::new(transfer, len, Purpose::Ours, End::Source(source)) },
+        );
+        Ok(())
+    }
+
+    fn start_read(&mut self, cx: &mut Context, transfer: TransferId, spans: Spans) {
+        let (len, recv_id) = (cx.core.buffer(transfer).len(), self.new_id());
+        let (window, short) = (len.min(self.path.window), len + DATA_HEADER <= self.path.segment);
+        self.tell(cx, Body::Read { spans, recv_id, window: window as u32, short });
+        self.open_flow(
+            recv_id,
+            Flow::new(transfer, len, Purpose::Ours, End::Sink(Sink::asking(window))),
+        );
+    }
+
+    fn start_atomic(
+        &mut self,
+        cx: &mut Context,
+        transfer: TransferId,
+        (spans, data): (Spans, Option<u64>),
+        atomic: Atomic,
+        operands: &[u8],
+    ) -> Result<(), Cause> {
+        let is_standard =
+            atomic.datatype() as u8 <= Datatype::U128 as u8 && atomic.op() != Op::Difference;
+        if !is_standard && !self.is_weft() {
+            return Err(Cause::Denied);
+        }
+        let (id, msg_id) = (self.new_id(), self.number(0));
+        self.send(
+            cx,
+            &Body::Atomic { msg_id, spans, data, atomic, reply_to: Some(id) },
+            operands,
+            None,
+        );
+        let (len, end) = match cx.core.buffer(transfer).len() {
+            len if atomic.fetches() => (len, End::Sink(Sink::asking(len))),
+            _ => (0, End::Source(Source::new(0, Ending::Confirmed, 0))),
+        };
+        self.open_flow(id, Flow::new(transfer, len, Purpose::Ours, end));
+        Ok(())
+    }
+}
+
+impl Context<'_, '_> {
+    fn count(&mut self, method: Method, len: usize) {
+        let counters = &mut self.common.counters;
+        counters.bytes_sent += len as u64;
+        *match method {
+            Method::Eager => &mut counters.eager,
+            Method::Medium => &mut counters.medium,
+            Method::LongCts(_) => &mut counters.long_cts,
+            Method::LongRead => &mut counters.long_read,
+            Method::RuntRead(_) => &mut counters.runt_read,
+        } += 1;
+    }
+}

@@ -1,0 +1,95 @@
+//! How the payload of a packet gets into GPU memory.
+//!
+//! This chooses when a copy is made, and whether the device makes it. Between gdrcopy and the GPU
+//! library it is the core's one dispatch that chooses.
+
+use arrayvec::ArrayVec;
+
+use super::Context;
+use crate::device::Destination;
+
+/// The batch is flushed when it has this many payloads.
+const BATCH: usize = 8;
+
+/// The most receives that copy by the CPU at a time, where the device could do it instead.
+const SLOTS: usize = 4;
+
+/// How one receive's payloads are copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copying {
+    Undecided,
+    Batched,
+    /// Batched, and holding one of the [`SLOTS`].
+    InSlot,
+    /// By the device, which reads them from its own memory.
+    LocalRead,
+}
+
+/// The payload of one packet.
+pub struct Piece<'a> {
+    pub bytes: &'a [u8],
+    pub into: Destination,
+    /// Whether it completes its message.
+    pub is_last: bool,
+}
+
+#[derive(Default)]
+pub struct Landing {
+    batch: ArrayVec<(Destination, Vec<u8>), BATCH>,
+    slots_taken: usize,
+}
+
+impl Context<'_, '_> {
+    /// True if the device has begun a read, whose end it will report.
+    pub(super) fn copy_to_gpu(&mut self, link: u32, copying: &mut Copying, piece: Piece) -> bool {
+        let Piece { bytes, into, is_last } = piece;
+        let memory =
+            self.core.buffer(into.transfer).piece_at(into.offset).and_then(|piece| piece.device);
+        let has_gdrcopy = memory.is_some_and(|memory| !memory.hmem_data().is_null());
+        if has_gdrcopy && is_last && *copying != Copying::LocalRead {
+            self.common.counters.copies_at_once += 1;
+            self.core.store(into.transfer, into.offset, bytes);
+            return false;
+        }
+        if *copying == Copying::Undecided {
+            *copying =
+                if !(self.common.profile.reads && self.device.reaches(self.core, into.transfer)) {
+                    Copying::Batched
+                } else if has_gdrcopy && self.common.landing.slots_taken < SLOTS {
+                    self.common.landing.slots_taken += 1;
+                    Copying::InSlot
+                } else {
+                    Copying::LocalRead
+                };
+        }
+        if *copying == Copying::LocalRead && self.device.read_local(self.core, link, bytes, into) {
+            self.common.counters.copies_local_read += 1;
+            return true;
+        }
+        self.common.counters.copies_batched += 1;
+        self.common.landing.batch.push((into, self.common.pool.copy_of(bytes)));
+        if self.common.landing.batch.is_full() {
+            self.flush_copies();
+        }
+        false
+    }
+
+    /// Makes the batched copies, back to back.
+    #[inline]
+    pub(super) fn flush_copies(&mut self) {
+        if !self.common.landing.batch.is_empty() {
+            for (into, bytes) in self.common.landing.batch.drain(..) {
+                self.core.store(into.transfer, into.offset, &bytes);
+                self.common.pool.give(bytes);
+            }
+        }
+    }
+
+    /// A receive will get no more payloads.
+    pub(super) fn end_copies(&mut self, copying: Copying) {
+        if copying != Copying::Undecided {
+            self.common.landing.slots_taken -= usize::from(copying == Copying::InSlot);
+            self.flush_copies();
+        }
+    }
+}

@@ -1,0 +1,350 @@
+//! EFA RDM version 4 as state machines, with no I/O and no clock of their own.
+//!
+//! The transport [adds](Protocol::add) a link, [opens](Protocol::open) it once the device has a
+//! path, and passes the core's calls to its [`Peer`]. Each pass gives the device's events to
+//! [`Protocol::handle`] and then calls [`Protocol::advance`].
+//!
+//! An operation that outlasts its packet is a *flow*, from a source to a sink.
+
+mod choice;
+mod flow;
+mod initiate;
+mod landing;
+mod peer;
+mod reorder;
+mod serve;
+mod sink;
+mod source;
+
+use std::time::Instant;
+
+use foldhash::HashMap;
+use slab::Slab;
+use weft_fabric::Cause;
+use weft_fabric::transport::{Core, Link, PeerId, Progress, Reach};
+
+pub use choice::Rules;
+pub use peer::Peer;
+
+use crate::address::{RawAddress, Station};
+use crate::device::{Device, Event, Intake, Path, Profile, Via};
+use crate::packet::{Features, Packet, Sender};
+
+/// The most memory that spare packet buffers keep.
+const POOL_LIMIT: usize = 8 << 20;
+
+/// The link with the transport's number `index`.
+pub fn link(index: u32) -> Link {
+    Link { reach: Reach::Network, index }
+}
+
+/// One endpoint's side of the protocol.
+pub struct Protocol {
+    peers: Slab<Box<Peer>>,
+    /// The links at each queue pair. Their connection ids tell them apart.
+    stations: HashMap<Station, Vec<u32>>,
+    /// The links that have something to do in [`Self::advance`].
+    active: Vec<u32>,
+    /// Whether unknown senders become peers on the word of their raw address.
+    hospitable: bool,
+    intake: Intake,
+    common: Common,
+}
+
+/// What all peers share.
+pub struct Common {
+    profile: Profile,
+    rules: Rules,
+    pool: Pool,
+    landing: landing::Landing,
+    /// The memory of packets that have overtaken others.
+    early: usize,
+    /// Sends that wait for their receivers to read them.
+    offers: usize,
+    /// Whether a peer that knows no credits has sent a message.
+    unmetered: bool,
+    random: fastrand::Rng,
+    counters: Counters,
+}
+
+/// All that a peer's state machine acts on.
+pub struct Context<'a, 'b> {
+    core: &'a mut Core<'b>,
+    device: &'a mut dyn Device,
+    common: &'a mut Common,
+}
+
+/// Spare packet buffers.
+#[derive(Default)]
+struct Pool {
+    spare: Vec<Vec<u8>>,
+    bytes: usize,
+}
+
+impl Pool {
+    #[inline]
+    fn take(&mut self) -> Vec<u8> {
+        let buffer = self.spare.pop().unwrap_or_default();
+        self.bytes -= buffer.capacity();
+        buffer
+    }
+
+    fn copy_of(&mut self, bytes: &[u8]) -> Vec<u8> {
+        let mut buffer = self.take();
+        buffer.extend_from_slice(bytes);
+        buffer
+    }
+
+    #[inline]
+    fn give(&mut self, mut buffer: Vec<u8>) {
+        if buffer.capacity() > 0 && self.bytes + buffer.capacity() <= POOL_LIMIT {
+            self.bytes += buffer.capacity();
+            buffer.clear();
+            self.spare.push(buffer);
+        }
+    }
+}
+
+macro_rules! counters {
+    ($($name:ident),*) => {
+        #[derive(Default)]
+        struct Counters { $($name: u64,)* }
+
+        impl Protocol {
+            /// Reports counters by name.
+            pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+                $(report(concat!("efa_", stringify!($name)), self.common.counters.$name);)*
+            }
+        }
+    };
+}
+
+counters! {
+    operations, bytes_sent, bytes_received, eager, medium, long_cts, long_read, runt_read,
+    read_nacks, reordered, not_ready, copies_at_once, copies_batched, copies_local_read
+}
+
+impl Protocol {
+    /// An endpoint without peers. `seed` varies its back-offs.
+    pub fn new(profile: Profile, rules: Rules, hospitable: bool, seed: u64) -> Self {
+        let common = Common {
+            profile,
+            rules,
+            pool: Pool::default(),
+            landing: Default::default(),
+            early: 0,
+            offers: 0,
+            unmetered: false,
+            random: fastrand::Rng::with_seed(seed),
+            counters: Counters::default(),
+        };
+        let (peers, stations, active, intake) = Default::default();
+        Self { peers, stations, active, hospitable, intake, common }
+    }
+
+    /// The number that the next link will get.
+    pub fn vacant(&self) -> u32 {
+        self.peers.vacant_key() as u32
+    }
+
+    /// The numbers of all links.
+    pub fn links(&self) -> Vec<u32> {
+        self.peers.iter().map(|(index, _)| index as u32).collect()
+    }
+
+    /// Whether there is any link.
+    pub fn has_links(&self) -> bool {
+        !self.peers.is_empty()
+    }
+
+    /// Adds a link, which is busy until it is open.
+    pub fn add(&mut self, peer: PeerId) -> u32 {
+        let index = self.vacant();
+        self.peers.insert(Box::new(Peer::new(peer, index, &self.common.rules)));
+        index
+    }
+
+    /// Lets a link receive. `connids` are what this end and the peer put in their packets.
+    pub fn open(&mut self, index: u32, path: Path, connids: [u32; 2]) {
+        let ours = RawAddress { connid: connids[0], ..self.common.profile.address };
+        self.peers[index as usize].open(path, ours, connids[1]);
+        if let Some(station) = path.station {
+            self.stations.entry(station).or_default().push(index);
+        }
+    }
+
+    /// Opens a link to the peer with a raw address, whose features are yet to be learnt.
+    pub fn open_raw(
+        &mut self,
+        device: &mut dyn Device,
+        address: RawAddress,
+        peer: impl FnOnce(Link) -> PeerId,
+    ) -> Result<u32, Cause> {
+        let path = device.attach(self.vacant(), address)?;
+        let index = self.add(peer(link(self.vacant())));
+        self.open(index, path, [self.common.profile.address.connid, address.connid]);
+        self.peers[index as usize].begin(false);
+        Ok(index)
+    }
+
+    /// Ends a link, and all that is tied to it.
+    #[cold]
+    pub fn close(&mut self, core: &mut Core, device: &mut dyn Device, index: u32, cause: Cause) {
+        let peer = self.peers.remove(index as usize);
+        self.active.retain(|&other| other != index);
+        if let Some(station) = peer.path.station
+            && let Some(links) = self.stations.get_mut(&station)
+        {
+            links.retain(|&other| other != index);
+            if links.is_empty() {
+                self.stations.remove(&station);
+            }
+        }
+        peer.close(&mut Context { core, device, common: &mut self.common }, cause);
+    }
+
+    /// Runs `call` on a link's peer.
+    #[inline]
+    pub fn with<T>(
+        &mut self,
+        core: &mut Core,
+        device: &mut dyn Device,
+        index: u32,
+        call: impl FnOnce(&mut Peer, &mut Context) -> T,
+    ) -> T {
+        let peer = &mut self.peers[index as usize];
+        let result = call(peer, &mut Context { core, device, common: &mut self.common });
+        if !peer.listed && peer.has_work() {
+            peer.listed = true;
+            self.active.push(index);
+        }
+        result
+    }
+
+    /// Acts on an event. An error names a link that must be closed.
+    #[inline]
+    pub fn handle(
+        &mut self,
+        core: &mut Core,
+        device: &mut dyn Device,
+        event: Event,
+        inbox: &[u8],
+    ) -> Result<(), (u32, Cause)> {
+        match event {
+            Event::Packet { via, bytes } => return self.receive(core, device, via, &inbox[bytes]),
+            Event::Sent { link, packet } => {
+                self.with(core, device, link, |peer, cx| peer.sent(cx, packet))
+            }
+            Event::NotReady { link, packet } => {
+                self.with(core, device, link, |peer, cx| peer.refused(cx, packet))
+            }
+            Event::Read { link, ticket, outcome } => {
+                self.with(core, device, link, |peer, cx| peer.read_ended(cx, ticket, outcome))
+            }
+            Event::Failed { link, cause } => return Err((link, cause)),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn receive(
+        &mut self,
+        core: &mut Core,
+        device: &mut dyn Device,
+        via: Via,
+        bytes: &[u8],
+    ) -> Result<(), (u32, Cause)> {
+        let (packet, index) = match (Packet::parse(bytes), via) {
+            (Some(packet), Via::Link(index)) => (packet, index),
+            (None, Via::Link(index)) => return Err((index, Cause::Protocol)),
+            (Some(packet), _) => match self.identify(core, device, via, packet.from) {
+                Some(index) => (packet, index),
+                None => return Ok(()),
+            },
+            // To go on would leave a hole in the peer's messages.
+            (None, Via::Station(station)) => match self.stations.get(&station).map(Vec::as_slice) {
+                Some(&[index]) => return Err((index, Cause::Protocol)),
+                _ => return Ok(()),
+            },
+            (None, Via::Unknown) => return Ok(()),
+        };
+        let result = self.with(core, device, index, |peer, cx| peer.receive(cx, packet, bytes));
+        self.regulate(core, device);
+        result.map_err(|cause| (index, cause))
+    }
+
+    /// The link of a packet's sender. One with another connection id is another endpoint.
+    fn identify(
+        &mut self,
+        core: &mut Core,
+        device: &mut dyn Device,
+        via: Via,
+        from: Sender,
+    ) -> Option<u32> {
+        let station = match (via, from) {
+            (Via::Station(station), _) | (_, Sender::Address(RawAddress { station, .. })) => {
+                station
+            }
+            _ => return None,
+        };
+        let links = self.stations.get(&station).into_iter().flatten().copied();
+        let known = links.rev().find(|&index| self.peers[index as usize].answers_to(from.connid()));
+        match from {
+            Sender::Address(address)
+                if known.is_none() && self.hospitable && address.station == station =>
+            {
+                self.open_raw(device, address, |link| core.link_opened(address.into(), link)).ok()
+            }
+            _ => known,
+        }
+    }
+
+    /// Holds back senders that credits do not reach.
+    #[inline]
+    fn regulate(&mut self, core: &Core, device: &mut dyn Device) {
+        let (used, limit) = core.unexpected_usage();
+        let intake = match () {
+            _ if self.common.unmetered && used > limit => Intake::Nothing,
+            _ if self.common.early > limit / 8 => Intake::InOrder,
+            _ => Intake::All,
+        };
+        if std::mem::replace(&mut self.intake, intake) != intake {
+            device.restrain(intake);
+        }
+    }
+
+    /// Sends what is waiting, as far as the device has room.
+    #[inline]
+    pub fn advance(&mut self, core: &mut Core, device: &mut dyn Device) -> Progress {
+        self.regulate(core, device);
+        let mut cx = Context { core, device, common: &mut self.common };
+        cx.flush_copies();
+        let mut progress = Progress::empty();
+        self.active.retain(|&index| {
+            let peer = &mut self.peers[index as usize];
+            progress |= peer.advance(&mut cx);
+            peer.listed = peer.has_work();
+            peer.listed
+        });
+        progress
+    }
+
+    /// When the first back-off ends.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.active.iter().filter_map(|&index| self.peers[index as usize].backoff.until()).min()
+    }
+
+    /// Gives the device every packet that is held back, since no pass may follow.
+    pub fn surrender(&mut self, device: &mut dyn Device) {
+        self.peers.iter_mut().for_each(|(_, peer)| peer.resend(device));
+    }
+}
+
+impl Common {
+    fn features(&self) -> Features {
+        let reads = if self.profile.reads { Features::READS_SOURCES } else { Features::empty() };
+        let standard =
+            Features::DELIVERY_COMPLETE | Features::CONNID | Features::RUNT | Features::READ_NACK;
+        (standard | reads | Features::WEFT) - self.rules.withheld
+    }
+}

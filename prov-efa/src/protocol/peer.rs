@@ -1,0 +1,297 @@
+//! One link: who is at its other end, what they can do, and the packets that go there.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use weft_fabric::credit::{Allowance, Ledger};
+use weft_fabric::transport::{PeerId, Progress};
+use weft_fabric::{Cause, Spans};
+
+use super::flow::Flow;
+use super::reorder::Reorder;
+use super::{Context, Rules, link};
+use crate::address::RawAddress;
+use crate::backoff::Backoff;
+use crate::device::{Device, Outgoing, Path};
+use crate::packet::{Body, Features, Form, Message, Packet, Sender};
+
+/// The widest window of credit.
+const CREDIT_WINDOW: usize = 4 << 20;
+
+/// The first generation of cards, which reads only from its own kind.
+const FIRST_CARD: u32 = 0xEFA0;
+
+/// How far a link has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Standing {
+    /// The peer may not be able to receive yet.
+    Connecting,
+    /// Only what every peer understands may be sent.
+    Stranger,
+    /// Its features are known.
+    Acquainted,
+}
+
+/// The state of one link.
+pub struct Peer {
+    pub(super) id: PeerId,
+    pub(super) index: u32,
+    pub(super) path: Path,
+    pub(super) listed: bool,
+    pub(super) standing: Standing,
+    pub(super) features: Features,
+    /// What this end calls itself on this link.
+    ours: RawAddress,
+    their_connid: u32,
+    /// Whether the peer was admitted, and so always names itself.
+    admitted: bool,
+    handshake_sent: bool,
+    /// Whether a request has gone, which the peer will answer with its handshake.
+    pub(super) has_asked: bool,
+    pub(super) next_msg_id: u32,
+    pub(super) reorder: Reorder,
+    pub(super) allowance: Allowance,
+    pub(super) ledger: Ledger,
+    pub(super) flows: HashMap<u32, Flow>,
+    pub(super) next_flow: u32,
+    /// The sinks that more requests may be for, by message id.
+    pub(super) unfinished: HashMap<u32, u32>,
+    /// Sources with bytes to send.
+    pub(super) pumping: VecDeque<u32>,
+    /// Sinks that wait for GPU copies.
+    pub(super) landing: Vec<u32>,
+    /// One-sided flows, indexed by whether the peer began them.
+    pub(super) one_sided: [usize; 2],
+    /// The peer's flows that have failed before its handshake said whether it can be told.
+    pub(super) unsaid: Vec<(u32, Cause)>,
+    pub(super) backoff: Backoff,
+    /// Packets that wait for the back-off to end.
+    pub(super) refused: VecDeque<Outgoing>,
+    /// Packets that the device has not given back.
+    outstanding: usize,
+}
+
+impl Peer {
+    pub(super) fn new(id: PeerId, index: u32, rules: &Rules) -> Self {
+        Self {
+            id,
+            index,
+            path: Path::default(),
+            listed: false,
+            standing: Standing::Connecting,
+            features: Features::empty(),
+            ours: RawAddress::default(),
+            their_connid: 0,
+            admitted: true,
+            handshake_sent: false,
+            has_asked: false,
+            next_msg_id: rules.first_msg_id,
+            reorder: Reorder::new(rules.first_msg_id),
+            allowance: Allowance::default(),
+            ledger: Ledger::default(),
+            flows: HashMap::default(),
+            next_flow: 0,
+            unfinished: HashMap::default(),
+            pumping: VecDeque::new(),
+            landing: Vec::new(),
+            one_sided: [0; 2],
+            unsaid: Vec::new(),
+            backoff: Backoff::default(),
+            refused: VecDeque::new(),
+            outstanding: 0,
+        }
+    }
+
+    pub(super) fn open(&mut self, path: Path, ours: RawAddress, their_connid: u32) {
+        (self.path, self.ours, self.their_connid) = (path, ours, their_connid);
+    }
+
+    /// The peer can receive. One that was `admitted` is known to have Weft's extensions.
+    #[inline]
+    pub fn begin(&mut self, admitted: bool) {
+        if self.standing != Standing::Connecting {
+            return;
+        }
+        self.admitted = admitted;
+        self.features = if admitted { Features::WEFT } else { Features::empty() };
+        self.standing = if self.admitted { Standing::Acquainted } else { Standing::Stranger };
+    }
+
+    pub(super) fn answers_to(&self, connid: Option<u32>) -> bool {
+        connid.map_or(!self.admitted, |connid| connid == self.their_connid)
+    }
+
+    /// Whether both ends have Weft's extensions.
+    #[inline]
+    pub(super) fn is_weft(&self) -> bool {
+        self.features.contains(Features::WEFT)
+    }
+
+    /// Whether messages to it need credit. Until its handshake says, they might.
+    #[inline]
+    pub(super) fn is_metered(&self) -> bool {
+        self.is_weft() || self.standing != Standing::Acquainted
+    }
+
+    /// How packets name this end: in full, until the peer is sure to know it.
+    #[inline]
+    pub(super) fn sender(&self) -> Sender {
+        let is_known = self.standing == Standing::Acquainted
+            && !self.features.contains(Features::CONSTANT_HEADER);
+        if is_known { Sender::Connid(self.ours.connid) } else { Sender::Address(self.ours) }
+    }
+
+    /// A packet with the headers of `body`, for `len` bytes to be added.
+    #[inline]
+    pub(super) fn packet(&self, cx: &mut Context, body: &Body, len: usize) -> Outgoing {
+        let mut bytes = cx.common.pool.take();
+        body.encode(self.sender(), len, &mut bytes);
+        Outgoing { bytes, ..Outgoing::default() }
+    }
+
+    #[inline]
+    pub(super) fn transmit(&mut self, cx: &mut Context, packet: Outgoing) {
+        self.outstanding += 1;
+        cx.device.send(self.index, packet);
+    }
+
+    #[inline]
+    pub(super) fn send(
+        &mut self,
+        cx: &mut Context,
+        body: &Body,
+        payload: &[u8],
+        ticket: Option<u32>,
+    ) {
+        let mut packet = Outgoing { ticket, ..self.packet(cx, body, payload.len()) };
+        packet.bytes.extend_from_slice(payload);
+        self.transmit(cx, packet);
+    }
+
+    pub(super) fn tell(&mut self, cx: &mut Context, body: Body) {
+        self.send(cx, &body, &[], None);
+    }
+
+    /// Sends a write of nothing, which provokes a handshake, and fails if the peer is gone.
+    pub fn probe(&mut self, cx: &mut Context) {
+        if self.outstanding == 0 && !self.admitted {
+            self.has_asked = true;
+            let form = Form::Eager { receipt: None };
+            self.tell(cx, Body::Write { spans: Spans::new(), data: None, form });
+        }
+    }
+
+    pub(super) fn sent(&mut self, cx: &mut Context, packet: Outgoing) {
+        self.outstanding = self.outstanding.saturating_sub(1);
+        if packet.refusals > 0 {
+            self.backoff.reset();
+        }
+        cx.common.pool.give(packet.bytes);
+        if let Some(id) = packet.ticket {
+            self.acknowledged(cx, id);
+        }
+    }
+
+    /// A first refusal may be chance. A second one pauses the link.
+    pub(super) fn refused(&mut self, cx: &mut Context, mut packet: Outgoing) {
+        cx.common.counters.not_ready += 1;
+        if packet.refusals > 0 {
+            self.backoff.begin(cx.device.now(), &mut cx.common.random);
+        }
+        packet.refusals = packet.refusals.saturating_add(1);
+        self.refused.push_back(packet);
+    }
+
+    pub(super) fn resend(&mut self, device: &mut dyn Device) {
+        self.refused.drain(..).for_each(|packet| device.send(self.index, packet));
+    }
+
+    /// Acts on a packet, which was parsed from `bytes`.
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        cx: &mut Context,
+        packet: Packet,
+        bytes: &[u8],
+    ) -> Result<(), Cause> {
+        // It may have overtaken the word that its sender is ready.
+        self.begin(true);
+        if !std::mem::replace(&mut self.handshake_sent, true) {
+            let (features, device_version) = (cx.common.features(), cx.common.profile.version);
+            self.tell(cx, Body::Handshake { features, device_version });
+        }
+        let payload = packet.payload;
+        cx.common.counters.bytes_received += payload.len() as u64;
+        match packet.body {
+            Body::Message(message) if message.after_nack => self.rejoin(cx, &message, payload),
+            Body::Message(Message { msg_id, .. }) | Body::Atomic { msg_id, .. } => {
+                self.receive_in_order(cx, msg_id, packet, bytes)
+            }
+            Body::Write { spans, data, form } => self.serve_write(cx, &spans, data, &form, payload),
+            Body::Read { spans, recv_id, window, short } => {
+                self.serve_read(cx, &spans, recv_id, window, short)
+            }
+            Body::Cts { send_id, recv_id, window, .. } => self.cleared(send_id, recv_id, window),
+            Body::Data { recv_id, offset } => self.receive_data(cx, recv_id, offset, payload),
+            Body::ReadResponse { send_id, recv_id } => self.answered(cx, recv_id, send_id, payload),
+            Body::AtomicResponse { recv_id } => self.answered(cx, recv_id, 0, payload),
+            Body::EndOfRead { send_id, .. } | Body::Receipt { send_id, .. } => {
+                self.confirmed(cx, send_id)
+            }
+            Body::ReadNack { send_id, .. } => self.declined(cx, send_id),
+            Body::PeerError { id, errno } => {
+                self.failed_at_peer(cx, id, errno);
+                Ok(())
+            }
+            Body::Credit(grant) => {
+                self.allowance.top_up(grant);
+                Ok(())
+            }
+            Body::Handshake { mut features, device_version } => {
+                let ours = cx.common.profile;
+                if !ours.reads || (ours.version == FIRST_CARD) != (device_version == FIRST_CARD) {
+                    features -= Features::RDMA_READ | Features::READS_SOURCES;
+                }
+                self.features = features - cx.common.rules.withheld;
+                self.standing = Standing::Acquainted;
+                for (id, cause) in std::mem::take(&mut self.unsaid) {
+                    self.refuse(cx, id, cause);
+                }
+                Ok(())
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        !(self.pumping.is_empty() && self.landing.is_empty() && self.refused.is_empty())
+            || self.backoff.until().is_some()
+            || (self.ledger.is_due() && self.is_weft())
+    }
+
+    pub(super) fn advance(&mut self, cx: &mut Context) -> Progress {
+        let mut worked = self.confirm_landed(cx);
+        if self.ledger.is_due() && self.is_weft() {
+            let mut granted = None;
+            self.ledger
+                .settle(cx.core, self.id, CREDIT_WINDOW, |grant| granted.replace(grant).is_none());
+            granted.into_iter().for_each(|grant| self.tell(cx, Body::Credit(grant)));
+        }
+        if self.backoff.until().is_none() || self.backoff.expire(cx.device.now()) {
+            self.resend(cx.device);
+            worked |= self.pump(cx);
+        }
+        if worked { Progress::WORKED } else { Progress::empty() }
+    }
+
+    pub(super) fn close(mut self, cx: &mut Context, cause: Cause) {
+        for id in self.flows.keys().copied().collect::<Vec<_>>() {
+            // A message that is all here is still received, though its sender will not hear of it.
+            let outcome = if self.flows[&id].has_arrived() { Ok(()) } else { Err(cause) };
+            self.end_flow(cx, id, outcome);
+        }
+        cx.common.early -= self.reorder.bytes();
+        cx.device.detach(self.index);
+        cx.core.link_closed(self.id, link(self.index), cause);
+    }
+}

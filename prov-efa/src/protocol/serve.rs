@@ -1,0 +1,217 @@
+//! Acting on a peer's requests.
+
+use std::cmp::Ordering;
+
+use weft_fabric::transport::{Envelope, Origin};
+use weft_fabric::{Access, Cause, Span};
+
+use super::flow::{End, Flow, Purpose};
+use super::initiate::{ONE_SIDED_LIMIT, cost};
+use super::peer::Standing;
+use super::sink::Sink;
+use super::source::Source;
+use super::{Context, Peer, link};
+use crate::packet::{Body, DATA_HEADER, Form, Message, Packet};
+
+/// A peer that goes on asking while this many bytes of answers wait for it is not listening.
+const ANSWER_LIMIT: usize = 32 << 20;
+
+/// The most that one peer's early packets, or one of its medium messages, may take up.
+const UNASKED_LIMIT: usize = 64 << 20;
+
+/// The most writes and reads that a peer without Weft's limit may have open.
+const FOREIGN_ONE_SIDED_LIMIT: usize = 64 << 10;
+
+impl Peer {
+    fn origin(&self, id: u32) -> Origin {
+        Origin { link: link(self.index), handle: id.into() }
+    }
+
+    /// Takes a message or an atomic in its turn, and then those that have waited for it.
+    #[inline]
+    pub(super) fn receive_in_order(
+        &mut self,
+        cx: &mut Context,
+        msg_id: u32,
+        packet: Packet,
+        bytes: &[u8],
+    ) -> Result<(), Cause> {
+        let before = self.reorder.bytes();
+        let result = match self.reorder.turn(msg_id) {
+            Ordering::Equal => self.serve_in_turn(cx, packet).and_then(|()| self.catch_up(cx)),
+            Ordering::Less => self.receive_segment(cx, packet),
+            Ordering::Greater if before > UNASKED_LIMIT => Err(Cause::Protocol),
+            Ordering::Greater => {
+                cx.common.counters.reordered += 1;
+                self.reorder.keep(msg_id, bytes);
+                Ok(())
+            }
+        };
+        cx.common.early = cx.common.early + self.reorder.bytes() - before;
+        result
+    }
+
+    #[inline]
+    fn catch_up(&mut self, cx: &mut Context) -> Result<(), Cause> {
+        while let Some(waiting) = self.reorder.pass() {
+            let mut packets = waiting.iter().filter_map(|bytes| Packet::parse(bytes));
+            self.serve_in_turn(cx, packets.next().ok_or(Cause::Protocol)?)?;
+            packets.try_for_each(|packet| self.receive_segment(cx, packet))?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn serve_in_turn(&mut self, cx: &mut Context, packet: Packet) -> Result<(), Cause> {
+        let (spans, data, atomic, reply_to, msg_id) = match packet.body {
+            Body::Message(message) => return self.serve_message(cx, &message, packet.payload),
+            Body::Atomic { msg_id, spans, data, atomic, reply_to } => {
+                (spans, data, atomic, reply_to, msg_id)
+            }
+            _ => unreachable!("nothing else has a message id"),
+        };
+        self.check_one_sided(cx)?;
+        let applied = match atomic.target_len(&spans, packet.payload.len()) {
+            Some(_) => cx.core.apply_atomic(self.id, atomic, &spans, packet.payload, data),
+            None => Err(Cause::Denied),
+        };
+        match (applied, reply_to) {
+            (Ok(old), Some(recv_id)) if atomic.fetches() => {
+                self.send(cx, &Body::AtomicResponse { recv_id }, &old, None)
+            }
+            (Ok(_), Some(send_id)) => self.tell(cx, Body::Receipt { send_id, msg_id }),
+            (Ok(_), None) => {}
+            (Err(cause), id) => self.turn_down(cx, id, cause),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn serve_message(
+        &mut self,
+        cx: &mut Context,
+        message: &Message,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
+        let Message { msg_id, header, ref form, receipt_when_held, .. } = *message;
+        let (len, pushed) = (form.len(payload.len()), form.pushed(payload.len()));
+        let charged = self.ledger.charge(cost(form, payload.len()));
+        if self.is_weft() {
+            charged?;
+        } else {
+            cx.common.unmetered |= charged.is_err() || self.standing == Standing::Acquainted;
+            (pushed <= UNASKED_LIMIT).then_some(()).ok_or(Cause::Protocol)?;
+        }
+        if let Form::Eager { receipt: None } = form {
+            cx.core.deliver(self.id, header, payload);
+            return Ok(());
+        }
+        let id = self.new_id();
+        let arrival =
+            cx.core.announce(Envelope { peer: self.id, header, len }, pushed, self.origin(id));
+        let mut sink = Sink::new(form, payload.len(), arrival.matched);
+        sink.confirms_when_held = receipt_when_held;
+        if form.segment().is_some() || matches!(form, Form::LongRead { .. }) {
+            self.unfinished.insert(msg_id, id);
+        }
+        let flow = Flow::new(arrival.transfer, len, Purpose::Message(msg_id), End::Sink(sink));
+        self.open_flow(id, Flow { partner: listener(form), ..flow });
+        self.receive_data(cx, id, form.segment().unwrap_or(0), payload)
+    }
+
+    /// A further packet of a medium or runt-read message.
+    fn receive_segment(&mut self, cx: &mut Context, packet: Packet) -> Result<(), Cause> {
+        let Body::Message(message) = packet.body else { return Err(Cause::Protocol) };
+        let offset = message.form.segment().ok_or(Cause::Protocol)?;
+        match self.unfinished.get(&message.msg_id) {
+            Some(&id) => self.receive_data(cx, id, offset, packet.payload),
+            // The message has failed here.
+            None => Ok(()),
+        }
+    }
+
+    fn check_one_sided(&self, cx: &Context) -> Result<(), Cause> {
+        // A read lasts here until its last packet is acknowledged, which is longer than there.
+        let limit = if self.is_weft() { 8 * ONE_SIDED_LIMIT } else { FOREIGN_ONE_SIDED_LIMIT };
+        let is_modest = self.one_sided[1] < limit && cx.device.backlog(self.index) < ANSWER_LIMIT;
+        is_modest.then_some(()).ok_or(Cause::Protocol)
+    }
+
+    fn turn_down(&mut self, cx: &mut Context, id: Option<u32>, cause: Cause) {
+        match id {
+            Some(id) => self.refuse(cx, id, cause),
+            None => log::warn!("an operation of {} was dropped: {cause}", cx.core.address(self.id)),
+        }
+    }
+
+    pub(super) fn serve_write(
+        &mut self,
+        cx: &mut Context,
+        spans: &[Span],
+        data: Option<u64>,
+        form: &Form,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
+        if spans.is_empty() && data.is_none() && listener(form).is_none() {
+            return Ok(());
+        }
+        self.check_one_sided(cx)?;
+        let id = self.new_id();
+        match cx.core.lease(self.id, self.origin(id), spans, Access::WRITE, data) {
+            Ok(lease) => {
+                let sink = End::Sink(Sink::new(form, payload.len(), true));
+                let flow = Flow::new(lease, form.len(payload.len()), Purpose::Theirs, sink);
+                self.open_flow(id, Flow { partner: listener(form), ..flow });
+                self.receive_data(cx, id, 0, payload)
+            }
+            Err(cause) => {
+                self.turn_down(cx, listener(form), cause);
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn serve_read(
+        &mut self,
+        cx: &mut Context,
+        spans: &[Span],
+        recv_id: u32,
+        window: u32,
+        short: bool,
+    ) -> Result<(), Cause> {
+        self.check_one_sided(cx)?;
+        let id = self.new_id();
+        match cx.core.lease(self.id, self.origin(id), spans, Access::READ, None) {
+            Ok(lease) => {
+                let len = cx.core.buffer(lease).len();
+                let source = End::Source(Source::responding(len.min(window as usize)));
+                self.open_flow(
+                    id,
+                    Flow {
+                        partner: Some(recv_id),
+                        ..Flow::new(lease, len, Purpose::Theirs, source)
+                    },
+                );
+                cx.common.counters.bytes_sent += len as u64;
+                // A short answer does not wait behind long transfers.
+                match short && len + DATA_HEADER <= self.path.mtu {
+                    true => self.pumping.push_front(id),
+                    false => self.pumping.push_back(id),
+                }
+            }
+            Err(cause) => self.refuse(cx, recv_id, cause),
+        }
+        Ok(())
+    }
+}
+
+/// The id of the source, if it waits to hear from the sink.
+fn listener(form: &Form) -> Option<u32> {
+    match *form {
+        Form::Eager { receipt } | Form::Medium { receipt, .. } => receipt,
+        Form::RuntRead { len, runt, .. } if runt == len => None,
+        Form::LongCts { send_id, .. }
+        | Form::LongRead { send_id, .. }
+        | Form::RuntRead { send_id, .. } => Some(send_id),
+    }
+}

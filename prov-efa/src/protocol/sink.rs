@@ -1,0 +1,280 @@
+//! The end of a flow that wants the bytes.
+
+use weft_fabric::{Cause, Span, Spans};
+
+use super::flow::{End, Flow, Purpose};
+use super::landing::{Copying, Piece};
+use super::{Context, Peer};
+use crate::device::Destination;
+use crate::packet::{Body, Form, Message};
+
+pub struct Sink {
+    arrived: usize,
+    /// How far the source may send.
+    cleared: usize,
+    matched: bool,
+    /// The first bytes, which the core keeps aside because the message had to wait.
+    stashed: usize,
+    rest: Rest,
+    confirmation: Option<Confirmation>,
+    /// Whether the receipt may go before the message is matched.
+    pub confirms_when_held: bool,
+    /// Reads by the device that have not ended.
+    reads: u32,
+    pub copying: Copying,
+}
+
+/// How the bytes past [`Sink::cleared`] will come.
+enum Rest {
+    /// This end has asked for a read or an atomic, and has no answer yet.
+    Unanswered,
+    /// As they are cleared.
+    Sent,
+    /// They are to be read from these sources.
+    Offered(Spans),
+    /// They are being read.
+    Read,
+    /// They cannot be read, and the source is to be told once its runt is in.
+    Unreadable,
+    /// The source has been told, and will come back with another request.
+    Declined,
+    /// All is here, but not yet in GPU memory.
+    Landing,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Confirmation {
+    Receipt,
+    EndOfRead,
+}
+
+impl Sink {
+    /// The sink for a request with `payload` bytes, which have not been stored yet.
+    pub fn new(form: &Form, payload: usize, matched: bool) -> Self {
+        let pushed = form.pushed(payload);
+        let (rest, confirmation) = match form {
+            Form::Eager { receipt } | Form::Medium { receipt, .. } => {
+                (Rest::Sent, receipt.map(|_| Confirmation::Receipt))
+            }
+            Form::LongCts { receipt, .. } => (Rest::Sent, receipt.then_some(Confirmation::Receipt)),
+            Form::RuntRead { len, runt, .. } if runt == len => (Rest::Sent, None),
+            Form::LongRead { sources, .. } | Form::RuntRead { sources, .. } => {
+                (Rest::Offered(sources.clone()), Some(Confirmation::EndOfRead))
+            }
+        };
+        let stashed = if matched { 0 } else { pushed };
+        Self { matched, stashed, rest, confirmation, ..Self::asking(pushed) }
+    }
+
+    /// The sink of this end's read or atomic, which has asked for `window` bytes.
+    pub fn asking(window: usize) -> Self {
+        Self {
+            arrived: 0,
+            cleared: window,
+            matched: true,
+            stashed: 0,
+            rest: Rest::Unanswered,
+            confirmation: None,
+            confirms_when_held: false,
+            reads: 0,
+            copying: Copying::Undecided,
+        }
+    }
+
+    /// Whether all `len` bytes are at this end.
+    pub fn is_complete(&self, len: usize) -> bool {
+        self.arrived == self.cleared
+            && self.reads == 0
+            && match self.rest {
+                Rest::Sent => self.cleared == len,
+                Rest::Read | Rest::Landing => true,
+                _ => false,
+            }
+    }
+}
+
+impl Peer {
+    /// Stores bytes of the flow `id`, and takes its next step.
+    pub(super) fn receive_data(
+        &mut self,
+        cx: &mut Context,
+        id: u32,
+        offset: usize,
+        bytes: &[u8],
+    ) -> Result<(), Cause> {
+        let Some(flow) = self.flows.get_mut(&id) else { return Ok(()) };
+        let End::Sink(sink) = &mut flow.end else { return Err(Cause::Protocol) };
+        if offset.max(sink.arrived) + bytes.len() > sink.cleared {
+            return Err(Cause::Protocol);
+        }
+        sink.arrived += bytes.len();
+        let into = Destination { transfer: flow.transfer, offset, ticket: id };
+        if offset < sink.stashed || bytes.is_empty() || cx.core.buffer(flow.transfer).is_host() {
+            cx.core.store(flow.transfer, offset, bytes);
+        } else {
+            let piece = Piece { bytes, into, is_last: sink.arrived == flow.len };
+            flow.lent = true;
+            sink.reads += u32::from(cx.copy_to_gpu(self.index, &mut sink.copying, piece));
+        }
+        self.advance_sink(cx, id);
+        Ok(())
+    }
+
+    /// The first answer to a read or an atomic.
+    pub(super) fn answered(
+        &mut self,
+        cx: &mut Context,
+        id: u32,
+        send_id: u32,
+        bytes: &[u8],
+    ) -> Result<(), Cause> {
+        match self.flows.get_mut(&id) {
+            Some(Flow {
+                partner,
+                end: End::Sink(Sink { rest: rest @ Rest::Unanswered, .. }),
+                ..
+            }) => {
+                (*partner, *rest) = (Some(send_id), Rest::Sent);
+                self.receive_data(cx, id, 0, bytes)
+            }
+            Some(_) => Err(Cause::Protocol),
+            None => Ok(()),
+        }
+    }
+
+    /// The message of the flow `id` has its buffer.
+    pub fn resume(&mut self, cx: &mut Context, id: u32) {
+        if let Some(Flow { end: End::Sink(sink), .. }) = self.flows.get_mut(&id) {
+            sink.matched = true;
+            self.advance_sink(cx, id);
+        }
+    }
+
+    /// The source goes on with a message whose read was declined.
+    pub(super) fn rejoin(
+        &mut self,
+        cx: &mut Context,
+        message: &Message,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
+        let Some(&id) = self.unfinished.get(&message.msg_id) else { return Ok(()) };
+        match (self.flows.get_mut(&id), &message.form, payload) {
+            (
+                Some(Flow {
+                    partner,
+                    end: End::Sink(sink @ Sink { rest: Rest::Declined, .. }),
+                    ..
+                }),
+                &Form::LongCts { send_id, receipt, .. },
+                [],
+            ) => {
+                *partner = Some(send_id);
+                (sink.rest, sink.confirmation) =
+                    (Rest::Sent, receipt.then_some(Confirmation::Receipt));
+                self.advance_sink(cx, id);
+                Ok(())
+            }
+            _ => Err(Cause::Protocol),
+        }
+    }
+
+    pub(super) fn read_ended(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
+        if let Some(Flow { end: End::Sink(sink), .. }) = self.flows.get_mut(&id) {
+            sink.reads = sink.reads.saturating_sub(1);
+            match outcome {
+                Ok(()) => self.advance_sink(cx, id),
+                Err(cause) => self.abandon(cx, id, cause),
+            }
+        }
+    }
+
+    fn advance_sink(&mut self, cx: &mut Context, recv_id: u32) {
+        let Some(flow) = self.flows.get_mut(&recv_id) else { return };
+        let End::Sink(sink) = &mut flow.end else { return };
+        let (transfer, send_id) = (flow.transfer, flow.partner.unwrap_or(0));
+        let needs_match =
+            sink.cleared < flow.len || (sink.confirmation.is_some() && !sink.confirms_when_held);
+        if needs_match && !sink.matched {
+            return;
+        }
+        if let Rest::Offered(sources) = &sink.rest {
+            // What has no room in the buffer need not travel.
+            let wanted = sink.cleared..flow.len.min(cx.core.buffer(transfer).len());
+            flow.lent = true;
+            sink.rest = if wanted.is_empty() {
+                Rest::Read
+            } else if cx.common.profile.reads && cx.device.reaches(cx.core, transfer) {
+                let into = Destination { transfer, offset: wanted.start, ticket: recv_id };
+                cx.common.counters.bytes_received += wanted.len() as u64;
+                cx.device.read(cx.core, self.index, &within(sources, wanted), into);
+                sink.reads += 1;
+                Rest::Read
+            } else {
+                Rest::Unreadable
+            };
+        }
+        match sink.rest {
+            _ if sink.arrived < sink.cleared => {}
+            Rest::Sent if sink.cleared < flow.len => {
+                let window = self.path.window.min(flow.len - sink.cleared);
+                sink.cleared += window;
+                let of_read = flow.purpose == Purpose::Ours;
+                self.tell(cx, Body::Cts { send_id, recv_id, window, of_read });
+            }
+            Rest::Unreadable => {
+                sink.rest = Rest::Declined;
+                if flow.purpose == Purpose::Theirs {
+                    // A write starts over, and so must not be reported.
+                    self.end_flow(cx, recv_id, Err(Cause::Canceled));
+                }
+                self.tell(cx, Body::ReadNack { send_id, recv_id });
+            }
+            Rest::Sent | Rest::Read if sink.reads == 0 => {
+                sink.rest = Rest::Landing;
+                cx.end_copies(std::mem::replace(&mut sink.copying, Copying::Undecided));
+                if !self.end_if_landed(cx, recv_id) {
+                    self.landing.push(recv_id);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn end_if_landed(&mut self, cx: &mut Context, recv_id: u32) -> bool {
+        let Some(flow @ Flow { end: End::Sink(sink), .. }) = self.flows.get(&recv_id) else {
+            return true;
+        };
+        if let (Some(confirmation), Some(send_id)) = (sink.confirmation, flow.partner) {
+            let msg_id = if let Purpose::Message(msg_id) = flow.purpose { msg_id } else { 0 };
+            match (cx.core.landed(flow.transfer), confirmation) {
+                (None, _) => return false,
+                (Some(Err(cause)), _) if self.is_weft() => self.refuse(cx, send_id, cause),
+                (_, Confirmation::Receipt) => self.tell(cx, Body::Receipt { send_id, msg_id }),
+                (_, Confirmation::EndOfRead) => self.tell(cx, Body::EndOfRead { send_id, recv_id }),
+            }
+        }
+        self.end_flow(cx, recv_id, Ok(()));
+        true
+    }
+
+    /// Confirms the flows whose GPU copies have ended. True if there were any.
+    pub(super) fn confirm_landed(&mut self, cx: &mut Context) -> bool {
+        let mut landing = std::mem::take(&mut self.landing);
+        let before = landing.len();
+        landing.retain(|&id| !self.end_if_landed(cx, id));
+        self.landing = landing;
+        self.landing.len() < before
+    }
+}
+
+/// The parts of `spans` that hold the bytes `wanted` of them all.
+fn within(spans: &[Span], wanted: std::ops::Range<usize>) -> Spans {
+    let mut start = 0;
+    let part = |span: &Span| {
+        let (from, to) = (wanted.start.max(start), wanted.end.min(start + span.len.get() as usize));
+        let address = span.address.get().wrapping_add((from - start) as u64);
+        start += span.len.get() as usize;
+        (from < to).then(|| Span::new(address, to - from, span.key.get()))
+    };
+    spans.iter().filter_map(part).collect()
+}
