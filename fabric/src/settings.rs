@@ -62,6 +62,8 @@ settings! {
     iface: Option<String> = "", text;
     /// What weft uses for peers on other hosts: tcp or efa
     net: Network = "tcp", network;
+    /// What carries the EFA protocol: card, udp, or auto for the card where there is one
+    efa_device: EfaDevice = "auto", efa_device;
     /// Job key that peers must prove they know. It is never sent
     auth_key: Option<String> = "", text;
     /// How long a silent host or a cut link is tolerated
@@ -97,6 +99,17 @@ pub enum Network {
     Tcp,
     /// The EFA RDM protocol, on a card or over UDP.
     Efa,
+}
+
+/// What carries the EFA protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EfaDevice {
+    /// A card if there is one that works, and otherwise UDP.
+    Auto,
+    /// A card.
+    Card,
+    /// UDP.
+    Udp,
 }
 
 impl Settings {
@@ -153,6 +166,15 @@ fn network(value: &str) -> Result<Network, Expected> {
         "tcp" => Ok(Network::Tcp),
         "efa" => Ok(Network::Efa),
         _ => Err("tcp or efa"),
+    }
+}
+
+fn efa_device(value: &str) -> Result<EfaDevice, Expected> {
+    match value.to_lowercase().as_str() {
+        "auto" => Ok(EfaDevice::Auto),
+        "card" => Ok(EfaDevice::Card),
+        "udp" => Ok(EfaDevice::Udp),
+        _ => Err("auto, card or udp"),
     }
 }
 

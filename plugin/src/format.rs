@@ -1,4 +1,4 @@
-//! Addresses as C sees them: Weft's own format, or socket addresses.
+//! Addresses as C sees them: Weft's own format, socket addresses, or those of EFA cards.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::net::{IpAddr, SocketAddr};
@@ -6,6 +6,7 @@ use std::ptr;
 
 use libfabric_sys::*;
 use socket2::SockAddr;
+use weft_efa::RawAddress;
 use weft_fabric::address::Address;
 
 use crate::boundary::{Errno, Result, array, given, require};
@@ -19,14 +20,17 @@ pub enum Format {
     Socket,
     SocketV4,
     SocketV6,
+    /// The raw address of an EFA card, as libfabric's `efa` has it.
+    Efa,
 }
 
-const NUMBERS: [(u32, Format); 5] = [
+const NUMBERS: [(u32, Format); 6] = [
     (FI_FORMAT_UNSPEC, Format::Native),
     (FI_SOCKADDR, Format::Socket),
     (FI_SOCKADDR_IP, Format::Socket),
     (FI_SOCKADDR_IN, Format::SocketV4),
     (FI_SOCKADDR_IN6, Format::SocketV6),
+    (FI_ADDR_EFA, Format::Efa),
 ];
 
 impl Format {
@@ -38,6 +42,7 @@ impl Format {
     pub fn number_for(self, ip: IpAddr) -> u32 {
         match self {
             Self::Native => FI_FORMAT_UNSPEC,
+            Self::Efa => FI_ADDR_EFA,
             _ if ip.is_ipv4() => FI_SOCKADDR_IN,
             _ => FI_SOCKADDR_IN6,
         }
@@ -50,6 +55,9 @@ impl Format {
     pub fn encode(self, address: &Address) -> Vec<u8> {
         if self == Self::Native {
             return address.to_bytes().to_vec();
+        }
+        if self == Self::Efa {
+            return RawAddress::of(address).unwrap_or_default().to_bytes().to_vec();
         }
         let socket = SockAddr::from(address.place());
         // SAFETY: a socket address is that many initialised bytes.
@@ -68,6 +76,7 @@ impl Format {
             let family = c_int::from(u16::from_ne_bytes(*given(start.cast())?));
             let len = match self {
                 Self::Native => Address::LEN,
+                Self::Efa => RawAddress::LEN,
                 Self::SocketV6 => size_of::<libc::sockaddr_in6>(),
                 Self::Socket if family == libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
                 Self::Socket | Self::SocketV4 => size_of::<libc::sockaddr_in>(),
@@ -86,6 +95,9 @@ pub fn decode(bytes: &[u8]) -> Result<Address> {
         }
         Some(libc::AF_INET6) => {
             bytes.get(8..24).and_then(|ip| <[u8; 16]>::try_from(ip).ok()).map(IpAddr::from)
+        }
+        _ if bytes.len() == RawAddress::LEN => {
+            return RawAddress::from_bytes(bytes).map(Address::from).ok_or(Errno(FI_EINVAL));
         }
         _ => return Ok(Address::from_bytes(bytes)?),
     };

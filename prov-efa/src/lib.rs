@@ -9,7 +9,6 @@
 //! | `transport` | Joins those to the core |
 //! | `simulation` | A seeded network on virtual time, for tests |
 #![deny(unsafe_code)]
-#![expect(dead_code, reason = "only a card needs some of it")]
 
 mod address;
 mod backoff;

@@ -99,7 +99,12 @@ impl Endpoint {
         if let Some(address) = self.address {
             return Ok(address);
         }
-        let opened = self.provider.open(&self.site, self.parent.core.settings());
+        let settings = self.parent.core.settings();
+        let opened = match self.format {
+            Format::Efa => weft_efa::Efa::open_raw(settings)
+                .map(|(efa, address)| (Box::new(efa) as _, address)),
+            _ => self.provider.open(&self.site, settings),
+        };
         let (transport, address) = opened.inspect_err(provider::announce)?;
         self.transport = Some(transport);
         Ok(*self.address.insert(address))

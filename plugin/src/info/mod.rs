@@ -47,6 +47,10 @@ pub unsafe fn get(
     let format = Format::from_number(hints.info.addr_format);
     offer_if(format.is_some(), "address format")?;
     let format = format.unwrap_or(Format::Native);
+    offer_if(
+        format != Format::Efa || (provider == Provider::Efa && weft_efa::Efa::has_card()),
+        "EFA address without a card",
+    )?;
 
     let places = provider::settings()
         .and_then(|settings| place(provider, &settings, format, (node, service), flags, &hints));

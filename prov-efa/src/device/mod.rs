@@ -1,5 +1,6 @@
 //! What the protocol needs of a network: datagrams that arrive once each, in any order.
 
+pub mod card;
 pub mod udp;
 
 use std::net::SocketAddr;
@@ -8,7 +9,7 @@ use std::time::Instant;
 
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
-use weft_fabric::{Cause, Span, Spans};
+use weft_fabric::{Access, Cause, Span, Spans};
 
 use crate::address::{RawAddress, Station};
 
@@ -148,16 +149,10 @@ pub trait Device: Send {
     fn attach(&mut self, link: u32, peer: RawAddress) -> Result<Path, Cause>;
 
     /// What an admitted peer needs to know to reach `link`.
-    fn introduce(&mut self, _link: u32, _route: Route) -> Result<Vec<u8>, Cause> {
-        Ok(self.profile().address.to_bytes().into())
-    }
+    fn introduce(&mut self, link: u32, route: Route) -> Result<Vec<u8>, Cause>;
 
     /// Opens `link` to the peer that has given this introduction.
-    fn meet(&mut self, link: u32, _route: Route, introduction: &[u8]) -> Result<Path, Cause> {
-        let is_ours = introduction.len() == RawAddress::LEN;
-        let address = RawAddress::from_bytes(introduction).filter(|_| is_ours);
-        self.attach(link, address.ok_or(Cause::Unreachable)?)
-    }
+    fn meet(&mut self, link: u32, route: Route, introduction: &[u8]) -> Result<Path, Cause>;
 
     /// Forgets `link`. No event names it afterwards.
     fn detach(&mut self, link: u32);
@@ -177,8 +172,8 @@ pub trait Device: Send {
     /// Has peers told that this end is not ready for more than `intake`.
     fn restrain(&mut self, intake: Intake);
 
-    /// Whether the device itself can read and write the transfer's buffer.
-    fn reaches(&mut self, core: &Core, transfer: TransferId) -> bool;
+    /// Whether the device itself can read or write the transfer's buffer.
+    fn reaches(&mut self, core: &Core, transfer: TransferId, access: Access) -> bool;
 
     /// Lets the peer read a buffer that the device [reaches](Self::reaches).
     fn expose(&mut self, core: &mut Core, link: u32, transfer: TransferId) -> Option<Spans>;

@@ -9,7 +9,7 @@ mod parse;
 mod tests;
 
 use weft_fabric::Spans;
-use weft_fabric::atomic::Atomic;
+use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic};
 use weft_fabric::credit::Grant;
 
 use crate::address::RawAddress;
@@ -21,6 +21,9 @@ pub const LONGEST_HEADER: usize = 192;
 
 /// The bytes that precede the payload of a [`Body::Data`] or a [`Body::ReadResponse`], at most.
 pub const DATA_HEADER: usize = 32;
+
+/// The longest packet that cannot be split: an atomic with its compare values.
+pub const LONGEST_ATOMIC: usize = LONGEST_HEADER + 2 * ATOMIC_LIMIT;
 
 /// The first byte of a packet. For a message, the next number is its tagged form.
 mod kind {

@@ -2,7 +2,7 @@
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::transport::{Busy, Envelope, TransferId};
-use weft_fabric::{Action, Cause, Header, Level, Spans};
+use weft_fabric::{Access, Action, Cause, Header, Level, Spans};
 
 use super::choice::{Circumstances, Method, Thresholds};
 use super::flow::{End, Flow, Purpose};
@@ -124,7 +124,7 @@ impl Peer {
             return (rules.host, reads);
         }
         let is_long = buffer.len() >= rules.direct.min_read.min(rules.direct.min_read_write);
-        let is_direct = reads && is_long && cx.device.reaches(cx.core, transfer);
+        let is_direct = reads && is_long && cx.device.reaches(cx.core, transfer, Access::READ);
         (if is_direct { rules.direct } else { rules.host }, is_direct)
     }
 

@@ -4,6 +4,7 @@
 //! library it is the core's one dispatch that chooses.
 
 use arrayvec::ArrayVec;
+use weft_fabric::Access;
 
 use super::Context;
 use crate::device::Destination;
@@ -52,15 +53,16 @@ impl Context<'_, '_> {
             return false;
         }
         if *copying == Copying::Undecided {
-            *copying =
-                if !(self.common.profile.reads && self.device.reaches(self.core, into.transfer)) {
-                    Copying::Batched
-                } else if has_gdrcopy && self.common.landing.slots_taken < SLOTS {
-                    self.common.landing.slots_taken += 1;
-                    Copying::InSlot
-                } else {
-                    Copying::LocalRead
-                };
+            *copying = if !(self.common.profile.reads
+                && self.device.reaches(self.core, into.transfer, Access::WRITE))
+            {
+                Copying::Batched
+            } else if has_gdrcopy && self.common.landing.slots_taken < SLOTS {
+                self.common.landing.slots_taken += 1;
+                Copying::InSlot
+            } else {
+                Copying::LocalRead
+            };
         }
         if *copying == Copying::LocalRead && self.device.read_local(self.core, link, bytes, into) {
             self.common.counters.copies_local_read += 1;

@@ -1,6 +1,6 @@
 //! The end of a flow that wants the bytes.
 
-use weft_fabric::{Cause, Span, Spans};
+use weft_fabric::{Access, Cause, Span, Spans};
 
 use super::flow::{End, Flow, Purpose};
 use super::landing::{Copying, Piece};
@@ -203,7 +203,8 @@ impl Peer {
             flow.lent = true;
             sink.rest = if wanted.is_empty() {
                 Rest::Read
-            } else if cx.common.profile.reads && cx.device.reaches(cx.core, transfer) {
+            } else if cx.common.profile.reads && cx.device.reaches(cx.core, transfer, Access::WRITE)
+            {
                 let into = Destination { transfer, offset: wanted.start, ticket: recv_id };
                 cx.common.counters.bytes_received += wanted.len() as u64;
                 cx.device.read(cx.core, self.index, &within(sources, wanted), into);

@@ -8,18 +8,21 @@ use std::time::{Duration, Instant};
 use weft_fabric::address::Address;
 use weft_fabric::auth::{self, Identity};
 use weft_fabric::os::{Cadence, Poller};
-use weft_fabric::settings::Settings;
+use weft_fabric::settings::{EfaDevice, Settings};
 use weft_fabric::stream::DOOR;
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, TransferId, Transport,
 };
-use weft_fabric::{Cause, Header, INJECT_LIMIT, Result};
+use weft_fabric::{Cause, Error, Header, INJECT_LIMIT, Result};
 
 use crate::address::RawAddress;
+use crate::device::card::{self, Card};
 use crate::device::udp::Udp;
 use crate::device::{Device, Event};
 use crate::protocol::{Context, Peer, Protocol, Rules, link};
 use admission::Admission;
+
+const NO_CARD: Error = Error::Unsupported("this host has no EFA card, or no libefa for it");
 
 /// The token of the device's descriptor. Links have those below it.
 const DEVICE: u64 = DOOR - 1;
@@ -63,9 +66,34 @@ impl Efa {
         let poller = Poller::new()?;
         let admission = Admission::open(identity, place, &poller, settings.timeout)?;
         let place = SocketAddr::new(place.ip(), identity.address().place().port());
-        let device = Box::new(Udp::open(place)?);
+        let device: Box<dyn Device> = match settings.efa_device {
+            EfaDevice::Udp => Box::new(Udp::open(place)?),
+            EfaDevice::Card => Box::new(Card::open()?.ok_or(NO_CARD)?),
+            EfaDevice::Auto => match Card::open()
+                .inspect_err(|error| log::warn!("UDP is used in place of the EFA card: {error}"))
+            {
+                Ok(Some(card)) => Box::new(card),
+                _ => Box::new(Udp::open(place)?),
+            },
+        };
         let seed = u64::from_ne_bytes(auth::random()?);
         Self::new(device, poller, Some(admission), Rules::default(), settings, seed)
+    }
+
+    /// Opens an endpoint that is named by its card's raw address, as those of libfabric's `efa`
+    /// are. It reaches only such endpoints, and admits whoever has its address.
+    pub fn open_raw(settings: &Settings) -> Result<(Self, Address)> {
+        let card = Box::new(Card::open()?.ok_or(NO_CARD)?);
+        let (address, seed) = (card.profile().address, u64::from_ne_bytes(auth::random()?));
+        Ok((
+            Self::new(card, Poller::new()?, None, Rules::default(), settings, seed)?,
+            address.into(),
+        ))
+    }
+
+    /// Whether this host has an EFA card.
+    pub fn has_card() -> bool {
+        card::has_card()
     }
 
     pub(crate) fn new(
@@ -92,11 +120,6 @@ impl Efa {
             next_checkup: now,
             timeout: settings.timeout,
         })
-    }
-
-    /// The raw address of its device.
-    pub(crate) fn raw_address(&self) -> Address {
-        self.device.profile().address.into()
     }
 
     #[inline]

@@ -22,7 +22,7 @@ use arrayvec::ArrayVec;
 use foldhash::HashMap;
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
-use weft_fabric::{Cause, Span, Spans, auth};
+use weft_fabric::{Access, Cause, Span, Spans, auth};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
@@ -134,7 +134,7 @@ impl Udp {
         let read =
             |id: wire::ReadId, outcome| Event::Read { link, ticket: id.ticket.get(), outcome };
         let event = match content {
-            Content::Packet(_) => Ok(Some(packet(bytes.start + Header::LEN..bytes.end))),
+            Content::Packet => Ok(Some(packet(bytes.start + Header::LEN..bytes.end))),
             Content::Fragment(fragment, part) => {
                 connection.assemble(header.sequence.get(), fragment, part).map(|whole| {
                     let whole = whole?;
@@ -306,7 +306,7 @@ impl Device for Udp {
         self.picky = intake != Intake::All;
     }
 
-    fn reaches(&mut self, core: &Core, transfer: TransferId) -> bool {
+    fn reaches(&mut self, core: &Core, transfer: TransferId, _: Access) -> bool {
         core.buffer(transfer).is_host()
     }
 

@@ -106,7 +106,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug)]
 pub enum Content<'a> {
     Ack(&'a [u8]),
-    Packet(&'a [u8]),
+    Packet,
     Fragment(Fragment, &'a [u8]),
     ReadRequest(ReadRequest),
     ReadData(ReadData, &'a [u8]),
@@ -127,7 +127,7 @@ impl Header {
     pub fn content<'a>(&self, rest: &'a [u8]) -> Result<Content<'a>, Cause> {
         let is = |kind| self.kind == kind as u8;
         let content = if is(Kind::Packet) {
-            Some(Content::Packet(rest))
+            Some(Content::Packet)
         } else if is(Kind::Ack) {
             (rest.len() <= SPAN / 8).then_some(Content::Ack(rest))
         } else if is(Kind::ReadData) {
