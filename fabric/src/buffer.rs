@@ -1,6 +1,7 @@
 //! The memory that an operation reads or fills. Only here are its addresses dereferenced.
 #![allow(unsafe_code)]
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::{ptr, slice};
 
@@ -19,25 +20,30 @@ pub struct Piece {
 }
 
 /// Memory on loan to an operation: one or more pieces, read as a single run of bytes.
-#[derive(Debug)]
-pub struct Buffer(Layout);
+#[derive(Debug, Default)]
+pub struct Buffer {
+    address: usize,
+    len: usize,
+    /// `None` for one borrowed run of host memory. The manual drop lets that case stay in
+    /// registers, which compiler-made drop code would prevent.
+    layout: ManuallyDrop<Option<Box<Layout>>>,
+}
 
 #[derive(Debug)]
 enum Layout {
-    Host { address: usize, len: usize },
-    Pieces(Box<[Piece]>),
-    Owned(Box<[u8]>),
+    Pieces(SmallVec<[Piece; 2]>),
+    /// One run of host memory, at the buffer's address.
+    Owned(SmallVec<[u8; 56]>),
 }
 
-impl Default for Buffer {
-    fn default() -> Self {
-        Self::empty_at(0)
-    }
-}
-
-impl From<Vec<u8>> for Buffer {
-    fn from(bytes: Vec<u8>) -> Self {
-        Self(Layout::Owned(bytes.into()))
+impl Drop for Buffer {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn free(_: Box<Layout>) {}
+        if let Some(layout) = self.layout.take() {
+            free(layout);
+        }
     }
 }
 
@@ -50,7 +56,7 @@ impl Buffer {
     /// closes. Until then the caller must not write to it, nor read it if it is being filled.
     #[inline]
     pub unsafe fn host(address: *const u8, len: usize) -> Self {
-        Self(Layout::Host { address: address.expose_provenance(), len })
+        Self::laid_out(address.expose_provenance(), len, None)
     }
 
     /// Several runs of any kind, whose lengths add up without overflow.
@@ -59,27 +65,47 @@ impl Buffer {
     ///
     /// As for [`Self::host`], and each piece's registration must describe it.
     pub unsafe fn from_pieces(pieces: impl IntoIterator<Item = Piece>) -> Self {
-        let pieces: SmallVec<[Piece; 4]> = pieces.into_iter().filter(|p| p.len > 0).collect();
+        let pieces: SmallVec<[Piece; 2]> = pieces.into_iter().filter(|p| p.len > 0).collect();
         match pieces[..] {
             [] => Self::default(),
-            [Piece { address, len, device: None }] => Self(Layout::Host { address, len }),
-            _ => Self(Layout::Pieces(pieces.into_boxed_slice())),
+            [Piece { address, len, device: None }] => Self::laid_out(address, len, None),
+            [Piece { address, .. }, ..] => {
+                let len = pieces.iter().map(|piece| piece.len).sum();
+                Self::laid_out(address, len, Some(Box::new(Layout::Pieces(pieces))))
+            }
         }
+    }
+
+    /// `len` zeros that belong to the buffer itself.
+    pub(crate) fn owned(len: usize) -> Self {
+        let mut layout = Box::new(Layout::Owned(smallvec::smallvec![0; len]));
+        let Layout::Owned(bytes) = &mut *layout else { unreachable!() };
+        Self::laid_out(bytes.as_mut_ptr().expose_provenance(), len, Some(layout))
     }
 
     /// No bytes, but a place for a completion to name.
     pub(crate) fn empty_at(address: usize) -> Self {
-        Self(Layout::Host { address, len: 0 })
+        Self::laid_out(address, 0, None)
+    }
+
+    #[inline(always)]
+    fn laid_out(address: usize, len: usize, layout: Option<Box<Layout>>) -> Self {
+        Self { address, len, layout: ManuallyDrop::new(layout) }
+    }
+
+    /// The pieces, unless it is one run of host memory.
+    #[inline(always)]
+    fn scattered(&self) -> Option<&[Piece]> {
+        match self.layout.as_deref() {
+            Some(Layout::Pieces(pieces)) => Some(pieces),
+            _ => None,
+        }
     }
 
     /// The length in bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        match &self.0 {
-            Layout::Host { len, .. } => *len,
-            Layout::Pieces(pieces) => pieces.iter().map(|piece| piece.len).sum(),
-            Layout::Owned(bytes) => bytes.len(),
-        }
+        self.len
     }
 
     /// Whether it has no bytes.
@@ -90,30 +116,25 @@ impl Buffer {
     /// Whether the CPU may copy all of it.
     #[inline]
     pub fn is_host(&self) -> bool {
-        !matches!(&self.0, Layout::Pieces(pieces) if pieces.iter().any(|p| p.device.is_some()))
+        self.scattered().is_none_or(|pieces| pieces.iter().all(|piece| piece.device.is_none()))
     }
 
     /// The address of the first byte.
     #[inline]
     pub fn address(&self) -> usize {
-        match &self.0 {
-            Layout::Host { address, .. } => *address,
-            _ => self.piece_at(0).map_or(0, |piece| piece.address),
-        }
+        self.address
     }
 
     /// The rest of the piece that holds byte `offset`.
+    #[inline]
     pub fn piece_at(&self, mut offset: usize) -> Option<Piece> {
         let rest = |address: usize, len: usize, device: &Option<_>, offset: usize| {
             let len = len.checked_sub(offset).filter(|&len| len > 0)?;
             Some(Piece { address: address + offset, len, device: device.clone() })
         };
-        match &self.0 {
-            Layout::Host { address, len } => rest(*address, *len, &None, offset),
-            Layout::Owned(bytes) => {
-                rest(bytes.as_ptr().expose_provenance(), bytes.len(), &None, offset)
-            }
-            Layout::Pieces(pieces) => pieces.iter().find_map(|piece| {
+        match self.scattered() {
+            None => rest(self.address, self.len, &None, offset),
+            Some(pieces) => pieces.iter().find_map(|piece| {
                 let found = rest(piece.address, piece.len, &piece.device, offset);
                 offset = offset.saturating_sub(piece.len);
                 found
@@ -134,7 +155,8 @@ impl Buffer {
 
     /// Parts of borrowed buffers, on loan for as long as those are.
     pub(crate) fn join<'a>(parts: impl Iterator<Item = (&'a Self, usize, usize)>) -> Self {
-        let borrowed = parts.filter(|(buffer, ..)| !matches!(buffer.0, Layout::Owned(_)));
+        let is_owned = |buffer: &Self| buffer.layout.is_some() && buffer.scattered().is_none();
+        let borrowed = parts.filter(|(buffer, ..)| !is_owned(buffer));
         let pieces = borrowed.flat_map(|(buffer, offset, len)| buffer.pieces(offset, len));
         // SAFETY: the lender's promise covers every part. A multi-receive buffer is released
         // only after its parts, and closing a region takes its parts back.
@@ -144,18 +166,11 @@ impl Buffer {
     /// All of it, if it is one run of host memory.
     #[inline]
     pub fn as_bytes(&self) -> Option<&[u8]> {
-        match &self.0 {
-            Layout::Host { len: 0, .. } => Some(&[]),
-            Layout::Host { address, len } => {
-                // SAFETY: the lender promised that the memory is valid and unchanging.
-                Some(unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(*address), *len) })
-            }
-            Layout::Owned(bytes) => Some(bytes),
-            Layout::Pieces(_) => None,
-        }
+        self.scattered().is_none().then(|| self.bytes_at(0, self.len).unwrap_or_default())
     }
 
     /// Up to `len` bytes from `offset`, if that byte is in host memory.
+    #[inline]
     pub fn bytes_at(&self, offset: usize, len: usize) -> Option<&[u8]> {
         let piece = self.piece_at(offset).filter(|piece| piece.device.is_none())?;
         let start = ptr::with_exposed_provenance(piece.address);
@@ -166,25 +181,24 @@ impl Buffer {
     /// Up to `len` bytes from `offset` to be filled, if that byte is in host memory.
     pub(crate) fn bytes_at_mut(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
         let piece = self.piece_at(offset).filter(|piece| piece.device.is_none())?;
-        let len = piece.len.min(len);
-        Some(match &mut self.0 {
-            Layout::Owned(bytes) => &mut bytes[offset..][..len],
-            // SAFETY: the piece is host memory that the lender has left to us alone.
-            _ => unsafe {
-                slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(piece.address), len)
-            },
-        })
+        let start = ptr::with_exposed_provenance_mut(piece.address);
+        // SAFETY: the piece is host memory that the lender has left to us alone.
+        Some(unsafe { slice::from_raw_parts_mut(start, piece.len.min(len)) })
     }
 
-    /// Copies in a whole message, if this is one run of host memory with room for it.
-    #[inline]
-    pub(crate) fn try_fill(&self, bytes: &[u8]) -> bool {
-        let Layout::Host { address, len } = self.0 else { return false };
-        if bytes.len() <= len {
+    /// Whether this is one borrowed run of host memory with room for `len` bytes.
+    #[inline(always)]
+    pub(crate) fn takes_at_once(&self, len: usize) -> bool {
+        self.layout.is_none() && len <= self.len
+    }
+
+    /// Copies in a whole message, if the buffer [takes it at once](Self::takes_at_once).
+    #[inline(always)]
+    pub(crate) fn fill_at_once(&self, bytes: &[u8]) {
+        if self.takes_at_once(bytes.len()) {
             // SAFETY: the lender has left this much host memory to us alone.
-            unsafe { copy_bytes(bytes, ptr::with_exposed_provenance_mut(address)) };
+            unsafe { copy_bytes(bytes, ptr::with_exposed_provenance_mut(self.address)) };
         }
-        bytes.len() <= len
     }
 
     /// Copies between `host` and the bytes from `offset`, and waits until that is done.

@@ -100,49 +100,70 @@ impl fmt::Display for Fault {
 
 impl std::error::Error for Fault {}
 
+/// Entries that have been read are kept up to this many, so that they need not be moved.
+const SPARE: usize = 512;
+
 /// Grows rather than overflows. Faults keep their place among the successes.
 #[derive(Default)]
 pub(crate) struct CompletionQueue {
-    successes: VecDeque<Completion>,
+    /// Those before `next` have been read.
+    successes: Vec<Completion>,
+    next: usize,
     /// Each fault with the number of successes ever pushed before it.
     faults: VecDeque<(u64, Fault)>,
-    popped: u64,
+    /// The successes that came before those in the vector.
+    dropped: u64,
     pub sleepers: Sleepers,
     /// The endpoints that reading it drives.
     pub endpoints: Vec<EndpointId>,
 }
 
 impl CompletionQueue {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
-        self.successes.push_back(completion);
+        self.successes.push(completion);
         self.sleepers.wake();
     }
 
     pub fn push_fault(&mut self, fault: Fault) {
-        self.faults.push_back((self.popped + self.successes.len() as u64, fault));
+        self.faults.push_back((self.dropped + self.successes.len() as u64, fault));
         self.sleepers.wake();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
-        self.successes.len() + self.faults.len()
+        self.successes.len() - self.next + self.faults.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn fault_is_next(&self) -> bool {
-        self.faults.front().is_some_and(|(place, _)| *place == self.popped)
+        self.faults.front().is_some_and(|(place, _)| *place == self.dropped + self.next as u64)
     }
 
-    /// The next entry, if it is a success.
-    #[inline]
-    pub fn pop(&mut self) -> Option<Completion> {
-        if self.fault_is_next() {
-            return None;
+    /// Hands `each` up to `most` of the successes that come before the next fault.
+    #[inline(always)]
+    pub fn pop(&mut self, most: usize, each: impl FnMut(&Completion)) -> usize {
+        let end = self
+            .faults
+            .front()
+            .map_or(self.successes.len(), |(place, _)| (place - self.dropped) as usize);
+        let count = most.min(end - self.next);
+        self.successes[self.next..][..count].iter().for_each(each);
+        self.next += count;
+        if self.next == self.successes.len() && self.next <= SPARE {
+            self.dropped += self.next as u64;
+            self.successes.clear();
+            self.next = 0;
+        } else if self.next > SPARE.max(self.successes.len() / 2) {
+            self.drop_read();
         }
-        let completion = self.successes.pop_front()?;
-        self.popped += 1;
-        Some(completion)
+        count
+    }
+
+    #[cold]
+    fn drop_read(&mut self) {
+        self.dropped += self.successes.drain(..std::mem::take(&mut self.next)).len() as u64;
+        self.successes.shrink_to(4 * SPARE.max(self.successes.len()));
     }
 
     /// The next entry, if it is a fault.

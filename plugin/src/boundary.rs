@@ -26,7 +26,10 @@ pub fn counted(body: impl FnOnce() -> Result<usize>) -> isize {
 /// Runs the body of a slot that posts an operation.
 #[inline(always)]
 pub fn posted(body: impl FnOnce() -> Result) -> isize {
-    counted(|| body().map(|()| 0))
+    counted(
+        #[inline(always)]
+        || body().map(|()| 0),
+    )
 }
 
 /// Runs the body of a slot that returns an `int`.

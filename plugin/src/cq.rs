@@ -83,22 +83,26 @@ impl<E> Format<E> {
     }
 
     #[inline(always)]
-    unsafe fn poll(
+    unsafe fn poll<const FROM: bool>(
         cq: *mut fid_cq,
         out: *mut c_void,
         count: usize,
         sources: *mut fi_addr_t,
     ) -> isize {
         // SAFETY: by the contract.
-        counted(|| unsafe {
-            let cq: &Cq = body(cq);
-            outcome(cq.parent.core.read(cq.id, count, Self::writer(out, sources))?)
-        })
+        counted(
+            #[inline(always)]
+            || unsafe {
+                let cq: &Cq = body(cq);
+                let sources = if FROM { sources } else { ptr::null_mut() };
+                outcome(cq.parent.core.read(cq.id, count, Self::writer(out, sources))?)
+            },
+        )
     }
 
     unsafe extern "C" fn read(cq: *mut fid_cq, out: *mut c_void, count: usize) -> isize {
         // SAFETY: by the contract.
-        unsafe { Self::poll(cq, out, count, ptr::null_mut()) }
+        unsafe { Self::poll::<false>(cq, out, count, ptr::null_mut()) }
     }
 
     unsafe extern "C" fn readfrom(
@@ -108,7 +112,7 @@ impl<E> Format<E> {
         sources: *mut fi_addr_t,
     ) -> isize {
         // SAFETY: by the contract.
-        unsafe { Self::poll(cq, out, count, sources) }
+        unsafe { Self::poll::<true>(cq, out, count, sources) }
     }
 
     unsafe extern "C" fn sread(

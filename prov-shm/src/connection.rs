@@ -153,10 +153,13 @@ impl Connection {
     pub fn receive(&mut self, core: &mut Core) -> Result<(), Cause> {
         let channel = &mut self.channel;
         for _ in 0..FRAMES_PER_PASS {
-            let size = self.ring.read(|frame, payload| match frame.is(Kind::Own) {
-                true => channel.pipe.cross_copy.request_help(frame, payload),
-                false => channel.receive(core, frame, payload),
-            })?;
+            let size = self.ring.read(
+                #[inline(always)]
+                |frame, payload| match frame.is(Kind::Own) {
+                    true => channel.pipe.cross_copy.request_help(frame, payload),
+                    false => channel.receive(core, frame, payload),
+                },
+            )?;
             match size {
                 0 => break,
                 // The producer of bulk data is waiting for this room.

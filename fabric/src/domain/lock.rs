@@ -17,6 +17,8 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::{Error, Result, os};
 
+const INHERITED: Error = Error::State("the domain belongs to the parent process");
+
 /// Whether the application makes data calls on a domain from several threads at once.
 #[derive(Clone, Copy, Debug)]
 pub struct Threading {
@@ -79,13 +81,16 @@ impl<T> Lock<T> {
         compiler_fence(SeqCst);
         // Acquire: pairs with the release in the guard's drop.
         if self.contended.load(Acquire) || self.is_inherited() {
-            return Ok(Guard { lock: self, mutex: Some(self.lock_mutex()?) });
+            let Some(mutex) = self.lock_mutex() else { return Err(INHERITED) };
+            return Ok(Guard { lock: self, mutex: Some(mutex) });
         }
         Ok(Guard { lock: self, mutex: None })
     }
 
     pub fn intrude(&self) -> Result<Guard<'_, T>> {
-        self.refuse_if_inherited()?;
+        if self.is_inherited() {
+            return Err(INHERITED);
+        }
         let guard = Guard { lock: self, mutex: Some(self.mutex.lock()) };
         self.evict_usual_user(None);
         Ok(guard)
@@ -93,7 +98,9 @@ impl<T> Lock<T> {
 
     /// For `exit`, which a signal handler may have called from inside the lock.
     pub fn intrude_until(&self, deadline: Instant) -> Option<Guard<'_, T>> {
-        self.refuse_if_inherited().ok()?;
+        if self.is_inherited() {
+            return None;
+        }
         let guard = Guard { lock: self, mutex: Some(self.mutex.try_lock_until(deadline)?) };
         self.evict_usual_user(Some(deadline)).then_some(guard)
     }
@@ -123,18 +130,10 @@ impl<T> Lock<T> {
         self.forks != os::forks()
     }
 
-    fn refuse_if_inherited(&self) -> Result<()> {
-        match self.is_inherited() {
-            true => Err(Error::State("the domain belongs to the parent process")),
-            false => Ok(()),
-        }
-    }
-
     #[inline(never)]
-    fn lock_mutex(&self) -> Result<MutexGuard<'_, ()>> {
+    fn lock_mutex(&self) -> Option<MutexGuard<'_, ()>> {
         self.inside.store(false, Release);
-        self.refuse_if_inherited()?;
-        Ok(self.mutex.lock())
+        (!self.is_inherited()).then(|| self.mutex.lock())
     }
 }
 

@@ -14,10 +14,11 @@ use crate::{
 const MOST_SKIPS: u32 = 64;
 
 /// Idle passes between offers of the core to others: while they take it, and while they do not.
-const PATIENCE: std::ops::RangeInclusive<u32> = 4..=1024;
+const PATIENCE: std::ops::RangeInclusive<u32> = 4..=2048;
 
-/// A yield that took longer than this let someone else run.
-const SWITCH: Duration = Duration::from_micros(3);
+/// A yield that took this long let another poller run. One that took longer gave a whole time
+/// slice to someone who computes, which is too dear to do at the first idle moment.
+const SWITCH: std::ops::Range<Duration> = Duration::from_micros(3)..Duration::from_micros(300);
 
 /// What reading a completion queue found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,15 +51,31 @@ impl State {
         context: usize,
         options: Options,
     ) -> Result<()> {
-        let (endpoint, resources) = (&mut self.endpoints[endpoint.index()], &mut self.resources);
-        if let (Level::Inject, Some(payload)) = (level, buffer.as_bytes())
-            && (payload.len() <= INJECT_LIMIT || !options.contains(Options::INJECT))
-            && endpoint.send_at_once(resources, to, header, payload, context, options)
-        {
+        let sent = buffer.as_bytes().filter(|_| level == Level::Inject).is_some_and(|payload| {
+            self.send_at_once(endpoint, to, header, payload, context, options)
+        });
+        if sent {
             return Ok(());
         }
         let action = Action::Send { header, level };
-        endpoint.post(resources, Operation { to, action, buffer, context, options })
+        self.post(endpoint, Operation { to, action, buffer, context, options })
+    }
+
+    /// The usual case of [`Self::send`] at [`Level::Inject`]: copies a small message out and
+    /// completes it. False if anything stands in the way, and then nothing has happened.
+    #[inline(always)]
+    pub fn send_at_once(
+        &mut self,
+        endpoint: EndpointId,
+        to: Addr,
+        header: Header,
+        payload: &[u8],
+        context: usize,
+        options: Options,
+    ) -> bool {
+        let (endpoint, resources) = (&mut self.endpoints[endpoint.index()], &mut self.resources);
+        (payload.len() <= INJECT_LIMIT || !options.contains(Options::INJECT))
+            && endpoint.send_at_once(resources, to, header, payload, context, options)
     }
 
     /// Starts an operation of any kind.
@@ -85,7 +102,20 @@ impl State {
         selector: Selector,
         receive: Receive,
     ) -> Result<()> {
-        self.endpoints[endpoint.index()].receive(&mut self.resources, selector, receive)
+        self.receive_at_once(endpoint, selector, receive).map_or(Ok(()), |receive| {
+            self.endpoints[endpoint.index()].receive(&mut self.resources, selector, receive)
+        })
+    }
+
+    /// The usual case of [`Self::receive`]: no message waits. Otherwise hands the receive back.
+    #[inline(always)]
+    pub fn receive_at_once(
+        &mut self,
+        endpoint: EndpointId,
+        selector: Selector,
+        receive: Receive,
+    ) -> Option<Receive> {
+        self.endpoints[endpoint.index()].receive_at_once(selector, receive)
     }
 
     /// Looks for a message that has arrived. The answer is a completion or a fault.
@@ -146,13 +176,7 @@ impl State {
         mut each: impl FnMut(Completion),
     ) -> Polled {
         let queue = &mut self.resources.queues[id.index()];
-        let mut count = 0;
-        while count < most
-            && let Some(completion) = queue.pop()
-        {
-            each(completion);
-            count += 1;
-        }
+        let count = queue.pop(most, |completion| each(*completion));
         if count == 0 && queue.fault_is_next() { Polled::Fault } else { Polled::Read(count) }
     }
 }
@@ -215,10 +239,10 @@ impl Domain {
     fn offer_core(&self) {
         let start = Instant::now();
         std::thread::yield_now();
-        let was_taken = start.elapsed() > SWITCH;
+        let was_taken = SWITCH.contains(&start.elapsed());
         if let Ok(mut state) = self.enter() {
             let Pacing { idle_passes, patience, .. } = &mut state.pacing;
-            let next = if was_taken { *patience / 8 } else { *patience * 2 };
+            let next = if was_taken { *patience / 8 } else { *patience * 4 };
             (*idle_passes, *patience) = (0, next.clamp(*PATIENCE.start(), *PATIENCE.end()));
         }
     }

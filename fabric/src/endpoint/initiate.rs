@@ -59,7 +59,7 @@ impl Backlog {
 
 impl Endpoint {
     /// Sends a small host message and completes it, if nothing stands in the way.
-    #[inline]
+    #[inline(always)]
     pub fn send_at_once(
         &mut self,
         domain: &mut Resources,
@@ -191,14 +191,10 @@ impl Core<'_> {
         }
 
         if options.contains(Options::INJECT) && is_source(&action) {
-            let mut copy = vec![0; buffer.len()];
-            buffer.copy_now(
-                &mut self.endpoint.staging.copier,
-                Direction::FromDevice,
-                0,
-                &mut copy,
-            )?;
-            buffer = copy.into();
+            let mut copy = Buffer::owned(buffer.len());
+            let bytes = copy.bytes_at_mut(0, buffer.len()).unwrap_or_default();
+            buffer.copy_now(&mut self.endpoint.staging.copier, Direction::FromDevice, 0, bytes)?;
+            buffer = copy;
         }
         let id = self.open_transfer(peer, buffer, Role::Initiator { action, context, options });
         if fenced {

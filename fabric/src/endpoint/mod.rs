@@ -145,7 +145,7 @@ impl Endpoint {
     }
 
     /// One pass of progress on the application's behalf.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, domain: &mut Resources) -> Progress {
         let progress = self.pass(domain, |transport, core| transport.progress(core));
         self.state.watch.visited(progress.contains(Progress::OWING));
@@ -162,7 +162,7 @@ impl Endpoint {
         progress
     }
 
-    #[inline]
+    #[inline(always)]
     fn pass(
         &mut self,
         domain: &mut Resources,
@@ -205,6 +205,7 @@ impl Endpoint {
     }
 
     /// After a call that may have left work which no descriptor will announce.
+    #[inline]
     fn stir(&mut self) {
         if !self.sleepers.is_empty() {
             self.sleepers.wake();

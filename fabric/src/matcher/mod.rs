@@ -39,8 +39,8 @@ struct Mask {
 type Key = (Option<PeerId>, u64, u64);
 
 impl Pattern {
-    #[inline]
-    fn accepts(&self, label: Label) -> bool {
+    #[inline(always)]
+    pub fn accepts(&self, label: Label) -> bool {
         (self.tag ^ label.tag) & !self.ignore == 0 && self.peer.is_none_or(|p| p == label.peer)
     }
 

@@ -7,6 +7,9 @@ use foldhash::HashMap;
 /// How many slots a search looks at before it turns to an index.
 const SCAN_LIMIT: usize = 24;
 
+/// Gaps that are tolerated however few the entries.
+const GAPS: usize = 64;
+
 /// An empty queue keeps room for this many entries.
 const SPARE: usize = 4096;
 
@@ -30,10 +33,22 @@ impl<T> Default for Queue<T> {
 }
 
 impl<T> Queue<T> {
-    #[inline]
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.live == 0
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, entry: T) {
         self.slots.push(Some(entry));
         self.live += 1;
+    }
+
+    #[inline(always)]
+    pub fn take_oldest_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
+        let entry = self.slots.get_mut(self.front)?.take_if(|entry| wanted(entry))?;
+        self.vacate(self.front);
+        Some(entry)
     }
 
     #[inline]
@@ -41,19 +56,24 @@ impl<T> Queue<T> {
         self.slots[position].as_mut().expect("a position holds until the next removal")
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, position: usize) -> T {
         let entry = self.slots[position].take().expect("a position holds until the next removal");
+        self.vacate(position);
+        entry
+    }
+
+    #[inline(always)]
+    fn vacate(&mut self, position: usize) {
         self.live -= 1;
-        if self.live == 0 && self.slots.len() <= SPARE {
-            self.slots.clear();
-            (self.front, self.epoch) = (0, self.epoch + 1);
-        } else if self.slots.len() > 2 * self.live + SPARE / 16 {
+        if self.slots.len() > 2 * self.live + GAPS {
             self.squeeze();
         } else if position == self.front {
-            self.front += self.slots[position..].iter().take_while(|slot| slot.is_none()).count();
+            self.front += 1;
+            while let Some(None) = self.slots.get(self.front) {
+                self.front += 1;
+            }
         }
-        entry
     }
 
     /// The position of the oldest entry that is `wanted`, by looking at them all.

@@ -49,14 +49,20 @@ impl Memory {
         len: usize,
         descriptor: *mut c_void,
     ) -> Result<Buffer> {
-        let is_host = self == Self::Host || (self == Self::Described && descriptor.is_null());
         // SAFETY: the caller vouches for both.
         unsafe {
-            if is_host && !start.is_null() && len <= MESSAGE_LIMIT {
-                return Ok(Buffer::host(start.cast(), len));
+            match self.is_plain_host(start, len, descriptor) {
+                true => Ok(Buffer::host(start.cast(), len)),
+                false => self.gather([(start, len)].into_iter(), &descriptor),
             }
-            self.gather([(start, len)].into_iter(), &descriptor)
         }
+    }
+
+    /// Whether these are known at a glance to describe host memory.
+    #[inline(always)]
+    pub fn is_plain_host(self, start: *const c_void, len: usize, descriptor: *mut c_void) -> bool {
+        let is_host = self == Self::Host || (self == Self::Described && descriptor.is_null());
+        is_host && !start.is_null() && len <= MESSAGE_LIMIT
     }
 
     /// # Safety

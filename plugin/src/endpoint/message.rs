@@ -10,8 +10,69 @@ use super::{Endpoint, INJECTED, checked};
 use crate::boundary::{Errno, Result, given, posted};
 use crate::object::body;
 
+/// One run of memory, and its descriptor.
+struct Run(In, usize, Desc);
+
+const LEVELS: u64 = FI_MATCH_COMPLETE | FI_DELIVERY_COMPLETE | FI_TRANSMIT_COMPLETE;
+
 impl Endpoint {
+    /// Tries the usual case first, in which nothing leaves the registers.
+    ///
+    /// # Safety
+    ///
+    /// The run must be valid as fi_msg(3) says.
     #[inline(always)]
+    unsafe fn send_one(
+        &self,
+        Run(start, len, desc): Run,
+        to: fi_addr_t,
+        header: Header,
+        flags: u64,
+        context: Context,
+    ) -> Result {
+        if flags & LEVELS == 0
+            && self.memory.is_plain_host(start, len, desc)
+            && let Some(id) = self.id
+            && let Ok(mut state) = self.parent.core.enter()
+        {
+            // SAFETY: the caller vouches for it.
+            let payload = unsafe { std::slice::from_raw_parts(start.cast(), len) };
+            let (options, context) = (self.transmit.options(flags), context.expose_provenance());
+            if state.send_at_once(id, Addr(to), header, payload, context, options) {
+                return Ok(());
+            }
+        }
+        // SAFETY: the caller vouches for it.
+        self.send(unsafe { self.memory.one(start, len, desc) }?, to, header, flags, context)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::send_one`].
+    #[inline(always)]
+    unsafe fn receive_one(
+        &self,
+        Run(start, len, desc): Run,
+        selector: Selector,
+        flags: u64,
+        context: Context,
+    ) -> Result {
+        if self.memory.is_plain_host(start, len, desc)
+            && let Some(id) = self.id
+            && let Ok(mut state) = self.parent.core.enter()
+        {
+            // SAFETY: the caller vouches for it.
+            let buffer = unsafe { Buffer::host(start.cast(), len) };
+            let (options, context) = (self.receive.options(flags), context.expose_provenance());
+            if state.receive_at_once(id, selector, Receive { buffer, context, options }).is_none() {
+                return Ok(());
+            }
+        }
+        // SAFETY: the caller vouches for it.
+        self.receive(unsafe { self.memory.one(start, len, desc) }?, selector, flags, context)
+    }
+
+    #[inline(never)]
     fn send(
         &self,
         buffer: Buffer,
@@ -20,8 +81,7 @@ impl Endpoint {
         flags: u64,
         context: *mut c_void,
     ) -> Result {
-        let level = match flags & (FI_MATCH_COMPLETE | FI_DELIVERY_COMPLETE | FI_TRANSMIT_COMPLETE)
-        {
+        let level = match flags & LEVELS {
             0 => Level::Inject,
             FI_TRANSMIT_COMPLETE => Level::Transmit,
             ..FI_MATCH_COMPLETE => Level::Delivery,
@@ -46,7 +106,7 @@ impl Endpoint {
         self.receive.defaults & !FI_MULTI_RECV
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn receive(
         &self,
         buffer: Buffer,
@@ -111,7 +171,7 @@ macro_rules! slots {
     ($(fn $name:ident($endpoint:ident $(, $argument:ident: $type:ty)* $(,)?) $body:block)*) => {$(
         unsafe extern "C" fn $name($endpoint: *mut fid_ep $(, $argument: $type)*) -> isize {
             // SAFETY: by the contract.
-            posted(|| unsafe {
+            posted(#[inline(always)] || unsafe {
                 let $endpoint: &Endpoint = body($endpoint);
                 $body
             })
@@ -140,8 +200,7 @@ pub static UNTAGGED: fi_ops_msg = fi_ops_msg {
 
 slots! {
     fn recv(ep, start: Out, len: usize, desc: Desc, from: fi_addr_t, context: Context) {
-        let buffer = ep.memory.one(start, len, desc)?;
-        ep.receive(buffer, ep.selector(from, None, 0), ep.receive.defaults, context)
+        ep.receive_one(Run(start, len, desc), ep.selector(from, None, 0), ep.receive.defaults, context)
     }
 
     fn recvv(ep, iov: *const iovec, desc: *mut Desc, count: usize, from: fi_addr_t, context: Context) {
@@ -154,8 +213,7 @@ slots! {
     }
 
     fn send(ep, start: In, len: usize, desc: Desc, to: fi_addr_t, context: Context) {
-        let buffer = ep.memory.one(start, len, desc)?;
-        ep.send(buffer, to, Header::default(), ep.transmit.defaults, context)
+        ep.send_one(Run(start, len, desc), to, Header::default(), ep.transmit.defaults, context)
     }
 
     fn sendv(ep, iov: *const iovec, desc: *mut Desc, count: usize, to: fi_addr_t, context: Context) {
@@ -168,17 +226,17 @@ slots! {
     }
 
     fn inject(ep, start: In, len: usize, to: fi_addr_t) {
-        ep.send(ep.memory.one(start, len, null_mut())?, to, Header::default(), INJECTED, null_mut())
+        ep.send_one(Run(start, len, null_mut()), to, Header::default(), INJECTED, null_mut())
     }
 
     fn senddata(ep, start: In, len: usize, desc: Desc, data: u64, to: fi_addr_t, context: Context) {
         let header = Header { tag: None, data: Some(data) };
-        ep.send(ep.memory.one(start, len, desc)?, to, header, ep.transmit.defaults, context)
+        ep.send_one(Run(start, len, desc), to, header, ep.transmit.defaults, context)
     }
 
     fn injectdata(ep, start: In, len: usize, data: u64, to: fi_addr_t) {
         let header = Header { tag: None, data: Some(data) };
-        ep.send(ep.memory.one(start, len, null_mut())?, to, header, INJECTED, null_mut())
+        ep.send_one(Run(start, len, null_mut()), to, header, INJECTED, null_mut())
     }
 }
 
@@ -201,7 +259,7 @@ slots! {
         context: Context,
     ) {
         let selector = ep.selector(from, Some(tag), ignore);
-        ep.receive(ep.memory.one(start, len, desc)?, selector, ep.tagged_defaults(), context)
+        ep.receive_one(Run(start, len, desc), selector, ep.tagged_defaults(), context)
     }
 
     fn trecvv(
@@ -219,7 +277,7 @@ slots! {
 
     fn tsend(ep, start: In, len: usize, desc: Desc, to: fi_addr_t, tag: u64, context: Context) {
         let header = Header { tag: Some(tag), data: None };
-        ep.send(ep.memory.one(start, len, desc)?, to, header, ep.transmit.defaults, context)
+        ep.send_one(Run(start, len, desc), to, header, ep.transmit.defaults, context)
     }
 
     fn tsendv(
@@ -237,18 +295,18 @@ slots! {
 
     fn tinject(ep, start: In, len: usize, to: fi_addr_t, tag: u64) {
         let header = Header { tag: Some(tag), data: None };
-        ep.send(ep.memory.one(start, len, null_mut())?, to, header, INJECTED, null_mut())
+        ep.send_one(Run(start, len, null_mut()), to, header, INJECTED, null_mut())
     }
 
     fn tsenddata(
         ep, start: In, len: usize, desc: Desc, data: u64, to: fi_addr_t, tag: u64, context: Context,
     ) {
         let header = Header { tag: Some(tag), data: Some(data) };
-        ep.send(ep.memory.one(start, len, desc)?, to, header, ep.transmit.defaults, context)
+        ep.send_one(Run(start, len, desc), to, header, ep.transmit.defaults, context)
     }
 
     fn tinjectdata(ep, start: In, len: usize, data: u64, to: fi_addr_t, tag: u64) {
         let header = Header { tag: Some(tag), data: Some(data) };
-        ep.send(ep.memory.one(start, len, null_mut())?, to, header, INJECTED, null_mut())
+        ep.send_one(Run(start, len, null_mut()), to, header, INJECTED, null_mut())
     }
 }

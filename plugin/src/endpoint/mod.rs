@@ -92,7 +92,10 @@ impl Endpoint {
     #[inline(always)]
     fn call(&self, call: impl FnOnce(&mut State, EndpointId) -> weft_fabric::Result<()>) -> Result {
         let id = self.id.ok_or(Errno(FI_EOPBADSTATE))?;
-        Ok(self.parent.core.call(|state| call(state, id))?)
+        Ok(self.parent.core.call(
+            #[inline(always)]
+            move |state| call(state, id),
+        )?)
     }
 
     fn address(&mut self) -> Result<Address> {

@@ -174,7 +174,12 @@ impl<M: Memory> Consumer<M> {
             return Err(Cause::Protocol);
         }
         self.head += size;
-        self.memory.read(at + HEADER, frame.payload_len(), |payload| reader(frame, payload))?;
+        self.memory.read(
+            at + HEADER,
+            frame.payload_len(),
+            #[inline(always)]
+            |payload| reader(frame, payload),
+        )?;
         Ok(size)
     }
 

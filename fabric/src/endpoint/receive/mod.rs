@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::transfer::Role;
 use super::{Core, PeerId, TransferId};
-use crate::matcher::{Label, Posted, Unexpected};
+use crate::matcher::{Label, Pattern, Posted, Unexpected};
 use crate::transport::Origin;
 use crate::{Buffer, Cause, Completion, CompletionFlags, Event, Header, Options};
 
@@ -68,6 +68,13 @@ pub(super) struct Matching {
 struct Posting {
     buffer: Buffer,
     ticket: Ticket,
+}
+
+impl Posting {
+    #[inline(always)]
+    fn takes_at_once(&self, payload: &[u8]) -> bool {
+        self.buffer.takes_at_once(payload.len()) && !self.ticket.options.contains(Options::MULTI)
+    }
 }
 
 /// What a receive is owed when it completes.
@@ -128,13 +135,26 @@ impl Matching {
 
 impl Core<'_> {
     /// The next message from `peer` is here, whole.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, peer: PeerId, header: Header, payload: &[u8]) {
+        let envelope = Envelope { peer, header, len: payload.len() };
+        // The usual case: the oldest receive wants it, and is a plain one.
+        let is_usual = |(pattern, posting): &(Pattern, Posting)| {
+            pattern.accepts(envelope.label()) && posting.takes_at_once(payload)
+        };
+        match self.endpoint.matching.posted[envelope.side()].queue.take_oldest_if(is_usual) {
+            Some((_, posting)) => self.receive_at_once(&envelope, &posting, payload),
+            None => self.deliver_by_search(peer, header, payload),
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_by_search(&mut self, peer: PeerId, header: Header, payload: &[u8]) {
         let envelope = Envelope { peer, header, len: payload.len() };
         match self.take_receive(&envelope) {
             Some(posting) => self.receive_whole(&envelope, posting, payload),
             None => {
-                self.stash(Waiting { envelope, body: Body::Whole(SmallVec::from_slice(payload)) })
+                self.stash(Waiting { envelope, body: Body::Whole(SmallVec::from_slice(payload)) });
             }
         }
     }
@@ -177,14 +197,20 @@ impl Core<'_> {
 
     #[inline(always)]
     fn receive_whole(&mut self, envelope: &Envelope, posting: Posting, payload: &[u8]) {
-        let Posting { buffer, ticket } = &posting;
-        if buffer.try_fill(payload) && !ticket.options.contains(Options::MULTI) {
-            let completion =
-                Completion { buffer: buffer.address(), ..self.describe(envelope, ticket.context) };
-            self.succeed(completion, Event::Receive, ticket.options);
+        if posting.takes_at_once(payload) {
+            self.receive_at_once(envelope, &posting, payload);
         } else {
             self.receive_piecemeal(*envelope, posting, payload);
         }
+    }
+
+    #[inline(always)]
+    fn receive_at_once(&mut self, envelope: &Envelope, posting: &Posting, payload: &[u8]) {
+        let Posting { buffer, ticket } = posting;
+        buffer.fill_at_once(payload);
+        let described = self.describe(envelope, ticket.context);
+        let completion = Completion { buffer: buffer.address(), ..described };
+        self.succeed(completion, Event::Receive, ticket.options);
     }
 
     #[inline(never)]
@@ -198,7 +224,7 @@ impl Core<'_> {
 
     /// Hands a message that has waited to its receive, or with `None` drops it. Returns its
     /// origin if its transport must be told.
-    #[inline]
+    #[inline(always)]
     fn consume(&mut self, message: Waiting, posting: Option<Posting>) -> Option<Origin> {
         let peer = message.envelope.peer;
         self.discharge(&message);
@@ -226,7 +252,7 @@ impl Core<'_> {
         origin
     }
 
-    #[inline]
+    #[inline(always)]
     fn cost(&self, message: &Waiting) -> usize {
         match &message.body {
             Body::Whole(payload) => Envelope::WHOLE_OVERHEAD + payload.len(),
@@ -237,7 +263,7 @@ impl Core<'_> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn stash(&mut self, message: Waiting) {
         let (cost, envelope) = (self.cost(&message), message.envelope);
         self.endpoint.peers.hold(envelope.peer);

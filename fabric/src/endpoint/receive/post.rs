@@ -2,7 +2,7 @@
 
 use super::{Posting, Ticket, Waiting};
 use crate::domain::Resources;
-use crate::endpoint::{Core, Endpoint, PeerId};
+use crate::endpoint::{Core, Endpoint, EndpointState, PeerId};
 use crate::matcher::Pattern;
 use crate::transport::Transport;
 use crate::{
@@ -18,7 +18,23 @@ impl From<Receive> for Posting {
 }
 
 impl Endpoint {
+    /// Posts a plain receive, if no message waits and its peer is watched. Otherwise hands it back.
     #[inline(always)]
+    pub fn receive_at_once(&mut self, selector: Selector, receive: Receive) -> Option<Receive> {
+        let Self { state: EndpointState { peers, matching, .. }, .. } = self;
+        let peer = peers.known(selector.from).filter(|&peer| peers[peer].route.is_some());
+        let (side, pattern) = selector.pattern(peer);
+        let is_usual = (peer.is_some() || selector.from == Addr::UNSPECIFIED)
+            && matching.unexpected[side].queue.is_empty()
+            && !receive.options.contains(Options::MULTI);
+        if !is_usual {
+            return Some(receive);
+        }
+        matching.posted[side].queue.push((pattern, receive.into()));
+        None
+    }
+
+    #[inline(never)]
     pub fn receive(
         &mut self,
         domain: &mut Resources,
@@ -108,13 +124,22 @@ impl Endpoint {
         claimed.ok_or(Error::Invalid("no message was claimed with this context"))
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn hand_over(&mut self, domain: &mut Resources, message: Waiting, posting: Option<Posting>) {
         let (mut core, transport) = self.split(domain);
         if let Some(origin) = core.consume(message, posting) {
             transport.resume(&mut core, origin);
         }
         self.stir();
+    }
+}
+
+impl Selector {
+    /// The side of the matcher that it concerns, and what it accepts there.
+    #[inline(always)]
+    fn pattern(self, peer: Option<PeerId>) -> (usize, Pattern) {
+        let Self { tag, ignore, .. } = self;
+        (usize::from(tag.is_some()), Pattern { peer, tag: tag.unwrap_or(0), ignore })
     }
 }
 
@@ -126,9 +151,9 @@ fn unmatched(side: usize, pattern: Pattern, context: usize) -> Completion {
 
 impl Core<'_> {
     #[inline(always)]
-    fn pattern(&mut self, Selector { from, tag, ignore }: Selector) -> Result<(usize, Pattern)> {
-        let peer = if from == Addr::UNSPECIFIED { None } else { Some(self.peer_at(from)?) };
-        Ok((usize::from(tag.is_some()), Pattern { peer, tag: tag.unwrap_or(0), ignore }))
+    fn pattern(&mut self, selector: Selector) -> Result<(usize, Pattern)> {
+        let from = Some(selector.from).filter(|&from| from != Addr::UNSPECIFIED);
+        Ok(selector.pattern(from.map(|from| self.peer_at(from)).transpose()?))
     }
 
     #[inline(always)]
