@@ -101,7 +101,7 @@ impl fmt::Display for Fault {
 impl std::error::Error for Fault {}
 
 /// Entries that have been read are kept up to this many, so that they need not be moved.
-const SPARE: usize = 512;
+const SPARE: usize = 127;
 
 /// Grows rather than overflows. Faults keep their place among the successes.
 #[derive(Default)]
@@ -140,30 +140,21 @@ impl CompletionQueue {
         self.faults.front().is_some_and(|(place, _)| *place == self.dropped + self.next as u64)
     }
 
-    /// Hands `each` up to `most` of the successes that come before the next fault.
+    /// The next entry, if it is a success.
     #[inline(always)]
-    pub fn pop(&mut self, most: usize, each: impl FnMut(&Completion)) -> usize {
-        let end = self
-            .faults
-            .front()
-            .map_or(self.successes.len(), |(place, _)| (place - self.dropped) as usize);
-        let count = most.min(end - self.next);
-        self.successes[self.next..][..count].iter().for_each(each);
-        self.next += count;
-        if self.next == self.successes.len() && self.next <= SPARE {
-            self.dropped += self.next as u64;
-            self.successes.clear();
-            self.next = 0;
-        } else if self.next > SPARE.max(self.successes.len() / 2) {
+    pub fn pop(&mut self) -> Option<Completion> {
+        let completion = *self.successes.get(self.next).filter(|_| !self.fault_is_next())?;
+        self.next += 1;
+        if self.next > SPARE.max(self.successes.len() / 2) {
             self.drop_read();
         }
-        count
+        Some(completion)
     }
 
     #[cold]
     fn drop_read(&mut self) {
         self.dropped += self.successes.drain(..std::mem::take(&mut self.next)).len() as u64;
-        self.successes.shrink_to(4 * SPARE.max(self.successes.len()));
+        self.successes.shrink_to(4 * self.successes.len().max(1024));
     }
 
     /// The next entry, if it is a fault.

@@ -160,6 +160,14 @@ impl State {
     /// One pass over the endpoints that report to `source`.
     #[inline(always)]
     pub(super) fn progress(&mut self, source: Source) -> Progress {
+        if let &[only] = self.driven_by(source) {
+            return self.endpoints[only.index()].progress(&mut self.resources);
+        }
+        self.progress_several(source)
+    }
+
+    #[inline(never)]
+    fn progress_several(&mut self, source: Source) -> Progress {
         let (mut progress, mut position) = (Progress::empty(), 0);
         while let Some(&id) = self.driven_by(source).get(position) {
             progress |= self.endpoints[id.index()].progress(&mut self.resources);
@@ -176,7 +184,13 @@ impl State {
         mut each: impl FnMut(Completion),
     ) -> Polled {
         let queue = &mut self.resources.queues[id.index()];
-        let count = queue.pop(most, |completion| each(*completion));
+        let mut count = 0;
+        while count < most
+            && let Some(completion) = queue.pop()
+        {
+            each(completion);
+            count += 1;
+        }
         if count == 0 && queue.fault_is_next() { Polled::Fault } else { Polled::Read(count) }
     }
 }

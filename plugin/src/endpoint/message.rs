@@ -43,7 +43,8 @@ impl Endpoint {
             }
         }
         // SAFETY: the caller vouches for it.
-        self.send(unsafe { self.memory.one(start, len, desc) }?, to, header, flags, context)
+        let buffer = unsafe { self.memory.one(start, len, desc) }?;
+        self.send(buffer, to, Header { ..header }, flags, context)
     }
 
     /// # Safety
@@ -69,7 +70,8 @@ impl Endpoint {
             }
         }
         // SAFETY: the caller vouches for it.
-        self.receive(unsafe { self.memory.one(start, len, desc) }?, selector, flags, context)
+        let buffer = unsafe { self.memory.one(start, len, desc) }?;
+        self.receive(buffer, Selector { ..selector }, flags, context)
     }
 
     #[inline(never)]

@@ -48,7 +48,7 @@ pub enum Refusal {
 
 #[inline(always)]
 fn footprint(payload_len: usize) -> usize {
-    (HEADER + payload_len).next_multiple_of(LINE)
+    (HEADER + payload_len + LINE - 1) & !(LINE - 1)
 }
 
 pub struct Producer<M> {
