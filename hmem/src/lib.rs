@@ -31,14 +31,17 @@ mod gdrcopy;
 mod ipc;
 mod lane;
 mod registration;
+mod slice;
 mod span;
 pub mod testing;
 
 pub use config::Config;
 pub use copier::{Copied, Copier, Direction, Pinned};
+pub use cudarc;
 pub use error::{Error, Result};
 pub use ipc::{Export, Import, Traffic, prefers_ipc, process_token};
 pub use registration::{Iface, Kind, Registration};
+pub use slice::settle;
 
 /// Names one GPU in every process of a host, whatever its ordinal is there.
 pub type GpuUuid = [u8; 16];

@@ -1,9 +1,54 @@
 //! Tagged messages and RMA between processes, from host or GPU memory.
+//!
+//! Open an [`Endpoint`], give its [`Address`] to the other side by any means, and add theirs as a
+//! [`Peer`]. Each operation takes its buffer and returns a [`Pending`]. [`Endpoint::wait`] gives
+//! the buffer back, whether the operation succeeded or [`Failed`].
+//!
+//! ```
+//! use weft::{Endpoint, Filter};
+//!
+//! # fn main() -> Result<(), weft::Error> {
+//! # let mut endpoint = Endpoint::builder().provider(weft::Provider::Shm).open()?;
+//! # #[cfg(false)]
+//! let mut endpoint = Endpoint::open()?;
+//! let myself = endpoint.add_peer(endpoint.address())?;
+//!
+//! let receiving = endpoint.receive(Filter::tag(7), vec![0u8; 64])?;
+//! let sending = endpoint.send(myself, 7, b"hello".to_vec())?;
+//!
+//! let (buffer, message) = endpoint.wait(receiving)?;
+//! assert_eq!(&buffer[..message.len], b"hello");
+//! endpoint.wait(sending)?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! Anything may be dropped or forgotten at any time. The `FI_WEFT_*` settings apply, and a peer may
+//! be a program that uses Weft through libfabric.
 #![deny(unsafe_code)]
 
+mod address;
+mod atomic;
+mod buffer;
+mod endpoint;
+mod error;
+mod ledger;
+mod message;
 mod provider;
+mod rma;
 mod router;
+mod wait;
 
+pub use address::{Address, Peer};
+pub use atomic::{AtomicOp, Number};
+pub use buffer::{Buffer, BufferMut};
+pub use bytes;
+pub use endpoint::{Builder, Endpoint};
+pub use error::{Error, Failed};
+pub use message::{Claimed, Filter, Message, Receiving};
 pub use provider::Provider;
 #[doc(hidden)]
 pub use provider::Site;
+pub use rma::{Access, Region, Remote};
+pub use wait::Pending;
+pub use weft_fabric::hmem::cudarc;

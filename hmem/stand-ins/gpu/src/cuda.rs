@@ -97,6 +97,11 @@ exports! { gpu;
         gpu.insist(is_alive, "entered a context that does not exist")?;
         STACK.set(STACK.get() << 4 | (device as u64 + 1));
     }
+    fn cuCtxSetCurrent(context: usize) {
+        let device = context.wrapping_sub(FIRST_CONTEXT);
+        require(gpu.contexts.get(device).is_some_and(|&count| count > 0))?;
+        STACK.set(STACK.get() & !15 | (device as u64 + 1));
+    }
     fn cuCtxPopCurrent_v2(context: &mut usize) {
         *context = FIRST_CONTEXT + current()? as usize;
         STACK.set(STACK.get() >> 4);

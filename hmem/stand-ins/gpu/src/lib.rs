@@ -21,6 +21,7 @@ macro_rules! exports {
 }
 
 mod cuda;
+mod cudarc;
 mod gdrapi;
 mod hip;
 mod machine;

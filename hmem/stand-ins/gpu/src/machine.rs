@@ -88,10 +88,10 @@ pub fn call(name: &'static str, body: impl FnOnce(&mut Machine) -> Result) -> i3
 }
 
 impl Machine {
-    /// A number that this process has not had before, and not 0.
+    /// A number that this process has not had before. CUDA gives streams 0 to 2 meanings of their own.
     pub fn new_id(&mut self) -> usize {
         self.last_id += 1;
-        self.last_id
+        self.last_id + 2
     }
 
     pub fn report(&mut self, topic: &str, detail: &str) {

@@ -91,6 +91,18 @@ impl Machine {
         self.run(stream, usize::MAX, device)
     }
 
+    pub fn synchronize_all(&mut self, device: u32) -> Result {
+        let here = self.streams.iter().filter(|(_, stream)| stream.device == device);
+        let ids: Vec<_> = here.map(|(&id, _)| id).collect();
+        ids.into_iter().try_for_each(|id| self.synchronize(id, device))
+    }
+
+    /// Does the work that an event follows, if its stream still exists.
+    pub fn pass(&mut self, id: usize, device: u32) -> Result {
+        let Event { stream, position, .. } = *self.event(id, device)?;
+        if self.streams.contains_key(&stream) { self.run(stream, position, device) } else { Ok(()) }
+    }
+
     pub fn queue_copy(
         &mut self,
         to: usize,

@@ -1,0 +1,17 @@
+//! Taking a cudarc slice out of stream order.
+
+use cudarc::driver::{CudaSlice, DevicePtrMut};
+
+use crate::{Error, Iface, Result, driver};
+
+/// Waits until no stream has work queued on `slice`, and returns its address.
+pub fn settle<T>(slice: &mut CudaSlice<T>) -> Result<usize> {
+    // Without the driver the slice would be taken for host memory.
+    driver::load(Iface::Cuda).map_err(Error::clone)?;
+    let stream = slice.stream().clone();
+    // Asking for the address makes the slice's own stream wait for its uses on all others.
+    let (address, _use) = slice.device_ptr_mut(&stream);
+    let failed = |code| Error::Call { call: "cuStreamSynchronize", code };
+    stream.synchronize().map_err(|error| failed(error.0 as i32))?;
+    Ok(address as usize)
+}

@@ -1,0 +1,218 @@
+//! Opening an endpoint, and the one way in which it lends memory to the core.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::sync::Once;
+
+use weft_fabric::Buffer as Memory;
+use weft_fabric::domain::{AvId, Domain, EndpointId, QueueId, State, Threading, WaitObject};
+use weft_fabric::endpoint::EndpointSpec;
+use weft_fabric::settings::Settings;
+
+use crate::ledger::{Entry, Ledger, Loan};
+use crate::{Address, Buffer, Error, Failed, Peer, Provider, Site};
+
+/// One end of any number of conversations.
+///
+/// It can move between threads, and takes no lock. Transfers advance during its calls, unless it
+/// has [background progress](Builder::background_progress).
+///
+/// Dropping it abandons the operations that have not completed. Messages whose sends have
+/// completed still arrive. In a forked child it can only be dropped.
+///
+/// # Panics
+///
+/// A method that takes a [`Pending`](crate::Pending), [`Claimed`](crate::Claimed) or
+/// [`Region`](crate::Region) panics if that came from another endpoint.
+pub struct Endpoint {
+    /// Before `ledger`, so that the core lets go of every buffer before any is freed.
+    pub(crate) domain: Domain,
+    pub(crate) ledger: Ledger,
+    pub(crate) id: EndpointId,
+    pub(crate) queue: QueueId,
+    pub(crate) descriptor: WaitObject,
+    av: AvId,
+    address: Address,
+    provider: Provider,
+}
+
+/// The choices for a new [`Endpoint`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    provider: Option<Provider>,
+    background_progress: bool,
+}
+
+impl Builder {
+    /// Uses `provider`, whatever `FI_PROVIDER` says.
+    pub fn provider(self, provider: Provider) -> Self {
+        Self { provider: Some(provider), ..self }
+    }
+
+    /// Has a thread advance transfers and serve regions while the program makes no call.
+    pub fn background_progress(self, background_progress: bool) -> Self {
+        Self { background_progress, ..self }
+    }
+
+    /// Opens the endpoint.
+    pub fn open(self) -> Result<Endpoint, Error> {
+        static TYPOS: Once = Once::new();
+        TYPOS.call_once(|| {
+            for variable in Settings::unknown_variables() {
+                log::warn!("{variable} is not a setting");
+            }
+        });
+        let provider = match self.provider {
+            Some(provider) => provider,
+            None => choose(&std::env::var("FI_PROVIDER").unwrap_or_default())?,
+        };
+        self.open_on(provider).map_err(Error::refused)
+    }
+
+    fn open_on(self, provider: Provider) -> weft_fabric::Result<Endpoint> {
+        let settings = Settings::from_env()?;
+        let place = (provider.default_ip(&settings, |_| true)?, 0).into();
+        let site = Site { place, public: false, job_key: None, shared_memory: true };
+        let (transport, address) = provider.open(&site, &settings)?;
+
+        // SAFETY: the domain is entered only by methods that have the endpoint as `&mut`.
+        let threading = unsafe { Threading::serialized() };
+        let domain = Domain::new(settings, threading, self.background_progress);
+        let (queue, av) =
+            domain.control().map(|mut state| (state.open_queue(), state.open_av()))?;
+        let spec = EndpointSpec {
+            av: Some(av),
+            transmit_queue: Some(queue),
+            receive_queue: Some(queue),
+            ..Default::default()
+        };
+        let id = domain.open_endpoint(spec, transport)?;
+        let (ledger, descriptor) = (Ledger::default(), WaitObject::new()?);
+        let address = Address(address);
+        Ok(Endpoint { domain, ledger, id, queue, descriptor, av, address, provider })
+    }
+}
+
+/// Reads `FI_PROVIDER` as libfabric does: names to allow, or after `^` names to exclude.
+fn choose(list: &str) -> Result<Provider, Error> {
+    let named = |names: &str| -> Vec<_> {
+        names.split(',').filter_map(|name| Provider::named(name.trim())).collect()
+    };
+    let chosen = match list.trim().strip_prefix('^') {
+        Some(excluded) => Provider::ALL.iter().copied().find(|p| !named(excluded).contains(p)),
+        None if list.trim().is_empty() => Some(Provider::default()),
+        None => named(list).first().copied(),
+    };
+    chosen.ok_or_else(|| {
+        let names: Vec<_> = Provider::ALL.iter().map(|provider| provider.name()).collect();
+        let names = names.join(", ");
+        Error::Setting(format!("FI_PROVIDER is \"{list}\"; unset it, or name one of {names}"))
+    })
+}
+
+impl Endpoint {
+    /// Opens an endpoint on the provider that `FI_PROVIDER` names, or else on [`Provider::Weft`].
+    pub fn open() -> Result<Self, Error> {
+        Self::builder().open()
+    }
+
+    /// Starts to describe an endpoint.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The name by which peers reach it.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// The provider that it runs on.
+    pub fn provider(&self) -> Provider {
+        self.provider
+    }
+
+    /// Makes `address` a destination, and a source that messages name. Contacts nobody.
+    pub fn add_peer(&mut self, address: Address) -> Result<Peer, Error> {
+        let mut state = self.domain.enter().map_err(Error::refused)?;
+        Ok(Peer(state.insert_address(self.av, address.0)))
+    }
+
+    /// Undoes one [`add_peer`](Self::add_peer). After the last, receives that wait for this peer
+    /// alone are cancelled, and the same [`Peer`] may come to stand for another address.
+    pub fn remove_peer(&mut self, peer: Peer) -> Result<(), Error> {
+        let av = self.av;
+        self.call(|state, _| state.remove_address(av, peer.0))
+    }
+
+    /// What it has done so far, by name: bytes by transport and copy path, fallbacks, and the peak
+    /// of unexpected data. The names are for people, and may change.
+    pub fn counters(&mut self) -> Result<Vec<(&'static str, u64)>, Error> {
+        Ok(self.domain.enter().map_err(Error::refused)?.counters(self.id))
+    }
+
+    /// Makes a call into the core, once the handles that were dropped have been seen to.
+    #[inline(always)]
+    pub(crate) fn call(
+        &mut self,
+        call: impl FnOnce(&mut State, EndpointId) -> weft_fabric::Result<()>,
+    ) -> Result<(), Error> {
+        let Self { domain, ledger, id, .. } = self;
+        let result = domain.call(|state| {
+            if ledger.has_dropped_loans() {
+                ledger.collect_dropped(state, *id);
+            }
+            call(state, *id)
+        });
+        result.map_err(Error::refused)
+    }
+
+    /// Gives `post` the memory of `buffer` and the context for its completion. If it succeeds, the
+    /// buffer is on loan as `entry`. `post` may have the memory filled only for a `BufferMut`.
+    #[inline(always)]
+    pub(crate) fn lend<B: Buffer>(
+        &mut self,
+        entry: Entry,
+        mut buffer: B,
+        post: impl FnOnce(&mut State, EndpointId, Memory, usize) -> weft_fabric::Result<()>,
+    ) -> Result<Loan<B>, Failed<B>> {
+        // SAFETY: the buffer goes straight into a loan, which ends only once the core is done.
+        let memory = match unsafe { buffer.lend() } {
+            Ok(memory) => memory,
+            Err(error) => return Err(Failed { error: Error::refused(error), buffer }),
+        };
+        let loan = self.ledger.open(entry, buffer);
+        let context = self.ledger.context(&loan);
+        match self.call(|state, id| post(state, id, memory, context)) {
+            Ok(()) => Ok(loan),
+            Err(error) => Err(Failed { error, buffer: self.ledger.close(loan).1 }),
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Endpoint");
+        fields.field("provider", &self.provider).field("address", &self.address);
+        fields.finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fi_provider_is_a_list_to_allow_or_to_exclude() {
+        for (list, provider) in [
+            ("", Provider::Weft),
+            ("WEFT_TCP", Provider::Tcp),
+            ("verbs, weft_shm,weft", Provider::Shm),
+            ("^tcp", Provider::Weft),
+            ("^weft,weft_shm", Provider::Tcp),
+        ] {
+            assert_eq!(choose(list).unwrap(), provider, "{list}");
+        }
+        assert!(choose("tcp").unwrap_err().to_string().contains("weft_tcp"));
+    }
+}

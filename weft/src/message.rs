@@ -1,0 +1,163 @@
+//! Tagged messages.
+
+use std::fmt;
+
+use weft_fabric::{Addr, Cause, Completion, Header, Level, Options, Probe, Receive, Selector};
+
+use crate::ledger::{Entry, Loan};
+use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Peer, Pending};
+
+/// Which messages a receive accepts.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Filter(Selector);
+
+impl Filter {
+    /// Every message.
+    pub const ANY: Self = Self::tag(0).ignoring(u64::MAX);
+
+    /// Those with this tag, from anyone.
+    pub const fn tag(tag: u64) -> Self {
+        Self(Selector { from: Addr::UNSPECIFIED, tag: Some(tag), ignore: 0 })
+    }
+
+    /// The same, whatever these bits of the tag are.
+    pub const fn ignoring(self, bits: u64) -> Self {
+        Self(Selector { ignore: bits, ..self.0 })
+    }
+
+    /// The same, but only from `peer`. Such a receive fails if the peer dies.
+    pub const fn from(self, peer: Peer) -> Self {
+        Self(Selector { from: peer.0, ..self.0 })
+    }
+}
+
+/// All of a message but its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Its tag.
+    pub tag: u64,
+    /// Its length in bytes.
+    pub len: usize,
+    /// Its sender, if that has been [added](Endpoint::add_peer).
+    pub source: Option<Peer>,
+}
+
+impl Message {
+    #[inline]
+    pub(crate) fn of(&Completion { tag, len, source, .. }: &Completion) -> Self {
+        Self { tag, len, source: (source != Addr::UNSPECIFIED).then_some(Peer(source)) }
+    }
+}
+
+/// A receive under way. It ends with the buffer, whose length is unchanged, and the message that
+/// is now at its start.
+pub type Receiving<B> = Pending<B, (B, Message)>;
+
+/// A message that is set aside for [`Endpoint::receive_claimed`]. Dropping it discards the message.
+#[must_use = "dropping it discards the message"]
+pub struct Claimed {
+    loan: Loan<()>,
+    message: Message,
+}
+
+impl Claimed {
+    /// The message, whose length says how long a buffer it needs.
+    pub fn message(&self) -> Message {
+        self.message
+    }
+}
+
+impl fmt::Debug for Claimed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Claimed").field(&self.message).finish()
+    }
+}
+
+impl Endpoint {
+    /// Starts to send all of `buffer`. Messages to one peer are matched in the order of sending.
+    ///
+    /// A send completes once its buffer is free, which for a long message is once it is received.
+    #[inline]
+    pub fn send<B: Buffer>(
+        &mut self,
+        to: Peer,
+        tag: u64,
+        buffer: B,
+    ) -> Result<Pending<B>, Failed<B>> {
+        let header = Header { tag: Some(tag), data: None };
+        let loan = self.lend(Entry::Transfer, buffer, |state, id, memory, context| {
+            state.send(id, to.0, header, Level::Inject, memory, context, Options::REPORT)
+        });
+        loan.map(Pending::of_buffer)
+    }
+
+    /// Starts to receive the oldest message that `filter` accepts.
+    #[inline]
+    pub fn receive<B: BufferMut>(
+        &mut self,
+        filter: Filter,
+        buffer: B,
+    ) -> Result<Receiving<B>, Failed<B>> {
+        let loan = self.lend(Entry::Receive, buffer, |state, id, buffer, context| {
+            state.receive(id, filter.0, Receive { buffer, context, options: Options::REPORT })
+        });
+        loan.map(Pending::of_message)
+    }
+
+    /// Cancels a receive that has no message yet, so that it fails with [`Error::Cancelled`].
+    /// Returns false if it is too late for that.
+    pub fn cancel<B: BufferMut>(&mut self, receiving: &Receiving<B>) -> bool {
+        let context = self.ledger.context(&receiving.loan);
+        self.call(|state, id| state.cancel(id, context)).is_ok()
+    }
+
+    /// Describes the oldest message that has arrived and that `filter` accepts, and leaves it.
+    pub fn peek(&mut self, filter: Filter) -> Result<Option<Message>, Error> {
+        let Some((loan, message)) = self.probe(filter, Probe::Peek)? else { return Ok(None) };
+        self.ledger.close(loan);
+        Ok(Some(message))
+    }
+
+    /// Like [`peek`](Self::peek), but sets the message aside, so that no other receive takes it.
+    pub fn claim(&mut self, filter: Filter) -> Result<Option<Claimed>, Error> {
+        let Some((loan, message)) = self.probe(filter, Probe::Claim)? else { return Ok(None) };
+        self.ledger.replace(&loan, Entry::Claim);
+        Ok(Some(Claimed { loan, message }))
+    }
+
+    /// Starts to receive a message that was claimed.
+    pub fn receive_claimed<B: BufferMut>(
+        &mut self,
+        claimed: Claimed,
+        buffer: B,
+    ) -> Result<Receiving<B>, Failed<B>> {
+        let context = self.ledger.context(&claimed.loan);
+        let loan = self.lend(Entry::Transfer, buffer, |state, id, buffer, _| {
+            state.receive_claimed(id, Receive { buffer, context, options: Options::REPORT })
+        });
+        // The core completes it under the claim's context.
+        Ok(Pending::of_message(self.ledger.take_over(claimed.loan, loan?)))
+    }
+
+    fn probe(
+        &mut self,
+        filter: Filter,
+        probe: Probe,
+    ) -> Result<Option<(Loan<()>, Message)>, Error> {
+        let loan = self.ledger.open(Entry::Probe, ());
+        let context = self.ledger.context(&loan);
+        let asked = self.call(|state, id| state.probe(id, filter.0, probe, context));
+        let answered = asked.and_then(|()| self.drive(context, None));
+        if let Some(message) = self.ledger.found(context) {
+            return Ok(Some((loan, message)));
+        }
+        match self.ledger.close(loan).0 {
+            Entry::Done(Err(fault)) if fault.cause != Cause::NoMessage => {
+                Err(Error::of_fault(&fault))
+            }
+            _ => answered.map(|_| None),
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! Regions, and reading and writing those of peers.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::{fmt, ptr};
+
+use weft_fabric::{Action, Key, Operation, Options, RegionSpec, Span, Spans};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::ledger::{Entry, Loan};
+use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Peer, Pending};
+
+/// What peers may do to a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Read it.
+    Read,
+    /// Write it.
+    Write,
+    /// Both, which atomics need.
+    ReadWrite,
+}
+
+/// A buffer that peers can reach. Since they may write at any moment, it lends out no reference.
+///
+/// Dropping it closes it at the endpoint's next call.
+#[must_use = "dropping it closes the region"]
+pub struct Region<B: BufferMut> {
+    loan: Loan<B>,
+    key: u64,
+    addresses: Range<usize>,
+}
+
+impl<B: BufferMut> Region<B> {
+    /// The random number by which peers name it. Whoever knows it has access.
+    pub fn key(&self) -> u64 {
+        self.key
+    }
+
+    /// Where `len` bytes from `offset` are, if they are within it.
+    fn locate(&self, offset: usize, len: usize) -> Result<usize, Error> {
+        let size = self.addresses.len();
+        match offset.checked_add(len) {
+            Some(end) if end <= size => Ok(self.addresses.start + offset),
+            _ => Err(Error::Invalid(format!(
+                "{len} bytes at offset {offset} are not within a region of {size} bytes"
+            ))),
+        }
+    }
+}
+
+impl<B: BufferMut> fmt::Debug for Region<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("len", &self.addresses.len()).finish_non_exhaustive()
+    }
+}
+
+/// A place in a peer's region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Remote {
+    /// The region's owner.
+    pub peer: Peer,
+    /// Its [key](Region::key).
+    pub key: u64,
+    /// Bytes from its start. For a libfabric peer under `FI_MR_VIRT_ADDR`, the virtual address.
+    pub offset: u64,
+}
+
+impl Endpoint {
+    /// Lets peers reach `buffer`. Their accesses are served while this endpoint makes progress.
+    pub fn open_region<B: BufferMut>(
+        &mut self,
+        buffer: B,
+        access: Access,
+    ) -> Result<Region<B>, Failed<B>> {
+        let access = match access {
+            Access::Read => weft_fabric::Access::READ,
+            Access::Write => weft_fabric::Access::WRITE,
+            Access::ReadWrite => weft_fabric::Access::all(),
+        };
+        let (mut key, mut addresses) = (0, 0..0);
+        let loan = self.lend(Entry::Transfer, buffer, |state, _, memory, _| {
+            addresses = memory.address()..memory.address() + memory.len();
+            key = state.open_region(RegionSpec { memory, base: 0, access, key: Key::Random })?;
+            Ok(())
+        })?;
+        self.ledger.replace(&loan, Entry::Region { key });
+        Ok(Region { loan, key, addresses })
+    }
+
+    /// Takes a region's buffer back. Accesses that are under way fail.
+    pub fn close_region<B: BufferMut>(&mut self, region: Region<B>) -> B {
+        self.ledger.context(&region.loan);
+        // This fails only in a forked child, whose copy of the buffer no peer can reach.
+        if let Ok(mut state) = self.domain.enter() {
+            state.close_region(region.key);
+        }
+        self.ledger.close(region.loan).1
+    }
+
+    /// Fills `into` from `offset` bytes into a region of this endpoint. A peer's write that is
+    /// under way may be seen in part.
+    pub fn copy_from_region<T>(
+        &mut self,
+        region: &Region<Vec<T>>,
+        offset: usize,
+        into: &mut [T],
+    ) -> Result<(), Error>
+    where
+        T: FromBytes + IntoBytes + Immutable + Send + 'static,
+    {
+        self.ledger.context(&region.loan);
+        let into = into.as_mut_bytes();
+        let from = ptr::with_exposed_provenance(region.locate(offset, into.len())?);
+        let _locked = self.domain.enter().map_err(Error::refused)?;
+        // SAFETY: the range is within the region, which this process touches only under the lock.
+        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+        Ok(())
+    }
+
+    /// Copies `from` to `offset` bytes into a region of this endpoint.
+    pub fn copy_to_region<T>(
+        &mut self,
+        region: &Region<Vec<T>>,
+        offset: usize,
+        from: &[T],
+    ) -> Result<(), Error>
+    where
+        T: FromBytes + IntoBytes + Immutable + Send + 'static,
+    {
+        self.ledger.context(&region.loan);
+        let from = from.as_bytes();
+        let to = ptr::with_exposed_provenance_mut(region.locate(offset, from.len())?);
+        let _locked = self.domain.enter().map_err(Error::refused)?;
+        // SAFETY: the range is within the region, which this process touches only under the lock.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
+        Ok(())
+    }
+
+    /// Starts to copy all of `buffer` into a peer's region. It completes once the bytes are there.
+    pub fn write<B: Buffer>(&mut self, to: Remote, buffer: B) -> Result<Pending<B>, Failed<B>> {
+        self.access(to, buffer, |spans| Action::Write { spans, data: None })
+    }
+
+    /// Starts to fill all of `buffer` from a peer's region.
+    pub fn read<B: BufferMut>(&mut self, from: Remote, buffer: B) -> Result<Pending<B>, Failed<B>> {
+        self.access(from, buffer, |spans| Action::Read { spans })
+    }
+
+    pub(crate) fn access<B: Buffer>(
+        &mut self,
+        Remote { peer, key, offset }: Remote,
+        buffer: B,
+        action: impl FnOnce(Spans) -> Action,
+    ) -> Result<Pending<B>, Failed<B>> {
+        let loan = self.lend(Entry::Transfer, buffer, |state, id, buffer, context| {
+            let action = action([Span::new(offset, buffer.len(), key)].into());
+            let options = Options::REPORT;
+            state.post(id, Operation { to: peer.0, action, buffer, context, options })
+        });
+        loan.map(Pending::of_buffer)
+    }
+}

@@ -1,0 +1,170 @@
+//! Operations under way, and the ways to wait for them.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+use std::{fmt, thread};
+
+use weft_fabric::domain::{Polled, Source};
+
+use crate::ledger::{Entry, Loan};
+use crate::{Buffer, Endpoint, Error, Failed, Message};
+
+/// A wait looks this often before it reads a clock, which would delay a prompt answer.
+const QUICK_LOOKS: u32 = 128;
+
+/// How long a wait pauses when it cannot get the descriptor that it would sleep on.
+const NAP: Duration = Duration::from_millis(1);
+
+/// An operation under way. It owns its buffer `B`, and [`Endpoint::wait`] turns it into a `T`.
+///
+/// If it is dropped, a receive is cancelled at the endpoint's next call, unless it has its message
+/// by then. Any other operation goes on. The endpoint frees the buffer afterwards.
+#[must_use = "wait for it to get the buffer back, and to learn whether it worked"]
+pub struct Pending<B: Buffer, T = B> {
+    pub(crate) loan: Loan<B>,
+    output: fn(B, Message) -> T,
+}
+
+impl<B: Buffer> Pending<B> {
+    #[inline]
+    pub(crate) fn of_buffer(loan: Loan<B>) -> Self {
+        Self { loan, output: |buffer, _| buffer }
+    }
+}
+
+impl<B: Buffer> Pending<B, (B, Message)> {
+    #[inline]
+    pub(crate) fn of_message(loan: Loan<B>) -> Self {
+        Self { loan, output: |buffer, message| (buffer, message) }
+    }
+}
+
+impl<B: Buffer, T> fmt::Debug for Pending<B, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pending").finish_non_exhaustive()
+    }
+}
+
+impl Endpoint {
+    /// Waits for an operation to end, and gives its buffer back. It polls briefly, then sleeps.
+    #[inline]
+    pub fn wait<B: Buffer, T>(&mut self, pending: Pending<B, T>) -> Result<T, Failed<B>> {
+        let driven = self.drive(self.ledger.context(&pending.loan), None);
+        // This fails only in a forked child, whose copy of the buffer nothing else can touch.
+        let (entry, buffer) = self.ledger.close(pending.loan);
+        match (entry, driven) {
+            (Entry::Done(Ok(message)), _) => Ok((pending.output)(buffer, message)),
+            (Entry::Done(Err(fault)), _) => Err(Failed { error: Error::of_fault(&fault), buffer }),
+            (_, Err(error)) => Err(Failed { error, buffer }),
+            _ => unreachable!("a wait with no deadline ends with its operation"),
+        }
+    }
+
+    /// Waits at most `timeout` for an operation to end. If it returns true,
+    /// [`wait`](Self::wait) returns at once.
+    #[must_use]
+    pub fn wait_timeout<B: Buffer, T>(
+        &mut self,
+        pending: &Pending<B, T>,
+        timeout: Duration,
+    ) -> bool {
+        let deadline = Instant::now().checked_add(timeout);
+        self.drive(self.ledger.context(&pending.loan), deadline).unwrap_or(true)
+    }
+
+    /// Whether an operation is known to have ended. This makes no [`progress`](Self::progress).
+    #[inline]
+    pub fn is_done<B: Buffer, T>(&self, pending: &Pending<B, T>) -> bool {
+        self.ledger.is_done(self.ledger.context(&pending.loan))
+    }
+
+    /// Advances every transfer and serves peers' accesses to regions, without waiting.
+    pub fn progress(&mut self) -> Result<(), Error> {
+        while self.look(usize::MAX)? == Polled::Fault {}
+        Ok(())
+    }
+
+    /// Makes progress until an operation ends or the time is up, asleep while there is nothing to
+    /// do. Returns at once if one has ended since the last sleep.
+    pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        self.progress()?;
+        while !std::mem::take(&mut self.ledger.has_news) && self.doze(deadline)? {}
+        Ok(())
+    }
+
+    /// Whether the caller may now sleep until the endpoint's [descriptor](AsFd) is readable.
+    ///
+    /// If not, an operation may have ended: check with [`is_done`](Self::is_done), then ask again.
+    /// Ask again after waking, too, and after any other call. A message is sure to wake the
+    /// sleeper only if a receive is posted for it.
+    pub fn prepare_to_sleep(&mut self) -> Result<bool, Error> {
+        self.progress()?;
+        if std::mem::take(&mut self.ledger.has_news) {
+            return Ok(false);
+        }
+        self.domain.try_wait(Source::Queue(self.queue), &self.descriptor).map_err(Error::refused)
+    }
+
+    /// Makes progress until the operation with `context` has ended. False if time ran out first.
+    #[inline]
+    pub(crate) fn drive(
+        &mut self,
+        context: usize,
+        deadline: Option<Instant>,
+    ) -> Result<bool, Error> {
+        let mut looks = if deadline.is_some() { 0 } else { QUICK_LOOKS };
+        while !self.ledger.is_done(context) {
+            if looks > 0 {
+                looks -= 1;
+                self.look(1)?;
+            } else if !self.doze(deadline)? {
+                break;
+            }
+        }
+        Ok(self.ledger.is_done(context))
+    }
+
+    #[inline]
+    fn look(&mut self, most: usize) -> Result<Polled, Error> {
+        self.see_to_dropped_handles()?;
+        let polled = self.domain.read(self.queue, most, |done| self.ledger.succeed(done));
+        self.note_fault(polled.map_err(Error::refused)?)
+    }
+
+    /// Sleeps until something has ended. False once the deadline has passed.
+    #[inline(never)]
+    fn doze(&mut self, deadline: Option<Instant>) -> Result<bool, Error> {
+        self.see_to_dropped_handles()?;
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let each = |done| self.ledger.succeed(done);
+        match self.domain.read_blocking(self.queue, usize::MAX, timeout, || false, each) {
+            Ok(polled) => _ = self.note_fault(polled)?,
+            Err(error) if self.domain.is_inherited() => return Err(Error::refused(error)),
+            // Giving up would hand back a buffer that is still in use.
+            Err(_) => thread::sleep(NAP),
+        }
+        Ok(deadline.is_none_or(|deadline| Instant::now() < deadline))
+    }
+
+    #[inline]
+    fn see_to_dropped_handles(&mut self) -> Result<(), Error> {
+        if self.ledger.has_dropped_loans() { self.call(|_, _| Ok(())) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn note_fault(&mut self, polled: Polled) -> Result<Polled, Error> {
+        if polled == Polled::Fault {
+            let fault = self.domain.enter().map_err(Error::refused)?.take_fault(self.queue);
+            fault.into_iter().for_each(|fault| self.ledger.fail(fault));
+        }
+        Ok(polled)
+    }
+}
+
+/// A descriptor for `poll`, `epoll` or an async runtime. See [`Endpoint::prepare_to_sleep`].
+impl AsFd for Endpoint {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}
