@@ -1,4 +1,4 @@
-//! The `weft` command: a conformance suite and benchmarks for any libfabric provider.
+//! The `weft` command: diagnosis, a launcher, and tests and benchmarks for any libfabric provider.
 //!
 //! | Module | Its job |
 //! |---|---|
@@ -7,6 +7,8 @@
 //! | [`node`] | Gives each of those processes an endpoint that is ready to use |
 //! | [`suite`] | `weft test` |
 //! | [`mod@bench`] | `weft bench` |
+//! | [`info`] | `weft info` |
+//! | [`launch`] | `weft run` |
 //!
 //! The process that the user starts never loads a provider. It starts ranks, and they do.
 
@@ -14,9 +16,12 @@
 
 pub mod api;
 pub mod bench;
+pub mod info;
 pub mod job;
+pub mod launch;
 pub mod node;
 pub mod options;
+pub mod provider_files;
 pub mod suite;
 pub mod task;
 pub mod text;

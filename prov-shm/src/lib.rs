@@ -14,3 +14,13 @@ mod segment;
 mod transport;
 
 pub use transport::Shm;
+
+/// The paths that host messages take, each with the least length that takes it.
+pub fn paths(cross_copy: bool) -> Vec<(usize, &'static str)> {
+    let whole = <connection::Outlet as weft_fabric::channel::Pipe>::LIMITS.whole;
+    let mut paths = vec![(0, "one frame in the ring"), (whole + 1, "pipelined through the ring")];
+    if cross_copy {
+        paths.push((cross_copy::THRESHOLD, "copied once, by both processes together"));
+    }
+    paths
+}

@@ -9,3 +9,13 @@ mod outlet;
 mod transport;
 
 pub use transport::Tcp;
+
+/// The paths that host messages take, each with the least length that takes it.
+pub const PATHS: [(usize, &str); 3] = {
+    let limits = <outlet::Outlet as weft_fabric::channel::Pipe>::LIMITS;
+    [
+        (0, "one frame, batched with its neighbours"),
+        (limits.whole + 1, "sent at once as credit allows, and received in place"),
+        (limits.pushed + 1, "the start at once, the rest when its receive is posted"),
+    ]
+};

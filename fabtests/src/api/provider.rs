@@ -63,7 +63,8 @@ impl Provider {
         self.libfabric.map_or(NEWEST_API, |version| version.min(NEWEST_API))
     }
 
-    fn in_libfabric(name: CString) -> Result<Provider, String> {
+    /// The entry points of the installed libfabric, whether or not it offers `name`.
+    pub(crate) fn in_libfabric(name: CString) -> Result<Provider, String> {
         // SAFETY: these are libfabric's own signatures, and the library is never unloaded.
         let load = || unsafe {
             let library: &Library = Box::leak(Box::new(Library::new("libfabric.so.1")?));
@@ -80,7 +81,7 @@ impl Provider {
         })
     }
 
-    fn offered(self) -> Result<Provider, String> {
+    pub(crate) fn offered(self) -> Result<Provider, String> {
         match self.getinfo(&Hints::undemanding(0)) {
             Ok(_) => Ok(self),
             Err(_) => Err(format!("{self} offers no RDM endpoint under that name here")),

@@ -5,7 +5,6 @@ use std::io::{self, BufReader};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::process::{self, Child};
 use std::sync::mpsc::Sender;
 use std::thread::{self, JoinHandle};
@@ -15,6 +14,7 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_pro
 
 use super::protocol::{Action, Command, Event, Order, Seat, read_line, write_line};
 use crate::api::is_weft;
+use crate::provider_files;
 
 /// How long a rank gets to clean up after `SIGTERM`. Some providers have files to remove.
 const GRACE: Duration = Duration::from_millis(500);
@@ -145,22 +145,14 @@ fn describe_fault(status: WaitIdStatus) -> Option<String> {
 }
 
 fn command_for(Seat { job, rank, .. }: &Seat) -> io::Result<process::Command> {
-    let program = std::env::current_exe()?;
-    let mut command = process::Command::new(&program);
+    let mut command = process::Command::new(std::env::current_exe()?);
     command.arg("rank").env("FI_PROVIDER", &job.provider);
     if !job.two_hosts {
         command.envs(INTERFACE_SETTINGS.map(|name| (name, "lo")));
     }
     if is_weft(&job.provider) && std::env::var_os("FI_PROVIDER_PATH").is_none() {
-        command.envs(plugins_beside(&program).map(|path| ("FI_PROVIDER_PATH", path)));
+        command.envs(provider_files::installed().map(|path| ("FI_PROVIDER_PATH", path)));
     }
     command.envs(job.task.environment(*rank));
     Ok(command)
-}
-
-/// The folder of the plugin that was installed together with `program`.
-fn plugins_beside(program: &Path) -> Option<PathBuf> {
-    let folder = program.parent()?.parent()?.join("lib/libfabric");
-    let is_ours = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().contains("weft");
-    folder.read_dir().ok()?.flatten().any(is_ours).then_some(folder)
 }

@@ -1,0 +1,162 @@
+//! `weft info`: what works on this machine, why the rest does not, and what to do about it.
+
+mod paths;
+pub mod probe;
+
+use std::fmt::Display;
+use std::fs;
+use std::io::{self, Write};
+
+use weft::Provider;
+use weft_fabric::os;
+use weft_fabric::settings::Settings;
+
+use crate::text::format_size;
+use crate::{Result, launch};
+
+/// The lines so far.
+#[derive(Default)]
+struct Report {
+    text: String,
+    is_broken: bool,
+}
+
+impl Report {
+    fn line(&mut self, topic: &str, mark: &str, detail: impl Display) {
+        self.text += &format!("{topic:<20}{mark:<8}{detail}\n");
+    }
+
+    fn works(&mut self, topic: &str, detail: impl Display) {
+        self.line(topic, "ok", detail);
+    }
+
+    /// Something that Weft does without.
+    fn lacks(&mut self, topic: &str, reason: impl Display, remedy: &str) {
+        self.line(topic, "no", reason);
+        self.line("", "", format_args!("-> {remedy}"));
+    }
+
+    fn fails(&mut self, topic: &str, reason: impl Display, remedy: &str) {
+        self.line(topic, "FAILED", reason);
+        self.line("", "", format_args!("-> {remedy}"));
+        self.is_broken = true;
+    }
+}
+
+/// Prints the report. Returns whether nothing is broken; what is merely absent does not count.
+pub fn run() -> Result<bool> {
+    let mut report = Report::default();
+    report.text += &format!("Weft {}\n\n", env!("CARGO_PKG_VERSION"));
+    if let Some(settings) = settings(&mut report) {
+        libfabric(&mut report);
+        let cross_copy = providers(&mut report, &settings);
+        gpus(&mut report);
+        report.text += &paths::describe(&settings, cross_copy);
+    }
+    match io::stdout().write_all(report.text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(!report.is_broken),
+    }
+}
+
+/// Checks the settings and the interface. `None` if no endpoint can open.
+fn settings(report: &mut Report) -> Option<Settings> {
+    for variable in Settings::unknown_variables() {
+        let remedy = "check its spelling; `weft run -- fi_info -g weft` lists the settings";
+        report.fails("settings", format_args!("{variable} is not a setting"), remedy);
+    }
+    let checked = Settings::from_env().and_then(|settings| {
+        Ok((os::local_ip(settings.iface.as_deref(), |_| true)?, os::interfaces()?, settings))
+    });
+    let (chosen, all, settings) =
+        checked.map_err(|error| report.fails("settings", error, "correct it, or unset it")).ok()?;
+
+    let name = |interface: &os::Interface| format!("{} ({})", interface.name, interface.ip);
+    if chosen.ip.is_loopback() {
+        let reason = format_args!("{} reaches only this host", name(&chosen));
+        report.lacks("interface", reason, "for other hosts, name another in FI_WEFT_IFACE");
+    } else {
+        report.works("interface", name(&chosen));
+    }
+    let others: Vec<_> = all.iter().filter(|&other| *other != chosen).map(name).collect();
+    if !others.is_empty() {
+        report.line("other interfaces", "", others.join(", "));
+    }
+    Some(settings)
+}
+
+fn libfabric(report: &mut Report) {
+    let found = match probe::libfabric(None) {
+        Ok(found) => found,
+        Err(reason) => {
+            let remedy = "MPI needs it (Debian: libfabric1), or its folder in LD_LIBRARY_PATH; \
+                          Rust programs, `weft test` and `weft bench` do not";
+            return report.lacks("libfabric", reason, remedy);
+        }
+    };
+    report.works("libfabric", format_args!("{}, from {}", found.version, found.file));
+    if let Some(plugin) = found.plugin {
+        return report.works("plugin", format_args!("FI_PROVIDER=weft loads {plugin}"));
+    }
+    let path = match launch::provider_path() {
+        Ok(path) => path,
+        Err(remedy) => {
+            return report.lacks("plugin", "libfabric does not offer weft", &remedy.to_string());
+        }
+    };
+    if let Ok(probe::Libfabric { plugin: Some(plugin), .. }) = probe::libfabric(Some(&path)) {
+        report.works("plugin", format_args!("`weft run` loads {plugin}"));
+        let hint = format_args!("without `weft run`, set FI_PROVIDER_PATH={}", path.display());
+        report.line("", "", hint);
+    } else {
+        let reason = format_args!("libfabric takes no weft from {}", path.display());
+        let remedy = "it needs libfabric 1.17 or later; `FI_LOG_LEVEL=info weft info` shows why";
+        report.fails("plugin", reason, remedy);
+    }
+}
+
+/// Tries each provider. Returns whether large messages are copied straight between processes.
+fn providers(report: &mut Report, settings: &Settings) -> bool {
+    let mut cross_copied = None;
+    for &provider in Provider::ALL {
+        let (name, size) = (provider.name(), format_size(probe::MESSAGE));
+        match probe::transfer(name) {
+            Ok(counters) => {
+                report.works(name, format_args!("carried {size} between two processes"));
+                if provider == Provider::Shm {
+                    cross_copied = Some(!counters.contains_key("fallback_double_copy"));
+                }
+            }
+            Err(reason) => report.fails(name, reason, "`FI_LOG_LEVEL=info weft test` shows more"),
+        }
+    }
+    let topic = "cross-process copy";
+    match cross_copied {
+        None => {}
+        _ if !settings.cross_copy => report.lacks(topic, "turned off", "unset FI_WEFT_CROSS_COPY"),
+        Some(true) => report.works(topic, "the kernel allows process_vm_readv"),
+        Some(false) => {
+            let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+            let remedy = match scope.as_deref().map(str::trim) {
+                Ok("0") | Err(_) => "in a container, allow it with --cap-add SYS_PTRACE",
+                Ok(_) => "allow it with `sudo sysctl kernel.yama.ptrace_scope=0`",
+            };
+            report.lacks(topic, "the kernel denies it, so large messages are copied twice", remedy);
+        }
+    }
+    settings.cross_copy && cross_copied == Some(true)
+}
+
+fn gpus(report: &mut Report) {
+    for (name, finding) in weft_hmem::diagnose() {
+        let remedy = match name {
+            "CUDA" => "for NVIDIA GPUs, install the driver; `nvidia-smi` must list a device",
+            "ROCm" => "for AMD GPUs, put the folder of libamdhip64.so in LD_LIBRARY_PATH",
+            _ => "for faster short CUDA copies, install gdrcopy and load its gdrdrv module",
+        };
+        match finding {
+            Ok(detail) => report.works(name, detail),
+            Err(reason) => report.lacks(name, reason, remedy),
+        }
+    }
+}

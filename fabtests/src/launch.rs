@@ -1,0 +1,125 @@
+//! `weft run`: starts a command with what libfabric, Open MPI and MPICH need to use Weft.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::env;
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use clap::Args;
+use clap::builder::PossibleValuesParser;
+use weft_fabric::settings::Settings;
+
+use crate::api::WEFT_NAMES;
+use crate::{Result, provider_files};
+
+/// Each is set unless the user has set it. Open MPI ranks these above its files of parameters.
+const DEFAULTS: [(&str, &str); 7] = [
+    ("FI_PROVIDER", "weft"),
+    ("OMPI_MCA_pml", "cm"),
+    ("OMPI_MCA_mtl", "ofi"),
+    // One-sided calls go through the ofi btl, which Debian turns off and UCX would outrank.
+    ("OMPI_MCA_btl", "^openib,uct"),
+    ("OMPI_MCA_osc", "^ucx"),
+    ("MPIR_CVAR_CH4_NETMOD", "ofi"),
+    // Otherwise the ranks of one host bypass libfabric.
+    ("MPIR_CVAR_NOLOCAL", "1"),
+];
+
+/// What Open MPI passes on to other hosts.
+const OPEN_MPI_4_LIST: &str = "OMPI_MCA_mca_base_env_list_internal";
+const OPEN_MPI_5_PATTERNS: &str = "PMIX_MCA_pmdl_ompi_include_envars";
+
+/// The options of `weft run`.
+#[derive(Args)]
+pub struct Options {
+    /// The provider to use [default: FI_PROVIDER, or else weft]
+    #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(WEFT_NAMES))]
+    provider: Option<String>,
+    /// Print each endpoint's counters when it closes, as FI_WEFT_STATS=1 does
+    #[arg(long)]
+    stats: bool,
+    /// Print the command and its variables, and run nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// The program and its arguments, such as: mpirun -n 4 ./app
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+type Variables = BTreeMap<String, OsString>;
+
+/// Replaces this process by the command, so that signals and the exit status are its own.
+pub fn run(options: &Options) -> Result<ExitCode> {
+    // Better one message here than one from every rank.
+    Settings::from_env()?;
+    let mut variables = Variables::new();
+    variables.extend(options.provider.as_ref().map(|name| ("FI_PROVIDER".into(), name.into())));
+    variables.extend(options.stats.then(|| ("FI_WEFT_STATS".into(), "1".into())));
+    for (name, value) in DEFAULTS.into_iter().filter(|(name, _)| given(name).is_none()) {
+        variables.entry(name.into()).or_insert(value.into());
+    }
+    variables.insert("FI_PROVIDER_PATH".into(), provider_path()?);
+    if let Some(names) = given("FI_PROVIDER").filter(|_| options.provider.is_none())
+        && !names.to_string_lossy().to_lowercase().trim_start_matches('^').contains("weft")
+    {
+        eprintln!("weft: FI_PROVIDER is {names:?}, so Weft may go unused; unset it, or pass -p");
+    }
+
+    pass_to_other_hosts(&mut variables);
+
+    let words = &options.command;
+    if options.dry_run {
+        let assignments = variables.iter().map(|(name, value)| format!("{name}={}", quoted(value)));
+        println!("{}", assignments.chain(words.iter().map(quoted)).collect::<Vec<_>>().join(" "));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let error = Command::new(&words[0]).args(&words[1..]).envs(variables).exec();
+    eprintln!("weft: cannot run {}: {error}", words[0].display());
+    // The statuses that a shell gives.
+    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
+}
+
+fn given(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
+
+/// The user's `FI_PROVIDER_PATH`, and after it the folder of Weft's files unless it has them.
+pub fn provider_path() -> Result<OsString> {
+    let Some(mut path) = given("FI_PROVIDER_PATH") else {
+        return Ok(provider_files::find()?.into());
+    };
+    let text = path.to_string_lossy();
+    // libfabric reads a leading `@` as a rule for the order of loading.
+    let mut folders = text.trim_start_matches('@').split(':');
+    if !folders.any(|folder| provider_files::are_in(folder.as_ref())) {
+        path.extend([":".into(), provider_files::find()?.into_os_string()]);
+    }
+    Ok(path)
+}
+
+/// Has Open MPI give libfabric's variables to ranks on other hosts. MPICH and Slurm pass on all.
+fn pass_to_other_hosts(variables: &mut Variables) {
+    let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let names: BTreeSet<_> = inherited.chain(variables.keys().cloned()).collect();
+    let names: Vec<_> = names.into_iter().filter(|name| name.starts_with("FI_")).collect();
+
+    // The better known `mca_base_env_list` would make Open MPI 4 refuse the user's own `-x`.
+    let mut list = OsString::from(names.join(";"));
+    list.extend(given(OPEN_MPI_4_LIST).into_iter().flat_map(|theirs| [";".into(), theirs]));
+    variables.insert(OPEN_MPI_4_LIST.into(), list);
+
+    let mut patterns = given(OPEN_MPI_5_PATTERNS).unwrap_or("OMPI_*,OPAL_*".into());
+    patterns.push(",FI_*");
+    variables.insert(OPEN_MPI_5_PATTERNS.into(), patterns);
+}
+
+fn quoted(word: &OsString) -> String {
+    let word = word.to_string_lossy();
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-./:,=+@".contains(c);
+    match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.into(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
