@@ -13,6 +13,7 @@
 mod address;
 mod backoff;
 mod device;
+pub mod diagnosis;
 mod line;
 mod packet;
 mod protocol;

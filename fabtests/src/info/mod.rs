@@ -9,7 +9,7 @@ use std::io::{self, Write};
 
 use weft::Provider;
 use weft_fabric::os;
-use weft_fabric::settings::Settings;
+use weft_fabric::settings::{EfaDevice, Network, Settings};
 
 use crate::text::format_size;
 use crate::{Result, launch};
@@ -50,8 +50,9 @@ pub fn run() -> Result<bool> {
     if let Some(settings) = settings(&mut report) {
         libfabric(&mut report);
         let cross_copy = providers(&mut report, &settings);
+        let card_reads = efa_card(&mut report, &settings);
         gpus(&mut report);
-        report.text += &paths::describe(&settings, cross_copy);
+        report.text += &paths::describe(&settings, cross_copy, card_reads);
     }
     match io::stdout().write_all(report.text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -145,6 +146,26 @@ fn providers(report: &mut Report, settings: &Settings) -> bool {
         }
     }
     settings.cross_copy && cross_copied == Some(true)
+}
+
+/// Returns whether a card is used that can read its peers' memory.
+fn efa_card(report: &mut Report, settings: &Settings) -> bool {
+    let topic = "EFA card";
+    if settings.efa_device == EfaDevice::Udp {
+        report.lacks(topic, "turned off, so weft_efa runs over UDP", "unset FI_WEFT_EFA_DEVICE");
+        return false;
+    }
+    let card = weft_efa::diagnosis::check_card();
+    let remedy = "on AWS, attach an EFA, install its driver and rdma-core, and raise `ulimit -l`";
+    match &card {
+        Ok(Some(_)) if settings.net == Network::Efa => report.works(topic, "passed its self-check"),
+        Ok(Some(_)) => {
+            report.works(topic, "passed its self-check; FI_WEFT_NET=efa has weft use it")
+        }
+        Ok(None) => report.lacks(topic, "none found; without one, weft_efa runs over UDP", remedy),
+        Err(reason) => report.fails(topic, reason, remedy),
+    }
+    matches!(card, Ok(Some(true)))
 }
 
 fn gpus(report: &mut Report) {

@@ -6,9 +6,10 @@ use weft_hmem::{Iface, Traffic, available, gdrcopy_available, prefers_ipc};
 use crate::text::format_size;
 
 /// The tables, for the memory that this machine has.
-pub fn describe(settings: &Settings, cross_copy: bool) -> String {
+pub fn describe(settings: &Settings, cross_copy: bool, card_reads: bool) -> String {
     let mut text = table("On this host, by shared memory", &weft_shm::paths(cross_copy));
     text += &table("By TCP", &weft_tcp::PATHS);
+    text += &table("By EFA", &weft_efa::diagnosis::paths(card_reads));
 
     if available(Iface::Cuda) || available(Iface::Rocr) {
         for (title, shared_gpu, traffic) in [
