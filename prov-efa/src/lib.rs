@@ -17,7 +17,11 @@ pub mod diagnosis;
 mod line;
 mod packet;
 mod protocol;
+#[cfg(any(test, feature = "simulation"))]
+mod simulation;
 mod transport;
 
 pub use address::RawAddress;
+#[cfg(feature = "simulation")]
+pub use simulation::fuzz;
 pub use transport::Efa;

@@ -1,6 +1,8 @@
 //! The transport: passes between the core, the protocol and a device, and their timing.
 
 mod admission;
+#[cfg(any(test, feature = "simulation"))]
+pub mod driven;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -52,12 +54,36 @@ pub struct Efa {
     look: Cadence,
     /// Absent if peers come by raw address.
     admission: Option<Admission>,
-    /// The link of the last posts, when the last one was, and how many there were since a pass.
-    burst: (u32, Instant, u32),
+    burst: Burst,
     /// Whether the application has made a call since the attendant's last visit.
     is_polled: bool,
     next_checkup: Instant,
     timeout: Duration,
+}
+
+/// The posts to one link that have followed each other since the last pass.
+struct Burst {
+    link: u32,
+    posts: u32,
+    last: Instant,
+}
+
+impl Burst {
+    /// Counts a post. True if another is likely to follow, so that this one may wait for it.
+    #[inline]
+    fn goes_on(&mut self, link: u32) -> bool {
+        self.posts = if std::mem::replace(&mut self.link, link) == link {
+            self.posts.wrapping_add(1)
+        } else {
+            1
+        };
+        if self.posts == 1 {
+            return false;
+        }
+        let now = Instant::now();
+        let is_close = now - std::mem::replace(&mut self.last, now) < BURST_GAP;
+        is_close && self.posts > 2 && !self.posts.is_multiple_of(BATCH)
+    }
 }
 
 impl Efa {
@@ -96,7 +122,7 @@ impl Efa {
         card::has_card()
     }
 
-    pub(crate) fn new(
+    fn new(
         device: Box<dyn Device>,
         poller: Poller,
         admission: Option<Admission>,
@@ -115,7 +141,7 @@ impl Efa {
             poller,
             look: Cadence::default(),
             admission,
-            burst: (0, now, 0),
+            burst: Burst { link: 0, posts: 0, last: now },
             is_polled: false,
             next_checkup: now,
             timeout: settings.timeout,
@@ -156,7 +182,7 @@ impl Efa {
             progress = Progress::WORKED;
             self.handle(core, event);
         }
-        self.burst.2 = 0;
+        self.burst.posts = 0;
         progress | self.protocol.advance(core, &mut *self.device) | self.device.flush(core)
     }
 
@@ -177,17 +203,11 @@ impl Efa {
     #[inline]
     fn after_post(&mut self, core: &mut Core, index: u32, len: usize) {
         self.is_polled = true;
-        let (last_index, last_time, count) = &mut self.burst;
-        *count =
-            if std::mem::replace(last_index, index) == index { count.wrapping_add(1) } else { 1 };
-        if *count > 1 {
-            let now = Instant::now();
-            let is_close = now - std::mem::replace(last_time, now) < BURST_GAP;
-            if is_close && *count > 2 && len <= INJECT_LIMIT && !count.is_multiple_of(BATCH) {
-                return core.remind();
-            }
+        if self.burst.goes_on(index) && len <= INJECT_LIMIT {
+            core.remind()
+        } else {
+            self.flush(core)
         }
-        self.flush(core);
     }
 
     #[inline]

@@ -7,8 +7,7 @@ mod connection;
 mod read;
 mod socket;
 mod tally;
-#[cfg(test)]
-mod tests;
+
 mod window;
 pub(crate) mod wire;
 

@@ -1,0 +1,300 @@
+//! A simulated device: seeded delay, reordering and refusals, on virtual time.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use weft_fabric::os::Fd;
+use weft_fabric::transport::{Core, Progress, TransferId};
+use weft_fabric::{Access, Cause, Span, Spans};
+
+use crate::address::{RawAddress, Station};
+use crate::device::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
+
+/// How the network behaves.
+#[derive(Clone, Copy, Debug)]
+pub struct Weather {
+    /// The longest that anything takes, in microseconds.
+    pub delay: u64,
+    /// The percentages of packets that find the receiver not ready, and of host buffers that
+    /// cannot be registered.
+    pub not_ready: u8,
+    pub unregistrable: u8,
+    pub mtu: usize,
+    pub window: usize,
+    pub reads: bool,
+    pub reaches_gpus: bool,
+}
+
+impl Default for Weather {
+    fn default() -> Self {
+        Self {
+            delay: 20,
+            not_ready: 0,
+            unregistrable: 0,
+            mtu: 8928,
+            window: 284_672,
+            reads: true,
+            reaches_gpus: false,
+        }
+    }
+}
+
+enum Happening {
+    Packet(Via, Vec<u8>),
+    Event(Event),
+    /// Bytes that a read has brought, and the link that hears of it.
+    Read(u32, Destination, Option<Vec<u8>>),
+}
+
+#[derive(Default)]
+struct Node {
+    agenda: BTreeMap<(Instant, u64), Happening>,
+    /// Copies of the buffers that peers may read, by key.
+    exposed: HashMap<u64, Vec<u8>>,
+    is_full: bool,
+}
+
+/// What the devices of one simulation share.
+pub struct Network {
+    pub now: Instant,
+    pub weather: Weather,
+    random: fastrand::Rng,
+    nodes: Vec<Node>,
+    serial: u64,
+}
+
+impl Network {
+    pub fn new(nodes: usize, weather: Weather, seed: u64) -> Arc<Mutex<Self>> {
+        let (random, nodes) =
+            (fastrand::Rng::with_seed(seed), (0..nodes).map(|_| Node::default()).collect());
+        Arc::new(Mutex::new(Self { now: Instant::now(), weather, random, nodes, serial: 0 }))
+    }
+
+    pub fn address(node: usize) -> RawAddress {
+        RawAddress {
+            station: Station { gid: [1; 16], qpn: node as u16 },
+            connid: 100 + node as u32,
+        }
+    }
+
+    /// Has `packet` reach `to` at once, as if `from` had sent it.
+    pub fn forge(&mut self, from: usize, to: usize, packet: &[u8]) {
+        let via = Via::Station(Self::address(from).station);
+        self.schedule(
+            to,
+            self.now,
+            Happening::Packet(via, packet[..packet.len().min(self.weather.mtu)].into()),
+        );
+    }
+
+    fn after(&mut self, start: Instant) -> Instant {
+        start + Duration::from_micros(self.random.u64(..=self.weather.delay))
+    }
+
+    fn chance(&mut self, percent: u8) -> bool {
+        self.random.u8(..100) < percent
+    }
+
+    fn schedule(&mut self, node: usize, time: Instant, happening: Happening) {
+        self.serial += 1;
+        self.nodes[node].agenda.insert((time, self.serial), happening);
+    }
+}
+
+/// One node's device.
+pub struct Simulated {
+    network: Arc<Mutex<Network>>,
+    node: usize,
+    peers: HashMap<u32, usize>,
+    queued: Vec<(u32, Outgoing)>,
+    in_flight: usize,
+}
+
+impl Simulated {
+    pub fn new(network: Arc<Mutex<Network>>, node: usize) -> Self {
+        Self { network, node, peers: HashMap::new(), queued: Vec::new(), in_flight: 0 }
+    }
+
+    fn network(&self) -> MutexGuard<'_, Network> {
+        self.network.lock().expect("no thread has panicked")
+    }
+
+    fn schedule_read(&self, link: u32, into: Destination, bytes: Option<Vec<u8>>) {
+        let network = &mut *self.network();
+        let time = network.after(network.now);
+        network.schedule(self.node, time, Happening::Read(link, into, bytes));
+    }
+
+    /// Drops what would be reported later, if it is `unwanted`.
+    fn cancel(&mut self, unwanted: impl Fn(&Happening) -> bool) {
+        let mut network = self.network();
+        let agenda = &mut network.nodes[self.node].agenda;
+        agenda.retain(|_, happening| !unwanted(happening));
+        let in_flight =
+            agenda.values().filter(|happening| matches!(happening, Happening::Event(_))).count();
+        drop(network);
+        self.in_flight = in_flight;
+    }
+}
+
+impl Device for Simulated {
+    fn profile(&self) -> Profile {
+        let Weather { reads, mtu, .. } = self.network().weather;
+        Profile { address: Network::address(self.node), version: 0xEFA1, reads, inbox: mtu }
+    }
+
+    fn now(&self) -> Instant {
+        self.network().now
+    }
+
+    fn attach(&mut self, link: u32, peer: RawAddress) -> Result<Path, Cause> {
+        let (node, Weather { mtu, window, .. }) = (peer.station.qpn.into(), self.network().weather);
+        (node < self.network().nodes.len()).then_some(()).ok_or(Cause::Unreachable)?;
+        self.peers.insert(link, node);
+        Ok(Path { station: Some(peer.station), mtu, segment: mtu, window })
+    }
+
+    fn introduce(&mut self, _link: u32, _route: Route) -> Result<Vec<u8>, Cause> {
+        Err(Cause::Unreachable)
+    }
+
+    fn meet(&mut self, _link: u32, _route: Route, _introduction: &[u8]) -> Result<Path, Cause> {
+        Err(Cause::Unreachable)
+    }
+
+    fn detach(&mut self, link: u32) {
+        self.queued.retain(|(other, _)| *other != link);
+        self.cancel(|happening| match happening {
+            Happening::Event(event) => event.link() == Some(link),
+            Happening::Read(other, ..) => *other == link,
+            Happening::Packet(..) => false,
+        });
+    }
+
+    fn send(&mut self, link: u32, packet: Outgoing) {
+        self.queued.push((link, packet));
+    }
+
+    fn backlog(&self, _link: u32) -> usize {
+        (self.queued.len() + self.in_flight).saturating_sub(16) * (32 << 10)
+    }
+
+    fn flush(&mut self, core: &mut Core) -> Progress {
+        let queued = std::mem::take(&mut self.queued);
+        self.in_flight += queued.len();
+        let network = &mut *self.network();
+        for (link, packet) in queued {
+            assert!(packet.len() <= network.weather.mtu, "a packet is too long");
+            let (to, arrival) = (self.peers[&link], network.after(network.now));
+            let event = if network.nodes[to].is_full || network.chance(network.weather.not_ready) {
+                Event::NotReady { link, packet }
+            } else {
+                let bytes =
+                    [&packet.bytes[..], packet.loan.map_or(&[][..], |loan| loan.bytes(core))]
+                        .concat();
+                // A card does not always know who sent a packet that says so itself.
+                let is_known = bytes[0] < 64 || bytes[2] & 1 == 0 || network.chance(50);
+                let via = if is_known {
+                    Via::Station(Network::address(self.node).station)
+                } else {
+                    Via::Unknown
+                };
+                network.schedule(to, arrival, Happening::Packet(via, bytes));
+                Event::Sent { link, packet }
+            };
+            let time = network.after(arrival);
+            network.schedule(self.node, time, Happening::Event(event));
+        }
+        Progress::empty()
+    }
+
+    fn poll(&mut self, core: &mut Core, inbox: &mut [u8]) -> Option<Event> {
+        let happening = {
+            let Network { now, nodes, .. } = &mut *self.network();
+            nodes[self.node].agenda.first_entry().filter(|first| first.key().0 <= *now)?.remove()
+        };
+        Some(match happening {
+            Happening::Packet(via, bytes) => {
+                inbox[..bytes.len()].copy_from_slice(&bytes);
+                Event::Packet { via, bytes: 0..bytes.len() }
+            }
+            Happening::Event(event) => {
+                self.in_flight -= 1;
+                event
+            }
+            Happening::Read(link, into, bytes) => {
+                let outcome = bytes.map(|bytes| core.store(into.transfer, into.offset, &bytes));
+                Event::Read { link, ticket: into.ticket, outcome: outcome.ok_or(Cause::Denied) }
+            }
+        })
+    }
+
+    fn restrain(&mut self, intake: Intake) {
+        self.network().nodes[self.node].is_full = intake == Intake::Nothing;
+    }
+
+    fn reaches(&mut self, core: &Core, transfer: TransferId, _: Access) -> bool {
+        let network = &mut *self.network();
+        if core.buffer(transfer).is_host() {
+            !network.chance(network.weather.unregistrable)
+        } else {
+            network.weather.reaches_gpus
+        }
+    }
+
+    /// In two parts, as for a buffer of two pieces.
+    fn expose(&mut self, core: &mut Core, _link: u32, transfer: TransferId) -> Option<Spans> {
+        self.reaches(core, transfer, Access::READ).then_some(())?;
+        let (len, key) = (core.buffer(transfer).len(), transfer.index() as u64);
+        let mut bytes = vec![0; len];
+        core.load(transfer, 0, &mut bytes).ok()?;
+        self.network().nodes[self.node].exposed.insert(key, bytes);
+        Some(
+            [(0, len / 3), (len / 3, len - len / 3)]
+                .map(|(at, len)| Span::new(at as u64, len, key))
+                .into_iter()
+                .collect(),
+        )
+    }
+
+    fn read(&mut self, _core: &mut Core, link: u32, sources: &[Span], into: Destination) {
+        let network = self.network();
+        let exposed = &network.nodes[self.peers[&link]].exposed;
+        let part = |span: &Span| {
+            exposed
+                .get(&span.key.get())?
+                .get(span.address.get() as usize..)?
+                .get(..span.len.get() as usize)
+        };
+        let bytes =
+            sources.iter().map(part).collect::<Option<Vec<_>>>().map(|parts| parts.concat());
+        drop(network);
+        self.schedule_read(link, into, bytes);
+    }
+
+    fn read_local(&mut self, _core: &mut Core, link: u32, bytes: &[u8], into: Destination) -> bool {
+        self.schedule_read(link, into, Some(bytes.into()));
+        true
+    }
+
+    fn release(&mut self, _link: u32, transfer: TransferId) {
+        self.queued.retain(|(_, packet)| !packet.borrows(transfer));
+        self.network().nodes[self.node].exposed.remove(&(transfer.index() as u64));
+        self.cancel(|happening| match happening {
+            Happening::Event(Event::NotReady { packet, .. }) => packet.borrows(transfer),
+            Happening::Read(_, into, _) => into.transfer == transfer,
+            _ => false,
+        });
+    }
+
+    fn descriptor(&self) -> Option<&Fd> {
+        None
+    }
+
+    fn arm(&mut self) -> bool {
+        false
+    }
+
+    fn last_words(&mut self, _link: u32, _say: &mut dyn FnMut(&[u8])) {}
+}
