@@ -29,7 +29,7 @@ echo "ok  the provider files export only their entry point, and need only the C 
 job() {
     local name=$1 carried
     shift
-    timeout --kill-after 5 120 "$@" >log 2>&1 || { tail -n 40 log && fail "$name"; }
+    timeout --kill-after 5 45 "$@" >log 2>&1 </dev/null || { tail -n 40 log && fail "$name"; }
     carried=$(grep -E 'shm_operations=[0-9]{3,}' log | grep -oE 'pid=[0-9]+' | sort -u | wc -l || true)
     ((carried == 2)) || { tail -n 40 log && fail "$name: Weft carried $carried of 2 ranks"; }
     echo "ok  $name"
@@ -49,7 +49,7 @@ cat >login <<'SCRIPT'
 #!/bin/sh
 while [ "${1#-}" != "$1" ]; do shift; done
 shift
-exec env -i PATH="$PATH" HOME="$HOME" sh -c "$*"
+exec env -i PATH="$PATH" HOME="$HOME" unshare --uts sh -c "hostname second; $*"
 SCRIPT
 # Open MPI 5 reaches no other host through loopback, so these jobs get a network of their own.
 cat >isolated <<'SCRIPT'
