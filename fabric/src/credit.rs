@@ -72,13 +72,21 @@ pub struct Ledger {
     owed: usize,
     window: usize,
     told_tight: bool,
+    /// What must be owed before it is time to settle.
+    due: usize,
     /// Near the limit: the peer's share of unexpected memory that has been paid back.
     forgiven: Option<usize>,
 }
 
 impl Default for Ledger {
     fn default() -> Self {
-        Self { owed: 0, window: LEAST_WINDOW, told_tight: false, forgiven: None }
+        Self {
+            owed: 0,
+            window: LEAST_WINDOW,
+            told_tight: false,
+            due: LEAST_WINDOW / 4,
+            forgiven: None,
+        }
     }
 }
 
@@ -93,7 +101,7 @@ impl Ledger {
     /// Whether it is time to [settle](Self::settle).
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.owed >= self.window / 4
+        self.owed >= self.due
     }
 
     /// Grants what can be granted, if `send` takes the grant.
@@ -105,13 +113,16 @@ impl Ledger {
         send: impl FnOnce(Grant) -> bool,
     ) {
         let (used, limit) = core.unexpected_usage();
+        let tight = used > limit / 2;
+        if tight == self.told_tight && self.owed < self.window / 4 {
+            return;
+        }
         let held = core.unexpected_from(peer);
         let forgiven = self.forgiven.unwrap_or(held.saturating_sub(self.owed)).min(held);
         // The last eighth is shared out as windows.
         self.forgiven = (used > limit - limit / 8).then_some(forgiven);
         let withheld = self.forgiven.map_or(0, |forgiven| self.owed.min(held - forgiven));
 
-        let tight = used > limit / 2;
         let share = (limit / 8 / core.link_count().max(1)).clamp(LEAST_WINDOW, widest_window);
         let wanted = if tight { self.window.min(share) } else { share };
         let granted = (self.owed - withheld + wanted).saturating_sub(self.window);
@@ -119,6 +130,8 @@ impl Ledger {
         let is_news = granted > 0 || window != self.window || tight != self.told_tight;
         if is_news && send(Grant { bytes: granted, window, tight }) {
             (self.owed, self.window, self.told_tight) = (withheld, window, tight);
+            // A sender that holds payloads back must hear when to stop, however little it sends.
+            self.due = if tight { 0 } else { window / 4 };
         }
     }
 }
