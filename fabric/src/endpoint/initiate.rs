@@ -170,6 +170,10 @@ impl Core<'_> {
         let peer = self.peer_at(to)?;
         // Its caller may make no further call, so it must not be left in the backlog.
         let now_or_never = options.contains(Options::INJECT) && !options.contains(Options::REPORT);
+        // Calling again in silence would answer an inject's every retry with `Again`.
+        if now_or_never && let Some(cause) = self.endpoint.peers[peer].setback.take() {
+            return Err(cause.into());
+        }
         let link = match self.route_to(transport, peer) {
             Ok(link) => link,
             Err(cause) if now_or_never => return Err(cause.into()),
@@ -187,6 +191,7 @@ impl Core<'_> {
         let queued = fenced || queues.is_some_and(|queues| !queues.ready[kind].is_empty());
         let limit = BACKLOG_LIMIT + kind * BACKLOG_LIMIT;
         if queued && (now_or_never || backlog.len() >= limit) {
+            self.endpoint.peers[peer].is_awaited |= now_or_never;
             return Err(Error::Again);
         }
 
@@ -205,6 +210,7 @@ impl Core<'_> {
         if queued || transport.start(self, link, id) == Err(Busy) {
             if now_or_never {
                 self.endpoint.peers[peer].backlog.released[kind] -= 1;
+                self.endpoint.peers[peer].is_awaited = true;
                 self.forget_transfer(id);
                 return Err(Error::Again);
             }

@@ -31,6 +31,10 @@ pub(super) struct Peer {
     links: u32,
     /// Why this incarnation is beyond reach.
     pub failure: Option<Cause>,
+    /// Whether an inject was told to try again, and nobody has answered since.
+    pub is_awaited: bool,
+    /// Why the link that an inject waited for failed, until the next inject has been told.
+    pub setback: Option<Cause>,
     /// Address vector entries, transfers and waiting messages that name it.
     holds: u32,
     /// The memory that its unexpected messages take up.
@@ -98,7 +102,7 @@ impl Peers {
     pub fn add_link(&mut self, id: PeerId, link: Link) {
         self.links += 1;
         self[id].links += 1;
-        self[id].failure = None;
+        (self[id].failure, self[id].setback) = (None, None);
         self[id].route.get_or_insert(link);
     }
 
@@ -110,6 +114,8 @@ impl Peers {
             route: None,
             links: 0,
             failure: None,
+            is_awaited: false,
+            setback: None,
             holds: 0,
             stashed: 0,
             backlog: Backlog::default(),
@@ -208,6 +214,7 @@ impl Core<'_> {
 
     /// Records who answered when `peer` was called.
     pub fn identify(&mut self, peer: PeerId, incarnation: Incarnation) {
+        self.endpoint.peers[peer].is_awaited = false;
         self.endpoint.peers.set_incarnation(peer, Some(incarnation));
     }
 
@@ -242,6 +249,7 @@ impl Core<'_> {
             // Reconnecting in silence could leave a hole in the stream of messages.
             let is_final = entry.address.incarnation().is_some() && cause != Cause::Resources;
             entry.failure = is_final.then_some(cause);
+            entry.setback = std::mem::take(&mut entry.is_awaited).then_some(cause);
             self.fail_backlog(peer, cause);
         }
         self.drop_broken_messages(peer);
@@ -270,6 +278,7 @@ impl Endpoint {
             core.fail_directed_receives(peer, Cause::Canceled);
             core.endpoint.peers[peer].source = Addr::UNSPECIFIED;
             core.endpoint.peers[peer].failure = None;
+            core.endpoint.peers[peer].setback = None;
         }
         core.endpoint.peers.release(peer);
     }
