@@ -274,7 +274,8 @@ impl Endpoint {
         let (mut core, _) = self.split(domain);
         let slot = core.endpoint.peers.by_addr.get_mut(addr.0 as usize);
         let Some(peer) = slot.and_then(Option::take) else { return };
-        if core.endpoint.peers[peer].source == addr {
+        // A peer that had two numbers may have lost the one that it is known by already.
+        if [addr, Addr::UNSPECIFIED].contains(&core.endpoint.peers[peer].source) {
             core.fail_directed_receives(peer, Cause::Canceled);
             core.endpoint.peers[peer].source = Addr::UNSPECIFIED;
             core.endpoint.peers[peer].failure = None;
