@@ -42,6 +42,7 @@ pub struct Shm {
     listeners: Vec<Listener>,
     /// Accepted sockets, with the time by which their hello must come.
     callers: Vec<(Fd, Instant)>,
+    hello_patience: Duration,
     /// Whether this endpoint has ever slept.
     sleeps: bool,
     cross_copy: bool,
@@ -89,6 +90,7 @@ impl Shm {
             poller,
             greeter,
             callers: Vec::new(),
+            hello_patience: HELLO_PATIENCE.min(settings.timeout),
             sleeps: false,
             cross_copy: settings.cross_copy,
             past: Default::default(),
@@ -112,37 +114,42 @@ impl Shm {
 
     /// Accepts and greets whoever has called. True if that opened a connection.
     fn answer_door(&mut self, core: &mut Core) -> bool {
-        let now = Instant::now();
-        for listener in &mut self.listeners {
-            let accepted = std::iter::from_fn(|| listener.accept(&mut self.poller));
-            self.callers.extend(accepted.map(|socket| (socket, now + HELLO_PATIENCE)));
-        }
-        let before = self.connections.len();
+        let (now, before) = (Instant::now(), self.connections.len());
         for (socket, deadline) in std::mem::take(&mut self.callers) {
-            match self.greeter.answer(&socket) {
-                Ok((name, greeted)) => {
-                    let peer = core.link_opened(name, self.next_link());
-                    self.add(socket, greeted, peer);
-                }
-                Err(Setback::Early) if now < deadline => {
-                    let _ = self.poller.watch_setup(&socket, DOOR, false);
-                    self.poller.set_alarm(deadline - now);
-                    self.callers.push((socket, deadline));
-                }
-                Err(Setback::Early) => log::warn!("dropped a local caller that said nothing"),
-                Err(Setback::Short) => {
-                    core.fell_back("delayed_connections", "out of descriptors or memory");
-                    self.poller.ignore(&socket);
-                    self.poller.set_alarm(Listener::REST);
-                    self.callers.push((socket, deadline));
-                }
-                Err(Setback::Failed(cause)) => {
-                    log::warn!("dropped a local caller: {cause}");
-                    greeting::refuse(&socket, cause);
-                }
+            self.greet(core, socket, now, deadline);
+        }
+        // One at a time, since a greeting needs a descriptor that further callers would use up.
+        for position in 0..self.listeners.len() {
+            while let Some(socket) = self.listeners[position].accept(&mut self.poller) {
+                self.greet(core, socket, now, now + self.hello_patience);
             }
         }
         self.connections.len() > before
+    }
+
+    fn greet(&mut self, core: &mut Core, socket: Fd, now: Instant, deadline: Instant) {
+        match self.greeter.answer(&socket) {
+            Ok((name, greeted)) => {
+                let peer = core.link_opened(name, self.next_link());
+                self.add(socket, greeted, peer);
+            }
+            Err(Setback::Early) if now < deadline => {
+                let _ = self.poller.watch_setup(&socket, DOOR, false);
+                self.poller.set_alarm(deadline - now);
+                self.callers.push((socket, deadline));
+            }
+            Err(Setback::Early) => log::warn!("dropped a local caller that said nothing"),
+            Err(Setback::Short) => {
+                core.fell_back("delayed_connections", "out of descriptors or memory");
+                self.poller.ignore(&socket);
+                self.poller.set_alarm(Listener::REST);
+                self.callers.push((socket, deadline));
+            }
+            Err(Setback::Failed(cause)) => {
+                log::warn!("dropped a local caller: {cause}");
+                greeting::refuse(&socket, cause);
+            }
+        }
     }
 
     #[inline(never)]
