@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::process::{Resource, getrlimit};
 use weft_fabric::copy_bytes;
 use weft_fabric::os::Mapping;
 
@@ -77,6 +78,10 @@ pub struct Segment {
 impl Segment {
     /// A new segment for the side that calls, and the descriptor to pass to the other.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
+        // `ulimit -f` bounds this file too, and the kernel would say so with SIGXFSZ.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < 2 * HALF as u64) {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
         let file = fs::memfd_create("weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, 2 * HALF as u64)?;
         fs::fcntl_add_seals(&file, SEALS)?;
