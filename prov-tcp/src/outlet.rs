@@ -101,6 +101,8 @@ impl Outlet {
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Err(errno) => {
                 self.failure.get_or_insert(cause_of(&errno.into()));
+                // After an error such as ENOBUFS the socket lives on, and no read would fail.
+                let _ = net::shutdown(&self.socket, net::Shutdown::Both);
                 usize::MAX
             }
         };
