@@ -157,7 +157,7 @@ impl<P: Pipe> Channel<P> {
             self.ledger.charge(Envelope::ANNOUNCED_OVERHEAD.saturating_add(pushed))?;
             let arrival =
                 core.announce(Envelope { peer: self.peer, header, len }, pushed, self.origin(key));
-            return self.open_sink(core, arrival.transfer, arrival.matched, &request, bytes);
+            return self.open_sink(core, arrival.transfer, kind, arrival.matched, &request, bytes);
         }
         if kind == Kind::Atomic {
             let atomic = header.tag.and_then(unpack).ok_or(Cause::Protocol)?;
@@ -176,7 +176,7 @@ impl<P: Pipe> Channel<P> {
         let access = if kind == Kind::Write { Access::WRITE } else { Access::READ };
         match core.lease(self.peer, self.origin(key), &request.spans, access, header.data) {
             Ok(lease) if kind == Kind::Write => {
-                self.open_sink(core, lease, true, &request, bytes)?
+                self.open_sink(core, lease, kind, true, &request, bytes)?
             }
             Ok(lease) => self.serve_read(core, key, lease, len),
             Err(cause) => self.answer(Frame::done(key, Err(cause)), &[], true),

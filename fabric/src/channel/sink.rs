@@ -46,6 +46,7 @@ impl<P: Pipe> Channel<P> {
         &mut self,
         core: &mut Core,
         transfer: TransferId,
+        kind: Kind,
         matched: bool,
         request: &Request,
         first: &[u8],
@@ -56,7 +57,7 @@ impl<P: Pipe> Channel<P> {
             if is_held && !matched { Phase::Unmatched(offer.into()) } else { Phase::Receiving };
         let sends_done = is_held || receipt == Receipt::OnDelivery;
         let sink = Sink { received: first.len(), goal: pushed, sends_done, phase };
-        let one_sided = !request.spans.is_empty();
+        let one_sided = kind == Kind::Write;
         self.open_flow(key, Flow { transfer, len, one_sided, end: End::Sink(sink) });
         if first.len() > pushed {
             return Err(Cause::Protocol);
