@@ -5,6 +5,7 @@
 //! | [`api`] | Wraps libfabric's C ABI |
 //! | [`job`] | Runs a task as several processes, on one host or two, and carries their messages |
 //! | [`node`] | Gives each of those processes an endpoint that is ready to use |
+//! | [`os`] | Puts those processes under forks, filters, limits and namespaces |
 //! | [`suite`] | `weft test` |
 //! | [`mod@bench`] | `weft bench` |
 //! | [`info`] | `weft info` |
@@ -22,6 +23,7 @@ pub mod launch;
 pub mod node;
 pub mod options;
 pub mod provider_files;
+pub mod os;
 pub mod suite;
 pub mod task;
 pub mod text;

@@ -25,6 +25,7 @@ pub struct Hints {
     pub mode: u64,
     pub addr_format: u32,
     pub src_addr: Option<Vec<u8>>,
+    pub auth_key: Option<Vec<u8>>,
     pub tx: fi_tx_attr,
     pub rx: fi_rx_attr,
     pub ep: fi_ep_attr,
@@ -70,6 +71,9 @@ impl Provider {
     pub fn getinfo(&self, hints: &Hints) -> Result<Vec<Info>> {
         let (mut tx, mut rx) = (padded(hints.tx), padded(hints.rx));
         let mut ep = padded(fi_ep_attr { auth_key: null_mut(), ..hints.ep });
+        if let Some(key) = &hints.auth_key {
+            (ep.0.auth_key, ep.0.auth_key_size) = (key.as_ptr().cast_mut(), key.len());
+        }
         let name = c_text(&hints.domain_name);
         let mut domain = padded(fi_domain_attr {
             domain: null_mut(),

@@ -1,4 +1,4 @@
-//! A thin wrapper over libfabric's C ABI, which holds all of this crate's `unsafe`.
+//! A thin wrapper over libfabric's C ABI.
 //!
 //! Each object keeps alive what it was opened from or bound to, so they close in a legal order. A
 //! completion queue keeps the buffers of every operation that has yet to report to it. One rule is

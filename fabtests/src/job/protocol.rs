@@ -133,6 +133,12 @@ pub enum Order {
     Release,
 }
 
+impl Order {
+    pub fn is_mail_from(&self, sender: usize) -> bool {
+        matches!(self, Order::Mail { from, .. } if *from == sender)
+    }
+}
+
 /// From a rank to the cluster.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use std::{panic, process, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,6 +17,7 @@ use super::protocol::{Action, Job, Order, Report, Seat, Verdict, read_line, writ
 use super::step;
 use crate::api::{Memory, Provider, is_weft};
 use crate::node::Node;
+use crate::os;
 
 /// How long a wait polls flat out, before it naps between polls so that other ranks get a core.
 const SPIN: Duration = Duration::from_micros(50);
@@ -47,9 +47,21 @@ struct Inbox {
     unread: VecDeque<Order>,
 }
 
+impl Inbox {
+    /// Takes in one order, if it comes within `patience`.
+    fn read_one(&mut self, patience: &Timespec) -> bool {
+        let link = PollFd::new(self.link.get_ref(), PollFlags::IN);
+        let has_come = !self.link.buffer().is_empty() || poll(&mut [link], Some(patience)) == Ok(1);
+        if has_come {
+            self.unread.push_back(read_line(&mut self.link).unwrap_or_else(|| process::exit(2)));
+        }
+        has_come
+    }
+}
+
 /// Runs the task that arrives on standard input, which is a socket to the cluster.
 pub fn be_a_rank() -> crate::Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL))?;
+    os::die_with_parent();
     let outbox = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut link = BufReader::new(outbox.try_clone()?);
     let Some(Order::Start(seat)) = read_line(&mut link) else {
@@ -71,6 +83,9 @@ pub fn be_a_rank() -> crate::Result<()> {
     }));
 
     let _context = rank.memory().gpu();
+    if rank.on_weft() {
+        os::heed_sigpipe();
+    }
     let result = rank.job().task.run(rank);
     rank.report(Report::Verdict(Verdict::Passed(result)));
     rank.await_order(true, |order| matches!(order, Order::Release));
@@ -159,6 +174,16 @@ impl Rank {
         self.hear_while(true, from)
     }
 
+    /// The same, if it has come. It neither waits nor polls.
+    #[track_caller]
+    pub fn try_hear<T: DeserializeOwned>(self, from: usize) -> Option<T> {
+        let mut inbox = self.0.inbox.lock().unwrap();
+        while inbox.read_one(&Timespec::default()) {}
+        let has_come = inbox.unread.iter().any(|order| order.is_mail_from(from));
+        drop(inbox);
+        has_come.then(|| self.hear_while(false, from))
+    }
+
     /// Gives `value` to every rank, and returns what each gave.
     #[track_caller]
     pub fn exchange<T: Serialize + DeserializeOwned>(self, value: T) -> Vec<T> {
@@ -220,7 +245,7 @@ impl Rank {
 
     #[track_caller]
     fn hear_while<T: DeserializeOwned>(self, polling: bool, sender: usize) -> T {
-        let wanted = |order: &Order| matches!(order, Order::Mail { from, .. } if *from == sender);
+        let wanted = |order: &Order| order.is_mail_from(sender);
         let Order::Mail { value, .. } = self.await_order(polling, wanted) else { unreachable!() };
         serde_json::from_value(value).expect("the ranks are out of step")
     }
@@ -240,11 +265,7 @@ impl Rank {
             if polling {
                 self.0.joined.lock().unwrap().iter().for_each(|node| node.poll());
             }
-            let link = PollFd::new(inbox.link.get_ref(), PollFlags::IN);
-            if !inbox.link.buffer().is_empty() || poll(&mut [link], Some(&nap)) == Ok(1) {
-                let order = read_line(&mut inbox.link).unwrap_or_else(|| process::exit(2));
-                inbox.unread.push_back(order);
-            }
+            inbox.read_one(&nap);
         }
     }
 

@@ -24,3 +24,15 @@ pub fn descriptors() -> usize {
 pub fn threads() -> usize {
     std::fs::read_dir("/proc/self/task").unwrap().count()
 }
+
+/// Mapped ranges.
+pub fn mappings() -> usize {
+    std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()
+}
+
+/// The memory that this host could still give it, in bytes.
+pub fn available_bytes() -> usize {
+    let table = std::fs::read_to_string("/proc/meminfo").unwrap();
+    let row = table.lines().find_map(|row| row.strip_prefix("MemAvailable:")).unwrap();
+    row.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+}

@@ -71,7 +71,8 @@ impl Rank {
 }
 
 impl Node {
-    fn open(rank: Rank, setup: &Setup) -> Result<Node> {
+    /// Like [`Rank::open`], for a script that expects it to fail.
+    pub fn open(rank: Rank, setup: &Setup) -> Result<Node> {
         let info = setup.info(rank)?;
         let fabric = Fabric::open(&info)?;
         let domain = fabric.domain(&info)?;

@@ -7,16 +7,23 @@ mod completion;
 mod counter;
 mod endpoint;
 mod event;
+mod fault;
+mod flood;
 mod getinfo;
+mod guest;
+mod leaving;
 mod lifetime;
 mod matching;
 mod message;
 mod multi_recv;
 mod order;
 mod peek;
+mod peer_loss;
 mod region;
 mod rma;
 mod route;
+mod scale;
+mod stranger;
 mod thread;
 mod wait;
 
@@ -42,6 +49,12 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         thread::CASES,
         route::CASES,
         lifetime::CASES,
+        leaving::CASES,
+        peer_loss::CASES,
+        flood::CASES,
+        stranger::CASES,
+        guest::CASES,
+        scale::CASES,
     ]
     .into_iter()
     .flatten()

@@ -1,5 +1,6 @@
 //! Which transport and which kind of copy carry the bytes, as Weft's own counters tell.
 
+use super::fault::statistic;
 use super::prelude::*;
 
 pub const CASES: &[Case] = &[
@@ -8,10 +9,6 @@ pub const CASES: &[Case] = &[
     case!(unexpected_is_counted).weft_only(),
     case!(only_device_memory_is_copied_by_the_gpu).weft_only().any_memory(),
 ];
-
-fn statistic(node: &Node, name: &str) -> u64 {
-    node.ep.statistics().unwrap().get(name).copied().unwrap_or(0)
-}
 
 /// Fails unless a long message goes by `transport`, and nothing by any other.
 #[track_caller]

@@ -1,0 +1,9 @@
+//! Hard conditions for a rank to live in: forks, signals, filters, limits and namespaces.
+//!
+//! Each changes only the calling process, or namespaces that it has made.
+
+mod network;
+mod process;
+
+pub use network::{Host, INTERFACE, Network, ip};
+pub use process::*;

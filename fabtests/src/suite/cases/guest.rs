@@ -1,0 +1,306 @@
+//! Living in another program's process, and in its container.
+
+use std::time::Duration;
+use std::{fs, thread};
+
+use rustix::process::Resource;
+
+use super::fault::*;
+
+pub const CASES: &[Case] = &[
+    case!(forked_child_harms_nothing).weft_only(),
+    case!(forked_child_hides_no_death).weft_only(),
+    case!(signals_are_left_alone).weft_only(),
+    case!(interrupted_all_the_time).weft_only(),
+    case!(cross_copy_denied_later).weft_only().one_host(),
+    case!(membarrier_denied_later).weft_only(),
+    case!(dev_shm_is_full).weft_only().one_host(),
+    case!(no_memory_to_share).weft_only().one_host(),
+    case!(same_pid_in_two_namespaces).weft_only().one_host(),
+    case!(nested_pid_namespace).weft_only().one_host(),
+    case!(opening_without_descriptors).weft_only().ranks(1),
+    case!(calling_without_descriptors).weft_only(),
+    case!(answering_without_descriptors).weft_only(),
+    case!(crowd_meets_few_descriptors).weft_only(),
+    case!(bridge_is_passed_over)
+        .weft_only()
+        .network()
+        .ranks(1)
+        .environment(|_| vec![("FI_WEFT_IFACE", "")]),
+];
+
+fn trade_all(node: &Node) {
+    for size in each(FEW_SIZES) {
+        node.trade(size, 1);
+    }
+}
+
+/// One child exits at once, one tries the parent's endpoint and closes it, and one opens its own.
+fn forked_child_harms_nothing(rank: Rank) {
+    let mut node = Some(rank.open(EVERYTHING));
+    node.as_ref().inspect(|node| node.meet()).inspect(|node| trade_all(node));
+    let pending = node.as_ref().unwrap().give(4 * MIB, 2);
+    assert_eq!(os::Child::fork(|| ()).wait(), Some(0));
+    let meddler = os::Child::fork(|| {
+        let node = node.take().unwrap();
+        let message = send(&node.buffer(8)).tag(1).peer(node.peer(rank.next()));
+        assert_eq!(code(node.ep.post(&message)), FI_EOPBADSTATE);
+    });
+    assert_eq!(meddler.wait(), Some(0));
+    let independent = os::Child::fork(|| {
+        let own = rank.open(FI_TAGGED);
+        assert_eq!(knock(&own, insert(&own, address_of(&own)), 1).err, FI_SUCCESS);
+    });
+    assert_eq!(independent.wait(), Some(0));
+
+    let node = rank.adopt(node.unwrap());
+    node.take(4 * MIB, 2);
+    node.wait(&pending);
+    trade_all(&node);
+}
+
+fn forked_child_hides_no_death(rank: Rank) {
+    let node = rank.join(EVERYTHING);
+    node.trade(8, 1);
+    if rank.is(1) {
+        os::Child::fork(|| {
+            // It must not keep the output of the run open.
+            rustix::stdio::dup2_stdout(std::io::stdin()).unwrap();
+            rustix::stdio::dup2_stderr(std::io::stdin()).unwrap();
+            thread::sleep(2 * PROMPTLY);
+        });
+    }
+    rank.barrier();
+    if rank.is(0) {
+        let (directed, _) = node.expect(8, |recv| recv.tag(2).peer(node.peer(1)));
+        within(PROMPTLY, || {
+            rank.act(Action::Kill, 1);
+            node.wait_error(&directed, FI_ECONNRESET)
+        });
+    }
+}
+
+/// The signals in a line of a thread's `status`, but for those that the C library keeps.
+fn signal_set(thread: &std::path::Path, line: &str) -> u64 {
+    let status = fs::read_to_string(thread.join("status")).unwrap();
+    let set = status.lines().find_map(|text| text.strip_prefix(line)).unwrap();
+    u64::from_str_radix(set.trim(), 16).unwrap() & !(0b11 << 31)
+}
+
+/// No handler is installed, the provider's threads take no signal, and writing to a peer that has
+/// gone raises no `SIGPIPE`, which would end any rank.
+fn signals_are_left_alone(rank: Rank) {
+    rank.provider();
+    let sets = || {
+        ["SigBlk:", "SigIgn:", "SigCgt:"].map(|line| signal_set("/proc/thread-self".as_ref(), line))
+    };
+    let before = sets();
+    let node = rank.open(EVERYTHING);
+    node.meet();
+    trade_all(&node);
+    assert_eq!(sets(), before);
+    for thread in fs::read_dir("/proc/self/task").unwrap().map(|entry| entry.unwrap().path()) {
+        if fs::read_to_string(thread.join("comm")).is_ok_and(|name| name.starts_with("weft-")) {
+            assert_ne!(signal_set(&thread, "SigBlk:") & 1 << (libc::SIGINT - 1), 0);
+        }
+    }
+    rank.barrier();
+    if rank.is(0) {
+        let lane = node.ep.lane(&node.buffer(8), node.peer(1), 0);
+        let refused = || ![0, -FI_EAGAIN as isize].contains(&lane.inject(1));
+        rank.until("the peer to be missed", || refused().then_some(()));
+    }
+}
+
+fn interrupted_all_the_time(rank: Rank) {
+    os::interrupt_every(Duration::from_micros(150));
+    let node = rank.join(sleeper(EVERYTHING));
+    for size in each(sizes()) {
+        let (sent, received) = (node.give(size, 1), node.expect(size, |recv| recv.tag(1)));
+        while !received.0.is_done() {
+            node.cq.sread(10_000).expect("a signal ended the wait");
+        }
+        node.arrives(&received, 1);
+        node.wait(&sent);
+    }
+    os::interrupt_every(Duration::ZERO);
+}
+
+/// First one side loses the right and then the other, each with transfers under way.
+fn cross_copy_denied_later(rank: Rank) {
+    let node = rank.join(EVERYTHING);
+    let exposed = node.expose(node.buffer(4 * MIB));
+    node.trade(4 * MIB, 1);
+    for denied in each([0, 1]) {
+        let (sent, seed) = (node.give(8 * MIB, 2), denied as u64);
+        flush(&node);
+        let received = node.expect(8 * MIB, |recv| recv.tag(2));
+        node.poll();
+        if rank.is(denied) {
+            let calls = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
+            os::deny(&calls).unwrap_or_else(|why| rank.skip(why));
+        }
+        node.arrives(&received, 2);
+        node.wait(&sent);
+        trade_all(&node);
+        let back = node.buffer(4 * MIB);
+        node.run(write(&node.filled(4 * MIB, seed), exposed.remote));
+        node.run(read(&back, exposed.remote));
+        back.check(seed);
+    }
+    assert_eq!(statistic(&node, "fallback_double_copy") > 0, shares_memory(rank));
+    rank.barrier();
+}
+
+fn membarrier_denied_later(rank: Rank) {
+    let node = rank.join(EVERYTHING);
+    os::deny(&[libc::SYS_membarrier]).unwrap_or_else(|why| rank.skip(why));
+    trade_all(&node);
+    let sibling = rank.adopt(node.sibling(|_| ()));
+    sibling.meet();
+    trade_all(&sibling);
+}
+
+fn dev_shm_is_full(rank: Rank) {
+    permitted(rank, os::fill_dev_shm());
+    let node = rank.join(EVERYTHING);
+    trade_all(&node);
+    assert_eq!(statistic(&node, "shm_operations") > 0, shares_memory(rank));
+    assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), 1);
+}
+
+/// `ulimit -f` bounds unnamed memory too, and the kernel enforces it with a signal.
+fn no_memory_to_share(rank: Rank) {
+    let node = rank.join(EVERYTHING);
+    let peer = addresses(&node)[rank.next()];
+    assert!(os::limit(Resource::Fsize, 64 << 10));
+    if rank.job().provider == "weft_shm" {
+        assert_blames(&knock(&node, node.peer(rank.next()), 1), peer, "memory");
+    } else {
+        trade_all(&node);
+        assert_eq!(statistic(&node, "shm_operations"), 0);
+    }
+}
+
+fn across_pid_namespaces(rank: Rank, enters: bool) {
+    if enters {
+        permitted(rank, os::enter_pid_namespace());
+    }
+    let node = rank.join(EVERYTHING);
+    trade_all(&node);
+    assert_eq!(statistic(&node, "shm_operations") > 0, shares_memory(rank));
+    rank.barrier();
+    if rank.is(0) {
+        let (directed, _) = node.expect(8, |recv| recv.tag(2).peer(node.peer(1)));
+        rank.act(Action::Kill, 1);
+        within(PROMPTLY, || node.wait_error(&directed, FI_ECONNRESET));
+    }
+}
+
+fn same_pid_in_two_namespaces(rank: Rank) {
+    across_pid_namespaces(rank, true);
+}
+
+/// Rank 0 can see rank 1, but not the other way round.
+fn nested_pid_namespace(rank: Rank) {
+    across_pid_namespaces(rank, rank.is(1));
+}
+
+/// Opening fails at each of its steps in turn, and gives back all that it took.
+fn opening_without_descriptors(rank: Rank) {
+    let setup = Setup { wait_obj: FI_WAIT_FD, ..Setup::new(EVERYTHING) };
+    drop(rank.open(setup.clone()));
+    let (before, mut hoard) = ((usage::descriptors(), usage::threads()), os::hoard_descriptors());
+    let mut failures = 0;
+    let node = loop {
+        match Node::open(rank, &setup) {
+            Ok(node) => break node,
+            Err(error) => assert!(matches!(error.code, FI_EMFILE | FI_ENODATA), "{error}"),
+        }
+        failures += 1;
+        hoard.pop().expect("opening never succeeds");
+    };
+    drop(hoard);
+    assert_eq!(knock(&node, insert(&node, address_of(&node)), 1).err, FI_SUCCESS);
+    drop(node);
+    assert!(failures > 3);
+    rank.until("all to be given back", || {
+        ((usage::descriptors(), usage::threads()) == before).then_some(())
+    });
+}
+
+fn calling_without_descriptors(rank: Rank) {
+    let node = rank.join(EVERYTHING);
+    let peer = addresses(&node)[1];
+    if rank.is(0) {
+        let hoard = os::hoard_descriptors();
+        assert_blames(&knock(&node, node.peer(1), 1), peer, "descriptors");
+        let inject = send(&node.buffer(8)).tag(1).form(Form::Inject);
+        assert_eq!(code(node.try_post(inject)), FI_EMFILE);
+        drop(hoard);
+    }
+    rank.barrier();
+    trade_all(&node);
+}
+
+/// The call waits, at no cost, and is answered once there is a descriptor for it.
+fn answering_without_descriptors(rank: Rank) {
+    let node = rank.join(EVERYTHING);
+    let hoard = rank.is(0).then(os::hoard_descriptors);
+    rank.barrier();
+    if rank.is(1) {
+        let sent = node.post(send(&node.filled(8, 1)).tag(1).flags(FI_DELIVERY_COMPLETE));
+        rank.barrier();
+        node.wait(&sent);
+        return;
+    }
+    rank.barrier_without_polling();
+    let start = usage::cpu_time();
+    thread::sleep(Duration::from_millis(300));
+    let spent = usage::cpu_time() - start;
+    assert!(spent < Duration::from_millis(30), "spun for {spent:?}");
+    drop(hoard);
+    node.take(8, 1);
+}
+
+/// More clients come at once than there are descriptors, and each leaves when it has been served.
+fn crowd_meets_few_descriptors(rank: Rank) {
+    const CLIENTS: usize = 12;
+    let node = rank.join(EVERYTHING);
+    if rank.is(0) {
+        let mut hoard = os::hoard_descriptors();
+        hoard.truncate(hoard.len() - 4);
+        rank.barrier();
+        return (0..CLIENTS).for_each(|_| drop(node.take(8, 1)));
+    }
+    rank.barrier();
+    rank.act(Action::Stop, 0);
+    let message = send(&node.filled(8, 1)).tag(1).flags(FI_DELIVERY_COMPLETE).peer(node.peer(0));
+    let call = |client: Node| (client.post(message.clone()), client);
+    let mut clients: Vec<_> = (0..CLIENTS).map(|_| call(node.sibling(|_| ()))).collect();
+    rank.act(Action::Resume, 0);
+    node.until("every client to be served", || {
+        clients.retain(|(op, _)| {
+            op.take().inspect(|done| assert_eq!(done.err, 0, "{done:?}")).is_none()
+        });
+        clients.is_empty().then_some(())
+    });
+}
+
+/// A container bridge has the same address on every host. With nothing else, loopback serves.
+fn bridge_is_passed_over(rank: Rank) {
+    let network = permitted(rank, os::Network::new(1));
+    network.host(0).enter();
+    let chosen = || address_of(&rank.open(FI_TAGGED)).place().ip().to_string();
+    os::ip(&[
+        "link add docker0 up type bridge",
+        "link add port up master docker0 type veth peer name container",
+        "link set container up",
+        "address add 198.51.100.1/24 dev docker0",
+        "route add default via 192.0.2.254",
+    ])
+    .unwrap();
+    assert_eq!(chosen(), "192.0.2.1");
+    os::ip(&["link delete docker0", &format!("link delete {}", os::INTERFACE)]).unwrap();
+    assert_eq!(chosen(), "127.0.0.1");
+}
