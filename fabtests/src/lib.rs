@@ -7,6 +7,7 @@
 //! | [`node`] | Gives each of those processes an endpoint that is ready to use |
 //! | [`os`] | Puts those processes under forks, filters, limits and namespaces |
 //! | [`suite`] | `weft test` |
+//! | [`soak`] | `weft test --soak` |
 //! | [`mod@bench`] | `weft bench` |
 //! | [`info`] | `weft info` |
 //! | [`launch`] | `weft run` |
@@ -24,6 +25,7 @@ pub mod node;
 pub mod options;
 pub mod provider_files;
 pub mod os;
+pub mod soak;
 pub mod suite;
 pub mod task;
 pub mod text;

@@ -1,11 +1,13 @@
 //! The things that a rank can be started to do.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::bench::{Limit, Measurement};
 use crate::job::Rank;
-use crate::suite;
+use crate::{soak, suite};
 
 /// The work of one job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,6 +16,8 @@ pub enum Task {
     Probe,
     /// Runs the conformance case of this name.
     Case(String),
+    /// Soaks a provider for about this long.
+    Soak(Duration),
     /// Times a provider.
     Measure(Measurement),
     /// Times the hardware alone.
@@ -35,6 +39,7 @@ impl Task {
                 (suite::find(name).expect("no such case").script)(rank);
                 Value::Null
             }
+            Task::Soak(time) => soak::run(rank, *time),
             Task::Measure(measurement) => measurement.run(rank).into(),
             Task::Limit(limit, measurement) => limit.run(measurement).into(),
         }
@@ -46,6 +51,7 @@ impl Task {
             Task::Case(name) => {
                 suite::find(name).map(|case| (case.environment)(rank)).unwrap_or_default()
             }
+            Task::Soak(_) => soak::ENVIRONMENT.into(),
             _ => Vec::new(),
         }
     }

@@ -8,7 +8,7 @@ use std::{io, thread};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
 
-use super::process::unshare;
+use super::process::{set_variable, unshare};
 
 /// The name of each host's interface.
 pub const INTERFACE: &str = "weft0";
@@ -24,9 +24,10 @@ pub struct Network {
 pub struct Host(String);
 
 impl Host {
-    /// Moves this thread there, and with it the threads that it starts later.
+    /// Moves a rank there before it loads its provider, and has Weft use the host's interface.
     pub fn enter(&self) {
         enter(&File::open(&self.0).unwrap()).unwrap();
+        set_variable("FI_WEFT_IFACE", INTERFACE);
     }
 }
 

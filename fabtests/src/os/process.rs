@@ -43,6 +43,18 @@ pub(super) fn unshare(flags: UnshareFlags) -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(flags) }?)
 }
 
+/// Changes the environment of a rank that has not started a thread yet.
+pub fn set_variable(name: &str, value: &str) {
+    // A thread that has just been joined may still be listed.
+    let is_alone = |_| {
+        std::thread::sleep(Duration::from_millis(1));
+        crate::job::usage::threads() == 1
+    };
+    assert!((0..1000).any(is_alone), "another thread may be reading the environment");
+    // SAFETY: there is no other thread.
+    unsafe { std::env::set_var(name, value) };
+}
+
 /// Has this process killed when its parent ends.
 pub fn die_with_parent() {
     process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();

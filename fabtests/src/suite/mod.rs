@@ -15,10 +15,11 @@ pub use case::Case;
 use clap::Args;
 use report::{Record, Tally};
 
-use crate::Result;
+use crate::api::is_weft;
 use crate::job::{self, Cluster, Job, Placement, Verdict};
 use crate::options::{Common, Output, Target, progress_bar};
 use crate::task::Task;
+use crate::{Result, soak};
 
 /// The command line of `weft test`.
 #[derive(Args)]
@@ -35,6 +36,11 @@ pub struct Options {
     /// Include the cases that take long or need much memory
     #[arg(long)]
     slow: bool,
+    /// Instead of the cases, run random traffic among eight processes that get killed, stopped
+    /// and, given root, cut off; for this long on each provider
+    #[arg(long, value_name = "SECONDS", num_args = 0..=1, default_missing_value = "600")]
+    #[arg(conflicts_with_all = ["filters", "skip", "list", "slow", "timeout", "connect", "memory"])]
+    soak: Option<u32>,
     #[command(flatten)]
     common: Common,
     /// Give each case this long, instead of its own deadline
@@ -81,6 +87,10 @@ pub fn run(options: &Options) -> Result<bool> {
     let mut records = Vec::new();
     for target in common.targets(&mut cluster)? {
         text.line(format_args!("{}, from {}", target.name, target.origin))?;
+        if let Some(seconds) = options.soak {
+            records.push(options.soak(&mut cluster, &target, seconds, &mut text)?);
+            continue;
+        }
         let (bar, first, start) = (progress_bar(runs.len()), records.len(), Instant::now());
         for &(case, placement) in &runs {
             let name = if placement.uses_devices() {
@@ -136,6 +146,33 @@ impl Options {
         };
         let cases: Vec<_> = available().filter(wanted).collect();
         if cases.is_empty() { Err("--skip leaves no case to run".into()) } else { Ok(cases) }
+    }
+
+    fn soak(
+        &self,
+        cluster: &mut Cluster,
+        target: &Target,
+        seconds: u32,
+        text: &mut Output,
+    ) -> Result<Record> {
+        let (time, start) = (Duration::from_secs(seconds.into()), Instant::now());
+        let job = Job {
+            ranks: soak::RANKS,
+            deadline: time + 2 * soak::PATIENCE,
+            seed: self.seed,
+            ..target.job(Task::Soak(time))
+        };
+        let verdict = match is_weft(&target.name) {
+            true => cluster.run(job)?,
+            false => Verdict::Skipped("a promise of Weft's own".into()),
+        };
+        if let Verdict::Passed(summary) = &verdict {
+            text.line(serde_json::from_value::<soak::Summary>(summary.clone())?)?;
+        }
+        let record =
+            Record::new(target, format!("soak/seed_{}", self.seed), verdict, start.elapsed());
+        text.line(format_args!("{record}\n"))?;
+        Ok(record)
     }
 
     fn job(&self, case: &Case, target: &Target, placement: Placement) -> Job {

@@ -22,11 +22,7 @@ pub const CASES: &[Case] = &[
     case!(calling_without_descriptors).weft_only(),
     case!(answering_without_descriptors).weft_only(),
     case!(crowd_meets_few_descriptors).weft_only(),
-    case!(bridge_is_passed_over)
-        .weft_only()
-        .network()
-        .ranks(1)
-        .environment(|_| vec![("FI_WEFT_IFACE", "")]),
+    case!(bridge_is_passed_over).weft_only().network().ranks(1),
 ];
 
 fn trade_all(node: &Node) {
@@ -291,6 +287,7 @@ fn crowd_meets_few_descriptors(rank: Rank) {
 fn bridge_is_passed_over(rank: Rank) {
     let network = permitted(rank, os::Network::new(1));
     network.host(0).enter();
+    os::set_variable("FI_WEFT_IFACE", "");
     let chosen = || address_of(&rank.open(FI_TAGGED)).place().ip().to_string();
     os::ip(&[
         "link add docker0 up type bridge",

@@ -13,7 +13,11 @@ pub const CASES: &[Case] = &[
     case!(nobody_at_a_host_and_port).weft_only().one_host().ranks(1),
     case!(stopped_is_not_dead).weft_only().ranks(3).environment(|_| vec![("FI_WEFT_TIMEOUT", "1")]),
     case!(restart_at_one_address).weft_only().one_host(),
-    case!(cut_link).weft_only().network().one_host().environment(cabled),
+    case!(cut_link)
+        .weft_only()
+        .network()
+        .one_host()
+        .environment(|_| vec![("FI_WEFT_TIMEOUT", "3")]),
 ];
 
 const DIED: &str = "died";
@@ -32,12 +36,15 @@ fn killed_while_idle(rank: Rank) {
     }
     rank.barrier();
     if rank.is(2) {
+        rank.tell(0, ());
         rank.hear::<()>(0);
         node.run(send(&node.filled(8, 3)).tag(3).peer(node.peer(0)));
     }
     if !rank.is(0) {
         return;
     }
+    // Until then rank 2 may still need rank 1 for the barrier.
+    rank.hear::<()>(2);
     let claimed = node.post(peek(2).flags(FI_CLAIM));
     node.wait(&claimed);
     let (directed, untouched) = node.expect(8, |recv| recv.tag(5).peer(node.peer(1)));
@@ -239,10 +246,6 @@ fn restart_at_one_address(rank: Rank) {
     assert_eq!(knock(&node, peer, 1).err, FI_SUCCESS);
     node.wait_error(&node.post(write(&node.filled(8, 1), old_window).peer(peer)), FI_EACCES);
     rank.tell(1, ());
-}
-
-fn cabled(_: usize) -> Vec<(&'static str, &'static str)> {
-    vec![("FI_WEFT_IFACE", os::INTERFACE), ("FI_WEFT_TIMEOUT", "3")]
 }
 
 /// A short cut loses nothing. A long one fails a link that is idle, one that is busy, and one

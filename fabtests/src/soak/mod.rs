@@ -1,0 +1,124 @@
+//! `weft test --soak`: random traffic among eight workers, while they are killed, stopped and cut off.
+//!
+//! Rank 0 conducts. In each round it hands out a [`Round`], from whose seed every worker knows
+//! what every other will send it, and then it does the round's harm while the traffic flows.
+//! Between workers that the harm does not part, every operation must succeed with the right bytes.
+//! Across it, every operation must end, and one that succeeds must have the right bytes too.
+
+mod conductor;
+mod traffic;
+mod worker;
+
+use std::time::Duration;
+
+pub use conductor::Summary;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::api::Window;
+use crate::job::Rank;
+
+/// They are ranks 1 to 8, two on each host.
+const WORKERS: std::ops::RangeInclusive<usize> = 1..=8;
+const HOSTS: usize = 4;
+
+/// The workers and the conductor.
+pub const RANKS: usize = *WORKERS.end() + 1;
+
+/// A round that takes this long has hung.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// The `FI_WEFT_TIMEOUT` of the workers.
+const TIMEOUT: Duration = Duration::from_secs(4);
+
+/// The limit is low enough to be met now and then.
+pub const ENVIRONMENT: [(&str, &str); 2] =
+    [("FI_WEFT_TIMEOUT", "4"), ("FI_WEFT_UNEXPECTED_LIMIT", "4M")];
+
+fn host_of(worker: usize) -> usize {
+    (worker - 1) % HOSTS
+}
+
+/// What goes wrong in a round.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+enum Harm {
+    None,
+    /// This worker is killed, and restarted after the round.
+    Kill(usize),
+    /// This worker is stopped for so long.
+    Stop(usize, Duration),
+    /// This host is cut off for much less than the timeout.
+    Glitch(usize, Duration),
+    /// This host is cut off until everyone has given up on it.
+    Cut(usize),
+}
+
+impl Harm {
+    /// Whether two workers lose each other.
+    fn parts(self, one: usize, other: usize) -> bool {
+        match self {
+            Harm::Kill(victim) => [one, other].contains(&victim),
+            Harm::Cut(host) => (host_of(one) == host) != (host_of(other) == host),
+            _ => false,
+        }
+    }
+}
+
+/// How to reach one life of a worker.
+#[derive(Clone, Serialize, Deserialize)]
+struct Card {
+    name: Vec<u8>,
+    window: Window,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Round {
+    number: u32,
+    seed: u64,
+    harm: Harm,
+    /// By rank, less one.
+    cards: Vec<Card>,
+}
+
+/// What a worker did in a round, and what it held afterwards.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+struct Tally {
+    operations: u64,
+    failures: u64,
+    bytes: u64,
+    memory: usize,
+    descriptors: usize,
+}
+
+/// From a worker to the conductor.
+#[derive(Serialize, Deserialize)]
+enum News {
+    Born(Card),
+    Ready,
+    Done(Tally),
+}
+
+/// Does this rank's part for about `time`. Rank 0 returns the [`Summary`].
+pub fn run(rank: Rank, time: Duration) -> Value {
+    if rank.is(0) {
+        serde_json::to_value(conductor::conduct(rank, time)).unwrap()
+    } else {
+        worker::work(rank);
+        Value::Null
+    }
+}
+
+/// Waits for word from another rank, calling `nap` meanwhile.
+#[track_caller]
+fn await_word<T: DeserializeOwned>(rank: Rank, from: usize, nap: impl Fn()) -> T {
+    let start = std::time::Instant::now();
+    loop {
+        if let Some(word) = rank.try_hear(from) {
+            return word;
+        }
+        // Longer than a worker waits, since that knows what it is waiting for.
+        assert!(start.elapsed() < PATIENCE * 3 / 2, "rank {from} has hung");
+        nap();
+    }
+}

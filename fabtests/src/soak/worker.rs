@@ -1,0 +1,265 @@
+//! One of the eight processes that talk. It sleeps whenever it has nothing to do.
+
+use std::collections::VecDeque;
+use std::thread;
+use std::time::Instant;
+
+use fastrand::Rng;
+use libfabric_sys::*;
+
+use super::traffic::{IN_ORDER, LONGEST, Message, Receipt, any_len};
+use super::*;
+use crate::api::*;
+use crate::job::{each, usage};
+use crate::node::{Node, Setup};
+use crate::os::{self, Host};
+
+/// Each peer has its own part of a worker's region: a counter, then room to write.
+const PART: usize = 8 + LONGEST;
+
+/// No message has it, so a receive for it ends only when its peer is lost.
+const NEVER_SENT: u64 = u64::MAX;
+
+struct Peer {
+    card: Card,
+    addr: fi_addr_t,
+    /// Our counter in its region, unless an addition may have been lost.
+    count: Option<u64>,
+}
+
+/// One thing to do with a peer.
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Send(Message),
+    Receive(Message),
+    /// Looks for the message again and again until it is there.
+    Peek(Message),
+    Write {
+        len: usize,
+        seed: u64,
+    },
+    ReadBack {
+        len: usize,
+        seed: u64,
+    },
+    Add,
+    AwaitLoss,
+}
+
+/// A step that has been posted.
+struct Pending {
+    peer: usize,
+    step: Step,
+    op: Op,
+    buffer: Buffer,
+}
+
+struct Worker {
+    node: Node,
+    /// By rank.
+    peers: Vec<Option<Peer>>,
+    pending: Vec<Pending>,
+    /// Peeks that found nothing, to be repeated after a nap.
+    missed: Vec<(usize, Step)>,
+    tally: Tally,
+}
+
+pub(super) fn work(rank: Rank) {
+    let host: Option<Host> = await_word(rank, 0, || thread::sleep(Duration::from_millis(2)));
+    if let Some(host) = &host {
+        host.enter();
+    }
+    let caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE;
+    let progress = [FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO][rank.index() % 2];
+    let setup = Setup::new(caps).hint(|hints| hints.domain.data_progress = progress);
+    let node = rank.open(Setup { wait_obj: FI_WAIT_UNSPEC, ..setup });
+    let memory = node.buffer(RANKS * PART);
+    let region = node.domain.register(&memory, FI_REMOTE_READ | FI_REMOTE_WRITE).unwrap();
+    rank.tell(0, News::Born(Card { name: node.ep.name(), window: region.window }));
+
+    let peers = (0..RANKS).map(|_| None).collect();
+    let mut worker =
+        Worker { node, peers, pending: Vec::new(), missed: Vec::new(), tally: Tally::default() };
+    let mut last: Option<Round> = None;
+    while let Some(round) = await_word::<Option<Round>>(rank, 0, || worker.nap()) {
+        for _ in each([(round.number, round.harm)]) {
+            worker.prepare(&round, last.as_ref());
+            rank.tell(0, News::Ready);
+            await_word::<()>(rank, 0, || worker.nap());
+            rank.tell(0, News::Done(worker.play(&round)));
+        }
+        last = Some(round);
+    }
+}
+
+impl Worker {
+    fn nap(&self) {
+        let slept = code(self.node.cq.sread(5));
+        assert!(matches!(slept, FI_SUCCESS | FI_EAGAIN), "fi_cq_sread failed with {slept}");
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        let own = self.node.rank.index();
+        WORKERS.filter(move |&other| other != own)
+    }
+
+    fn peer(&mut self, rank: usize) -> &mut Peer {
+        self.peers[rank].as_mut().unwrap()
+    }
+
+    /// Checks that nothing is left of the last round, and inserts anew the peers that it lost.
+    fn prepare(&mut self, round: &Round, last: Option<&Round>) {
+        let node = &self.node;
+        node.assert_no_notice();
+        node.wait_error(&node.post(peek(0).ignore(u64::MAX)), FI_ENOMSG);
+        for other in self.others() {
+            if last.is_none_or(|last| last.harm.parts(node.rank.index(), other)) {
+                self.peers[other].take().inspect(|lost| node.av.remove(lost.addr).unwrap());
+                let card = round.cards[other - 1].clone();
+                let addr = node.av.insert(&card.name).unwrap();
+                self.peers[other] = Some(Peer { card, addr, count: None });
+            }
+        }
+    }
+
+    /// For each peer, one queue of sends, one of receives and one of the rest.
+    fn script(&self, round: &Round, random: &mut Rng) -> Vec<(usize, VecDeque<Step>)> {
+        let (own, mut queues) = (self.node.rank.index(), Vec::new());
+        for other in self.others() {
+            let take = |message: Message| match message.receipt {
+                Receipt::Claimed => Step::Peek(message),
+                _ => Step::Receive(message),
+            };
+            let write = Step::Write { len: any_len(random).max(1), seed: random.u64(..) };
+            let loss = round.harm.parts(own, other).then_some(Step::AwaitLoss);
+            queues.push((other, round.messages(own, other).into_iter().map(Step::Send).collect()));
+            queues.push((other, round.messages(other, own).into_iter().map(take).collect()));
+            queues.push((other, [write, Step::Add].into_iter().chain(loss).collect()));
+        }
+        queues
+    }
+
+    fn play(&mut self, round: &Round) -> Tally {
+        let (own, start) = (self.node.rank.index(), Instant::now());
+        let mut random = round.random(own, own);
+        let mut queues = self.script(round, &mut random);
+        while !queues.is_empty() {
+            let position = random.usize(..queues.len());
+            match queues[position].1.pop_front() {
+                Some(step) => self.begin(queues[position].0, step),
+                None => drop(queues.swap_remove(position)),
+            }
+            if random.u8(..16) == 0 {
+                self.node.poll();
+            }
+        }
+        while self.reap(round) {
+            if start.elapsed() > PATIENCE {
+                let stuck = self.pending.iter().map(|pending| (pending.peer, pending.step));
+                panic!(
+                    "hung on {:x?}",
+                    stuck.chain(self.missed.clone()).take(8).collect::<Vec<_>>()
+                );
+            }
+            if !self.pending.iter().any(|pending| pending.op.is_done()) {
+                self.nap();
+                for (peer, step) in std::mem::take(&mut self.missed) {
+                    self.begin(peer, step);
+                }
+                while self.node.cq.poll().unwrap() > 0 {}
+            }
+        }
+        os::trim_heap();
+        let (memory, descriptors) = (usage::resident_bytes(), usage::descriptors());
+        Tally { memory, descriptors, ..std::mem::take(&mut self.tally) }
+    }
+
+    fn begin(&mut self, peer: usize, step: Step) {
+        let part = self.peer(peer).card.window.slice(self.node.rank.index() * PART, PART);
+        let node = &self.node;
+        let tag =
+            |message: Message| Some(message.tag).filter(|_| message.receipt != Receipt::Untagged);
+        let buffer = match step {
+            Step::Send(message) | Step::Receive(message) => {
+                node.scattered(message.len, message.pieces)
+            }
+            Step::Write { len, .. } | Step::ReadBack { len, .. } => node.buffer(len),
+            Step::Peek(_) | Step::Add | Step::AwaitLoss => node.buffer(8),
+        };
+        let transfer = match step {
+            Step::Send(message) => {
+                buffer.fill(message.tag);
+                send(&buffer).tag(tag(message)).data(message.tag).flags(message.flags)
+            }
+            Step::Receive(message @ Message { receipt: Receipt::InOrder, .. }) => {
+                recv(&buffer).tag(message.tag).ignore(IN_ORDER - 1)
+            }
+            Step::Receive(message) => recv(&buffer).tag(tag(message)),
+            Step::Peek(message) => peek(message.tag).flags(FI_CLAIM),
+            Step::Write { len, seed } => {
+                buffer.fill(seed);
+                write(&buffer, part.slice(8, len))
+            }
+            Step::ReadBack { len, .. } => read(&buffer, part.slice(8, len)),
+            Step::Add => {
+                let one = node.holding(&1u64.to_ne_bytes());
+                atomic(FI_SUM, FI_UINT64, &one, part.slice(0, 8)).fetch(&buffer)
+            }
+            Step::AwaitLoss => recv(&buffer).tag(NEVER_SENT),
+        };
+        self.post(peer, step, transfer, buffer);
+    }
+
+    fn post(&mut self, peer: usize, step: Step, transfer: Transfer, buffer: Buffer) {
+        let addr = self.peer(peer).addr;
+        let op = self.node.post(transfer.peer(addr));
+        self.pending.push(Pending { peer, step, op, buffer });
+    }
+
+    /// Checks what has completed, and posts what follows from it. False once nothing is left.
+    fn reap(&mut self, round: &Round) -> bool {
+        let done: Vec<_> = self.pending.extract_if(.., |pending| pending.op.is_done()).collect();
+        for pending in done {
+            let (peer, completion) = (pending.peer, pending.op.take().unwrap());
+            for _ in each([(peer, pending.step)]) {
+                match completion.err {
+                    FI_SUCCESS => self.check(&pending, &completion),
+                    FI_ENOMSG => self.missed.push((peer, pending.step)),
+                    _ => {
+                        assert!(round.harm.parts(self.node.rank.index(), peer), "{completion:?}");
+                        self.tally.failures += 1;
+                    }
+                }
+            }
+        }
+        !self.pending.is_empty() || !self.missed.is_empty()
+    }
+
+    fn check(&mut self, &Pending { peer, step, ref op, ref buffer }: &Pending, done: &Completion) {
+        self.tally.operations += 1;
+        match step {
+            Step::Send(_) => {}
+            Step::Receive(message) => {
+                let expected = (message.tag, message.len, self.peer(peer).addr);
+                assert_eq!((done.data, done.len, done.source), expected);
+                buffer.check(message.tag);
+                self.tally.bytes += message.len as u64;
+            }
+            Step::Peek(message) => {
+                let buffer = self.node.scattered(done.len, message.pieces);
+                self.post(peer, Step::Receive(message), claim(op, &buffer), buffer);
+            }
+            Step::Write { len, seed } => self.begin(peer, Step::ReadBack { len, seed }),
+            Step::ReadBack { len, seed } => {
+                buffer.check(seed);
+                self.tally.bytes += len as u64;
+            }
+            Step::Add => {
+                let old = u64::from_ne_bytes(buffer.load().try_into().unwrap());
+                let known = self.peer(peer).count.replace(old + 1);
+                assert!(known.is_none_or(|known| known == old), "counted {old}, not {known:?}");
+            }
+            Step::AwaitLoss => panic!("a message that nobody sent: {done:?}"),
+        }
+    }
+}
