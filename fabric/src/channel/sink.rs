@@ -92,7 +92,7 @@ impl<P: Pipe> Channel<P> {
                 _,
                 _,
                 sink @ Sink { received: 0, sends_done: false, phase: Phase::Receiving, .. },
-            )) if key % 2 == 0 => {
+            )) if key.is_multiple_of(2) => {
                 (sink.goal, sink.sends_done) = (0, true);
                 self.ask_for_rest(core, key, offer);
                 Ok(())

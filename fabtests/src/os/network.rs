@@ -1,9 +1,11 @@
 //! Hosts made of network namespaces, on a switch whose cables can be pulled.
+#![allow(unsafe_code)]
 
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixDatagram;
 use std::process::Command;
-use std::{io, thread};
+use std::{io, mem, thread};
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
@@ -13,9 +15,17 @@ use super::process::{set_variable, unshare};
 /// The name of each host's interface.
 pub const INTERFACE: &str = "weft0";
 
+/// The interface index of the first host's port on the switch.
+const FIRST_PORT: usize = 100;
+
+/// From `linux/sockios.h`.
+const SIOCBRADDIF: u16 = 0x89a2;
+const SIOCBRDELIF: u16 = 0x89a3;
+
 /// The namespaces. They are joined to nothing else, and vanish with their processes.
 pub struct Network {
-    switch: File,
+    /// A socket in the switch's namespace, which keeps that alive.
+    switch: UnixDatagram,
     hosts: Vec<File>,
 }
 
@@ -40,13 +50,17 @@ impl Network {
             })
         };
         let hosts = (0..hosts).map(|_| namespace()).collect::<io::Result<_>>()?;
-        let network = Network { switch: namespace()?, hosts };
-        ip_in(&network.switch, &["link add switch up type bridge"])?;
+        let middle = namespace()?;
+        let switch = aside(|| enter(&middle).and_then(|()| UnixDatagram::unbound()))?;
+        let network = Network { switch, hosts };
+        ip_in(&middle, &["link add switch up type bridge"])?;
         for (index, namespace) in network.hosts.iter().enumerate() {
             let Host(path) = network.host(index);
             let far_end = format!("peer name {INTERFACE} netns {path}");
-            let cable = format!("link add port{index} up master switch type veth {far_end}");
-            ip_in(&network.switch, &[&cable])?;
+            let port = FIRST_PORT + index;
+            let cable =
+                format!("link add port{port} index {port} up master switch type veth {far_end}");
+            ip_in(&middle, &[&cable])?;
             let address = format!("address add 192.0.2.{}/24 dev {INTERFACE}", index + 1);
             ip_in(namespace, &[&address, &format!("link set {INTERFACE} up"), "link set lo up"])?;
         }
@@ -60,12 +74,24 @@ impl Network {
 
     /// Drops every packet to and from a host, and tells nobody.
     pub fn cut(&self, index: usize) {
-        ip_in(&self.switch, &[&format!("link set port{index} nomaster")]).unwrap();
+        self.change_port(index, SIOCBRDELIF);
     }
 
     /// Undoes [`Network::cut`].
     pub fn mend(&self, index: usize) {
-        ip_in(&self.switch, &[&format!("link set port{index} master switch")]).unwrap();
+        self.change_port(index, SIOCBRADDIF);
+    }
+
+    /// Starting `ip` could take so long on a busy machine that a short cut became a long one.
+    fn change_port(&self, index: usize, change: u16) {
+        // SAFETY: the request is plain data, and has the layout that both changes read.
+        let status = unsafe {
+            let mut request: libc::ifreq = mem::zeroed();
+            request.ifr_name[..6].copy_from_slice(&b"switch".map(|letter| letter as _));
+            request.ifr_ifru.ifru_ifindex = (FIRST_PORT + index) as _;
+            libc::ioctl(self.switch.as_raw_fd(), change.into(), &request)
+        };
+        assert!(status == 0, "changing a port: {}", io::Error::last_os_error());
     }
 }
 

@@ -154,9 +154,15 @@ impl Conductor {
                 self.summary.stops += 1;
             }
             (Harm::Glitch(host, time), Some(network)) => {
+                let start = Instant::now();
                 network.cut(host);
                 thread::sleep(time);
                 network.mend(host);
+                let lasted = start.elapsed();
+                assert!(
+                    lasted < TIMEOUT / 3,
+                    "this machine is too busy: a cut of {time:?} lasted {lasted:?}"
+                );
                 self.summary.cuts += 1;
             }
             (Harm::Cut(host), Some(network)) => {

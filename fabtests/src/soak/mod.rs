@@ -30,11 +30,11 @@ pub const RANKS: usize = *WORKERS.end() + 1;
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// The `FI_WEFT_TIMEOUT` of the workers.
-const TIMEOUT: Duration = Duration::from_secs(4);
+const TIMEOUT: Duration = Duration::from_secs(6);
 
 /// The limit is low enough to be met now and then.
 pub const ENVIRONMENT: [(&str, &str); 2] =
-    [("FI_WEFT_TIMEOUT", "4"), ("FI_WEFT_UNEXPECTED_LIMIT", "4M")];
+    [("FI_WEFT_TIMEOUT", "6"), ("FI_WEFT_UNEXPECTED_LIMIT", "4M")];
 
 fn host_of(worker: usize) -> usize {
     (worker - 1) % HOSTS

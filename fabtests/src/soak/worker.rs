@@ -82,7 +82,7 @@ pub(super) fn work(rank: Rank) {
         Worker { node, peers, pending: Vec::new(), missed: Vec::new(), tally: Tally::default() };
     let mut last: Option<Round> = None;
     while let Some(round) = await_word::<Option<Round>>(rank, 0, || worker.nap()) {
-        for _ in each([(round.number, round.harm)]) {
+        for _ in each([(round.number, round.harm, last.as_ref().map(|last| last.harm))]) {
             worker.prepare(&round, last.as_ref());
             rank.tell(0, News::Ready);
             await_word::<()>(rank, 0, || worker.nap());
@@ -94,7 +94,7 @@ pub(super) fn work(rank: Rank) {
 
 impl Worker {
     fn nap(&self) {
-        let slept = code(self.node.cq.sread(5));
+        let slept = code(self.node.cq.sread(20));
         assert!(matches!(slept, FI_SUCCESS | FI_EAGAIN), "fi_cq_sread failed with {slept}");
     }
 
