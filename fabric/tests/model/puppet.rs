@@ -1,0 +1,151 @@
+//! A real endpoint on a transport that does only what the test tells it to.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, mpsc};
+
+use weft_fabric::address::{Address, Incarnation};
+use weft_fabric::domain::{Domain, EndpointId, Polled, QueueId, State, Threading};
+use weft_fabric::endpoint::EndpointSpec;
+use weft_fabric::settings::Settings;
+use weft_fabric::transport::*;
+use weft_fabric::{Action, Cause, Completion, Header};
+
+/// What the core has asked of the transport, and whether there is room.
+#[derive(Default)]
+pub struct Strings {
+    pub is_busy: bool,
+    /// Each send with its data.
+    pub started: Vec<(u64, TransferId)>,
+    /// The handles of the messages that got their buffers late.
+    pub resumed: Vec<u64>,
+    errand: Option<Box<dyn FnOnce(&mut Core) + Send>>,
+}
+
+struct Puppet(Arc<Mutex<Strings>>);
+
+impl Transport for Puppet {
+    fn connect(&mut self, _: &mut Core, _: PeerId) -> Result<Link, Cause> {
+        panic!("every peer has called, and one that was lost must not be called back")
+    }
+
+    fn inject(&mut self, _: &mut Core, _: Link, _: Header, _: &[u8]) -> bool {
+        false
+    }
+
+    fn start(&mut self, core: &mut Core, _: Link, transfer: TransferId) -> Result<(), Busy> {
+        let mut strings = self.0.lock().unwrap();
+        let Action::Send { header, .. } = core.action(transfer) else { unreachable!() };
+        (!strings.is_busy)
+            .then(|| strings.started.push((header.data.unwrap(), transfer)))
+            .ok_or(Busy)
+    }
+
+    fn resume(&mut self, _: &mut Core, origin: Origin) {
+        self.0.lock().unwrap().resumed.push(origin.handle);
+    }
+
+    fn revoke(&mut self, _: &mut Core, _: Origin) {
+        unreachable!("there is no region")
+    }
+
+    fn progress(&mut self, core: &mut Core) -> Progress {
+        let errand = self.0.lock().unwrap().errand.take();
+        errand.into_iter().for_each(|errand| errand(core));
+        Progress::empty()
+    }
+
+    fn attend(&mut self, _: &mut Core) -> Progress {
+        Progress::empty()
+    }
+
+    fn arm(&mut self, _: &mut Core) -> bool {
+        true
+    }
+
+    fn descriptors(&self) -> Descriptors {
+        Descriptors::default()
+    }
+
+    fn counters(&self, _: &mut dyn FnMut(&'static str, u64)) {}
+
+    fn close(&mut self, _: &mut Core) {}
+}
+
+pub fn link(peer: usize) -> Link {
+    Link { reach: Reach::Network, index: peer as u32 }
+}
+
+/// A completion, why it failed, and the bytes that did not fit.
+pub type Entry = (Completion, Option<Cause>, usize);
+
+pub struct Stage {
+    domain: Domain,
+    endpoint: EndpointId,
+    queue: QueueId,
+    strings: Arc<Mutex<Strings>>,
+    read: Vec<Entry>,
+    /// By their number in the address vector.
+    pub peers: Vec<PeerId>,
+}
+
+impl Stage {
+    pub fn new(peers: usize) -> Self {
+        let domain = Domain::new(Settings::default(), Threading::SAFE, false);
+        let mut state = domain.control().unwrap();
+        let (queue, av) = (state.open_queue(), state.open_av());
+        drop(state);
+        let (transmit_queue, receive_queue) = (Some(queue), Some(queue));
+        let spec =
+            EndpointSpec { av: Some(av), transmit_queue, receive_queue, ..Default::default() };
+        let strings = Arc::<Mutex<Strings>>::default();
+        let endpoint = domain.open_endpoint(spec, Box::new(Puppet(strings.clone()))).unwrap();
+        let mut stage =
+            Self { domain, endpoint, queue, strings, read: Vec::new(), peers: Vec::new() };
+        for number in 0..peers {
+            let place = SocketAddr::from(([127, 0, 0, 1], number as u16 + 1));
+            let name =
+                Address::full(place, Incarnation::MIN.saturating_add(number as u64), [0; 16]);
+            stage.as_program(|state, _| state.insert_address(av, name));
+            let peer = stage.as_transport(move |core| core.link_opened(name, link(number)));
+            stage.peers.push(peer);
+        }
+        stage
+    }
+
+    pub fn strings(&self) -> MutexGuard<'_, Strings> {
+        self.strings.lock().unwrap()
+    }
+
+    pub fn as_program<T>(&self, call: impl FnOnce(&mut State, EndpointId) -> T) -> T {
+        call(&mut self.domain.enter().unwrap(), self.endpoint)
+    }
+
+    pub fn as_transport<T: Send + 'static>(
+        &mut self,
+        call: impl FnOnce(&mut Core) -> T + Send + 'static,
+    ) -> T {
+        let (sender, result) = mpsc::channel();
+        self.strings().errand = Some(Box::new(move |core| sender.send(call(core)).unwrap()));
+        self.read = self.entries();
+        result.try_recv().unwrap()
+    }
+
+    /// Makes progress, and takes all that has completed.
+    pub fn entries(&mut self) -> Vec<Entry> {
+        let mut entries = std::mem::take(&mut self.read);
+        loop {
+            match self
+                .domain
+                .read(self.queue, usize::MAX, |done| entries.push((done, None, 0)))
+                .unwrap()
+            {
+                Polled::Read(0) => return entries,
+                Polled::Read(_) => {}
+                Polled::Fault => {
+                    let fault = self.as_program(|state, _| state.take_fault(self.queue)).unwrap();
+                    entries.push((fault.completion, Some(fault.cause), fault.excess));
+                }
+            }
+        }
+    }
+}
