@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Runs the fault cases that need root, where a skip is a failure, and tries mistyped settings.
+# usage: fault-cases.sh BIN_DIR
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/../common.sh"
+use_build "${1:-}"
+
+privileged() {
+    as_root env FI_PROVIDER_PATH="$bin" "$bin/weft" test "$@" | tee "$scratch/log"
+    grep -q ' 0 failed, 0 skipped$' "$scratch/log" || fail "a case that needs root did not run"
+}
+
+privileged other_user dev_shm_is_full pid_in_two_namespaces nested_pid_namespace
+privileged -p weft -p weft_tcp -p weft_efa cut_link bridge_is_passed_over
+
+for setting in UNEXPECTED_LIMIT=64q STATS=maybe TIMEOUT=soon NET=udp IFACE=nowhere; do
+    if env "FI_WEFT_$setting" fi_info -p weft >"$scratch/log" 2>&1; then
+        fail "FI_WEFT_$setting was accepted"
+    fi
+    grep -q "FI_WEFT_${setting%=*} is \"${setting#*=}\"" "$scratch/log" || fail "FI_WEFT_$setting was not named"
+done
+FI_WEFT_TIMOUT=5 fi_info -p weft >"$scratch/log" 2>&1
+grep -q "FI_WEFT_TIMOUT is not a setting" "$scratch/log" || fail "a mistyped name went unnoticed"
+for setting in UNEXPECTED_LIMIT={64k,64K,64KiB} CROSS_COPY={0,no,Off,FALSE}; do
+    env "FI_WEFT_$setting" fi_info -p weft >/dev/null || fail "FI_WEFT_$setting was refused"
+done
+echo "ok  mistyped settings are named"

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Runs cases of `weft test` under valgrind, through libfabric and the provider files. A bad access
+# or a definite leak in any rank fails its case.
+# usage: valgrind.sh BIN_DIR [ARGUMENT...]   The arguments go to `weft test`, in place of a short list.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/../common.sh"
+use_build "${1:-}"
+shift
+
+check() {
+    valgrind --quiet --trace-children=yes --trace-children-skip='*/ip' --fair-sched=yes \
+        --error-exitcode=99 --exit-on-first-error=yes --leak-check=full --show-leak-kinds=definite \
+        --errors-for-leak-kinds=definite "$bin/weft" test --timeout 300 "$@"
+}
+
+if (($# > 0)); then
+    check "$@"
+else
+    check -p weft getinfo/profile endpoint/in_use_cannot_close address/lookup_and_text \
+        counter/rma_and_atomics event/first_in_first_out completion/errors_keep_their_place
+    check -p weft -p weft_tcp -p weft_efa peek/claim_truncated lifetime/close_with_work_in_flight
+fi
