@@ -24,3 +24,13 @@ pub fn paths(cross_copy: bool) -> Vec<(usize, &'static str)> {
     }
     paths
 }
+
+/// What the fuzz targets drive.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::connection::{Connection, Outlet};
+    pub use crate::cross_copy::Credentials;
+    pub use crate::greeting::{Greeted, Greeter};
+    pub use crate::ring::{Consumer, Producer};
+    pub use crate::segment::{Half, Segment};
+}

@@ -19,3 +19,10 @@ pub const PATHS: [(usize, &str); 3] = {
         (limits.pushed + 1, "the start at once, the rest when its receive is posted"),
     ]
 };
+
+/// What the fuzz targets drive.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::connection::{Connection, SCRATCH};
+    pub use crate::outlet::Outlet;
+}

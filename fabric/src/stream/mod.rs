@@ -11,3 +11,9 @@ pub use dial::Dial;
 pub use door::{Admitted, DOOR, Door};
 pub use handshake::Protocol;
 pub use socket::silence;
+
+/// What the fuzz targets drive.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use super::handshake::{Answer, Answered, Call, Line};
+}

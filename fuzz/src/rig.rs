@@ -1,0 +1,265 @@
+//! A real endpoint with one connection, whose other end is the fuzzer.
+//!
+//! Whatever the peer does, nothing panics, and each operation ends exactly once. A buffer is freed
+//! as soon as its operation has ended, so the sanitizer sees any later use of it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use weft_fabric::atomic::{Atomic, Datatype, Op};
+use weft_fabric::channel::{Channel, Frame, Pipe};
+use weft_fabric::domain::{AvId, Domain, EndpointId, Polled, QueueId, Threading};
+use weft_fabric::endpoint::EndpointSpec;
+use weft_fabric::settings::Settings;
+use weft_fabric::transport::*;
+use weft_fabric::*;
+
+use crate::script::{Call, Step, span};
+
+/// Both ends of a transport's connection.
+pub trait Wire: Send + 'static {
+    type Pipe: Pipe;
+    type Mischief;
+
+    fn new(peer: PeerId, link: Link) -> Self;
+    fn channel(&mut self) -> &mut Channel<Self::Pipe>;
+    /// One pass of the endpoint over the connection.
+    fn serve(&mut self, core: &mut Core) -> Result<(), Cause>;
+    /// The endpoint has seen the peer hang up.
+    fn hung_up(&mut self) {}
+
+    fn forge(&mut self, frame: Frame, payload: &[u8]);
+    fn misbehave(&mut self, mischief: &Self::Mischief);
+    fn drain(&mut self);
+}
+
+struct Shared<W> {
+    wire: Option<W>,
+    hanging_up: bool,
+}
+
+struct OneLink<W>(Arc<Mutex<Shared<W>>>);
+
+impl<W: Wire> OneLink<W> {
+    fn with<T>(&self, call: impl FnOnce(&mut Channel<W::Pipe>) -> T) -> T {
+        call(self.0.lock().unwrap().wire.as_mut().expect("a closed link was used").channel())
+    }
+}
+
+impl<W: Wire> Transport for OneLink<W> {
+    fn connect(&mut self, _: &mut Core, peer: PeerId) -> Result<Link, Cause> {
+        let link = Link { reach: Reach::Local, index: 0 };
+        self.0.lock().unwrap().wire = Some(W::new(peer, link));
+        Ok(link)
+    }
+
+    fn inject(&mut self, _: &mut Core, _: Link, header: Header, payload: &[u8]) -> bool {
+        self.with(|channel| channel.inject(header, payload))
+    }
+
+    fn start(&mut self, core: &mut Core, _: Link, transfer: TransferId) -> Result<(), Busy> {
+        self.with(|channel| channel.start(core, transfer))
+    }
+
+    fn resume(&mut self, core: &mut Core, origin: Origin) {
+        self.with(|channel| channel.resume(core, origin.handle));
+    }
+
+    fn revoke(&mut self, core: &mut Core, origin: Origin) {
+        self.with(|channel| channel.revoke(core, origin.handle));
+    }
+
+    fn progress(&mut self, core: &mut Core) -> Progress {
+        let Shared { wire: slot, hanging_up } = &mut *self.0.lock().unwrap();
+        if let Some(wire) = slot {
+            let hang_up = if *hanging_up { Err(Cause::Disconnected) } else { Ok(()) };
+            if let Err(cause) = wire.serve(core).and(hang_up) {
+                wire.hung_up();
+                wire.channel().close(core, cause);
+                *slot = None;
+            }
+        }
+        Progress::empty()
+    }
+
+    /// The domain's thread does nothing, so that a run can be repeated.
+    fn attend(&mut self, _: &mut Core) -> Progress {
+        Progress::empty()
+    }
+
+    fn arm(&mut self, _: &mut Core) -> bool {
+        true
+    }
+
+    fn descriptors(&self) -> Descriptors {
+        Descriptors::default()
+    }
+
+    fn counters(&self, _: &mut dyn FnMut(&'static str, u64)) {}
+
+    fn close(&mut self, _: &mut Core) {}
+}
+
+static DOMAIN: LazyLock<Domain> = LazyLock::new(|| {
+    let mut settings = Settings::default();
+    settings.unexpected_limit = 256 << 10;
+    Domain::new(settings, Threading::SAFE, false)
+});
+
+/// The context of probes that claim nothing. Peers' writes with data have it too.
+const NO_CONTEXT: usize = 0;
+const CLAIM: usize = usize::MAX;
+
+struct Program {
+    endpoint: EndpointId,
+    queue: QueueId,
+    av: AvId,
+    peer: Addr,
+    region: Option<Vec<u8>>,
+    /// By context: the memory of each operation that has not ended, and whether it is a multi-receive.
+    pending: HashMap<usize, (Vec<u8>, bool)>,
+    contexts: usize,
+}
+
+pub fn run<W: Wire>(steps: &[Step<W::Mischief>]) {
+    let shared = Arc::new(Mutex::new(Shared::<W> { wire: None, hanging_up: false }));
+    let mut program = Program::open(Box::new(OneLink(shared.clone())));
+    let as_peer = |act: &dyn Fn(&mut W)| shared.lock().unwrap().wire.iter_mut().for_each(act);
+    for step in steps {
+        match step {
+            Step::Frame(forgery) => {
+                let (frame, payload) = forgery.encode();
+                as_peer(&|wire| wire.forge(frame, &payload));
+            }
+            Step::Mischief(mischief) => as_peer(&|wire| wire.misbehave(mischief)),
+            Step::Drain => as_peer(&W::drain),
+            Step::Poll => program.poll(),
+            Step::Call(call) => program.call(call),
+        }
+    }
+    shared.lock().unwrap().hanging_up = true;
+    program.close();
+}
+
+fn lend(memory: &mut [u8]) -> Buffer {
+    // SAFETY: the program keeps the memory until Weft has said that it is done with it.
+    unsafe { Buffer::host(memory.as_mut_ptr(), memory.len()) }
+}
+
+impl Program {
+    fn open(transport: Box<dyn Transport>) -> Self {
+        let mut state = DOMAIN.control().unwrap();
+        let (queue, av, mut region) = (state.open_queue(), state.open_av(), vec![0; 70_000]);
+        let peer = state.insert_address(av, *crate::identity(false, false).address());
+        let (memory, access) = (lend(&mut region), Access::all());
+        state.open_region(RegionSpec { memory, base: 0, access, key: Key::Chosen(0) }).unwrap();
+        drop(state);
+        let (transmit_queue, receive_queue) = (Some(queue), Some(queue));
+        let spec =
+            EndpointSpec { av: Some(av), transmit_queue, receive_queue, ..Default::default() };
+        let endpoint = DOMAIN.open_endpoint(spec, transport).unwrap();
+        let pending = HashMap::new();
+        let mut program =
+            Self { endpoint, queue, av, peer, region: Some(region), pending, contexts: 0 };
+        program.call(&Call::Add { fetch: false });
+        program
+    }
+
+    fn buffer(&mut self, len: usize, multi: bool) -> (Buffer, usize) {
+        self.contexts += 1;
+        let (memory, _) = self.pending.entry(self.contexts).or_insert((vec![0; len], multi));
+        (lend(memory), self.contexts)
+    }
+
+    fn call(&mut self, call: &Call) {
+        let mut state = DOMAIN.enter().unwrap();
+        let (endpoint, to, mut options) = (self.endpoint, self.peer, Options::REPORT);
+        let selector =
+            |from, tag: Option<bool>| Selector { from, tag: tag.map(u64::from), ignore: !1 };
+        let (action, len) = match *call {
+            Call::Receive { tag, len, directed, multi } => {
+                let (buffer, context) = self.buffer(len.size(), multi);
+                options.set(Options::MULTI, multi);
+                let selector = selector(if directed { to } else { Addr::UNSPECIFIED }, tag);
+                return state
+                    .receive(endpoint, selector, Receive { buffer, context, options })
+                    .unwrap();
+            }
+            Call::Probe { tag, claim } => {
+                let (probe, context) =
+                    if claim { (Probe::Claim, CLAIM) } else { (Probe::Discard, NO_CONTEXT) };
+                return drop(state.probe(endpoint, selector(to, Some(tag)), probe, context));
+            }
+            Call::ReceiveClaimed(len) => {
+                // It has the probe's context, so its buffer is Weft's own.
+                let buffer = vec![0; len.size()].into();
+                return drop(
+                    state.receive_claimed(endpoint, Receive { buffer, context: CLAIM, options }),
+                );
+            }
+            Call::CloseRegion => {
+                state.close_region(0);
+                return self.region = None;
+            }
+            Call::Send { len, level, fence } => {
+                options.set(Options::FENCE, fence);
+                let levels = [Level::Inject, Level::Transmit, Level::Delivery, Level::Match];
+                (
+                    Action::Send {
+                        header: Header::default(),
+                        level: levels[usize::from(level % 4)],
+                    },
+                    len.size(),
+                )
+            }
+            Call::Write(len) => (Action::Write { spans: span(len.size()), data: None }, len.size()),
+            Call::Read(len) => (Action::Read { spans: span(len.size()) }, len.size()),
+            Call::Add { fetch } => {
+                let atomic = Atomic::new(Datatype::ALL[0], Op::Sum, fetch).unwrap();
+                let operands = [1; 8].into();
+                (
+                    Action::Atomic { spans: span(8), atomic, operands, data: None },
+                    8 * usize::from(fetch),
+                )
+            }
+        };
+        let (buffer, context) = self.buffer(len, false);
+        state.post(endpoint, Operation { to, action, buffer, context, options }).unwrap();
+    }
+
+    fn poll(&mut self) {
+        loop {
+            let mut ended = Vec::new();
+            match DOMAIN.read(self.queue, usize::MAX, |completion| ended.push(completion)).unwrap()
+            {
+                Polled::Read(0) => return,
+                Polled::Read(_) => {}
+                Polled::Fault => {
+                    ended.push(DOMAIN.enter().unwrap().take_fault(self.queue).unwrap().completion)
+                }
+            }
+            for Completion { context, flags, len, .. } in ended {
+                if ![NO_CONTEXT, CLAIM].contains(&context) {
+                    let (memory, multi) = self.pending.get(&context).expect("a second completion");
+                    assert!(len <= memory.len());
+                    if !multi || flags.contains(CompletionFlags::MULTI_RECV) {
+                        self.pending.remove(&context);
+                    }
+                }
+            }
+        }
+    }
+
+    fn close(mut self) {
+        self.poll();
+        for &context in self.pending.keys() {
+            DOMAIN.enter().unwrap().cancel(self.endpoint, context).expect("an operation hangs");
+        }
+        self.poll();
+        assert!(self.pending.is_empty(), "an operation never ended");
+        DOMAIN.close_endpoint(self.endpoint).unwrap();
+        let mut state = DOMAIN.control().unwrap();
+        state.close_region(0);
+        state.close_queue(self.queue).and(state.close_av(self.av)).unwrap();
+    }
+}
