@@ -10,6 +10,8 @@ use weft_fabric::settings::Settings;
 use weft_fabric::transport::*;
 use weft_fabric::{Action, Cause, Completion, Header};
 
+type Errand = Box<dyn FnOnce(&mut Core) + Send>;
+
 /// What the core has asked of the transport, and whether there is room.
 #[derive(Default)]
 pub struct Strings {
@@ -18,7 +20,7 @@ pub struct Strings {
     pub started: Vec<(u64, TransferId)>,
     /// The handles of the messages that got their buffers late.
     pub resumed: Vec<u64>,
-    errand: Option<Box<dyn FnOnce(&mut Core) + Send>>,
+    errand: Option<Errand>,
 }
 
 struct Puppet(Arc<Mutex<Strings>>);
