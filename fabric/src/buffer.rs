@@ -83,11 +83,6 @@ impl Buffer {
         Self::laid_out(bytes.as_mut_ptr().expose_provenance(), len, Some(layout))
     }
 
-    /// No bytes, but a place for a completion to name.
-    pub(crate) fn empty_at(address: usize) -> Self {
-        Self::laid_out(address, 0, None)
-    }
-
     #[inline(always)]
     fn laid_out(address: usize, len: usize, layout: Option<Box<Layout>>) -> Self {
         Self { address, len, layout: ManuallyDrop::new(layout) }
@@ -151,6 +146,15 @@ impl Buffer {
             len -= piece.len;
             Some(piece)
         })
+    }
+
+    /// Up to `len` bytes from `offset` of a borrowed buffer, on loan for as long as that is.
+    #[inline]
+    pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
+        match self.len.checked_sub(offset).filter(|_| self.layout.is_none()) {
+            Some(rest) => Self::laid_out(self.address + offset, len.min(rest), None),
+            None => Self::join(std::iter::once((self, offset, len))),
+        }
     }
 
     /// Parts of borrowed buffers, on loan for as long as those are.

@@ -75,21 +75,33 @@ impl Regions {
     }
 
     /// The memory behind all of a peer's `spans`, or none of it.
+    #[inline]
     pub fn resolve(&self, spans: &[Span], access: Access) -> Result<Buffer, Cause> {
+        match spans {
+            [span] if span.len != 0 => {
+                let (memory, offset, len) = self.locate(span, access).ok_or(Cause::Denied)?;
+                Ok(memory.part(offset, len))
+            }
+            _ => self.resolve_several(spans, access),
+        }
+    }
+
+    fn resolve_several(&self, spans: &[Span], access: Access) -> Result<Buffer, Cause> {
         if spans.len() > IOV_LIMIT || Span::total(spans).is_none() {
             return Err(Cause::Denied);
         }
-        let locate = |span: &Span| {
-            let RegionSpec { memory, base, access: allowed, .. } =
-                &self.0.get(&span.key.get())?.spec;
-            let offset = usize::try_from(span.address.get().checked_sub(*base)?).ok()?;
-            let len = span.len.get() as usize;
-            let permitted = allowed.contains(access) && offset.checked_add(len)? <= memory.len();
-            permitted.then_some((memory, offset, len))
-        };
         // An empty span touches nothing, and callers use it to send data alone, with any key.
-        let parts = spans.iter().filter(|span| span.len != 0).map(locate);
+        let parts = spans.iter().filter(|span| span.len != 0).map(|span| self.locate(span, access));
         let parts: Option<SmallVec<[_; IOV_LIMIT]>> = parts.collect();
         Ok(Buffer::join(parts.ok_or(Cause::Denied)?.into_iter()))
+    }
+
+    #[inline]
+    fn locate(&self, span: &Span, access: Access) -> Option<(&Buffer, usize, usize)> {
+        let RegionSpec { memory, base, access: allowed, .. } = &self.0.get(&span.key.get())?.spec;
+        let offset = usize::try_from(span.address.get().checked_sub(*base)?).ok()?;
+        let len = span.len.get() as usize;
+        let permitted = allowed.contains(access) && offset.checked_add(len)? <= memory.len();
+        permitted.then_some((memory, offset, len))
     }
 }

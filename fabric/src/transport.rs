@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-pub use crate::endpoint::{Arrival, Core, Envelope, PeerId, Staged, TransferId};
+pub use crate::endpoint::{Arrival, Core, Envelope, PeerId, Put, PutReceipt, Staged, TransferId};
 use crate::os::Fd;
 use crate::{Cause, Header};
 
@@ -74,6 +74,12 @@ pub trait Transport: Send {
     /// Takes a whole message by copying it, or declines if it is too long or there is no room.
     /// A transport that holds it back must call [`Core::remind`].
     fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool;
+
+    /// Takes a small write by copying it, and later calls [`Core::put_landed`]. If it declines,
+    /// the write comes again through [`Self::start`].
+    fn put(&mut self, _core: &mut Core, _link: Link, _put: &Put) -> bool {
+        false
+    }
 
     /// Starts the [`Core::action`] of `transfer`. Messages and atomics must reach the peer's core
     /// in the order in which they were injected or started.

@@ -12,7 +12,7 @@ use weft_fabric::channel::Traffic;
 use weft_fabric::os::{Fd, Listener, Poller};
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Reach, TransferId, Transport,
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 
@@ -261,6 +261,10 @@ impl Transport for Shm {
     #[inline(always)]
     fn inject(&mut self, _core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
         self.use_link(link).channel.inject(header, payload)
+    }
+
+    fn put(&mut self, _core: &mut Core, link: Link, put: &Put) -> bool {
+        self.use_link(link).channel.put(put)
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {

@@ -11,7 +11,7 @@ use weft_fabric::os::{Cadence, Fd, Poller};
 use weft_fabric::settings::Settings;
 use weft_fabric::stream::{self, Admitted, DOOR, Dial, Door, Protocol, linger};
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Reach, TransferId, Transport,
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 
@@ -286,6 +286,10 @@ impl Transport for Tcp {
     #[inline]
     fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
         self.post(core, link, |connection, _| connection.channel.inject(header, payload))
+    }
+
+    fn put(&mut self, core: &mut Core, link: Link, put: &Put) -> bool {
+        self.post(core, link, |connection, _| connection.channel.put(put))
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {

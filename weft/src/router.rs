@@ -2,7 +2,7 @@
 
 use weft_fabric::os::Cadence;
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Reach, TransferId, Transport,
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 
@@ -64,6 +64,10 @@ impl<L: Transport, N: Transport> Transport for Router<L, N> {
 
     fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
         routed!(self, link, inject(core, link, header, payload))
+    }
+
+    fn put(&mut self, core: &mut Core, link: Link, put: &Put) -> bool {
+        routed!(self, link, put(core, link, put))
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {

@@ -33,11 +33,15 @@ pub enum Kind {
     Credit,
     /// For the transport's own use.
     Own,
+    /// Address, data; a key and the bytes of a small write.
+    Put,
+    /// Count, status: so many more puts succeeded, and unless the status is 0 the next failed.
+    Applied,
 }
 
-const KINDS: [Kind; 11] = {
+const KINDS: [Kind; 13] = {
     use Kind::*;
-    [Message, Announce, Write, Read, Atomic, Data, Offer, Pull, Done, Credit, Own]
+    [Message, Announce, Write, Read, Atomic, Data, Offer, Pull, Done, Credit, Own, Put, Applied]
 };
 
 const TAGGED: u32 = 1 << 4;
@@ -75,12 +79,11 @@ impl Frame {
     }
 
     pub(super) fn done(key: u64, outcome: Result<(), Cause>) -> Self {
-        let status = match outcome {
-            Ok(()) => 0,
-            Err(Cause::Denied) => 1,
-            Err(_) => 2,
-        };
-        Self::new(Kind::Done, [key, status], 0)
+        Self::new(Kind::Done, [key, status(outcome)], 0)
+    }
+
+    pub(super) fn applied(count: u64, next: Result<(), Cause>) -> Self {
+        Self::new(Kind::Applied, [count, status(next)], 0)
     }
 
     pub(super) fn outcome(&self) -> Result<(), Cause> {
@@ -93,7 +96,7 @@ impl Frame {
 
     /// Its kind, unless that is unknown.
     pub fn kind(&self) -> Option<Kind> {
-        KINDS.into_iter().find(|&kind| self.is(kind))
+        KINDS.get((self.descriptor as usize & 0xf).checked_sub(1)?).copied()
     }
 
     /// Whether it is of `kind`.
@@ -132,6 +135,14 @@ impl Frame {
     pub(super) fn grant(&self) -> Grant {
         let [bytes, window] = self.words.map(|word| word as usize);
         Grant { bytes, window, tight: self.descriptor & TIGHT != 0 }
+    }
+}
+
+fn status(outcome: Result<(), Cause>) -> u64 {
+    match outcome {
+        Ok(()) => 0,
+        Err(Cause::Denied) => 1,
+        Err(_) => 2,
     }
 }
 

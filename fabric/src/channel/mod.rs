@@ -1,6 +1,6 @@
 //! Messages, RMA and atomics over an ordered, reliable pipe of frames.
 //!
-//! A small message is one frame. Everything else is a *flow* of bytes from a source to a sink,
+//! A small message or write is one frame. Everything else is a *flow* of bytes from a source to a sink,
 //! opened by a request. The source pushes the first bytes unasked. For the rest it either makes an
 //! *offer*, which the sink's transport takes by its own means, or waits for the sink to pull.
 //!
@@ -8,6 +8,7 @@
 //! [`Channel::has_work`].
 
 mod frame;
+mod put;
 mod request;
 mod sink;
 mod source;
@@ -20,7 +21,7 @@ use smallvec::SmallVec;
 pub use frame::{Frame, Kind, OFFER_LIMIT, REQUEST_LIMIT};
 
 use crate::credit::{Allowance, Ledger};
-use crate::transport::{Core, Envelope, Link, Origin, PeerId, Progress, TransferId};
+use crate::transport::{Core, Envelope, Link, Origin, PeerId, Progress, PutReceipt, TransferId};
 use crate::{Cause, Header, Level};
 
 /// The most reads, writes and atomics that one side has under way on a channel.
@@ -113,6 +114,10 @@ pub struct Channel<P> {
     next_key: u64,
     /// One-sided flows and deferred answers, indexed by whether the peer asked.
     one_sided: [usize; 2],
+    /// Small writes that await their acknowledgement, oldest first.
+    puts: VecDeque<PutReceipt>,
+    /// The peer's small writes that await theirs.
+    puts_applied: u64,
     /// Answers that found the pipe full.
     outbox: VecDeque<Deferred>,
     /// Sources with bytes to send.
@@ -155,6 +160,8 @@ impl<P: Pipe> Channel<P> {
             flows: HashMap::default(),
             next_key: 0,
             one_sided: [0; 2],
+            puts: VecDeque::new(),
+            puts_applied: 0,
             outbox: VecDeque::new(),
             pushing: VecDeque::new(),
             staged: VecDeque::new(),
@@ -218,6 +225,8 @@ impl<P: Pipe> Channel<P> {
             Kind::Offer => self.receive_offer(core, frame.key(), payload)?,
             Kind::Pull => self.receive_pull(core, frame.key(), frame.words[1] as usize)?,
             Kind::Done => self.receive_done(core, frame.key(), frame.outcome())?,
+            Kind::Put => self.receive_put(core, frame, payload)?,
+            Kind::Applied => self.receive_applied(core, frame)?,
             Kind::Credit => self.allowance.top_up(frame.grant()),
             Kind::Message | Kind::Own => return Err(Cause::Protocol),
         }
@@ -261,22 +270,22 @@ impl<P: Pipe> Channel<P> {
             let send = |grant| self.pipe.write(Frame::credit(grant), [&[], &[]]);
             self.ledger.settle(core, self.peer, P::LIMITS.window, send);
         }
+        self.acknowledge_puts();
         worked |= self.acknowledge_landed(core);
         worked |= self.push(core);
-        self.busy = !(self.outbox.is_empty()
-            && self.pushing.is_empty()
-            && self.staged.is_empty()
-            && self.landing.is_empty());
+        let is_moving =
+            !(self.pushing.is_empty() && self.staged.is_empty() && self.landing.is_empty());
+        self.busy = is_moving || self.is_owing();
 
         let mut progress = Progress::empty();
         progress.set(Progress::WORKED, worked);
-        progress.set(Progress::OWING, !self.outbox.is_empty());
+        progress.set(Progress::OWING, self.is_owing());
         progress
     }
 
     /// Whether answers wait for room, so that a pass is needed even if the application makes no call.
     pub fn is_owing(&self) -> bool {
-        !self.outbox.is_empty()
+        !self.outbox.is_empty() || self.puts_applied > 0
     }
 
     /// See [`Transport::revoke`](crate::transport::Transport::revoke).
@@ -290,6 +299,7 @@ impl<P: Pipe> Channel<P> {
         for key in std::mem::take(&mut self.landing) {
             self.end_flow(core, key, Ok(()));
         }
+        self.puts.drain(..).for_each(|receipt| core.put_landed(self.peer, receipt, Err(cause)));
         let mut keys: Vec<u64> = self.flows.keys().copied().collect();
         keys.sort_unstable();
         keys.into_iter().for_each(|key| self.end_flow(core, key, Err(cause)));

@@ -57,7 +57,61 @@ impl Backlog {
     }
 }
 
+/// A write of a few host bytes to one range.
+pub struct Put<'a> {
+    /// The region's key.
+    pub key: u64,
+    /// Where in the region.
+    pub address: u64,
+    /// A value that gives the target a completion.
+    pub data: Option<u64>,
+    /// At most [`INJECT_LIMIT`] bytes.
+    pub bytes: &'a [u8],
+    /// What to hand to [`Core::put_landed`].
+    pub receipt: PutReceipt,
+}
+
+/// All that is kept of a [`Put`] until it has landed.
+#[derive(Clone, Copy, Debug)]
+pub struct PutReceipt {
+    context: usize,
+    options: Options,
+}
+
 impl Endpoint {
+    /// The way to a peer, if an operation need not wait for any other.
+    #[inline(always)]
+    fn clear_route(&self, to: Addr, options: Options) -> Option<(PeerId, Link)> {
+        let id = self.state.peers.known(to)?;
+        let Peer { route, backlog, .. } = &self.state.peers[id];
+        let in_the_way = backlog.listed || backlog.must_wait(options, self.state.spec.strict_order);
+        route.filter(|_| !in_the_way).map(|link| (id, link))
+    }
+
+    /// Sends a small write from host memory, if nothing stands in the way.
+    #[inline]
+    fn put_at_once(&mut self, domain: &mut Resources, operation: &Operation) -> Option<()> {
+        let &Operation {
+            to,
+            action: Action::Write { ref spans, data },
+            ref buffer,
+            context,
+            options,
+        } = operation
+        else {
+            return None;
+        };
+        let ([span], Some(bytes)) = (&spans[..], buffer.as_bytes()) else { return None };
+        let is_small = bytes.len() <= INJECT_LIMIT && span.len == bytes.len() as u64;
+        let (peer, link) = self.clear_route(to, options).filter(|_| is_small)?;
+        let receipt = PutReceipt { context, options };
+        let put = Put { key: span.key.get(), address: span.address.get(), data, bytes, receipt };
+        let (mut core, transport) = self.split(domain);
+        transport
+            .put(&mut core, link, &put)
+            .then(|| core.endpoint.peers[peer].backlog.released[1] += 1)
+    }
+
     /// Sends a small host message and completes it, if nothing stands in the way.
     #[inline(always)]
     pub fn send_at_once(
@@ -69,12 +123,7 @@ impl Endpoint {
         context: usize,
         options: Options,
     ) -> bool {
-        let Some(peer) = self.state.peers.known(to).map(|id| &self.state.peers[id]) else {
-            return false;
-        };
-        let in_the_way =
-            peer.backlog.listed || peer.backlog.must_wait(options, self.state.spec.strict_order);
-        let Some(link) = peer.route.filter(|_| !in_the_way) else { return false };
+        let Some((_, link)) = self.clear_route(to, options) else { return false };
         let (mut core, transport) = self.split(domain);
         let sent = transport.inject(&mut core, link, header, payload);
         if sent {
@@ -86,6 +135,10 @@ impl Endpoint {
 
     #[inline(never)]
     pub fn post(&mut self, domain: &mut Resources, operation: Operation) -> Result<()> {
+        if self.put_at_once(domain, &operation).is_some() {
+            self.stir();
+            return Ok(());
+        }
         let (mut core, transport) = self.split(domain);
         let result = core.post(transport, operation);
         if matches!(result, Err(Error::Again)) {
@@ -145,6 +198,18 @@ fn is_source(action: &Action) -> bool {
 }
 
 impl Core<'_> {
+    /// The target has applied or refused a [`Put`], or the link has failed.
+    #[inline]
+    pub fn put_landed(&mut self, peer: PeerId, receipt: PutReceipt, outcome: Result<(), Cause>) {
+        self.endpoint.peers[peer].backlog.released[1] -= 1;
+        let completion =
+            Completion::new(receipt.context, CompletionFlags::RMA | CompletionFlags::WRITE);
+        match outcome {
+            Ok(()) => self.succeed(completion, Event::Write, receipt.options),
+            Err(cause) => self.fail(completion, cause, Some(peer)),
+        }
+    }
+
     /// The route to `peer`, opened on first use.
     pub(super) fn route_to(
         &mut self,

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-pub use initiate::BACKLOG_LIMIT;
+pub use initiate::{BACKLOG_LIMIT, Put, PutReceipt};
 pub use peers::PeerId;
 pub use receive::{Arrival, Envelope};
 pub use staging::Staged;

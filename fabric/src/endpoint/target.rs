@@ -1,6 +1,7 @@
 //! The target's side of RMA and atomics.
 
 use smallvec::SmallVec;
+use weft_hmem::Direction;
 
 use super::transfer::{Role, device_failure};
 use super::{Core, Endpoint, PeerId, TransferId};
@@ -23,12 +24,16 @@ pub(super) struct Lease {
 }
 
 impl Visit {
+    #[inline]
     fn new(kind: CompletionFlags, spans: &[Span], writes: bool, data: Option<u64>) -> Self {
         let side =
             if writes { CompletionFlags::REMOTE_WRITE } else { CompletionFlags::REMOTE_READ };
-        let mut keys: SmallVec<_> = spans.iter().map(|span| span.key.get()).collect();
-        keys.sort_unstable();
-        keys.dedup();
+        let mut keys = SmallVec::new();
+        for key in spans.iter().map(|span| span.key.get()) {
+            if !keys.contains(&key) {
+                keys.push(key);
+            }
+        }
         Self { keys, flags: kind | side | CompletionFlags::of_data(data), data }
     }
 }
@@ -46,6 +51,28 @@ impl Core<'_> {
         let buffer = self.domain.regions.resolve(spans, access)?;
         let visit = Visit::new(CompletionFlags::RMA, spans, access == Access::WRITE, data);
         Ok(self.open_transfer(peer, buffer, Role::Target(Lease { visit, origin })))
+    }
+
+    /// Carries out a peer's small write, if it is allowed.
+    #[inline]
+    pub fn apply_put(
+        &mut self,
+        peer: PeerId,
+        span: Span,
+        data: Option<u64>,
+        bytes: &[u8],
+    ) -> Result<(), Cause> {
+        let target = self.domain.regions.resolve(&[span], Access::WRITE)?;
+        if target.takes_at_once(bytes.len()) {
+            target.fill_at_once(bytes);
+        } else {
+            let copier = &mut self.endpoint.staging.copier;
+            target
+                .copy_now(copier, Direction::ToDevice, 0, &mut bytes.to_vec())
+                .map_err(device_failure)?;
+        }
+        self.report_access(peer, &target, &Visit::new(CompletionFlags::RMA, &[span], true, data));
+        Ok(())
     }
 
     /// Carries out a peer's atomic, if it is allowed, and returns the old values.
@@ -74,6 +101,7 @@ impl Core<'_> {
         Ok(old)
     }
 
+    #[inline]
     pub(super) fn report_access(&mut self, peer: PeerId, memory: &Buffer, visit: &Visit) {
         let event = Event::of(visit.flags);
         for &key in visit.keys.iter().filter(|_| event == Event::RemoteWrite) {

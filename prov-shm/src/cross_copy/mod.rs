@@ -26,7 +26,7 @@ pub use syscalls::Credentials;
 use crate::segment::{SLOTS, Segment};
 
 /// Shorter buffers get through the ring sooner.
-pub const THRESHOLD: usize = 32 << 10;
+pub const THRESHOLD: usize = 80 << 10;
 
 /// How long a write that the peer's kernel has begun is given to end.
 const WRITE_PATIENCE: Duration = Duration::from_millis(200);

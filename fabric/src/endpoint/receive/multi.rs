@@ -1,7 +1,5 @@
 //! Multi-receive: one buffer that takes message after message.
 
-use std::iter;
-
 use super::{Envelope, Posting, Ticket};
 use crate::endpoint::Core;
 use crate::matcher::Pattern;
@@ -74,10 +72,7 @@ impl Core<'_> {
             return (None, true);
         }
         let len = len.min(left);
-        let buffer = match multi.buffer.piece_at(multi.used) {
-            Some(piece) if len == 0 => Buffer::empty_at(piece.address),
-            _ => Buffer::join(iter::once((&multi.buffer, multi.used, len))),
-        };
+        let buffer = multi.buffer.part(multi.used, len);
         multi.used += len;
         multi.parts += 1;
         multi.retired = left - len < self.endpoint.spec.min_multi_receive.max(1);
