@@ -152,6 +152,8 @@ impl Connection {
     #[inline(always)]
     pub fn receive(&mut self, core: &mut Core) -> Result<(), Cause> {
         let channel = &mut self.channel;
+        // What comes in is often answered.
+        channel.pipe.ring.prepare();
         for _ in 0..FRAMES_PER_PASS {
             let size = self.ring.read(
                 #[inline(always)]

@@ -201,6 +201,18 @@ impl ring::Memory for Half {
         self.control().consumed.0.store(offset, ordering);
     }
 
+    #[inline(always)]
+    fn prepare(&self, offset: usize) {
+        let line: *mut u8 = self.in_ring(offset, LINE);
+        // SAFETY: a prefetch changes nothing and cannot fault.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        }
+    }
+
     fn reserve_large(&self) -> bool {
         self.reserve(FIRST_PAGES, LARGE).is_ok()
     }

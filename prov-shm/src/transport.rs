@@ -197,26 +197,33 @@ impl Shm {
         let (mut progress, mut position) = (Progress::empty(), 0);
         while let Some(&index) = self.roster.hot.get(position) {
             let connection = &self.connections[index as usize];
-            if connection.has_frames() || connection.has_work() {
-                progress |= self.serve(core, index);
+            if connection.has_frames() {
+                progress |= self.receive(core, index);
+            } else if connection.has_work() {
+                progress |= self.advance(core, index);
             }
             position += 1;
         }
         progress
     }
 
-    #[inline(never)]
-    fn serve(&mut self, core: &mut Core, index: u32) -> Progress {
+    #[inline(always)]
+    fn receive(&mut self, core: &mut Core, index: u32) -> Progress {
         let connection = &mut self.connections[index as usize];
-        let mut outcome = Ok(Progress::empty());
-        if connection.has_frames() {
-            self.roster.mark_used(index);
-            outcome = connection.receive(core).map(|()| Progress::WORKED);
+        let received = connection.receive(core);
+        let has_work = connection.has_work();
+        self.roster.mark_used(index);
+        match received {
+            Ok(()) if has_work => return Progress::WORKED | self.advance(core, index),
+            Ok(()) => {}
+            Err(cause) => self.disconnect(core, index, cause),
         }
-        if connection.has_work() {
-            outcome = outcome.and_then(|progress| Ok(progress | connection.advance(core)?));
-        }
-        outcome.unwrap_or_else(|cause| {
+        Progress::WORKED
+    }
+
+    #[inline(never)]
+    fn advance(&mut self, core: &mut Core, index: u32) -> Progress {
+        self.connections[index as usize].advance(core).unwrap_or_else(|cause| {
             self.disconnect(core, index, cause);
             Progress::WORKED
         })

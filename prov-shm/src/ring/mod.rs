@@ -34,6 +34,8 @@ pub trait Memory {
     /// How far the consumer has come.
     fn consumed(&self, ordering: Ordering) -> usize;
     fn set_consumed(&self, offset: usize, ordering: Ordering);
+    /// Hints that the line at `offset` is about to be written.
+    fn prepare(&self, _offset: usize) {}
     /// Backs the large area with pages.
     fn reserve_large(&self) -> bool;
 }
@@ -81,6 +83,13 @@ impl<M: Memory> Producer<M> {
         self.memory.store(at + 16, frame.words[1], Relaxed);
         self.publish(frame.descriptor, next);
         Ok(())
+    }
+
+    /// Starts taking the next frame's line from the consumer, which polls it. That is half of
+    /// what a frame costs, and can go on while the frame is being thought of.
+    #[inline(always)]
+    pub fn prepare(&self) {
+        self.memory.prepare(self.tail);
     }
 
     /// The line where the next frame will go may hold old payload that looks like its mark.
