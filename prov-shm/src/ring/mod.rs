@@ -3,7 +3,7 @@
 //! A frame starts on a cache line with its *mark*: a sequence number and the frame's descriptor,
 //! published by one store. So a message of up to 40 bytes costs the consumer one cache miss.
 //!
-//! A ring begins in a small area. The first time that is too tight, the producer moves on to a
+//! A ring begins in a small area. Once that is too tight, the producer moves on to a
 //! large one for good, so that memory follows traffic. A *jump* mark tells where to continue.
 
 #[cfg(test)]
@@ -17,6 +17,12 @@ use weft_fabric::channel::Frame;
 pub const LINE: usize = 64;
 /// The mark and the frame's two words.
 const HEADER: usize = 24;
+
+/// In a burst, lines this far ahead are claimed early, so that their misses overlap.
+const BURST_AHEAD: usize = 8 * LINE;
+
+/// Each lap costs the producer a look at the consumer's line, so a steady stream gets long laps.
+const CROWDED_LAPS: u32 = 256;
 
 /// Descriptors that no frame has.
 const JUMP_TO_SMALL: u32 = 0x0f;
@@ -60,11 +66,15 @@ pub struct Producer<M> {
     /// Where the free space ended when last looked at.
     free_until: usize,
     sequence: u32,
+    /// Whether a frame has been written since the last [`Self::prepare`].
+    in_burst: bool,
+    /// Bursts that ran to the end of the small area's free space.
+    crowded: u32,
 }
 
 impl<M: Memory> Producer<M> {
     pub fn new(memory: M) -> Self {
-        Self { memory, tail: 0, free_until: M::SMALL, sequence: 1 }
+        Self { memory, tail: 0, free_until: M::SMALL, sequence: 1, in_burst: false, crowded: 0 }
     }
 
     /// Writes a frame, provided that `spare` bytes stay free behind it.
@@ -76,6 +86,9 @@ impl<M: Memory> Producer<M> {
             self.make_room(needed)?;
         }
         let (at, next) = (self.tail, self.tail + size);
+        if std::mem::replace(&mut self.in_burst, true) && next + BURST_AHEAD < self.free_until {
+            self.memory.prepare(next + BURST_AHEAD);
+        }
         self.spoil_lookalike(next);
         self.memory.write(at + HEADER, parts[0]);
         self.memory.write(at + HEADER + parts[0].len(), parts[1]);
@@ -88,7 +101,8 @@ impl<M: Memory> Producer<M> {
     /// Starts taking the next frame's line from the consumer, which polls it. That is half of
     /// what a frame costs, and can go on while the frame is being thought of.
     #[inline(always)]
-    pub fn prepare(&self) {
+    pub fn prepare(&mut self) {
+        self.in_burst = false;
         self.memory.prepare(self.tail);
     }
 
@@ -123,7 +137,10 @@ impl<M: Memory> Producer<M> {
         if self.tail + needed <= self.free_until {
             return Ok(());
         }
-        if head <= self.tail && start + needed <= head {
+        self.crowded = self.crowded.saturating_add(self.in_burst.into());
+        if is_small && self.crowded == CROWDED_LAPS && self.memory.reserve_large() {
+            self.jump(M::SMALL, M::SMALL + M::LARGE);
+        } else if head <= self.tail && start + needed <= head {
             self.jump(start, head);
         } else if is_small && self.memory.reserve_large() {
             self.jump(M::SMALL, M::SMALL + M::LARGE);
