@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 tools=$root/target/tools
 mpi4py_version=4.1.2
+providers=(weft weft_shm weft_tcp weft_efa)
 
 as_root() {
     if ((EUID == 0)); then "$@"; else sudo "$@"; fi
