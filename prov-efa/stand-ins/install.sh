@@ -2,7 +2,7 @@
 # Source it, and call use_stand_in_card.
 
 # Builds the stand-in EFA card in the folder given, and has programs started from here load it.
-# WEFT_STAND_IN_CARD_FAULTS may name "old" (no reads, wake-ups or senders' addresses) or "mute".
+# WEFT_STAND_IN_CARD_FAULTS may name "old" (no reads or senders' addresses), "no-wake" and "mute".
 use_stand_in_card() {
     local folder=$1 sources version
     sources=$(dirname "${BASH_SOURCE[0]}")

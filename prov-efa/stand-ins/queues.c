@@ -142,7 +142,7 @@ void ibv_ack_cq_events(struct ibv_cq *cq, unsigned count) { cq->comp_events_comp
 struct ibv_cq_ex *efadv_create_cq(struct ibv_context *context, struct ibv_cq_init_attr_ex *attr,
                                   struct efadv_cq_init_attr *efa, uint32_t len) {
     require(attr->wc_flags == IBV_WC_STANDARD_FLAGS && !efa->comp_mask, "a queue takes the standard flags");
-    if (has_fault("old") && (attr->channel || efa->wc_flags)) {
+    if (has_fault("no-wake") && attr->channel) {
         errno = EOPNOTSUPP;
         return NULL;
     }

@@ -46,7 +46,9 @@ static void poll_once(void) {
     ssize_t count = fi_cq_read(cq, &entry, 1);
     if (count == -FI_EAVAIL && fi_cq_readerr(cq, &error, 0))
         require(false, fi_cq_strerror(cq, error.prov_errno, error.err_data, NULL, 0), error.err);
-    if (count == 1) {
+    if (count != 1) {
+        usleep(10);
+    } else {
         pending--;
         arrival = entry.flags & (FI_RECV | FI_REMOTE_WRITE) ? entry : arrival;
     }

@@ -6,6 +6,12 @@ set -euo pipefail
 source "$(dirname "$0")/../common.sh"
 # shellcheck source=prov-efa/stand-ins/install.sh
 source "$root/prov-efa/stand-ins/install.sh"
+if [[ ${WEFT_IN_NAMESPACE:-} != yes ]]; then
+    WEFT_IN_NAMESPACE=yes exec unshare --map-root-user --net "$0" "$@"
+fi
+ip link set lo up
+# The card's receiver is not ready once this many packets wait.
+sysctl -qw net.unix.max_dgram_qlen=200
 use_build "${1:-}"
 libfabrics=("${@:2}")
 ((${#libfabrics[@]})) || libfabrics=("$(pkg-config --variable=libdir libfabric)" "$tools/openmpi5/lib")
@@ -30,7 +36,8 @@ exchange() {
 for folder in "${libfabrics[@]}"; do
     [[ -e $folder/libfabric.so.1 ]] || fail "there is no libfabric in $folder"
     LD_LIBRARY_PATH+=:$folder exchange weft_efa efa eager medium long_cts long_read reordered
-    LD_LIBRARY_PATH+=:$folder WEFT_STAND_IN_CARD_FAULTS=old exchange weft_efa efa eager medium long_cts
+    LD_LIBRARY_PATH+=:$folder FI_EFA_USE_DEVICE_RDMA=0 WEFT_STAND_IN_CARD_FAULTS=old \
+        exchange weft_efa efa eager medium long_cts
     echo "ok  weft_efa and the efa of $(basename "$(realpath "$folder/libfabric.so.1")")"
 done
 exchange weft_efa weft_efa eager medium long_cts long_read reordered
@@ -40,4 +47,4 @@ grep -q "failed its self-check" "$log" || fail "a mute card was not reported"
 echo "ok  a card that does not reach itself is refused"
 
 "$bin/weft" test --provider weft_efa
-WEFT_STAND_IN_CARD_FAULTS=old "$bin/weft" test --provider weft_efa message wait
+WEFT_STAND_IN_CARD_FAULTS=old,no-wake "$bin/weft" test --provider weft_efa message wait

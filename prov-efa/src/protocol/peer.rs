@@ -58,6 +58,8 @@ pub struct Peer {
     pub(super) unfinished: HashMap<u32, u32>,
     /// Sources with bytes to send.
     pub(super) pumping: VecDeque<u32>,
+    /// Whether another packet has gone since one of those last sent.
+    pub(super) pump_is_due: bool,
     /// Sinks that wait for GPU copies.
     pub(super) landing: Vec<u32>,
     /// One-sided flows, indexed by whether the peer began them.
@@ -93,6 +95,7 @@ impl Peer {
             next_flow: 0,
             unfinished: HashMap::default(),
             pumping: VecDeque::new(),
+            pump_is_due: false,
             landing: Vec::new(),
             one_sided: [0; 2],
             unsaid: Vec::new(),
@@ -152,6 +155,7 @@ impl Peer {
     #[inline]
     pub(super) fn transmit(&mut self, cx: &mut Context, packet: Outgoing) {
         self.outstanding += 1;
+        self.pump_is_due = true;
         cx.device.send(self.index, packet);
     }
 

@@ -151,11 +151,12 @@ impl Peer {
         Ok(())
     }
 
-    /// Sends cleared bytes, oldest flow first, as long as they can leave at once.
+    /// Sends cleared bytes, oldest flow first, as long as they can leave at once. Among other
+    /// packets they take turns, or a stream of messages would starve them.
     pub(super) fn pump(&mut self, cx: &mut Context) -> bool {
         let mut worked = false;
         while let Some(&id) = self.pumping.front()
-            && cx.device.backlog(self.index) == 0
+            && (self.pump_is_due || cx.device.backlog(self.index) == 0)
         {
             match self.send_data(cx, id) {
                 Ok(Pumped::More) => {}
@@ -166,7 +167,7 @@ impl Peer {
                 }
                 Err(cause) => self.abandon(cx, id, cause),
             }
-            worked = true;
+            (worked, self.pump_is_due) = (true, false);
         }
         worked
     }

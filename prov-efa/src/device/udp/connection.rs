@@ -77,6 +77,7 @@ impl Connection {
     #[inline]
     pub fn queue(&mut self, packet: Outgoing) {
         let len = packet.bytes.len();
+        self.reads.is_due = true;
         if Header::LEN + packet.len() <= self.datagram {
             return self.window.push(Entry::new(
                 Kind::Packet,

@@ -16,6 +16,8 @@ pub struct Reads {
     /// Buffers that the peer may read, once, with their keys.
     exposed: HashMap<u32, (TransferId, u64)>,
     serial: u32,
+    /// Whether a packet has gone since the last bytes served, which then get a turn regardless.
+    pub is_due: bool,
     serving: VecDeque<Service>,
     ours: HashMap<u32, Read>,
 }
@@ -91,7 +93,7 @@ impl Reads {
     /// Gives the window as many datagrams of up to `datagram` bytes as it can send at once.
     pub fn serve(&mut self, core: &Core, window: &mut Window, datagram: usize) {
         while let Some(Service { id, rest, done }) = self.serving.front_mut()
-            && window.backlog() == 0
+            && (std::mem::take(&mut self.is_due) || window.backlog() == 0)
         {
             let most = rest.len.min(datagram - Header::LEN - size_of::<ReadData>());
             let len = Loan { len: most, ..*rest }.bytes(core).len();
