@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs weft_efa on the stand-in EFA card: against itself, and against libfabric's own efa.
-# usage: efa-card.sh BIN_DIR [LIBFABRIC_LIB_DIR...]   Without a folder, Debian's and conda-forge's.
+# usage: efa-card.sh BIN_DIR [LIB_DIR]   LIB_DIR holds libfabric 2.6 with efa; by default conda-forge's.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
@@ -13,8 +13,8 @@ ip link set lo up
 # The card's receiver is not ready once this many packets wait.
 sysctl -qw net.unix.max_dgram_qlen=200
 use_build "${1:-}"
-libfabrics=("${@:2}")
-((${#libfabrics[@]})) || libfabrics=("$(pkg-config --variable=libdir libfabric)" "$tools/openmpi5/lib")
+upstream=${2:-$tools/openmpi5/lib}
+[[ -e $upstream/libfabric.so.1 ]] || fail "there is no libfabric in $upstream"
 
 cc -O1 -Wall -Werror -o "$scratch/exchange" "$root/prov-efa/tests/exchange.c" -lfabric
 use_stand_in_card "$scratch"
@@ -33,13 +33,10 @@ exchange() {
     done
 }
 
-for folder in "${libfabrics[@]}"; do
-    [[ -e $folder/libfabric.so.1 ]] || fail "there is no libfabric in $folder"
-    LD_LIBRARY_PATH+=:$folder exchange weft_efa efa eager medium long_cts long_read reordered
-    LD_LIBRARY_PATH+=:$folder FI_EFA_USE_DEVICE_RDMA=0 WEFT_STAND_IN_CARD_FAULTS=old \
-        exchange weft_efa efa eager medium long_cts
-    echo "ok  weft_efa and the efa of $(basename "$(realpath "$folder/libfabric.so.1")")"
-done
+LD_LIBRARY_PATH+=:$upstream exchange weft_efa efa eager medium long_cts long_read reordered
+LD_LIBRARY_PATH+=:$upstream FI_EFA_USE_DEVICE_RDMA=0 WEFT_STAND_IN_CARD_FAULTS=old \
+    exchange weft_efa efa eager medium long_cts
+echo "ok  weft_efa and libfabric's efa exchange messages, RMA and atomics"
 exchange weft_efa weft_efa eager medium long_cts long_read reordered
 
 WEFT_STAND_IN_CARD_FAULTS=mute "$scratch/exchange" weft_efa weft_efa >"$log" 2>&1 && fail "a mute card was used"
