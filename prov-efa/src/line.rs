@@ -150,7 +150,11 @@ impl Outflow for Line {
             match net::send(&self.socket, &self.outgoing, SendFlags::NOSIGNAL) {
                 Ok(len) => drop(self.outgoing.drain(..len)),
                 Err(Errno::AGAIN | Errno::INTR) => {}
-                Err(_) => (self.is_broken, self.outgoing) = (true, Vec::new()),
+                Err(_) => {
+                    // The socket may outlive the error, and then no read would report it.
+                    let _ = net::shutdown(&self.socket, net::Shutdown::Both);
+                    (self.is_broken, self.outgoing) = (true, Vec::new());
+                }
             }
         }
         !self.is_broken

@@ -32,7 +32,8 @@ impl Bench {
         // Enough traffic for the receiver to have widened the sender's credit.
         for _ in 0..3 {
             let received = world.receive(0, 1, None, Buffer::default());
-            let sent = world.post(0, 1, send(Level::Match), vec![0; 20_000].into());
+            let source = world.holding(vec![0; 20_000]);
+            let sent = world.post(0, 1, send(Level::Match), source);
             world.finish([received, sent]);
         }
         Self { world, allocations: Vec::new(), gpu: Gpu::open(Iface::Cuda, 0).unwrap() }
@@ -53,7 +54,7 @@ impl Bench {
     /// Sends `len` bytes into GPU memory, from the host or from a GPU.
     fn transfer(&mut self, len: usize, from_gpu: bool) {
         let bytes = pattern(1, len);
-        let source = if from_gpu { self.on_gpu(&bytes) } else { bytes.clone().into() };
+        let source = if from_gpu { self.on_gpu(&bytes) } else { self.world.holding(bytes.clone()) };
         let sink = self.on_gpu(&vec![0; len]);
         let contexts = [
             self.world.receive(0, 1, None, sink),
@@ -126,7 +127,8 @@ fn a_fifth_receive_at_a_time_is_left_to_the_device() {
         for _ in 0..5 {
             let sink = bench.on_gpu(&vec![0; len]);
             contexts.push(bench.world.receive(0, 1, None, sink));
-            contexts.push(bench.world.post(0, 1, send(Level::Inject), pattern(1, len).into()));
+            let source = bench.world.holding(pattern(1, len));
+            contexts.push(bench.world.post(0, 1, send(Level::Inject), source));
         }
         // Every request is in before any receive can go on.
         (0..3).for_each(|_| bench.world.step(100));

@@ -134,6 +134,11 @@ impl World {
         unsafe { Buffer::from_pieces([0..cut, cut..memory.len].map(piece)) }
     }
 
+    pub fn holding(&mut self, bytes: Vec<u8>) -> Buffer {
+        let memory = self.memory(bytes);
+        self.buffer(memory)
+    }
+
     pub fn open_region(&mut self, memory: Buffer, key: u64) {
         let spec = RegionSpec { memory, base: 0, access: Access::all(), key: Key::Chosen(key) };
         self.domain
