@@ -1,11 +1,11 @@
 //! `weft run`: starts a command with what libfabric, Open MPI and MPICH need to use Weft.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::env;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use std::{env, fs};
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
@@ -28,7 +28,9 @@ const DEFAULTS: [(&str, &str); 7] = [
 ];
 
 /// What Open MPI passes on to other hosts.
-const OPEN_MPI_4_LIST: &str = "OMPI_MCA_mca_base_env_list_internal";
+const OPEN_MPI_4_LIST: &str = "OMPI_MCA_mca_base_env_list";
+/// The one that can be combined with `-x`.
+const OPEN_MPI_4_X_LIST: &str = "OMPI_MCA_mca_base_env_list_internal";
 const OPEN_MPI_5_PATTERNS: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 
 /// The options of `weft run`.
@@ -67,9 +69,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         eprintln!("weft: FI_PROVIDER is {names:?}, so Weft may go unused; unset it, or pass -p");
     }
 
-    pass_to_other_hosts(&mut variables);
+    let mut words = options.command.clone();
+    pass_to_other_hosts(&mut variables, &mut words);
 
-    let words = &options.command;
     if options.dry_run {
         let assignments = variables.iter().map(|(name, value)| format!("{name}={}", quoted(value)));
         println!("{}", assignments.chain(words.iter().map(quoted)).collect::<Vec<_>>().join(" "));
@@ -100,19 +102,44 @@ pub fn provider_path() -> Result<OsString> {
 }
 
 /// Has Open MPI give libfabric's variables to ranks on other hosts. MPICH and Slurm pass on all.
-fn pass_to_other_hosts(variables: &mut Variables) {
-    let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    let names: BTreeSet<_> = inherited.chain(variables.keys().cloned()).collect();
-    let names: Vec<_> = names.into_iter().filter(|name| name.starts_with("FI_")).collect();
-
-    // The better known `mca_base_env_list` would make Open MPI 4 refuse the user's own `-x`.
-    let mut list = OsString::from(names.join(";"));
-    list.extend(given(OPEN_MPI_4_LIST).into_iter().flat_map(|theirs| [";".into(), theirs]));
-    variables.insert(OPEN_MPI_4_LIST.into(), list);
-
+fn pass_to_other_hosts(variables: &mut Variables, words: &mut [OsString]) {
     let mut patterns = given(OPEN_MPI_5_PATTERNS).unwrap_or("OMPI_*,OPAL_*".into());
     patterns.push(",FI_*");
     variables.insert(OPEN_MPI_5_PATTERNS.into(), patterns);
+
+    let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let names: BTreeSet<_> = inherited.chain(variables.keys().cloned()).collect();
+    let mut names: Vec<_> = names.into_iter().filter(|name| name.starts_with("FI_")).collect();
+
+    // Open MPI 4 has two lists and refuses a job that uses both, so ours joins the user's.
+    let value_of = |option: &str| {
+        let is_option = |word: &OsString| word.to_string_lossy().trim_start_matches('-') == option;
+        words.iter().position(is_option).map(|at| at + 1).filter(|&at| at < words.len())
+    };
+    let ours_and = |names: &[String], theirs: Option<OsString>| {
+        let mut list = OsString::from(names.join(";"));
+        list.extend(theirs.into_iter().flat_map(|theirs| [";".into(), theirs]));
+        list
+    };
+    if let Some(at) = value_of("mca_base_env_list") {
+        words[at] = ours_and(&names, Some(words[at].clone()));
+    } else if let theirs @ Some(_) = given(OPEN_MPI_4_LIST) {
+        variables.insert(OPEN_MPI_4_LIST.into(), ours_and(&names, theirs));
+    } else {
+        // This would otherwise replace what the user's tuning files pass on.
+        names.extend(value_of("tune").into_iter().flat_map(|at| passed_on_by(&words[at])));
+        variables.insert(OPEN_MPI_4_X_LIST.into(), ours_and(&names, given(OPEN_MPI_4_X_LIST)));
+    }
+}
+
+/// The arguments of `-x` in Open MPI's tuning `files`.
+fn passed_on_by(files: &OsString) -> Vec<String> {
+    let texts: Vec<_> = files.to_string_lossy().split(',').flat_map(fs::read_to_string).collect();
+    let lines = texts.iter().flat_map(|text| text.lines());
+    let words: Vec<_> = lines
+        .flat_map(|line| line.split_whitespace().take_while(|w| !w.starts_with('#')))
+        .collect();
+    words.windows(2).filter(|pair| matches!(pair[0], "-x" | "--x")).map(|p| p[1].into()).collect()
 }
 
 fn quoted(word: &OsString) -> String {

@@ -49,7 +49,7 @@ cat >login <<'SCRIPT'
 #!/bin/sh
 while [ "${1#-}" != "$1" ]; do shift; done
 shift
-exec env -i PATH="$PATH" HOME="$HOME" unshare --uts sh -c "hostname second; $*"
+exec env -i PATH="$PATH" HOME="$HOME" unshare --map-root-user --uts sh -c "hostname second; $*"
 SCRIPT
 # Open MPI 5 reaches no other host through loopback, so these jobs get a network of their own.
 cat >isolated <<'SCRIPT'
@@ -71,6 +71,19 @@ job "two hosts, Open MPI 4" "${apart[@]}" "${openmpi4[@]}" "${hosts[@]}" "$tools
 job "two hosts, Open MPI 5" "${apart[@]}" "${openmpi5[@]}" "${hosts[@]}" "$tools/openmpi5/bin/python" "${ring[@]}"
 job "two hosts, MPICH 5" "${apart[@]}" "${mpich5[@]}" -launcher ssh -launcher-exec "$scratch/login" \
     -hosts 127.0.0.1,127.0.0.2 "$tools/mpich5/bin/python" "${ring[@]}"
+
+# Open MPI 4 is particular about mixing the ways to pass variables on.
+both_arrive() {
+    local seen
+    seen=$(THEIRS=kept timeout 45 "$weft" run -- /usr/bin/mpirun.openmpi "$@" -H 127.0.0.2 -n 1 \
+        printenv THEIRS FI_PROVIDER </dev/null | paste -sd ' ')
+    [[ $seen == "kept weft" ]] || fail "with '$*', the second host has: $seen"
+}
+echo "-x THEIRS" >tuning
+both_arrive --tune tuning
+both_arrive --mca mca_base_env_list THEIRS
+OMPI_MCA_mca_base_env_list=THEIRS both_arrive
+echo "ok  the user's own variables reach the second host too"
 
 if dpkg -s weft >/dev/null 2>&1; then
     fail "a weft package is installed, and this check would replace it; remove it first"
