@@ -34,7 +34,7 @@ run() {
     esac
 
     local log=$scratch/log carrier=${provider#weft_}
-    FI_PROVIDER=$provider FI_WEFT_STATS=1 timeout --kill-after 5 300 "${launcher[@]}" -n "$ranks" \
+    FI_PROVIDER=$provider FI_WEFT_STATS=1 timeout --kill-after 5 "${MPI_TIMEOUT:-300}" "${launcher[@]}" -n "$ranks" \
         "$tools/$python/bin/python" "$tools/mpi4py-$mpi4py_version/test/main.py" --no-builddir "$@" \
         >"$log" 2>&1 || {
         tail -n 60 "$log"
@@ -50,7 +50,8 @@ run() {
 
 for provider in weft weft_tcp weft_efa; do
     for ranks in 2 4; do
-        run openmpi4 "$provider" "$ranks" "${messages[@]}"
+        # Open MPI 4.1 crashes or hangs when it cancels a send, on libfabric's own providers too.
+        run openmpi4 "$provider" "$ranks" "${messages[@]}" -x 'TestP2PObj*.testCancel'
         run openmpi5 "$provider" "$ranks" "${messages[@]}"
     done
     run openmpi5-rdma "$provider" 2 "${one_sided[@]}"

@@ -6,7 +6,7 @@ use libfabric_sys::*;
 use weft::Provider;
 use weft_fabric::atomic::ATOMIC_LIMIT;
 use weft_fabric::hmem::{self, Iface};
-use weft_fabric::{Error, INJECT_LIMIT};
+use weft_fabric::INJECT_LIMIT;
 
 use super::Endpoint;
 use crate::boundary::{Errno, Result, array, posted, put_bytes, require, status, unsupported};
@@ -42,11 +42,8 @@ unsafe extern "C" fn cancel(endpoint: fid_t, context: *mut c_void) -> isize {
     posted(|| {
         // SAFETY: by the contract.
         let endpoint: &Endpoint = unsafe { body(endpoint) };
-        endpoint.call(|state, id| match state.cancel(id, context.expose_provenance()) {
-            // fi_endpoint(3): success means only that the request was made. Here it came too late.
-            Err(Error::NotFound) => Ok(()),
-            result => result,
-        })
+        // With nothing to cancel this is `FI_ENOENT`: after a 0, Open MPI 4.1 waits for the entry.
+        endpoint.call(|state, id| state.cancel(id, context.expose_provenance()))
     })
 }
 
