@@ -50,10 +50,10 @@ run() {
 
 for provider in weft weft_tcp weft_efa; do
     for ranks in 2 4; do
-        # On libfabric's own providers too, Open MPI 4.1 crashes when it cancels a send, and its
+        # On every provider, Open MPI 4.1 reads uninitialised memory when it cancels a send, and its
         # matched receive never acknowledges a synchronous send. The _matched modules still use it.
         MPI4PY_RC_RECV_MPROBE=0 run openmpi4 "$provider" "$ranks" "${messages[@]}" \
-            -x '*TestP2PObj*.testCancel'
+            -x '*TestP2PObj*.testCancel' -x '*TestP2PBuf*.testProbeCancel'
         run openmpi5 "$provider" "$ranks" "${messages[@]}"
     done
     run openmpi5-rdma "$provider" 2 "${one_sided[@]}"
