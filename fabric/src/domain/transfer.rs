@@ -16,9 +16,9 @@ const MOST_SKIPS: u32 = 64;
 /// Idle passes between offers of the core to others: while they take it, and while they do not.
 const PATIENCE: std::ops::RangeInclusive<u32> = 4..=2048;
 
-/// A yield that took this long let another poller run. One that took longer gave a whole time
+/// A yield that took this long may have let another poller run. One that took longer gave a whole time
 /// slice to someone who computes, which is too dear to do at the first idle moment.
-const SWITCH: std::ops::Range<Duration> = Duration::from_micros(3)..Duration::from_micros(300);
+const SWITCH: std::ops::Range<Duration> = Duration::from_micros(1)..Duration::from_micros(300);
 
 /// What reading a completion queue found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,7 @@ pub(super) struct Pacing {
     skips: u32,
     idle_passes: u32,
     patience: u32,
+    preemptions: i64,
 }
 
 impl State {
@@ -253,9 +254,11 @@ impl Domain {
     fn offer_core(&self) {
         let start = Instant::now();
         std::thread::yield_now();
-        let was_taken = SWITCH.contains(&start.elapsed());
+        let preemptions = SWITCH.contains(&start.elapsed()).then(crate::os::preemptions);
         if let Ok(mut state) = self.enter() {
-            let Pacing { idle_passes, patience, .. } = &mut state.pacing;
+            let Pacing { idle_passes, patience, preemptions: known, .. } = &mut state.pacing;
+            // A busy kernel can take as long without running anyone else.
+            let was_taken = preemptions.is_some_and(|now| std::mem::replace(known, now) != now);
             let next = if was_taken { *patience / 8 } else { *patience * 4 };
             (*idle_passes, *patience) = (0, next.clamp(*PATIENCE.start(), *PATIENCE.end()));
         }

@@ -17,7 +17,7 @@ pub use listener::Listener;
 pub use mapping::Mapping;
 pub use poller::{Poller, Readiness};
 pub use process::{ExitDelay, spawn};
-pub(crate) use process::{at_exit, forks, is_exiting, watch_process};
+pub(crate) use process::{at_exit, forks, is_exiting, preemptions, watch_process};
 pub use waker::Waker;
 pub(crate) use waker::wait_readable;
 

@@ -77,6 +77,16 @@ pub(crate) fn watch_process() {
     });
 }
 
+/// How often the calling thread has had to give its core to another.
+pub(crate) fn preemptions() -> i64 {
+    // SAFETY: `rusage` is plain data, which the call fills or leaves zeroed.
+    unsafe {
+        let mut usage = mem::zeroed();
+        libc::getrusage(libc::RUSAGE_THREAD, &mut usage);
+        usage.ru_nivcsw
+    }
+}
+
 /// While one exists, `exit` waits, for a few seconds at most.
 pub struct ExitDelay(());
 

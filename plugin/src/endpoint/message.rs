@@ -44,7 +44,8 @@ impl Endpoint {
         }
         // SAFETY: the caller vouches for it.
         let buffer = unsafe { self.memory.one(start, len, desc) }?;
-        self.send(buffer, to, Header { ..header }, flags, context)
+        // A copy, so that the usual case need not keep the header in memory.
+        self.send(buffer, to, Header { tag: header.tag, data: header.data }, flags, context)
     }
 
     /// # Safety
@@ -71,7 +72,7 @@ impl Endpoint {
         }
         // SAFETY: the caller vouches for it.
         let buffer = unsafe { self.memory.one(start, len, desc) }?;
-        self.receive(buffer, Selector { ..selector }, flags, context)
+        self.receive(buffer, selector, flags, context)
     }
 
     #[inline(never)]

@@ -4,9 +4,9 @@ use std::ffi::{c_int, c_void};
 
 use libfabric_sys::*;
 use weft::Provider;
+use weft_fabric::INJECT_LIMIT;
 use weft_fabric::atomic::ATOMIC_LIMIT;
 use weft_fabric::hmem::{self, Iface};
-use weft_fabric::INJECT_LIMIT;
 
 use super::Endpoint;
 use crate::boundary::{Errno, Result, array, posted, put_bytes, require, status, unsupported};
