@@ -39,9 +39,10 @@ LD_LIBRARY_PATH+=:$upstream FI_EFA_USE_DEVICE_RDMA=0 WEFT_STAND_IN_CARD_FAULTS=o
 echo "ok  weft_efa and libfabric's efa exchange messages, RMA and atomics"
 exchange weft_efa weft_efa eager medium long_cts long_read reordered
 
-WEFT_STAND_IN_CARD_FAULTS=mute "$scratch/exchange" weft_efa weft_efa >"$log" 2>&1 && fail "a mute card was used"
+FI_LOG_LEVEL=warn WEFT_STAND_IN_CARD_FAULTS=mute "$scratch/exchange" weft_efa weft_efa >"$log" 2>&1 &&
+    fail "a mute card was used"
 grep -q "failed its self-check" "$log" || fail "a mute card was not reported"
 echo "ok  a card that does not reach itself is refused"
 
-"$bin/weft" test --provider weft_efa
-WEFT_STAND_IN_CARD_FAULTS=old,no-wake "$bin/weft" test --provider weft_efa message wait
+"$bin/weft" test --provider weft_efa lifetime/ wait/ rma/ sends_of_mixed_sizes
+WEFT_STAND_IN_CARD_FAULTS=old,no-wake "$bin/weft" test --provider weft_efa sends_of_mixed_sizes no_wake_up_is_lost

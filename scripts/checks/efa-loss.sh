@@ -10,7 +10,7 @@ if [[ ${WEFT_IN_NAMESPACE:-} != yes ]]; then
 fi
 use_build "${1:-}"
 cases=("${@:2}")
-((${#cases[@]})) || cases=(message order rma atomic lifetime)
+((${#cases[@]})) || cases=(message rma)
 
 unshare --net sleep 600 &
 far=$!

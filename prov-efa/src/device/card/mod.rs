@@ -38,7 +38,7 @@ const COMPLETIONS_PER_PASS: usize = 256;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// How often a card that cannot wake a sleeper is looked at.
-const POLL_PERIOD: Duration = Duration::from_millis(1);
+const POLL_PERIOD: Duration = Duration::from_millis(4);
 
 #[derive(Default)]
 struct Link {
