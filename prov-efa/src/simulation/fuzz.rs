@@ -107,10 +107,7 @@ fn assail(mut world: World, input: &[u8], say: impl Fn(&mut World, &[u8])) {
             }
             _ => say(&mut world, piece),
         }
-        if let Medium::Simulated(network) = &world.medium {
-            network.lock().expect("nothing has panicked").now +=
-                std::time::Duration::from_millis(1);
-        }
+        world.wait(1000);
         world.poll(0);
     }
     for memory in guarded {

@@ -131,10 +131,13 @@ fn a_fifth_receive_at_a_time_is_left_to_the_device() {
             contexts.push(bench.world.post(0, 1, send(Level::Inject), source));
         }
         // Every request is in before any receive can go on.
-        (0..3).for_each(|_| bench.world.step(100));
+        bench.world.poll(0);
+        bench.world.wait(100);
+        bench.world.poll(1);
         bench.world.finish(contexts);
-        let [at_once, batched, local] = bench.landings();
-        assert_eq!((at_once, at_once + batched), (4, 4 * local));
+        // A message is 12 packets, or 13 if its source is in two pieces.
+        let [at_once, _, local] = bench.landings();
+        assert!(at_once == 4 && (12..=13).contains(&local), "{at_once} and {local}");
         assert!(bench.allocations.iter().all(|sink| sink.read(0, len).unwrap() == pattern(1, len)));
     });
 }

@@ -193,14 +193,19 @@ impl World {
         }
     }
 
-    /// Lets a little time pass, in which one node polls.
-    pub fn step(&mut self, micros: u64) {
+    /// Lets a little time pass, in which no node polls.
+    pub fn wait(&mut self, micros: u64) {
         match &mut self.medium {
             Medium::Simulated(network) => {
                 network.lock().expect("nothing has panicked").now += Duration::from_micros(micros)
             }
             Medium::Udp(relay) => relay.step(),
         }
+    }
+
+    /// Lets a little time pass, and has one node poll.
+    pub fn step(&mut self, micros: u64) {
+        self.wait(micros);
         let node = self.random.usize(..self.nodes.len());
         self.poll(node);
     }
