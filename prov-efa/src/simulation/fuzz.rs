@@ -14,6 +14,10 @@ const GUARD: usize = 64;
 /// Gives an endpoint the packets in `input`, each of which follows a byte with its length.
 pub fn packets(input: &[u8]) {
     pieces(input).for_each(survives_encoding);
+    // An endpoint costs far more than parsing, and would only drop these.
+    if pieces(input).all(|piece| Packet::parse(piece).is_none()) {
+        return;
+    }
     let world = World::simulated(2, Weather::default(), rules(), 1 << 20, 0);
     let forge = |world: &mut World, packet: &[u8]| {
         if let Medium::Simulated(network) = &world.medium {
