@@ -118,6 +118,7 @@ struct Program {
     region: Option<Vec<u8>>,
     /// By context: the memory of each operation that has not ended, and whether it is a multi-receive.
     pending: HashMap<usize, (Vec<u8>, bool)>,
+    claims: Vec<Vec<u8>>,
     contexts: usize,
 }
 
@@ -158,9 +159,9 @@ impl Program {
         let spec =
             EndpointSpec { av: Some(av), transmit_queue, receive_queue, ..Default::default() };
         let endpoint = DOMAIN.open_endpoint(spec, transport).unwrap();
-        let pending = HashMap::new();
+        let (pending, claims) = (HashMap::new(), Vec::new());
         let mut program =
-            Self { endpoint, queue, av, peer, region: Some(region), pending, contexts: 0 };
+            Self { endpoint, queue, av, peer, region: Some(region), pending, claims, contexts: 0 };
         program.call(&Call::Add { fetch: false });
         program
     }
@@ -191,8 +192,8 @@ impl Program {
                 return drop(state.probe(endpoint, selector(to, Some(tag)), probe, context));
             }
             Call::ReceiveClaimed(len) => {
-                // It has the probe's context, so its buffer is Weft's own.
-                let buffer = vec![0; len.size()].into();
+                // All of them have the probe's context, so their memory is kept to the end.
+                let buffer = lend(self.claims.push_mut(vec![0; len.size()]));
                 return drop(
                     state.receive_claimed(endpoint, Receive { buffer, context: CLAIM, options }),
                 );

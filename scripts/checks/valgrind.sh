@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs cases of `weft test` under valgrind, through libfabric and the provider files. A bad access
+# Runs cases of `weft test` under valgrind, through the C ABI of the built-in Weft. A bad access
 # or a definite leak in any rank fails its case.
 # usage: valgrind.sh BIN_DIR [ARGUMENT...]   The arguments go to `weft test`, in place of a short list.
 set -euo pipefail
@@ -11,7 +11,7 @@ shift
 check() {
     valgrind --quiet --trace-children=yes --trace-children-skip='*/ip' --fair-sched=yes \
         --error-exitcode=99 --exit-on-first-error=yes --leak-check=full --show-leak-kinds=definite \
-        --errors-for-leak-kinds=definite "$bin/weft" test --timeout 300 "$@"
+        --errors-for-leak-kinds=definite "$bin/weft" test --builtin --timeout 300 "$@"
 }
 
 if (($# > 0)); then
