@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use smallvec::SmallVec;
-use weft_hmem::{Copied, Copier, Direction, Registration};
+use weft_hmem::{Copier, Direction, Registration};
 
 /// A run of memory of one kind.
 #[derive(Clone, Debug)]
@@ -227,27 +227,6 @@ impl Buffer {
             }
         }
         Ok(())
-    }
-
-    /// Starts a copy between `host` and the device piece that holds all `len` bytes from `offset`.
-    ///
-    /// # Safety
-    ///
-    /// `host` must be valid for `len` bytes until the copier has reported `ticket`.
-    pub(crate) unsafe fn copy_later(
-        &self,
-        copier: &mut Copier,
-        direction: Direction,
-        offset: usize,
-        (host, len): (*mut u8, usize),
-        ticket: u64,
-    ) -> Result<Copied, weft_hmem::Error> {
-        let piece = self.piece_at(offset).filter(|piece| piece.len >= len);
-        let Some(Piece { address, device: Some(memory), .. }) = piece else {
-            unreachable!("a queued copy lies within one device piece");
-        };
-        // SAFETY: the caller vouches for `host`, and no operation completes under a queued copy.
-        unsafe { copier.copy(&memory, direction, address, host, len, ticket) }
     }
 }
 

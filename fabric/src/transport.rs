@@ -9,7 +9,9 @@
 
 use std::sync::Arc;
 
-pub use crate::endpoint::{Arrival, Core, Envelope, PeerId, Put, PutReceipt, Staged, TransferId};
+pub use crate::endpoint::{
+    Arena, Arrival, Core, Envelope, PeerId, Put, PutReceipt, Staged, TransferId,
+};
 use crate::os::Fd;
 use crate::{Cause, Header};
 

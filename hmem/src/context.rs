@@ -2,10 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use crate::driver::{self, Driver, Place, Transfer};
 use crate::error::carry_on;
 use crate::{Error, Result};
+
+/// Long enough for an idle GPU to say so, even if it must first switch to this process.
+const IDLE_PATIENCE: Duration = Duration::from_micros(400);
 
 /// Shared by everything made in one context, so that the context is released last.
 pub(crate) struct Context {
@@ -36,6 +40,25 @@ impl Context {
         let result = calls(self.driver);
         carry_on(self.driver.leave(previous));
         result
+    }
+
+    /// Whether work is running here, as far as the driver can tell. Unmapping and unpinning wait
+    /// for such work, which may itself be waiting for a message.
+    pub fn is_busy(&self) -> bool {
+        let is_idle = self.with(|driver| {
+            let (event, start) = (driver.create_event()?, Instant::now());
+            let mut passed = driver.record_all(&event).map(|()| false);
+            while passed == Ok(false) {
+                let is_last_look = start.elapsed() > IDLE_PATIENCE;
+                passed = driver.has_passed(&event);
+                if is_last_look {
+                    break;
+                }
+            }
+            carry_on(driver.destroy_event(event));
+            passed
+        });
+        is_idle == Ok(false)
     }
 
     /// Copies on a stream made for the occasion, and waits. For set-up, not for traffic.

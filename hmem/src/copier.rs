@@ -83,6 +83,11 @@ impl Copier {
         Ok(&mut self.lanes[index])
     }
 
+    /// Whether copies may call the GPU library.
+    pub fn may_call_gpu(&self) -> bool {
+        self.gpu_calls_permitted
+    }
+
     pub(crate) fn check_permitted(&self) -> Result<()> {
         if self.gpu_calls_permitted { Ok(()) } else { Err(Error::Forbidden) }
     }
@@ -191,6 +196,11 @@ impl Copier {
         self.report_after(Lane::advance, done);
     }
 
+    /// Starts the copies gathered since the last call.
+    pub fn flush(&mut self) {
+        self.lanes.iter_mut().for_each(Lane::flush);
+    }
+
     /// Waits for every queued copy, and reports them all.
     pub fn drain(&mut self, done: impl FnMut(u64, Result<()>)) {
         self.report_after(Lane::wait, done);
@@ -219,9 +229,10 @@ impl Copier {
     }
 
     /// Each counter's name and value: `copies_` and `bytes_` for each of `gdrcopy`, `cuda`, `rocm`
-    /// and `ipc`; `ipc_opens`; `ipc_fallbacks`.
+    /// and `ipc`; `ipc_opens`; `ipc_fallbacks`; and, as they are now, `ipc_mappings` and `gpu_streams`.
     pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.counters.iter()
+        let now = [("ipc_mappings", self.sharing.mappings()), ("gpu_streams", self.lanes.len())];
+        self.counters.iter().chain(now.map(|(name, count)| (name, count as u64)))
     }
 }
 
@@ -230,6 +241,13 @@ impl Copier {
 pub struct Pinned {
     context: Arc<Context>,
     span: Span,
+}
+
+impl Pinned {
+    /// Whether dropping it now would wait for a running kernel.
+    pub fn would_block(&self) -> bool {
+        self.context.is_busy()
+    }
 }
 
 impl Drop for Pinned {

@@ -26,6 +26,9 @@ pub enum Error {
     /// The allocation is not in the import cache, and mapping it takes its descriptor.
     #[error("importing this memory needs its descriptor")]
     NeedsDescriptor,
+    /// Freed memory of the peer must be unmapped first, and that would wait for a running kernel.
+    #[error("a running kernel keeps the peer's earlier allocation mapped")]
+    Busy,
     /// A call into CUDA, HIP or gdrcopy failed.
     #[error("{call} failed with error {code}")]
     Call {

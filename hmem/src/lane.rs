@@ -57,7 +57,7 @@ pub(crate) struct Lane {
     landed: usize,
     marked: usize,
     issued: usize,
-    /// What the entries that are not yet issued amount to.
+    /// The transfers of the entries that are not yet issued.
     run: Vec<Transfer>,
 }
 
@@ -106,31 +106,23 @@ impl Lane {
     /// Both ranges stay valid until the ticket is reported or the lane is dropped.
     pub unsafe fn push(&mut self, transfer: Transfer, ticket: u64, import: Option<Arc<Mapping>>) {
         let is_alone = self.entries.len() == self.landed;
-        self.gather(transfer);
-        self.entries.push_back(Entry { ticket, transfer, result: Ok(()), import });
-        let is_full = self.entries.len() - self.issued >= RUN_LIMIT;
-        if is_alone || is_full || transfer.len >= WORTH_ITS_OWN_EVENT {
+        // A batch has no order, so a conflict ends the run.
+        if self.run.iter().any(|other| other.conflicts_with(&transfer)) {
             self.issue();
-            self.mark();
+        }
+        self.run.push(transfer);
+        // Within the GPU even a long copy takes less time than its calls.
+        let is_slow = import.is_none() && transfer.len >= WORTH_ITS_OWN_EVENT;
+        self.entries.push_back(Entry { ticket, transfer, result: Ok(()), import });
+        if is_alone || is_slow || self.run.len() >= RUN_LIMIT {
+            self.flush();
         }
     }
 
-    /// Adds to the run. A batch has no order, so a conflict ends the run first.
-    fn gather(&mut self, transfer: Transfer) {
-        let mut conflicts = self.run.iter_mut().filter(|other| other.conflicts_with(&transfer));
-        match (conflicts.next(), conflicts.next()) {
-            (None, _) => {}
-            // The later copy overwrites the earlier exactly, before anyone could see it.
-            (Some(earlier), None)
-                if earlier.written() == transfer.written()
-                    && !transfer.read().overlaps(earlier.written()) =>
-            {
-                *earlier = transfer;
-                return;
-            }
-            _ => self.issue(),
-        }
-        self.run.push(transfer);
+    /// Starts what is gathered.
+    pub fn flush(&mut self) {
+        self.issue();
+        self.mark();
     }
 
     /// Hands the run to the stream. A copy that is refused fails alone.
@@ -141,14 +133,9 @@ impl Lane {
             if self.run.len() > 1 && unsafe { driver.copy_batch(stream, &self.run) } {
                 return Ok(());
             }
-            for transfer in &self.run {
+            for entry in self.entries.range_mut(self.issued..) {
                 // SAFETY: promised to `push`.
-                if let Err(error) = unsafe { driver.copy(stream, transfer) } {
-                    let entries = self.entries.range_mut(self.issued..);
-                    for entry in entries.filter(|entry| entry.transfer.to == transfer.to) {
-                        entry.result = Err(error.clone());
-                    }
-                }
+                entry.result = unsafe { driver.copy(stream, &entry.transfer) };
             }
             Ok(())
         });
@@ -193,8 +180,7 @@ impl Lane {
 
     /// Starts what is gathered and notes what has landed. Blocks only after a failure.
     pub fn advance(&mut self) {
-        self.issue();
-        self.mark();
+        self.flush();
         while let Some(mark) = self.marks.front() {
             match self.has_passed(mark) {
                 Ok(false) => break,

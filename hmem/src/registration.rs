@@ -171,7 +171,8 @@ impl Registration {
         if self.covers(address, len) { Ok(()) } else { Err(Error::OutOfBounds) }
     }
 
-    pub(crate) fn is_resident(&self) -> bool {
+    /// Whether the bytes stay in a GPU's own memory.
+    pub fn is_resident(&self) -> bool {
         self.kind().is_resident() && !self.is_host()
     }
 

@@ -103,6 +103,21 @@ impl Gpu {
         self.0.with(|driver| driver.free_bytes())
     }
 
+    /// Runs `meanwhile` beside a kernel that spins while the byte at `address` is `value`, and
+    /// then waits for that kernel. CUDA only.
+    ///
+    /// # Safety
+    /// The byte is in a [`Buffer`] of this device that outlives the call.
+    pub unsafe fn spin(
+        &self,
+        address: usize,
+        value: u8,
+        mut meanwhile: impl FnMut(),
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.0.with(|driver| unsafe { driver.spin(address, value, &mut meanwhile) })
+    }
+
     /// Allocates `len` bytes, of no particular value.
     pub fn allocate(&self, kind: BufferKind, len: usize) -> Result<Buffer> {
         let device = self.0.place().device;

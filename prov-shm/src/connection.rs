@@ -4,13 +4,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags};
+use rustix::net::{self, SendFlags};
 use weft_fabric::channel::{Channel, Frame, Kind, Limits, Offer, Pipe};
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
 use weft_fabric::{Cause, Level};
 
 use crate::cross_copy::{self, CrossCopy, Step};
+use crate::gpu::{self, Gpu};
 use crate::greeting::{self, Greeted};
 use crate::ring::{Consumer, Producer, Refusal};
 use crate::segment::{Half, Segment};
@@ -31,9 +32,10 @@ const CHUNKS_PER_PASS: usize = 8;
 /// The sending half.
 pub struct Outlet {
     ring: Producer<Half>,
-    segment: Segment,
+    pub segment: Segment,
     pub socket: Fd,
     pub cross_copy: CrossCopy,
+    pub gpu: Gpu,
     /// Whether a frame found no room since the last sleep.
     was_full: bool,
     /// Why the connection must be closed.
@@ -96,7 +98,8 @@ impl Pipe for Outlet {
     }
 
     fn offer(&mut self, core: &mut Core, transfer: TransferId) -> Offer {
-        CrossCopy::offer(&self.segment, core.buffer(transfer)).unwrap_or_default()
+        let host = CrossCopy::offer(&self.segment, core.buffer(transfer));
+        host.or_else(|| self.gpu.offer(core, transfer)).unwrap_or_default()
     }
 
     fn take(
@@ -107,6 +110,9 @@ impl Pipe for Outlet {
         offer: &[u8],
         len: usize,
     ) -> bool {
+        if self.gpu.take(core, (key, sink), offer, len) {
+            return true;
+        }
         let Self { ring, segment, socket, cross_copy, .. } = self;
         cross_copy.take(segment, (key, sink), core.buffer(sink), (offer, len), |frame, request| {
             let written = ring.write(frame, [&[], request], 0).is_ok();
@@ -116,8 +122,11 @@ impl Pipe for Outlet {
     }
 
     fn withdraw(&mut self, _core: &mut Core, key: u64) {
-        let peer_is_gone = self.failure == Some(Cause::Disconnected);
-        self.cross_copy.withdraw(&self.segment, Some(key), peer_is_gone);
+        if !self.gpu.abandon(key) {
+            let peer_is_gone = self.failure == Some(Cause::Disconnected);
+            self.cross_copy.withdraw(&self.segment, Some(key), peer_is_gone);
+            self.gpu.wait_for_own_readers();
+        }
     }
 }
 
@@ -128,6 +137,7 @@ impl Connection {
         let outlet = Outlet {
             ring: Producer::new(segment.ours.clone()),
             cross_copy: CrossCopy::new(&segment, credentials.pid, cross_copy),
+            gpu: Gpu::new(credentials.pid),
             segment,
             socket,
             was_full: false,
@@ -145,7 +155,10 @@ impl Connection {
     #[inline(always)]
     pub fn has_work(&self) -> bool {
         let outlet = &self.channel.pipe;
-        self.channel.has_work() || !outlet.cross_copy.is_idle() || outlet.failure.is_some()
+        self.channel.has_work()
+            || !outlet.cross_copy.is_idle()
+            || outlet.gpu.has_work()
+            || outlet.failure.is_some()
     }
 
     /// Takes in the frames that have come, or a pass's worth of them.
@@ -158,6 +171,7 @@ impl Connection {
             let size = self.ring.read(
                 #[inline(always)]
                 |frame, payload| match frame.is(Kind::Own) {
+                    true if gpu::is_notice(payload) => gpu::receive(channel, core, frame, payload),
                     true => channel.pipe.cross_copy.request_help(frame, payload),
                     false => channel.receive(core, frame, payload),
                 },
@@ -187,6 +201,9 @@ impl Connection {
             }
             progress = Progress::WORKED;
         }
+        if self.channel.pipe.gpu.has_work() {
+            progress |= gpu::advance(&mut self.channel, core);
+        }
         if self.channel.has_work() {
             progress |= self.channel.advance(core);
         }
@@ -204,10 +221,10 @@ impl Connection {
 
     /// Empties the socket. Fails once the peer has hung up or refused us.
     pub fn hear_bells(&mut self) -> Result<(), Cause> {
-        let mut byte = [0];
+        let Outlet { gpu, socket, .. } = &mut self.channel.pipe;
         for _ in 0..FRAMES_PER_PASS {
-            match net::recv(&self.channel.pipe.socket, &mut byte, RecvFlags::empty()) {
-                Ok((_, 1..)) => greeting::refusal(byte[0]).map_or(Ok(()), Err)?,
+            match gpu.hear(socket) {
+                Ok(Some(byte)) => greeting::refusal(byte).map_or(Ok(()), Err)?,
                 // A reset comes before what the peer sent last, which may be its reason.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
                 Err(Errno::AGAIN) => break,
@@ -230,7 +247,8 @@ impl Connection {
 
     /// Takes every buffer back from the peer.
     pub fn withdraw_all(&mut self) {
-        let Outlet { cross_copy, segment, .. } = &mut self.channel.pipe;
+        let Outlet { cross_copy, segment, gpu, .. } = &mut self.channel.pipe;
         cross_copy.withdraw(segment, None, false);
+        gpu.wait_for_own_readers();
     }
 }

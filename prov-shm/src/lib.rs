@@ -2,11 +2,13 @@
 //!
 //! Each connection is a Unix socket and a segment of unnamed memory. The segment holds a ring of
 //! frames for each direction. The socket passes the segment, wakes a sleeping peer, and by hanging
-//! up tells of its death. Large buffers bypass the rings: both sides copy them at once.
+//! up tells of its death. Large buffers bypass the rings: both sides copy them at once. GPU
+//! buffers go through pinned memory that both map, or from GPU to GPU.
 #![deny(unsafe_code)]
 
 mod connection;
 mod cross_copy;
+mod gpu;
 mod greeting;
 mod ring;
 mod roster;

@@ -75,25 +75,35 @@ pub struct Segment {
     pub theirs: Half,
 }
 
+/// Unnamed memory whose size nobody can change.
+pub fn sealed_file(len: usize) -> io::Result<OwnedFd> {
+    // `ulimit -f` bounds this file too, and the kernel would say so with SIGXFSZ.
+    if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    let file = fs::memfd_create("weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SEALS)?;
+    Ok(file)
+}
+
+/// Refuses a peer's file unless it is sealed at `len` bytes, or the peer could fault us.
+pub fn check_sealed(file: impl AsFd, len: usize) -> io::Result<()> {
+    let is_sealed = fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SEALS));
+    let fits = is_sealed && fs::fstat(&file)?.st_size == len as i64;
+    fits.then_some(()).ok_or(io::ErrorKind::InvalidData.into())
+}
+
 impl Segment {
     /// A new segment for the side that calls, and the descriptor to pass to the other.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
-        // `ulimit -f` bounds this file too, and the kernel would say so with SIGXFSZ.
-        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < 2 * HALF as u64) {
-            return Err(io::ErrorKind::FileTooLarge.into());
-        }
-        let file = fs::memfd_create("weft", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        fs::ftruncate(&file, 2 * HALF as u64)?;
-        fs::fcntl_add_seals(&file, SEALS)?;
+        let file = sealed_file(2 * HALF)?;
         Ok((Self::map(&file, 0)?, file))
     }
 
-    /// The segment that a caller has passed. Its size is sealed, or the caller could fault us.
+    /// The segment that a caller has passed.
     pub fn attach(file: impl AsFd) -> io::Result<Self> {
-        let is_sealed = fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SEALS));
-        if !is_sealed || fs::fstat(&file)?.st_size != 2 * HALF as i64 {
-            return Err(io::ErrorKind::InvalidData.into());
-        }
+        check_sealed(&file, 2 * HALF)?;
         Self::map(file, 1)
     }
 

@@ -17,6 +17,7 @@ use weft_fabric::transport::{
 use weft_fabric::{Cause, Header};
 
 use crate::connection::Connection;
+use crate::gpu;
 use crate::greeting::{self, Greeted, Greeter, Setback};
 use crate::roster::Roster;
 
@@ -158,6 +159,9 @@ impl Shm {
         // A peer that hangs up may have a second connection waiting, with its last messages.
         let at_door = alarmed || ready.iter().any(|ready| ready.token == DOOR || ready.hung_up);
         let mut worked = at_door && self.answer_door(core);
+        if alarmed {
+            self.tend_gpu(core);
+        }
         for index in
             ready.iter().filter(|ready| ready.token != DOOR).map(|ready| ready.token as u32)
         {
@@ -168,6 +172,21 @@ impl Shm {
             }
         }
         if worked { Progress::WORKED } else { Progress::empty() }
+    }
+
+    /// Lets go of GPU memory that is no longer shared, and comes back while any is.
+    #[cold]
+    fn tend_gpu(&mut self, core: &mut Core) {
+        let mut shares = core.tidy_gpu();
+        for (index, connection) in &mut self.connections {
+            shares |= connection.channel.pipe.gpu.recall_unused();
+            if connection.channel.pipe.gpu.has_work() {
+                self.roster.mark_used(index as u32);
+            }
+        }
+        if shares {
+            self.poller.set_alarm(gpu::TENDING);
+        }
     }
 
     /// The peer has gone, but what it left in the ring still counts.
@@ -188,6 +207,9 @@ impl Shm {
         self.roster.remove(index);
         self.poller.ignore(&connection.channel.pipe.socket);
         connection.channel.close(core, cause);
+        if connection.channel.pipe.gpu.close(core) {
+            self.poller.set_alarm(Duration::ZERO);
+        }
         self.past.0 += connection.channel.traffic;
         self.past.1 += connection.channel.pipe.cross_copy.bytes_copied;
     }
@@ -223,7 +245,11 @@ impl Shm {
 
     #[inline(never)]
     fn advance(&mut self, core: &mut Core, index: u32) -> Progress {
-        self.connections[index as usize].advance(core).unwrap_or_else(|cause| {
+        let connection = &mut self.connections[index as usize];
+        if connection.channel.pipe.gpu.has_work() {
+            self.poller.set_alarm(gpu::TENDING);
+        }
+        connection.advance(core).unwrap_or_else(|cause| {
             self.disconnect(core, index, cause);
             Progress::WORKED
         })

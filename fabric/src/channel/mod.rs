@@ -124,6 +124,8 @@ pub struct Channel<P> {
     pushing: VecDeque<u64>,
     /// Chunks on their way out of GPU memory.
     staged: VecDeque<source::Chunk>,
+    /// The bytes of them that are not written yet.
+    staged_bytes: usize,
     /// Sinks whose last bytes are on their way into GPU memory.
     landing: Vec<u64>,
 }
@@ -165,6 +167,7 @@ impl<P: Pipe> Channel<P> {
             outbox: VecDeque::new(),
             pushing: VecDeque::new(),
             staged: VecDeque::new(),
+            staged_bytes: 0,
             landing: Vec::new(),
         }
     }

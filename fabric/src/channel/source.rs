@@ -120,12 +120,11 @@ impl<P: Pipe> Channel<P> {
                 let written = self.write_data(key, offset, bytes);
                 (written, written)
             }
-            None if self.staged.iter().map(|chunk| chunk.len).sum::<usize>() >= STAGED_LIMIT => {
-                (0, 0)
-            }
+            None if self.staged_bytes >= STAGED_LIMIT => (0, 0),
             None => {
                 let (staged, len) = core.stage(transfer, offset, left.min(STAGED_CHUNK));
                 self.staged.push_back(Chunk { key, offset, len, written: 0, staged });
+                self.staged_bytes += len;
                 (len, 0)
             }
         };
@@ -159,6 +158,7 @@ impl<P: Pipe> Channel<P> {
         };
         self.count_written(core, chunk.key, written);
         chunk.written += written;
+        self.staged_bytes -= written;
         match chunk.written == chunk.len {
             true => core.unstage(chunk.staged),
             false => self.staged.push_front(chunk),

@@ -6,6 +6,7 @@ mod initiate;
 mod peers;
 mod receive;
 mod report;
+mod sharing;
 mod staging;
 mod target;
 mod transfer;
@@ -19,7 +20,7 @@ use slab::Slab;
 pub use initiate::{BACKLOG_LIMIT, Put, PutReceipt};
 pub use peers::PeerId;
 pub use receive::{Arrival, Envelope};
-pub use staging::Staged;
+pub use staging::{Arena, Staged};
 pub use transfer::TransferId;
 
 use crate::domain::{AvId, CounterId, QueueId, Resources, Sleepers, Watch};
@@ -216,7 +217,7 @@ impl Endpoint {
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
         let mut counters = Vec::new();
         self.transport.counters(&mut |name, value| counters.push((name, value)));
-        counters.extend(self.state.staging.copier.counters());
+        counters.extend(self.state.staging.counters());
         counters.extend(self.state.fallbacks.clone());
         counters.push(("unexpected_peak", self.state.matching.peak as u64));
         counters

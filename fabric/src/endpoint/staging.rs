@@ -2,57 +2,105 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use range_alloc::RangeAllocator;
 use slab::Slab;
 use smallvec::SmallVec;
-use weft_hmem::{Copied, Copier, Direction, Pinned};
+use weft_hmem::{Copied, Copier, Direction, Pinned, Registration};
 
 use super::transfer::device_failure;
 use super::{Core, TransferId};
-use crate::Cause;
 use crate::os::Mapping;
 use crate::settings::Settings;
 use crate::transport::Progress;
+use crate::{Cause, Piece};
 
 /// Blocks start at multiples of this, which copy engines like.
 const ALIGNMENT: usize = 256;
 
-/// Bytes on their way out of GPU memory. Hand it back with [`Core::unstage`].
+/// Bytes on their way into or out of GPU memory. Hand it back with [`Core::unstage`].
 #[derive(Debug)]
 #[must_use]
 pub struct Staged(usize);
 
-pub(super) struct Staging {
-    /// First, so that it has waited for its copies before the pool goes.
-    pub copier: Copier,
-    pool: Option<Pool>,
-    /// Zero once it is clear that there will be no pool.
-    pool_size: usize,
-    /// Each block's key is the ticket of its copy.
-    blocks: Slab<Block>,
-}
-
-struct Pool {
-    _pinned: Pinned,
+/// Host memory to stage through. It is pinned when a GPU first copies to or from it.
+pub struct Arena {
+    /// First, so that it is unpinned before it is unmapped. `None` if it could not be pinned.
+    pinned: OnceLock<Option<Pinned>>,
     memory: Mapping,
-    free: RangeAllocator<usize>,
 }
 
-struct Block {
+pub(super) struct Staging {
+    /// First, so that it has waited for its copies before their memory goes.
+    pub copier: Copier,
+    /// This endpoint's own arena, and what is free of it.
+    pool: Option<(Arc<Arena>, RangeAllocator<usize>)>,
+    /// Zero once it is clear that there will be no other pool.
+    pool_size: usize,
+    /// Each block's key is the ticket of its copies.
+    pub blocks: Slab<Block>,
+    /// The pinned arenas, kept until unpinning them would not block.
+    pinned: Vec<Arc<Arena>>,
+    /// Bytes of GPU memory fetched from peers since any was offered to one.
+    pub inflow: usize,
+    /// Bytes that went into or out of transports' arenas.
+    shared_bytes: u64,
+}
+
+pub(super) struct Block {
     transfer: TransferId,
     memory: BlockMemory,
     len: usize,
-    /// `None` while the copy is queued.
-    outcome: Option<Result<(), Cause>>,
+    /// Copies still queued.
+    copies: u32,
+    outcome: Result<(), Cause>,
     /// Whether a [`Staged`] refers to it.
     wanted: bool,
 }
 
-enum BlockMemory {
-    Pooled(Range<usize>),
+pub(super) enum BlockMemory {
+    Pooled(Arc<Arena>, Range<usize>),
+    /// From this offset in a transport's arena.
+    Lent(Arc<Arena>, usize),
     /// For when the pool has no room. Copies then wait, so that a full pool stalls nobody.
     Pageable(Vec<u8>),
+}
+
+impl Arena {
+    /// An arena of `memory`, all of it.
+    pub fn new(memory: Mapping) -> Arc<Self> {
+        Arc::new(Self { pinned: OnceLock::new(), memory })
+    }
+}
+
+impl Block {
+    pub fn new(transfer: TransferId, memory: BlockMemory, len: usize, wanted: bool) -> Self {
+        Self { transfer, memory, len, copies: 0, outcome: Ok(()), wanted }
+    }
+
+    fn arena(&self) -> Option<(&Arc<Arena>, usize)> {
+        match &self.memory {
+            BlockMemory::Pooled(arena, range) => Some((arena, range.start)),
+            BlockMemory::Lent(arena, start) => Some((arena, *start)),
+            BlockMemory::Pageable(_) => None,
+        }
+    }
+
+    fn start(&mut self) -> *mut u8 {
+        if let BlockMemory::Pageable(bytes) = &mut self.memory {
+            return bytes.as_mut_ptr();
+        }
+        let (arena, start) = self.arena().expect("any other block is in an arena");
+        assert!(start.saturating_add(self.len) <= arena.memory.size());
+        arena.memory.as_ptr().wrapping_add(start)
+    }
+
+    fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the range is mapped and is this block's alone. A peer that writes to a shared
+        // arena out of turn garbles only its own traffic, since nothing interprets these bytes.
+        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+    }
 }
 
 impl Staging {
@@ -62,7 +110,15 @@ impl Staging {
             copier.forbid_gpu_calls();
         }
         let pool_size = if gpu_calls { settings.gpu_staging } else { 0 };
-        Self { copier, pool: None, pool_size, blocks: Slab::new() }
+        Self {
+            copier,
+            pool: None,
+            pool_size,
+            blocks: Slab::new(),
+            pinned: Vec::new(),
+            inflow: 0,
+            shared_bytes: 0,
+        }
     }
 
     #[inline]
@@ -70,25 +126,29 @@ impl Staging {
         self.copier.is_idle()
     }
 
-    fn bytes(&mut self, key: usize) -> &mut [u8] {
-        let block = &mut self.blocks[key];
-        match (&mut block.memory, &self.pool) {
-            // SAFETY: the range is within the pool and is this block's alone.
-            (BlockMemory::Pooled(range), Some(pool)) => unsafe {
-                std::slice::from_raw_parts_mut(pool.memory.as_ptr().add(range.start), block.len)
-            },
-            (BlockMemory::Pooled(_), None) => unreachable!("the pool outlives its blocks"),
-            (BlockMemory::Pageable(bytes), _) => &mut bytes[..block.len],
+    pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.copier.counters().chain([("bytes_shared_staging", self.shared_bytes)])
+    }
+
+    pub fn free_if_unused(&mut self, key: usize) {
+        if let Block { wanted: false, copies: 0, .. } = self.blocks[key]
+            && let (BlockMemory::Pooled(_, range), Some((_, free))) =
+                (self.blocks.remove(key).memory, &mut self.pool)
+        {
+            free.free_range(range);
         }
     }
 
-    fn free_if_unused(&mut self, key: usize) {
-        if let Block { wanted: false, outcome: Some(_), .. } = self.blocks[key]
-            && let (BlockMemory::Pooled(range), Some(pool)) =
-                (self.blocks.remove(key).memory, &mut self.pool)
-        {
-            pool.free.free_range(range);
-        }
+    /// Unpins the arenas that nobody uses, if that does not block. True if any such is left.
+    pub fn release_arenas(&mut self) -> bool {
+        let is_unused = |arena: &Arc<Arena>| Arc::strong_count(arena) == 1;
+        let would_block = |arena: &Arena| matches!(arena.pinned.get(), Some(Some(pinned)) if pinned.would_block());
+        let mut is_blocked = false;
+        self.pinned.retain(|arena| {
+            is_blocked = is_blocked || (is_unused(arena) && would_block(arena));
+            is_blocked || !is_unused(arena)
+        });
+        self.pinned.iter().any(is_unused)
     }
 }
 
@@ -97,15 +157,31 @@ impl Core<'_> {
     /// Returns how many it will be.
     pub fn stage(&mut self, id: TransferId, offset: usize, len: usize) -> (Staged, usize) {
         let len = self.buffer(id).piece_at(offset).map_or(0, |piece| piece.len.min(len));
-        let key = self.open_block(id, offset, len, true);
+        let key = self.open_block(id, len, true);
         self.copy_block(key, offset, Direction::FromDevice);
         (Staged(key), len)
     }
 
+    /// Starts a copy between `len` bytes at `offset`, in memory of any kind, and `arena` from `at`.
+    /// What does not fit the buffer is left out.
+    pub fn stage_through(
+        &mut self,
+        id: TransferId,
+        direction: Direction,
+        (offset, len): (usize, usize),
+        (arena, at): (&Arc<Arena>, usize),
+    ) -> Staged {
+        self.endpoint.staging.shared_bytes += len as u64;
+        let block = Block::new(id, BlockMemory::Lent(arena.clone(), at), len, true);
+        let key = self.endpoint.staging.blocks.insert(block);
+        self.copy_block(key, offset, direction);
+        Staged(key)
+    }
+
     /// The staged bytes, or `None` while they are on their way.
     pub fn staged(&mut self, staged: &Staged) -> Option<Result<&[u8], Cause>> {
-        let outcome = self.endpoint.staging.blocks[staged.0].outcome?;
-        Some(outcome.map(|()| &*self.endpoint.staging.bytes(staged.0)))
+        let block = &mut self.endpoint.staging.blocks[staged.0];
+        (block.copies == 0).then(|| block.outcome.map(|()| &*block.bytes()))
     }
 
     /// Frees the staged bytes, whether or not they have arrived.
@@ -122,80 +198,102 @@ impl Core<'_> {
         len: usize,
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> usize {
-        let key = self.open_block(id, offset, len, false);
-        let written = write(self.endpoint.staging.bytes(key)).min(len);
-        self.endpoint.staging.blocks[key].len = written;
+        let key = self.open_block(id, len, false);
+        let block = &mut self.endpoint.staging.blocks[key];
+        let written = write(block.bytes()).min(len);
+        block.len = written;
         self.copy_block(key, offset, Direction::ToDevice);
         written
     }
 
-    fn open_block(
-        &mut self,
-        transfer: TransferId,
-        offset: usize,
-        len: usize,
-        wanted: bool,
-    ) -> usize {
-        if self.endpoint.staging.pool.is_none() && self.endpoint.staging.pool_size > 0 {
-            self.open_pool(transfer, offset);
+    fn open_block(&mut self, transfer: TransferId, len: usize, wanted: bool) -> usize {
+        if self.endpoint.staging.pool_size > 0 {
+            self.open_pool();
         }
         let staging = &mut self.endpoint.staging;
         let size = len.max(1).next_multiple_of(ALIGNMENT);
-        let range = staging.pool.as_mut().and_then(|pool| pool.free.allocate_range(size).ok());
-        let memory = range.map_or_else(|| BlockMemory::Pageable(vec![0; len]), BlockMemory::Pooled);
-        staging.blocks.insert(Block { transfer, memory, len, outcome: None, wanted })
+        let pooled = staging.pool.as_mut().and_then(|(arena, free)| {
+            Some(BlockMemory::Pooled(arena.clone(), free.allocate_range(size).ok()?))
+        });
+        let memory = pooled.unwrap_or_else(|| BlockMemory::Pageable(vec![0; len]));
+        staging.blocks.insert(Block::new(transfer, memory, len, wanted))
     }
 
     #[cold]
-    fn open_pool(&mut self, transfer: TransferId, offset: usize) {
-        let Some(near) = self.buffer(transfer).piece_at(offset).and_then(|p| p.device) else {
-            return;
-        };
-        let Staging { copier, pool, pool_size, .. } = &mut self.endpoint.staging;
-        let size = std::mem::take(pool_size);
-        let opened = Mapping::private(size).map_err(crate::Error::from).and_then(|memory| {
-            // SAFETY: the pool keeps the mapping for longer than the pin.
-            let pinned = unsafe { copier.pin(&near, memory.as_ptr(), size) }?;
-            Ok(Pool { _pinned: pinned, memory, free: RangeAllocator::new(0..size) })
-        });
-        match opened {
-            Ok(opened) => *pool = Some(opened),
+    fn open_pool(&mut self) {
+        let staging = &mut self.endpoint.staging;
+        let size = std::mem::take(&mut staging.pool_size);
+        match Mapping::private(size) {
+            Ok(memory) => staging.pool = Some((Arena::new(memory), RangeAllocator::new(0..size))),
             Err(error) => self.fell_back("fallback_pageable_staging", error),
         }
     }
 
-    fn copy_block(&mut self, key: usize, offset: usize, direction: Direction) {
+    #[cold]
+    fn pin(&mut self, arena: Arc<Arena>, near: &Registration) {
         let staging = &mut self.endpoint.staging;
-        let bytes = staging.bytes(key);
-        let host = (bytes.as_mut_ptr(), bytes.len());
-        let Staging { copier, blocks, .. } = staging;
-        let block = &mut blocks[key];
-        let transfer = &mut self.endpoint.transfers[block.transfer.index()];
-        let copied = match &mut block.memory {
-            _ if block.len == 0 => Ok(Copied::Done),
-            // SAFETY: a block is not freed until its copy has an outcome.
-            BlockMemory::Pooled(_) => unsafe {
-                transfer.buffer.copy_later(copier, direction, offset, host, key as u64)
-            },
-            BlockMemory::Pageable(bytes) => {
-                let bytes = &mut bytes[..block.len];
-                transfer.buffer.copy_now(copier, direction, offset, bytes).map(|()| Copied::Done)
-            }
-        };
-        match copied {
-            Ok(Copied::Queued) => transfer.copies += 1,
-            Ok(Copied::Done) => self.record_copy(key, Ok(())),
-            Err(error) => self.record_copy(key, Err(error)),
+        // SAFETY: the arena keeps the mapping for longer than the pin.
+        let pinned =
+            unsafe { staging.copier.pin(near, arena.memory.as_ptr(), arena.memory.size()) };
+        match &pinned {
+            Ok(_) => staging.pinned.push(arena.clone()),
+            Err(weft_hmem::Error::Forbidden) => {}
+            Err(error) => self.fell_back("fallback_pageable_staging", error),
         }
+        arena.pinned.get_or_init(|| pinned.ok());
     }
 
-    fn record_copy(&mut self, key: usize, result: Result<(), weft_hmem::Error>) {
-        let block = &mut self.endpoint.staging.blocks[key];
-        let outcome = *block.outcome.insert(result.map_err(device_failure));
-        if let Err(cause) = outcome {
-            self.endpoint.transfers[block.transfer.index()].spoil(cause);
+    fn copy_block(&mut self, key: usize, offset: usize, direction: Direction) {
+        let Block { transfer: id, len, .. } = self.endpoint.staging.blocks[key];
+        let mut done = 0;
+        while let Some(piece) = self.buffer(id).piece_at(offset + done).filter(|_| done < len) {
+            let Piece { address, device, .. } = piece;
+            let part = piece.len.min(len - done);
+            let arena = self.endpoint.staging.blocks[key].arena().map(|(arena, _)| arena);
+            let device = device.filter(|_| arena.is_some());
+            if let Some((arena, near)) = arena.zip(device.as_ref())
+                && arena.pinned.get().is_none()
+            {
+                self.pin(arena.clone(), near);
+            }
+            let Staging { copier, blocks, .. } = &mut self.endpoint.staging;
+            let host = blocks[key].start().wrapping_add(done);
+            let buffer = &self.endpoint.transfers[id.index()].buffer;
+            // SAFETY: the part lies within the block and the piece. A block is not freed, and no
+            // operation completes, under a queued copy.
+            let copied = unsafe {
+                match device {
+                    Some(memory) => {
+                        copier.copy(&memory, direction, address, host, part, key as u64)
+                    }
+                    None => {
+                        let host = std::slice::from_raw_parts_mut(host, part);
+                        let copied = buffer.copy_now(copier, direction, offset + done, host);
+                        copied.map(|()| Copied::Done)
+                    }
+                }
+            };
+            self.note_copy(key, copied);
+            done += part;
         }
         self.endpoint.staging.free_if_unused(key);
+    }
+
+    /// Notes how far a copy of the block with `key` has got.
+    pub(super) fn note_copy(&mut self, key: usize, copied: Result<Copied, weft_hmem::Error>) {
+        let block = &mut self.endpoint.staging.blocks[key];
+        let transfer = &mut self.endpoint.transfers[block.transfer.index()];
+        match copied.map_err(device_failure) {
+            Ok(Copied::Done) => {}
+            Ok(Copied::Queued) => {
+                block.copies += 1;
+                transfer.copies += 1;
+            }
+            Err(cause) => {
+                block.outcome = Err(cause);
+                transfer.spoil(cause);
+            }
+        }
     }
 
     #[inline]
@@ -211,7 +309,8 @@ impl Core<'_> {
     fn collect_copies(&mut self, wait: bool) -> Progress {
         let mut ended = SmallVec::<[_; 8]>::new();
         let copier = &mut self.endpoint.staging.copier;
-        let note = |ticket, result| ended.push((ticket as usize, result));
+        let note =
+            |ticket, result: Result<(), weft_hmem::Error>| ended.push((ticket as usize, result));
         if wait {
             copier.drain(note)
         } else {
@@ -219,8 +318,11 @@ impl Core<'_> {
         };
         let progress = if ended.is_empty() { Progress::empty() } else { Progress::WORKED };
         for (key, result) in ended {
-            let id = self.endpoint.staging.blocks[key].transfer;
-            self.record_copy(key, result);
+            self.note_copy(key, result.map(|()| Copied::Done));
+            let block = &mut self.endpoint.staging.blocks[key];
+            let id = block.transfer;
+            block.copies -= 1;
+            self.endpoint.staging.free_if_unused(key);
             self.transfer(id).copies -= 1;
             self.complete_if_done(id);
         }

@@ -41,6 +41,11 @@ impl Mapping {
         Self { address: start.expose_provenance(), len, forks: super::forks() }
     }
 
+    /// Its length in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
     /// The first byte, aligned to a page.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {

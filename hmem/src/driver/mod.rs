@@ -156,6 +156,10 @@ pub(crate) trait Driver: Sync {
     fn destroy_event(&self, event: Event) -> Result<()>;
     fn record(&self, event: &Event, stream: &Stream) -> Result<()>;
     fn has_passed(&self, event: &Event) -> Result<bool>;
+    /// Records `event` behind the work of every stream, the application's too.
+    fn record_all(&self, _event: &Event) -> Result<()> {
+        Err(Error::Unsupported("events cover one stream only"))
+    }
 
     /// Host memory for [`signal`](Driver::signal), if this driver has that.
     fn create_signal_word(&self) -> Result<Mapped> {
@@ -216,4 +220,11 @@ pub(crate) trait Driver: Sync {
     /// `mapped` came from [`allocate`](Driver::allocate) as this kind, and nothing uses it any more.
     unsafe fn free(&self, kind: BufferKind, mapped: Mapped) -> Result<()>;
     fn free_bytes(&self) -> Result<usize>;
+    /// Runs `meanwhile` beside a kernel that spins while the byte at `address` is `value`.
+    ///
+    /// # Safety
+    /// The byte is GPU memory that stays allocated.
+    unsafe fn spin(&self, _address: usize, _value: u8, _meanwhile: &mut dyn FnMut()) -> Result<()> {
+        Err(Error::Unsupported("there is no test kernel for this GPU library"))
+    }
 }

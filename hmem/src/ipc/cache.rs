@@ -38,6 +38,8 @@ struct Entry {
     /// The allocation's addresses in its own process.
     origin: Span,
     last_use: u64,
+    /// Whether it only waits for a moment at which it can be unmapped.
+    is_retired: bool,
 }
 
 pub(super) struct Cache {
@@ -54,32 +56,51 @@ impl Cache {
     pub fn get(&mut self, key: &Key) -> Option<Arc<Mapping>> {
         let entry = self.entries.get_mut(key)?;
         self.clock += 1;
-        entry.last_use = self.clock;
+        (entry.last_use, entry.is_retired) = (self.clock, false);
         Some(entry.mapping.clone())
     }
 
     /// Keeps `mapping` if it fits the limit, at the cost of those least recently used.
-    pub fn insert(&mut self, key: Key, origin: Span, mapping: Arc<Mapping>) {
-        let Some(room) = self.limit.checked_sub(mapping.mapped.span.len) else { return };
+    /// True if that retired any.
+    pub fn insert(&mut self, key: Key, origin: Span, mapping: Arc<Mapping>) -> bool {
+        let room = self.limit.checked_sub(mapping.mapped.span.len);
         let mut bytes = self.bytes();
-        while bytes > room {
-            let oldest = self.entries.iter().min_by_key(|(_, entry)| entry.last_use);
-            let oldest = oldest.map(|(key, _)| *key);
-            let Some(entry) = oldest.and_then(|key| self.entries.remove(&key)) else { break };
-            bytes -= entry.mapping.mapped.span.len;
+        let is_crowded = room.is_some_and(|room| bytes > room);
+        while room.is_some_and(|room| bytes > room) {
+            let kept = self.entries.values_mut().filter(|entry| !entry.is_retired);
+            let Some(oldest) = kept.min_by_key(|entry| entry.last_use) else { break };
+            oldest.is_retired = true;
+            bytes -= oldest.mapping.mapped.span.len;
         }
         self.clock += 1;
-        self.entries.insert(key, Entry { mapping, origin, last_use: self.clock });
+        let entry = Entry { mapping, origin, last_use: self.clock, is_retired: room.is_none() };
+        self.entries.insert(key, entry);
+        is_crowded
     }
 
-    /// Drops the entries that `unwanted` picks by key and origin, and says if there were any.
-    pub fn remove(&mut self, unwanted: impl Fn(&Key, Span) -> bool) -> bool {
-        let before = self.entries.len();
-        self.entries.retain(|key, entry| !unwanted(key, entry.origin));
-        self.entries.len() < before
+    /// Retires the entries that `unwanted` picks by key and origin, and says if there were any.
+    pub fn retire(&mut self, unwanted: impl Fn(&Key, Span) -> bool) -> bool {
+        let picked = self.entries.iter_mut().filter(|(key, entry)| unwanted(key, entry.origin));
+        picked.map(|(_, entry)| entry.is_retired = true).count() > 0
+    }
+
+    /// Unmaps the retired entries that nothing reads. False if a running kernel was in the way.
+    pub fn close_retired(&mut self) -> bool {
+        let mut asked = HashMap::default();
+        self.entries.retain(|key, Entry { mapping, is_retired, .. }| {
+            !*is_retired
+                || Arc::strong_count(mapping) > 1
+                || *asked.entry(key.place).or_insert_with(|| mapping.context.is_busy())
+        });
+        !asked.into_values().any(|is_busy| is_busy)
+    }
+
+    pub fn count(&self) -> usize {
+        self.entries.len()
     }
 
     pub fn bytes(&self) -> usize {
-        self.entries.values().map(|entry| entry.mapping.mapped.span.len).sum()
+        let kept = self.entries.values().filter(|entry| !entry.is_retired);
+        kept.map(|entry| entry.mapping.mapped.span.len).sum()
     }
 }

@@ -111,6 +111,11 @@ impl Export {
         self.allocation.id
     }
 
+    /// Whether it claims to be of this very process, whose memory is then read by address.
+    pub fn is_own(&self) -> bool {
+        self.process == process_token()
+    }
+
     /// The GPU that holds the memory.
     pub fn gpu_uuid(&self) -> GpuUuid {
         self.gpu

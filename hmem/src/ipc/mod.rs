@@ -46,6 +46,10 @@ impl Sharing {
         }
     }
 
+    pub fn mappings(&self) -> usize {
+        self.imports.count()
+    }
+
     fn handle(&mut self, driver: &dyn Driver, iface: Iface, of: &Allocation) -> Result<Handle> {
         if of.route == Route::Pointer {
             return Err(Error::Unsupported("the memory was not allocated as shareable"));
@@ -134,12 +138,6 @@ impl Copier {
         descriptor.inspect_err(|error| self.note_fallback(error))
     }
 
-    /// Whether the allocation behind one of our own exports still exists. Memory that was never
-    /// registered is freed without notice; this finds what peers should be told to forget.
-    pub fn is_allocated(&mut self, export: &Export) -> bool {
-        self.own_allocation(export).is_ok()
-    }
-
     /// Finds the allocation of this process that `export` names, as the driver knows it now.
     fn own_allocation(&mut self, export: &Export) -> Result<(Place, Allocation)> {
         self.check_permitted()?;
@@ -215,12 +213,11 @@ impl Copier {
         }
         // The peer has freed whatever it used to have at these addresses. Drivers refuse or hang
         // if that is still mapped, and it stays mapped until the copies from it have landed.
-        if self
-            .sharing
-            .imports
-            .remove(|old, origin| old.peer == peer && old.allocation != id && origin.overlaps(span))
-        {
-            self.lanes.iter_mut().for_each(Lane::wait);
+        let is_stale = |old: &Key, origin: Span| {
+            old.peer == peer && old.allocation != id && origin.overlaps(span)
+        };
+        if self.sharing.imports.retire(is_stale) {
+            self.close_retired_now()?;
         }
         let open = || {
             let device = place.device;
@@ -228,20 +225,28 @@ impl Copier {
         };
         let mapped = match open() {
             // Another of the peer's freed allocations may be in the way.
-            Err(Error::Call { .. }) if self.sharing.imports.remove(|old, _| old.peer == peer) => {
-                self.lanes.iter_mut().for_each(Lane::wait);
+            Err(Error::Call { .. }) if self.sharing.imports.retire(|old, _| old.peer == peer) => {
+                self.close_retired_now()?;
                 open()?
             }
             other => other?,
         };
         self.counters.ipc_opens += 1;
         let mapping = Arc::new(Mapping { context, route, mapped });
-        self.sharing.imports.insert(key, span, mapping.clone());
+        if self.sharing.imports.insert(key, span, mapping.clone()) {
+            self.tidy();
+        }
         Ok(mapping)
     }
 
+    fn close_retired_now(&mut self) -> Result<()> {
+        self.lanes.iter_mut().for_each(Lane::wait);
+        self.sharing.imports.close_retired().then_some(()).ok_or(Error::Busy)
+    }
+
     /// Queues a copy of `len` bytes from `offset` in `import` to `address`, which lies in `into`,
-    /// or in host memory if that is `None`. The import may be dropped at once.
+    /// or in host memory if that is `None`. The import may be dropped at once. Memory of this
+    /// process has been read by the time this returns.
     ///
     /// # Safety
     /// The destination stays valid until the ticket is reported.
@@ -260,21 +265,33 @@ impl Copier {
         into.map_or(Ok(()), |memory| memory.check(address, len))?;
         let transfer =
             Transfer { to: address, from: import.span.start + offset, len, is_upload: false };
+        let lane = self.lane(import.place)?;
         // SAFETY: the caller vouches for the destination, and the lane keeps the source mapped.
-        unsafe { self.lane(import.place)?.push(transfer, ticket, import.mapping.clone()) };
+        unsafe { lane.push(transfer, ticket, import.mapping.clone()) };
+        // No mapping keeps memory of this process alive once its owner has withdrawn it.
+        if import.mapping.is_none() {
+            lane.wait();
+        }
         self.unreported += 1;
         self.counters.count(Path::Ipc, len);
         Ok(())
     }
 
-    /// Unmaps an allocation that its owner has deregistered, as soon as no copy reads it.
+    /// Leaves an allocation that its owner has deregistered to [`Self::tidy`].
     pub fn forget_allocation(&mut self, peer: u64, allocation: u64) {
-        self.sharing.imports.remove(|key, _| key.peer == peer && key.allocation == allocation);
+        self.sharing.imports.retire(|key, _| key.peer == peer && key.allocation == allocation);
     }
 
-    /// Unmaps everything of a peer that has closed or died, as soon as no copy reads it.
+    /// Leaves everything of a peer that has closed or died to [`Self::tidy`].
     pub fn forget_peer(&mut self, peer: u64) {
-        self.sharing.imports.remove(|key, _| key.peer == peer);
+        self.sharing.imports.retire(|key, _| key.peer == peer);
+    }
+
+    /// Unmaps what was forgotten or did not fit the cache, unless a copy still reads it or that
+    /// would wait for a running kernel. True while anything at all is mapped.
+    pub fn tidy(&mut self) -> bool {
+        self.sharing.imports.close_retired();
+        self.sharing.mappings() > 0
     }
 
     /// How many bytes of peers' memory the import cache holds.

@@ -121,10 +121,8 @@ fn peers_in_one_process_use_the_pointer() {
                 exports.unwrap().into_iter().map(|export| Piece { export, descriptor: None });
             let pieces: Vec<_> = pieces.collect();
             assert!(read(&mut receiver, &pieces, &landing) == pattern(1, 3 * MIB), "{kind:?}");
-            assert!(sender.is_allocated(&pieces[0].export));
             drop(memory);
             let _successor = Gpu::open(iface, 0).unwrap().allocate(kind, 3 * MIB).unwrap();
-            assert!(!sender.is_allocated(&pieces[0].export), "{kind:?}");
             assert!(pieces[0].import(&mut receiver, &landing).is_err());
         }
         assert_eq!(counter(&receiver, "ipc_opens"), 0);
@@ -204,10 +202,12 @@ fn the_cache_keeps_to_its_limit_and_forgets_on_request() {
             }
             copier.forget_peer(PEER + 1);
             copier.forget_allocation(PEER, pieces[0].export.allocation());
+            copier.tidy();
             assert_eq!(live("import"), 1);
             copier.import(PEER + 1, &pieces[1].export, None, Some(&landing.registration)).unwrap();
             assert_eq!(counter(&copier, "ipc_opens"), 6, "another incarnation shares nothing");
             copier.forget_peer(PEER);
+            copier.tidy();
             assert_eq!(live("import"), 1);
         });
     });

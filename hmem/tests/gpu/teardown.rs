@@ -32,8 +32,10 @@ fn a_forgotten_import_outlives_the_copy_that_reads_it() {
                 drop(import);
                 copier.forget_peer(PEER);
                 copier.forget_peer(PEER);
+                assert!(copier.tidy());
                 assert_eq!(live("import"), 1);
                 copier.drain(|_, result| result.unwrap());
+                assert!(!copier.tidy());
                 assert_eq!(live("import"), 0);
                 assert!(landing.bytes()[..bytes.len()] == bytes);
             }

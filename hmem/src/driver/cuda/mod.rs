@@ -20,6 +20,7 @@ mod byte_table;
 mod classify;
 mod copy;
 mod share;
+mod spin;
 mod vmm;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -186,6 +187,15 @@ impl Driver for Cuda {
         }
     }
 
+    fn record_all(&self, event: &Event) -> Result<()> {
+        let mut context = null_mut();
+        // SAFETY: the output is a local, and the event is live.
+        unsafe {
+            cu!(cuCtxGetCurrent(&mut context))?;
+            cu!(cuCtxRecordEvent(context, event.0 as _))
+        }
+    }
+
     fn create_signal_word(&self) -> Result<Mapped> {
         let (mut word, len) = (null_mut(), size_of::<u32>());
         // SAFETY: the output is a local.
@@ -259,6 +269,11 @@ impl Driver for Cuda {
     unsafe fn free(&self, kind: BufferKind, mapped: Mapped) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { allocate::free(kind, mapped) }
+    }
+
+    unsafe fn spin(&self, address: usize, value: u8, meanwhile: &mut dyn FnMut()) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { spin::spin(self, address, value, meanwhile) }
     }
 
     fn free_bytes(&self) -> Result<usize> {

@@ -38,6 +38,12 @@ struct Rows {
     height: usize,
 }
 
+#[repr(C)]
+struct SpinArguments<'a> {
+    address: &'a usize,
+    value: &'a u32,
+}
+
 pub fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
     // SAFETY: the C caller passes an array of this length, which outlives the call.
     unsafe { std::slice::from_raw_parts(first, count) }
@@ -109,7 +115,21 @@ exports! { gpu;
     fn cuCtxGetCurrent(context: &mut usize) {
         *context = current().map_or(0, |device| FIRST_CONTEXT + device as usize);
     }
+    fn cuCtxRecordEvent(context: usize, event: usize) {
+        require(context == FIRST_CONTEXT + current()? as usize)?;
+        gpu.record_all(event, current()?)?
+    }
     fn cuCtxGetDevice(device: &mut u32) { *device = current()? }
+
+    fn cuModuleLoadData(module: &mut usize, _text: usize) { *module = gpu.new_id() }
+    fn cuModuleUnload(_module: usize) { gpu.wait_for_kernels()? }
+    fn cuModuleGetFunction(function: &mut usize, module: usize, _name: usize) { *function = module }
+    fn cuLaunchKernel(
+        _function: usize, _x: u32, _y: u32, _z: u32, _i: u32, _j: u32, _k: u32, _shared: u32,
+        _stream: usize, arguments: &SpinArguments, _extra: usize
+    ) {
+        gpu.kernel = Some((*arguments.address, *arguments.value as u8));
+    }
 
     fn cuPointerGetAttributes(count: u32, names: *const u32, outputs: *const usize, address: usize) {
         for (&name, &output) in array(names, count as usize).iter().zip(array(outputs, count as usize)) {
@@ -156,6 +176,7 @@ exports! { gpu;
     }
     fn cuMemHostUnregister(start: usize) {
         current()?;
+        gpu.wait_for_kernels()?;
         gpu.unlock_pages(start)?;
     }
 
@@ -168,6 +189,7 @@ exports! { gpu;
         *base = gpu.import(&handle, Sort::Device, current()?)?;
     }
     fn cuIpcCloseMemHandle(base: usize) {
+        gpu.wait_for_kernels()?;
         let device = current()?;
         gpu.free(base, |region| region.imported && (region.sort, region.device) == (Sort::Device, device))?;
     }

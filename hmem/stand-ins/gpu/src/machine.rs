@@ -47,6 +47,8 @@ pub struct Machine {
     pub handles: HashMap<usize, Physical>,
     pub pools: HashMap<usize, Pool>,
     pub gdrcopy_pins: HashMap<usize, (Span, bool)>,
+    /// The one kernel there is: it runs while the byte at this address has this value.
+    pub kernel: Option<(usize, u8)>,
     last_id: usize,
     calls: BTreeMap<&'static str, u64>,
     faults: HashMap<String, Fault>,

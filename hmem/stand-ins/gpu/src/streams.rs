@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use crate::machine::{INVALID_HANDLE, INVALID_VALUE, Machine, NOT_READY, Result, require};
 use crate::memory::{Span, overlap};
 
+const NO_STREAM: usize = 0;
+
 pub struct Stream {
     device: u32,
     /// The destination and source of each copy.
@@ -49,7 +51,7 @@ impl Machine {
 
     pub fn create_event(&mut self, device: u32) -> usize {
         let id = self.new_id();
-        self.events.insert(id, Event { device, stream: 0, position: 0, queried: true });
+        self.events.insert(id, Event { device, stream: NO_STREAM, position: 0, queried: true });
         id
     }
 
@@ -72,6 +74,26 @@ impl Machine {
         Ok(())
     }
 
+    /// Has the event wait for the simulated kernel, if one is running.
+    pub fn record_all(&mut self, event: usize, device: u32) -> Result {
+        self.event(event, device)?.stream = NO_STREAM;
+        Ok(())
+    }
+
+    /// For a call that on a real GPU waits until every kernel has ended.
+    pub fn wait_for_kernels(&mut self) -> Result {
+        let is_running = self.is_running_kernel();
+        self.insist(!is_running, "waited for a kernel that waits for a message")
+    }
+
+    fn is_running_kernel(&mut self) -> bool {
+        let Some((address, value)) = self.kernel else { return false };
+        let Ok(region) = self.memory.at(address) else { return false };
+        let byte = (region.backing.shadow + (address - region.span.start)) as *const u8;
+        // SAFETY: the shadow of a live region is readable.
+        self.kernel.take_if(|_| unsafe { byte.read_volatile() } != value).is_none()
+    }
+
     pub fn signal(&mut self, stream: usize, word: usize, value: u32, device: u32) -> Result {
         require(self.memory.at(word)?.cpu_access)?;
         let Stream { finished, queue, signals, .. } = self.stream(stream, device)?;
@@ -84,6 +106,9 @@ impl Machine {
         let event = self.event(id, device)?;
         let Event { stream, position, queried, .. } = *event;
         event.queried = true;
+        if stream == NO_STREAM {
+            return if self.is_running_kernel() { Err(NOT_READY) } else { Ok(()) };
+        }
         if queried { self.run(stream, position, device) } else { Err(NOT_READY) }
     }
 

@@ -1,0 +1,55 @@
+//! A kernel that waits for a message, for tests.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+
+use super::Cuda;
+use crate::Result;
+use crate::driver::Driver;
+use crate::error::carry_on;
+
+const PROGRAM: &CStr = c"
+.version 6.0
+.target sm_70
+.address_size 64
+.visible .entry spin(.param .u64 address, .param .u32 value) {
+    .reg .u64 %at;
+    .reg .u32 %old, %now;
+    .reg .pred %same;
+    ld.param.u64 %at, [address];
+    ld.param.u32 %old, [value];
+again:
+    ld.volatile.u8 %now, [%at];
+    setp.eq.u32 %same, %now, %old;
+    @%same bra again;
+    ret;
+}";
+
+/// # Safety
+/// See [`Driver::spin`].
+pub unsafe fn spin(
+    cuda: &Cuda,
+    address: usize,
+    value: u8,
+    meanwhile: &mut dyn FnMut(),
+) -> Result<()> {
+    let (mut module, mut function) = (null_mut(), null_mut());
+    let (mut address, mut value) = (address as u64, u32::from(value));
+    let mut arguments = [(&raw mut address).cast(), (&raw mut value).cast()];
+    let stream = cuda.create_stream()?;
+    // SAFETY: the outputs are locals, and the arguments are those that the program declares.
+    let outcome = unsafe {
+        cu!(cuModuleLoadData(&mut module, PROGRAM.as_ptr().cast())).and_then(|()| {
+            let (raw, arguments) = (stream.raw as _, arguments.as_mut_ptr());
+            let outcome = cu!(cuModuleGetFunction(&mut function, module, c"spin".as_ptr()))
+                .and_then(|()| {
+                    cu!(cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, raw, arguments, null_mut()))
+                })
+                .map(|()| meanwhile())
+                .and_then(|()| cuda.synchronize(&stream));
+            outcome.and(cu!(cuModuleUnload(module)))
+        })
+    };
+    carry_on(cuda.destroy_stream(stream));
+    outcome
+}

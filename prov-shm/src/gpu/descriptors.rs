@@ -1,0 +1,65 @@
+//! Descriptors on a connection's socket, among its bells. Each goes before the notice that uses it.
+
+use std::collections::VecDeque;
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+use weft_fabric::os::Fd;
+
+/// The most descriptors that a source has sent and not heard of.
+pub const WINDOW: usize = 16;
+
+/// The byte that a descriptor comes with.
+const MARK: u8 = b'D';
+
+/// More bells than a socket holds.
+const BELL_LIMIT: usize = 4096;
+
+pub fn send(socket: &Fd, descriptor: impl AsFd) -> Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [descriptor.as_fd()]);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    net::sendmsg(socket, &[IoSlice::new(&[MARK])], &mut control, SendFlags::NOSIGNAL).map(drop)
+}
+
+/// Those that have come. `None` stands for one that this process had no room for.
+#[derive(Default)]
+pub struct Inbox(VecDeque<Option<Fd>>);
+
+impl Inbox {
+    /// The next byte on the socket, or `None` at its end.
+    pub fn hear(&mut self, socket: &Fd) -> Result<Option<u8>> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut control, mut byte) = (RecvAncillaryBuffer::new(&mut space), [0]);
+        let parts = &mut [IoSliceMut::new(&mut byte)];
+        if net::recvmsg(socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes == 0 {
+            return Ok(None);
+        }
+        if byte == [MARK] {
+            (self.0.len() < WINDOW).then_some(()).ok_or(Errno::PROTO)?;
+            self.0.push_back(control.drain().find_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(mut files) => files.next().map(Fd::new),
+                _ => None,
+            }));
+        }
+        Ok(Some(byte[0]))
+    }
+
+    /// The descriptor of the notice in hand, unless it was lost or never sent.
+    pub fn next(&mut self, socket: &Fd) -> Option<Fd> {
+        for _ in 0..BELL_LIMIT {
+            if !self.0.is_empty()
+                || !matches!(self.hear(socket), Ok(Some(_)) | Err(Errno::INTR | Errno::CONNRESET))
+            {
+                break;
+            }
+        }
+        self.0.pop_front()?
+    }
+}

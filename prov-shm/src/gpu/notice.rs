@@ -1,0 +1,111 @@
+//! What the two ends of a GPU copy tell each other, as the payload of a [`Kind::Own`] frame.
+
+use smallvec::SmallVec;
+use weft_fabric::channel::{Frame, Kind, Pipe};
+use weft_fabric::hmem::Export;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::SLOTS;
+use crate::connection::Outlet;
+
+/// The first word of a notice, or of an offer, that concerns GPU memory.
+pub const GPU: usize = 2;
+
+/// How the sink wants its bytes. The source stages whatever it cannot export.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Way {
+    Exported,
+    /// The same, with descriptors even for allocations that the sink was given before.
+    ExportedAfresh,
+    Staged,
+}
+
+/// `Chunk`, `Piece` and `Skipped` each account for the next bytes of the flow that the frame names.
+#[derive(Clone, Debug)]
+pub enum Notice {
+    /// To the source: send the first `len` bytes of the flow.
+    Ask { len: usize, way: Way },
+    /// To the source: these slots are free again, and this many descriptors are off the socket.
+    Release { slots: usize, descriptors: usize },
+    /// The next descriptor is the source's arena.
+    Arena,
+    /// The bytes are in a slot of the arena.
+    Chunk { slot: usize, len: usize },
+    /// The bytes can be imported, for as long as the source's count of withdrawals stands.
+    Piece { export: Export, has_descriptor: bool, withdrawals: u32 },
+    /// The bytes must be pulled through the ring.
+    Skipped { len: usize },
+    /// The source no longer shares this allocation.
+    Forget { allocation: u64 },
+}
+
+impl Notice {
+    /// False if the ring has no room.
+    pub fn send(&self, outlet: &mut Outlet, key: u64) -> bool {
+        let payload = self.encode();
+        outlet.write(Frame::new(Kind::Own, [key, 0], payload.len()), [&[], &payload])
+    }
+
+    fn encode(&self) -> SmallVec<[u8; 192]> {
+        let fields = match *self {
+            Self::Ask { len, way } => [0, len as u64, way as u64],
+            Self::Release { slots, descriptors } => [1, slots as u64, descriptors as u64],
+            Self::Arena => [2, 0, 0],
+            Self::Chunk { slot, len } => [3, slot as u64, len as u64],
+            Self::Piece { has_descriptor, withdrawals, .. } => {
+                [4, has_descriptor.into(), withdrawals.into()]
+            }
+            Self::Skipped { len } => [5, len as u64, 0],
+            Self::Forget { allocation } => [6, allocation, 0],
+        };
+        let mut bytes = SmallVec::from_slice(GPU.as_bytes());
+        bytes.extend_from_slice(fields.as_bytes());
+        if let Self::Piece { export, .. } = self {
+            bytes.extend_from_slice(&export.to_bytes());
+        }
+        bytes
+    }
+
+    pub fn parse(payload: &[u8]) -> Option<Self> {
+        let fields = payload.strip_prefix(GPU.as_bytes())?;
+        let ([kind, first, second], rest) = <[u64; 3]>::read_from_prefix(fields).ok()?;
+        let (a, b) = (first as usize, second as usize);
+        Some(match kind {
+            0 => Self::Ask {
+                len: a,
+                way: *[Way::Exported, Way::ExportedAfresh, Way::Staged].get(b)?,
+            },
+            1 => Self::Release { slots: a, descriptors: b },
+            2 => Self::Arena,
+            3 if a < SLOTS && b <= super::SLOT => Self::Chunk { slot: a, len: b },
+            4 => {
+                // Copied first, since the peer could change it between a check and its use.
+                let export = Export::from_bytes(&<[u8; Export::LEN]>::try_from(rest).ok()?).ok()?;
+                Self::Piece { export, has_descriptor: a != 0, withdrawals: b as u32 }
+            }
+            5 => Self::Skipped { len: a },
+            6 => Self::Forget { allocation: first },
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::SLOT;
+
+    #[test]
+    fn a_chunk_must_lie_within_the_arena() {
+        let parses = |slot, len| Notice::parse(&Notice::Chunk { slot, len }.encode()).is_some();
+        assert!(parses(SLOTS - 1, SLOT));
+        assert!(!parses(SLOTS, 1) && !parses(0, SLOT + 1));
+    }
+
+    #[test]
+    fn a_notice_that_is_cut_short_is_refused() {
+        let whole = Notice::Ask { len: 1, way: Way::Staged }.encode();
+        assert!(matches!(Notice::parse(&whole), Some(Notice::Ask { len: 1, way: Way::Staged })));
+        assert!((0..whole.len()).all(|len| Notice::parse(&whole[..len]).is_none()));
+    }
+}

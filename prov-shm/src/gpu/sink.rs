@@ -1,0 +1,294 @@
+//! The end that wants the bytes: it asks, copies what it is told of, and asks again after a setback.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
+use std::sync::{Arc, PoisonError};
+
+use weft_fabric::Cause;
+use weft_fabric::channel::Channel;
+use weft_fabric::hmem::{Direction, Error, Export};
+use weft_fabric::os::{Fd, Mapping};
+use weft_fabric::transport::{Arena, Core, PeerId, Progress, Staged, TransferId};
+
+use super::notice::{Notice, Way};
+use super::{OWN_READERS, SLOT, SLOTS};
+use crate::connection::Outlet;
+use crate::segment::check_sealed;
+
+/// The most flows that have been asked for at once.
+const ASK_LIMIT: usize = 128;
+
+/// After a failed import this many copies are staged, before IPC gets another try.
+const DISTRUST: u32 = 256;
+
+#[derive(Default)]
+pub struct Sink {
+    /// Flows that have yet to be asked for, and those that have been.
+    waiting: VecDeque<Take>,
+    asked: VecDeque<Take>,
+    arena: Option<Arc<Arena>>,
+    /// Whether the source's arena could not be mapped.
+    lacks_arena: bool,
+    /// The copies out of slots, oldest first.
+    copies: VecDeque<(usize, Staged)>,
+    /// What the source has yet to hear: a bit for each emptied slot, and a count.
+    free_slots: usize,
+    descriptors: usize,
+    distrust: u32,
+    /// The name under which the source's memory is imported.
+    incarnation: Option<u64>,
+}
+
+/// The source, as far as it is vouched for.
+pub struct Peer<'a> {
+    pub id: PeerId,
+    pub is_same_process: bool,
+    pub withdrawals: &'a AtomicU32,
+}
+
+struct Take {
+    key: u64,
+    transfer: TransferId,
+    len: usize,
+    way: Way,
+    /// The bytes that the source has accounted for.
+    covered: usize,
+    /// What to do once it has for all.
+    next: Next,
+    /// The source's count of withdrawals when it made its first export.
+    withdrawals: Option<u32>,
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Next {
+    Finish,
+    Ask(Way),
+    Pull,
+}
+
+impl Take {
+    fn new(key: u64, transfer: TransferId, len: usize, way: Way) -> Self {
+        Self { key, transfer, len, way, covered: 0, next: Next::Finish, withdrawals: None }
+    }
+
+    /// Accounts for the next `len` bytes, and returns their offset.
+    fn cover(&mut self, len: usize) -> Result<usize, Cause> {
+        (len <= self.len - self.covered).then_some(()).ok_or(Cause::Protocol)?;
+        self.covered += len;
+        Ok(self.covered - len)
+    }
+
+    fn set_back(&mut self, next: Next) {
+        self.next = self.next.max(next);
+    }
+
+    /// Whether the source may have taken its memory back since it exported it.
+    fn is_withdrawn(&self, withdrawals: &AtomicU32) -> bool {
+        // Pairs with the increment in `withdraw_offers`.
+        fence(SeqCst);
+        self.withdrawals.is_some_and(|then| then != withdrawals.load(Relaxed))
+    }
+}
+
+impl Sink {
+    pub fn has_work(&self) -> bool {
+        !(self.waiting.is_empty() && self.asked.is_empty() && self.copies.is_empty())
+            || (self.free_slots, self.descriptors) != (0, 0)
+    }
+
+    pub fn take(&mut self, (key, transfer): (u64, TransferId), len: usize, by_ipc: bool) -> bool {
+        let way = if by_ipc && self.distrust == 0 { Way::Exported } else { Way::Staged };
+        self.distrust = self.distrust.saturating_sub(by_ipc.into());
+        let is_possible = way != Way::Staged || !self.lacks_arena;
+        self.waiting.extend(is_possible.then(|| Take::new(key, transfer, len, way)));
+        is_possible
+    }
+
+    pub fn abandon(&mut self, key: u64) -> bool {
+        [&mut self.asked, &mut self.waiting].into_iter().any(|takes| {
+            let position = takes.iter().position(|take| take.key == key);
+            position.and_then(|position| takes.remove(position)).is_some()
+        })
+    }
+
+    /// `descriptor` is `Some(None)` if the notice should have had one.
+    pub fn receive(
+        &mut self,
+        core: &mut Core,
+        peer: &Peer,
+        key: u64,
+        notice: Notice,
+        descriptor: Option<Option<Fd>>,
+    ) -> Result<(), Cause> {
+        self.descriptors += usize::from(descriptor.is_some());
+        // No take means that the flow failed here while the frame was on its way.
+        let position = self.asked.iter().position(|take| take.key == key);
+        match (notice, position) {
+            (Notice::Arena, _) => self.map_arena(core, descriptor.flatten())?,
+            (Notice::Forget { allocation }, _) => {
+                let forget = |peer| core.copier().forget_allocation(peer, allocation);
+                self.incarnation.into_iter().for_each(forget);
+            }
+            (Notice::Chunk { slot, len }, _) => self.copy_chunk(core, position, slot, len)?,
+            (Notice::Piece { export, withdrawals, .. }, Some(position)) => {
+                self.asked[position].withdrawals.get_or_insert(withdrawals);
+                self.copy_piece(core, peer, position, &export, descriptor.flatten())?;
+            }
+            (Notice::Skipped { len }, Some(position)) => {
+                self.asked[position].cover(len)?;
+                self.asked[position].set_back(Next::Pull);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn map_arena(&mut self, core: &mut Core, file: Option<Fd>) -> Result<(), Cause> {
+        if self.arena.is_some() || self.lacks_arena {
+            return Err(Cause::Protocol);
+        }
+        let file = file.ok_or_else(|| io::Error::other("out of descriptors"));
+        let mapped = file.and_then(|file| {
+            check_sealed(&file, SLOTS * SLOT)?;
+            Mapping::shared(&file, SLOTS * SLOT)
+        });
+        match mapped {
+            Ok(memory) => self.arena = Some(Arena::new(memory)),
+            Err(error) => {
+                self.lacks_arena = true;
+                core.fell_back("fallback_gpu_ring", format_args!("no shared staging: {error}"));
+            }
+        }
+        Ok(())
+    }
+
+    fn copy_chunk(
+        &mut self,
+        core: &mut Core,
+        position: Option<usize>,
+        slot: usize,
+        len: usize,
+    ) -> Result<(), Cause> {
+        if self.copies.iter().any(|&(busy, _)| busy == slot) {
+            return Err(Cause::Protocol);
+        }
+        if let Some(take) = position.map(|position| &mut self.asked[position]) {
+            let part = (take.cover(len)?, len);
+            if let Some(arena) = &self.arena {
+                let place = (arena, slot * SLOT);
+                let staged = core.stage_through(take.transfer, Direction::ToDevice, part, place);
+                self.copies.push_back((slot, staged));
+                return Ok(());
+            }
+            take.set_back(Next::Pull);
+        }
+        self.free_slots |= 1 << slot;
+        Ok(())
+    }
+
+    fn copy_piece(
+        &mut self,
+        core: &mut Core,
+        peer: &Peer,
+        position: usize,
+        export: &Export,
+        descriptor: Option<Fd>,
+    ) -> Result<(), Cause> {
+        let take = &mut self.asked[position];
+        // Another process must not have us read our own memory for it.
+        if take.way == Way::Staged || (export.is_own() && !peer.is_same_process) {
+            return Err(Cause::Protocol);
+        }
+        let offset = take.cover(export.size())?;
+        let _reading =
+            export.is_own().then(|| OWN_READERS.read().unwrap_or_else(PoisonError::into_inner));
+        let incarnation = core.address(peer.id).incarnation().map(|incarnation| incarnation.get());
+        // A peer that is known by a plain address only gets a name for this connection.
+        let name = *self.incarnation.get_or_insert_with(|| incarnation.unwrap_or_else(fresh_name));
+        if take.next == Next::Ask(Way::Staged) || take.is_withdrawn(peer.withdrawals) {
+            take.set_back(Next::Ask(Way::Staged));
+            return Ok(());
+        }
+        let descriptor = descriptor.as_ref().map(AsFd::as_fd);
+        match core.fetch(take.transfer, offset, name, (export, descriptor)) {
+            Ok(()) => {}
+            Err(Error::NeedsDescriptor) if take.way == Way::Exported => {
+                take.set_back(Next::Ask(Way::ExportedAfresh));
+            }
+            Err(error) => {
+                if error == Error::NeedsDescriptor {
+                    core.fell_back("fallback_gpu_descriptor", "out of descriptors");
+                }
+                self.distrust = if error == Error::Busy { 0 } else { DISTRUST };
+                take.set_back(Next::Ask(Way::Staged));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn advance(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> Progress {
+        let mut worked = self.end_landed(channel, core);
+        while let Some((slot, staged)) =
+            self.copies.pop_front_if(|(_, staged)| core.staged(staged).is_some())
+        {
+            core.unstage(staged);
+            self.free_slots |= 1 << slot;
+        }
+        let release = Notice::Release { slots: self.free_slots, descriptors: self.descriptors };
+        let mut is_owing = (self.free_slots, self.descriptors) != (0, 0);
+        if is_owing && release.send(&mut channel.pipe, 0) {
+            (self.free_slots, self.descriptors, is_owing, worked) = (0, 0, false, true);
+        }
+        while self.asked.len() < ASK_LIMIT
+            && let Some(&Take { key, len, way, .. }) = self.waiting.front()
+        {
+            if !(Notice::Ask { len, way }).send(&mut channel.pipe, key) {
+                is_owing = true;
+                break;
+            }
+            self.asked.extend(self.waiting.pop_front());
+            worked = true;
+        }
+        let mut progress = Progress::empty();
+        progress.set(Progress::WORKED, worked);
+        progress.set(Progress::OWING, is_owing);
+        progress
+    }
+
+    /// Ends or repeats the oldest takes, as far as all of their copies have landed.
+    fn end_landed(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> bool {
+        let mut worked = false;
+        while let Some(mut take) = self
+            .asked
+            .pop_front_if(|take| take.covered == take.len && core.landed(take.transfer).is_some())
+        {
+            if take.is_withdrawn(&channel.pipe.segment.theirs.notices().withdrawals) {
+                take.set_back(Next::Ask(Way::Staged));
+            }
+            match take.next {
+                Next::Ask(way) => {
+                    self.waiting.push_front(Take::new(take.key, take.transfer, take.len, way));
+                }
+                next => channel.taken(core, take.key, next == Next::Finish),
+            }
+            worked = true;
+        }
+        worked
+    }
+
+    pub fn close(self, core: &mut Core) {
+        self.copies.into_iter().for_each(|(_, staged)| core.unstage(staged));
+        self.incarnation.into_iter().for_each(|peer| core.copier().forget_peer(peer));
+    }
+}
+
+/// Incarnations are random, so a small number is none of them.
+fn fresh_name() -> u64 {
+    static LAST: AtomicU32 = AtomicU32::new(0);
+    LAST.fetch_add(1, Relaxed).into()
+}

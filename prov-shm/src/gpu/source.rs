@@ -1,0 +1,237 @@
+//! The end that has the bytes: it stages or exports them as it is asked, in order.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use rustix::fs::{self, FallocateFlags};
+use weft_fabric::Cause;
+use weft_fabric::channel::Channel;
+use weft_fabric::hmem::{self, Direction, Export, Registration};
+use weft_fabric::os::Mapping;
+use weft_fabric::transport::{Arena, Core, Progress, Staged, TransferId};
+
+use super::notice::{Notice, Way};
+use super::{SLOT, SLOTS, TENDING, descriptors};
+use crate::connection::Outlet;
+use crate::segment::sealed_file;
+
+#[derive(Default)]
+pub struct Source {
+    jobs: VecDeque<Job>,
+    /// Notices in the order in which they must leave.
+    outgoing: VecDeque<Outgoing>,
+    arena: Option<Arc<Arena>>,
+    /// A bit for each slot that is being filled or that the sink has.
+    used_slots: usize,
+    /// A bit for each slot that the sink has.
+    lent_slots: usize,
+    descriptors_in_flight: usize,
+    /// The allocations that the sink may have mapped, by id.
+    shared: HashMap<u64, Shared>,
+}
+
+/// What the sink has asked for.
+struct Job {
+    key: u64,
+    len: usize,
+    issued: usize,
+    way: Way,
+    /// What is exported and not yet issued, last first, and the count of withdrawals back then.
+    exported: (Vec<Export>, u32),
+}
+
+struct Outgoing {
+    key: u64,
+    notice: Notice,
+    /// The copy that it waits for.
+    staged: Option<Staged>,
+}
+
+struct Shared {
+    registration: Weak<Registration>,
+    last_use: Instant,
+}
+
+impl Source {
+    pub fn has_work(&self) -> bool {
+        !self.jobs.is_empty() || !self.outgoing.is_empty()
+    }
+
+    pub fn ask(&mut self, key: u64, len: usize, way: Way) -> Result<(), Cause> {
+        if self.jobs.iter().any(|job| job.key == key) {
+            return Err(Cause::Protocol);
+        }
+        self.jobs.push_back(Job { key, len, issued: 0, way, exported: Default::default() });
+        Ok(())
+    }
+
+    pub fn release(&mut self, slots: usize, descriptors: usize) -> Result<(), Cause> {
+        if slots & !self.lent_slots != 0 || descriptors > self.descriptors_in_flight {
+            return Err(Cause::Protocol);
+        }
+        self.lent_slots &= !slots;
+        self.used_slots &= !slots;
+        self.descriptors_in_flight -= descriptors;
+        Ok(())
+    }
+
+    pub fn advance(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> Progress {
+        let mut progress = Progress::empty();
+        // Telling the sink comes first, so that its copy overlaps our next.
+        while self.send_next(channel, core) || self.issue_next(channel, core) {
+            progress = Progress::WORKED;
+        }
+        let waits_for_room = self.outgoing.front().is_some_and(|next| next.staged.is_none());
+        progress.set(Progress::OWING, waits_for_room);
+        progress
+    }
+
+    /// False if the oldest notice cannot leave yet.
+    fn send_next(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> bool {
+        let Some(next) = self.outgoing.front_mut() else { return false };
+        if let Some(staged) = &next.staged {
+            let Some(failed) = core.staged(staged).map(|bytes| bytes.is_err()) else {
+                return false;
+            };
+            next.staged.take().into_iter().for_each(|staged| core.unstage(staged));
+            if let (true, Notice::Chunk { slot, len }) = (failed, &next.notice) {
+                self.used_slots &= !(1 << slot);
+                next.notice = Notice::Skipped { len: *len };
+            }
+        }
+        if !next.notice.send(&mut channel.pipe, next.key) {
+            return false;
+        }
+        if let Notice::Chunk { slot, .. } = next.notice {
+            self.lent_slots |= 1 << slot;
+        }
+        self.outgoing.pop_front();
+        true
+    }
+
+    /// Prepares the next notice of the oldest job. False if that must wait for the sink.
+    fn issue_next(&mut self, channel: &Channel<Outlet>, core: &mut Core) -> bool {
+        // The bound is for a sink that asks and never reads.
+        let has_room = self.outgoing.len() < 2 * SLOTS;
+        let Some(mut job) = self.jobs.pop_front_if(|_| has_room) else { return false };
+        let Some(transfer) = channel.offered(job.key).filter(|_| job.issued < job.len) else {
+            return true;
+        };
+        let issued = match self.export(&mut job, transfer, &channel.pipe, core) {
+            Some(issued) => issued,
+            None => self.stage(&mut job, transfer, &channel.pipe, core),
+        };
+        if job.issued < job.len {
+            self.jobs.push_front(job);
+        }
+        issued
+    }
+
+    /// Issues one allocation's worth. `None` if the rest of the job is to be staged.
+    fn export(
+        &mut self,
+        job: &mut Job,
+        transfer: TransferId,
+        outlet: &Outlet,
+        core: &mut Core,
+    ) -> Option<bool> {
+        let way = std::mem::replace(&mut job.way, Way::Staged);
+        (way != Way::Staged).then_some(())?;
+        let piece = core.buffer(transfer).piece_at(job.issued)?;
+        let memory = piece.device?;
+        if job.exported.0.is_empty() {
+            let peer = if outlet.gpu.is_same_process { hmem::process_token() } else { 0 };
+            let len = piece.len.min(job.len - job.issued);
+            let mut exports = core.copier().export(&memory, piece.address, len, peer).ok()?;
+            exports.reverse();
+            job.exported = (exports, outlet.segment.ours.notices().withdrawals.load(Relaxed));
+        }
+        let export = job.exported.0.last()?;
+        let is_known = way == Way::Exported && self.shared.contains_key(&export.allocation());
+        let has_descriptor = export.has_descriptor() && !is_known;
+        if has_descriptor {
+            if self.descriptors_in_flight == descriptors::WINDOW {
+                job.way = way;
+                return Some(false);
+            }
+            let sent = descriptors::send(&outlet.socket, core.copier().descriptor(export).ok()?);
+            sent.map_err(|errno| core.fell_back("fallback_gpu_descriptor", errno)).ok()?;
+            self.descriptors_in_flight += 1;
+        }
+        let (export, withdrawals) = (job.exported.0.pop()?, job.exported.1);
+        let shared = Shared { registration: Arc::downgrade(&memory), last_use: Instant::now() };
+        self.shared.insert(export.allocation(), shared);
+        (job.way, job.issued) = (way, job.issued + export.size());
+        self.queue(job.key, Notice::Piece { export, has_descriptor, withdrawals }, None);
+        Some(true)
+    }
+
+    /// Issues one slot's worth.
+    fn stage(
+        &mut self,
+        job: &mut Job,
+        transfer: TransferId,
+        outlet: &Outlet,
+        core: &mut Core,
+    ) -> bool {
+        let (slot, left) = (self.used_slots.trailing_ones() as usize, job.len - job.issued);
+        let Some(arena) = &self.arena else {
+            if self.descriptors_in_flight == descriptors::WINDOW {
+                return false;
+            }
+            if let Err(error) = self.open_arena(outlet) {
+                core.fell_back("fallback_gpu_ring", format_args!("no shared staging: {error}"));
+                job.issued = job.len;
+                self.queue(job.key, Notice::Skipped { len: left }, None);
+            }
+            return true;
+        };
+        if slot == SLOTS {
+            return false;
+        }
+        let len = left.min(SLOT);
+        let place = (arena, slot * SLOT);
+        let staged = core.stage_through(transfer, Direction::FromDevice, (job.issued, len), place);
+        self.used_slots |= 1 << slot;
+        job.issued += len;
+        self.queue(job.key, Notice::Chunk { slot, len }, Some(staged));
+        true
+    }
+
+    #[cold]
+    fn open_arena(&mut self, outlet: &Outlet) -> io::Result<()> {
+        let file = sealed_file(SLOTS * SLOT)?;
+        // Pages are reserved now, when their lack is still an error and not a SIGBUS.
+        fs::fallocate(&file, FallocateFlags::empty(), 0, (SLOTS * SLOT) as u64)?;
+        let memory = Mapping::shared(&file, SLOTS * SLOT)?;
+        descriptors::send(&outlet.socket, file)?;
+        self.descriptors_in_flight += 1;
+        self.arena = Some(Arena::new(memory));
+        self.queue(0, Notice::Arena, None);
+        Ok(())
+    }
+
+    fn queue(&mut self, key: u64, notice: Notice, staged: Option<Staged>) {
+        self.outgoing.push_back(Outgoing { key, notice, staged });
+    }
+
+    /// Middleware may register a buffer anew for each message, so one that was used a moment ago
+    /// stays shared. True while any does.
+    pub fn recall_unused(&mut self) -> bool {
+        let unused = self.shared.extract_if(|_, shared| {
+            shared.registration.strong_count() == 0 && shared.last_use.elapsed() >= TENDING
+        });
+        let forget =
+            |allocation| Outgoing { key: 0, notice: Notice::Forget { allocation }, staged: None };
+        self.outgoing.extend(unused.map(|(allocation, _)| forget(allocation)));
+        !self.shared.is_empty()
+    }
+
+    pub fn close(self, core: &mut Core) {
+        let copies = self.outgoing.into_iter().filter_map(|outgoing| outgoing.staged);
+        copies.for_each(|staged| core.unstage(staged));
+    }
+}
