@@ -103,21 +103,6 @@ impl Gpu {
         self.0.with(|driver| driver.free_bytes())
     }
 
-    /// Runs `meanwhile` beside a kernel that spins while the byte at `address` is `value`, and
-    /// then waits for that kernel. CUDA only.
-    ///
-    /// # Safety
-    /// The byte is in a [`Buffer`] of this device that outlives the call.
-    pub unsafe fn spin(
-        &self,
-        address: usize,
-        value: u8,
-        mut meanwhile: impl FnMut(),
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.0.with(|driver| unsafe { driver.spin(address, value, &mut meanwhile) })
-    }
-
     /// Allocates `len` bytes, of no particular value.
     pub fn allocate(&self, kind: BufferKind, len: usize) -> Result<Buffer> {
         let device = self.0.place().device;
@@ -160,6 +145,14 @@ impl Buffer {
         // SAFETY: the range is within the buffer.
         unsafe { self.context.copy_once(bytes.as_mut_ptr() as usize, address, len) }?;
         Ok(bytes)
+    }
+
+    /// Runs `meanwhile` beside a kernel that spins while the byte at `offset` is `value`, and then
+    /// waits for that kernel. CUDA only.
+    pub fn spin(&self, offset: usize, value: u8, mut meanwhile: impl FnMut()) -> Result<()> {
+        let address = self.locate(offset, 1)?.ok_or(Error::OutOfBounds)?;
+        // SAFETY: the byte is within the buffer.
+        self.context.with(|driver| unsafe { driver.spin(address, value, &mut meanwhile) })
     }
 
     /// The address of a range, unless it is empty.

@@ -35,6 +35,8 @@ pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
 struct Piece {
     region: Option<Region>,
     allocation: Arc<Allocation>,
+    /// Whether to register it as system memory, whatever it is.
+    is_mislabelled: bool,
     offset: usize,
     len: usize,
 }
@@ -49,7 +51,7 @@ impl Domain {
     /// Allocates `len` poisoned bytes, and registers them if the domain's modes call for it.
     pub fn buffer(&self, memory: Memory, len: usize) -> Result<Buffer> {
         let allocation = Arc::new(Allocation::new(memory, GUARD + len + GUARD, POISON));
-        let piece = Piece { region: None, allocation, offset: GUARD, len };
+        let piece = Piece { region: None, allocation, is_mislabelled: false, offset: GUARD, len };
         let needed = if memory.is_host() { FI_MR_LOCAL } else { FI_MR_LOCAL | FI_MR_HMEM };
         let mut region = None;
         if self.info.domain().mr_mode & needed != 0 {
@@ -97,6 +99,12 @@ impl Buffer {
             }
         }
         Buffer { pieces }
+    }
+
+    /// The same bytes, to be registered as system memory whatever they are.
+    pub fn labelled_as_system(mut self) -> Buffer {
+        self.pieces.iter_mut().for_each(|piece| piece.is_mislabelled = true);
+        self
     }
 
     /// Overwrites all of it.
@@ -163,6 +171,13 @@ impl Buffer {
         }
     }
 
+    /// Runs `meanwhile` beside a kernel that spins until its last byte, in CUDA memory, is written.
+    pub fn awaited_by_kernel(&self, meanwhile: impl FnMut()) {
+        let Piece { allocation, offset, len, .. } = self.pieces.last().unwrap();
+        let Allocation::Gpu { buffer, .. } = &**allocation else { panic!("it is host memory") };
+        buffer.spin(offset + len - 1, POISON, meanwhile).unwrap();
+    }
+
     /// Its first 8 bytes, which must be aligned and in host memory.
     pub fn word(&self) -> &AtomicU64 {
         let Piece { allocation, offset, len, .. } = &self.pieces[0];
@@ -194,6 +209,7 @@ impl Buffer {
 
     /// The `iface` and `device` to register it with.
     pub(super) fn label(&self) -> (fi_hmem_iface, u64) {
-        self.pieces.first().map_or((FI_HMEM_SYSTEM, 0), |piece| piece.allocation.label())
+        let labelled = self.pieces.first().filter(|piece| !piece.is_mislabelled);
+        labelled.map_or((FI_HMEM_SYSTEM, 0), |piece| piece.allocation.label())
     }
 }

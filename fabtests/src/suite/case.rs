@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::api::is_weft;
-use crate::job::Rank;
+use crate::job::{Placement, Rank};
 
 /// Declares the case whose script is this function, named after it and its module.
 macro_rules! case {
@@ -21,7 +21,8 @@ pub struct Case {
     pub(crate) environment: fn(usize) -> Vec<(&'static str, &'static str)>,
     pub(super) ranks: usize,
     pub(super) deadline: Duration,
-    pub(super) any_memory: bool,
+    any_memory: bool,
+    gpu_only: bool,
     pub(super) one_host: bool,
     pub(super) slow: bool,
     weft_only: bool,
@@ -39,6 +40,7 @@ impl Case {
             ranks: 2,
             deadline: Duration::from_secs(20),
             any_memory: false,
+            gpu_only: false,
             one_host: false,
             slow: false,
             weft_only: false,
@@ -54,6 +56,11 @@ impl Case {
     /// Runs it for every pairing of the kinds in `--memory`.
     pub const fn any_memory(self) -> Case {
         Case { any_memory: true, ..self }
+    }
+
+    /// Runs it only on Weft, with every rank using the same one of the kinds in `--memory`.
+    pub const fn gpu_only(self) -> Case {
+        Case { gpu_only: true, weft_only: true, ..self }
     }
 
     /// Keeps all of its ranks on the first host.
@@ -87,6 +94,14 @@ impl Case {
     /// Such as `peek/claim`.
     pub fn name(&self) -> String {
         format!("{}/{}", self.module.rsplit("::").next().unwrap(), self.function)
+    }
+
+    /// Whether it is run with buffers placed like this.
+    pub(super) fn suits(&self, placement: Placement) -> bool {
+        match self.gpu_only {
+            true => placement.uses_devices() && placement.memory[0] == placement.memory[1],
+            false => self.any_memory || !placement.uses_devices(),
+        }
     }
 
     /// Why it does not apply to `provider`, if it does not.

@@ -81,7 +81,7 @@ pub fn run(options: &Options) -> Result<bool> {
     let mut cluster = Cluster::new(common.connect.as_deref())?;
     let runs: Vec<_> = (common.placements().into_iter())
         .flat_map(|placement| cases.iter().map(move |&case| (case, placement)))
-        .filter(|(case, placement)| case.any_memory || !placement.uses_devices())
+        .filter(|(case, placement)| case.suits(*placement))
         .collect();
 
     let mut records = Vec::new();

@@ -8,7 +8,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `WEFT_STAND_IN_FAIL` | `CALL[:SKIP[:TIMES]],...`: after `SKIP` successes, `CALL` fails `TIMES` times, or always |
-//! | `WEFT_STAND_IN_TOLERATE` | Reports that do not change the exit status: `leak`, `free-while-imported` |
+//! | `WEFT_STAND_IN_TOLERATE` | What is not reported: `leak`, `free-while-imported` |
 
 use std::ffi::{CString, c_char};
 use std::io::ErrorKind;

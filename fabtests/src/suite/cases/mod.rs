@@ -10,6 +10,8 @@ mod event;
 mod fault;
 mod flood;
 mod getinfo;
+mod gpu;
+mod gpu_lifetime;
 mod guest;
 mod leaving;
 mod lifetime;
@@ -55,6 +57,8 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         stranger::CASES,
         guest::CASES,
         scale::CASES,
+        gpu::CASES,
+        gpu_lifetime::CASES,
     ]
     .into_iter()
     .flatten()

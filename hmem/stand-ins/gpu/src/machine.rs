@@ -97,9 +97,11 @@ impl Machine {
     }
 
     pub fn report(&mut self, topic: &str, detail: &str) {
-        eprintln!("GPU stand-in, process {}: {topic}: {detail}", std::process::id());
         let tolerated = std::env::var("WEFT_STAND_IN_TOLERATE").unwrap_or_default();
-        self.failed |= !tolerated.split(',').any(|name| name == topic);
+        if !tolerated.split(',').any(|name| name == topic) {
+            eprintln!("GPU stand-in, process {}: {topic}: {detail}", std::process::id());
+            self.failed = true;
+        }
     }
 
     /// Unless `condition` holds, fails the call now and the process when it exits.
