@@ -198,6 +198,7 @@ fn the_cache_keeps_to_its_limit_and_forgets_on_request() {
                 [1, 1, 1, 3].map(|size| peer.export(BufferKind::Device, size, 1).0.remove(0));
             for (index, opens) in [(0, 1), (1, 2), (0, 2), (2, 3), (0, 3), (1, 4), (3, 5), (0, 5)] {
                 pieces[index].import(&mut copier, &landing).unwrap();
+                copier.tidy();
                 assert!(counter(&copier, "ipc_opens") == opens && live("import") <= 2);
             }
             copier.forget_peer(PEER + 1);
