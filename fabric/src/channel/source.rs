@@ -5,7 +5,7 @@ use crate::Cause;
 use crate::transport::{Core, Staged, TransferId};
 
 /// GPU memory is staged in chunks of this size, so that copying and sending overlap.
-const STAGED_CHUNK: usize = 256 << 10;
+const STAGED_CHUNK: usize = 512 << 10;
 
 /// The most staged bytes that one channel holds.
 const STAGED_LIMIT: usize = 2 << 20;

@@ -225,6 +225,14 @@ impl Rank {
         }
     }
 
+    /// Closes the nodes that this rank has joined, once every rank has got here.
+    #[track_caller]
+    pub fn leave(self) {
+        self.barrier();
+        let joined = std::mem::take(&mut *self.0.joined.lock().unwrap());
+        joined.iter().for_each(|node| node.assert_no_notice());
+    }
+
     /// Polls `node` during every later wait, and keeps it open until all ranks have finished.
     pub(crate) fn adopt(self, node: Node) -> Arc<Node> {
         let node = Arc::new(node);

@@ -104,6 +104,11 @@ impl Case {
         }
     }
 
+    /// Whether it is quick, and needs nothing of its two ranks that they could not give another.
+    pub(super) fn can_share_ranks(&self) -> bool {
+        self.ranks == 2 && !self.slow && (self.environment)(0).is_empty()
+    }
+
     /// Why it does not apply to `provider`, if it does not.
     pub(super) fn exemption(&self, provider: &str) -> Option<&'static str> {
         if self.weft_only && !is_weft(provider) {

@@ -29,11 +29,16 @@ use source::Source;
 /// How often an endpoint that shares GPU memory looks for some to let go of.
 pub const TENDING: Duration = Duration::from_millis(50);
 
-/// An arena has this many slots.
-const SLOTS: usize = 16;
+/// An arena is cut into this many slots of this size.
+const SLOTS: usize = u64::BITS as usize;
+const SLOT: usize = 64 << 10;
 
-/// A shorter copy takes less time than the calls that queue it.
-const SLOT: usize = 256 << 10;
+/// A bit for each slot that `len` bytes from the start of `first` take, if they fit the arena.
+fn slots_of(first: usize, len: usize) -> Option<u64> {
+    let count = len.div_ceil(SLOT);
+    (count > 0 && count <= SLOTS.saturating_sub(first))
+        .then(|| u64::MAX >> (SLOTS - count) << first)
+}
 
 /// Held by a sink while it reads the memory of an endpoint in its own process.
 static OWN_READERS: RwLock<()> = RwLock::new(());

@@ -5,7 +5,7 @@ use weft_fabric::channel::{Frame, Kind, Pipe};
 use weft_fabric::hmem::Export;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::SLOTS;
+use super::slots_of;
 use crate::connection::Outlet;
 
 /// The first word of a notice, or of an offer, that concerns GPU memory.
@@ -26,10 +26,10 @@ pub enum Notice {
     /// To the source: send the first `len` bytes of the flow.
     Ask { len: usize, way: Way },
     /// To the source: these slots are free again, and this many descriptors are off the socket.
-    Release { slots: usize, descriptors: usize },
+    Release { slots: u64, descriptors: usize },
     /// The next descriptor is the source's arena.
     Arena,
-    /// The bytes are in a slot of the arena.
+    /// The bytes are in the arena, from the start of this slot.
     Chunk { slot: usize, len: usize },
     /// The bytes can be imported, for as long as the source's count of withdrawals stands.
     Piece { export: Export, has_descriptor: bool, withdrawals: u32 },
@@ -49,7 +49,7 @@ impl Notice {
     fn encode(&self) -> SmallVec<[u8; 192]> {
         let fields = match *self {
             Self::Ask { len, way } => [0, len as u64, way as u64],
-            Self::Release { slots, descriptors } => [1, slots as u64, descriptors as u64],
+            Self::Release { slots, descriptors } => [1, slots, descriptors as u64],
             Self::Arena => [2, 0, 0],
             Self::Chunk { slot, len } => [3, slot as u64, len as u64],
             Self::Piece { has_descriptor, withdrawals, .. } => {
@@ -75,9 +75,9 @@ impl Notice {
                 len: a,
                 way: *[Way::Exported, Way::ExportedAfresh, Way::Staged].get(b)?,
             },
-            1 => Self::Release { slots: a, descriptors: b },
+            1 => Self::Release { slots: first, descriptors: b },
             2 => Self::Arena,
-            3 if a < SLOTS && b <= super::SLOT => Self::Chunk { slot: a, len: b },
+            3 if slots_of(a, b).is_some() => Self::Chunk { slot: a, len: b },
             4 => {
                 // Copied first, since the peer could change it between a check and its use.
                 let export = Export::from_bytes(&<[u8; Export::LEN]>::try_from(rest).ok()?).ok()?;
@@ -93,13 +93,14 @@ impl Notice {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gpu::SLOT;
+    use crate::gpu::{SLOT, SLOTS};
 
     #[test]
     fn a_chunk_must_lie_within_the_arena() {
         let parses = |slot, len| Notice::parse(&Notice::Chunk { slot, len }.encode()).is_some();
-        assert!(parses(SLOTS - 1, SLOT));
-        assert!(!parses(SLOTS, 1) && !parses(0, SLOT + 1));
+        assert!(parses(SLOTS - 1, SLOT) && parses(0, SLOTS * SLOT));
+        assert!(!parses(SLOTS, 1) && !parses(SLOTS - 1, SLOT + 1) && !parses(0, 0));
+        assert!(!parses(usize::MAX, 1) && !parses(1, usize::MAX));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use weft_fabric::os::{Fd, Mapping};
 use weft_fabric::transport::{Arena, Core, PeerId, Progress, Staged, TransferId};
 
 use super::notice::{Notice, Way};
-use super::{OWN_READERS, SLOT, SLOTS};
+use super::{OWN_READERS, SLOT, SLOTS, slots_of};
 use crate::connection::Outlet;
 use crate::segment::check_sealed;
 
@@ -33,9 +33,9 @@ pub struct Sink {
     /// Whether the source's arena could not be mapped.
     lacks_arena: bool,
     /// The copies out of slots, oldest first.
-    copies: VecDeque<(usize, Staged)>,
+    copies: VecDeque<(u64, Staged)>,
     /// What the source has yet to hear: a bit for each emptied slot, and a count.
-    free_slots: usize,
+    free_slots: u64,
     descriptors: usize,
     distrust: u32,
     /// The name under which the source's memory is imported.
@@ -174,20 +174,19 @@ impl Sink {
         slot: usize,
         len: usize,
     ) -> Result<(), Cause> {
-        if self.copies.iter().any(|&(busy, _)| busy == slot) {
-            return Err(Cause::Protocol);
-        }
+        let is_free = |slots: &u64| self.copies.iter().all(|(busy, _)| busy & slots == 0);
+        let slots = slots_of(slot, len).filter(is_free).ok_or(Cause::Protocol)?;
         if let Some(take) = position.map(|position| &mut self.asked[position]) {
             let part = (take.cover(len)?, len);
             if let Some(arena) = &self.arena {
                 let place = (arena, slot * SLOT);
                 let staged = core.stage_through(take.transfer, Direction::ToDevice, part, place);
-                self.copies.push_back((slot, staged));
+                self.copies.push_back((slots, staged));
                 return Ok(());
             }
             take.set_back(Next::Pull);
         }
-        self.free_slots |= 1 << slot;
+        self.free_slots |= slots;
         Ok(())
     }
 
@@ -233,11 +232,11 @@ impl Sink {
 
     pub fn advance(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> Progress {
         let mut worked = self.end_landed(channel, core);
-        while let Some((slot, staged)) =
+        while let Some((slots, staged)) =
             self.copies.pop_front_if(|(_, staged)| core.staged(staged).is_some())
         {
             core.unstage(staged);
-            self.free_slots |= 1 << slot;
+            self.free_slots |= slots;
         }
         let release = Notice::Release { slots: self.free_slots, descriptors: self.descriptors };
         let mut is_owing = (self.free_slots, self.descriptors) != (0, 0);

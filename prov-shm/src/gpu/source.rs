@@ -14,9 +14,12 @@ use weft_fabric::os::Mapping;
 use weft_fabric::transport::{Arena, Core, Progress, Staged, TransferId};
 
 use super::notice::{Notice, Way};
-use super::{SLOT, SLOTS, TENDING, descriptors};
+use super::{SLOT, SLOTS, TENDING, descriptors, slots_of};
 use crate::connection::Outlet;
 use crate::segment::sealed_file;
+
+/// Each chunk costs the GPU several microseconds beyond its bytes, which shorter ones do not repay.
+const CHUNK: usize = 512 << 10;
 
 #[derive(Default)]
 pub struct Source {
@@ -25,9 +28,9 @@ pub struct Source {
     outgoing: VecDeque<Outgoing>,
     arena: Option<Arc<Arena>>,
     /// A bit for each slot that is being filled or that the sink has.
-    used_slots: usize,
+    used_slots: u64,
     /// A bit for each slot that the sink has.
-    lent_slots: usize,
+    lent_slots: u64,
     descriptors_in_flight: usize,
     /// The allocations that the sink may have mapped, by id.
     shared: HashMap<u64, Shared>,
@@ -68,7 +71,7 @@ impl Source {
         Ok(())
     }
 
-    pub fn release(&mut self, slots: usize, descriptors: usize) -> Result<(), Cause> {
+    pub fn release(&mut self, slots: u64, descriptors: usize) -> Result<(), Cause> {
         if slots & !self.lent_slots != 0 || descriptors > self.descriptors_in_flight {
             return Err(Cause::Protocol);
         }
@@ -98,15 +101,15 @@ impl Source {
             };
             next.staged.take().into_iter().for_each(|staged| core.unstage(staged));
             if let (true, Notice::Chunk { slot, len }) = (failed, &next.notice) {
-                self.used_slots &= !(1 << slot);
+                self.used_slots &= !slots_of(*slot, *len).unwrap_or(0);
                 next.notice = Notice::Skipped { len: *len };
             }
         }
         if !next.notice.send(&mut channel.pipe, next.key) {
             return false;
         }
-        if let Notice::Chunk { slot, .. } = next.notice {
-            self.lent_slots |= 1 << slot;
+        if let Notice::Chunk { slot, len } = next.notice {
+            self.lent_slots |= slots_of(slot, len).unwrap_or(0);
         }
         self.outgoing.pop_front();
         true
@@ -169,7 +172,7 @@ impl Source {
         Some(true)
     }
 
-    /// Issues one slot's worth.
+    /// Issues one chunk.
     fn stage(
         &mut self,
         job: &mut Job,
@@ -177,7 +180,7 @@ impl Source {
         outlet: &Outlet,
         core: &mut Core,
     ) -> bool {
-        let (slot, left) = (self.used_slots.trailing_ones() as usize, job.len - job.issued);
+        let left = job.len - job.issued;
         let Some(arena) = &self.arena else {
             if self.descriptors_in_flight == descriptors::WINDOW {
                 return false;
@@ -189,13 +192,14 @@ impl Source {
             }
             return true;
         };
-        if slot == SLOTS {
+        let len = left.min(CHUNK);
+        let mut places = (0..SLOTS).filter_map(|slot| Some((slot, slots_of(slot, len)?)));
+        let Some((slot, slots)) = places.find(|(_, slots)| slots & self.used_slots == 0) else {
             return false;
-        }
-        let len = left.min(SLOT);
+        };
         let place = (arena, slot * SLOT);
         let staged = core.stage_through(transfer, Direction::FromDevice, (job.issued, len), place);
-        self.used_slots |= 1 << slot;
+        self.used_slots |= slots;
         job.issued += len;
         self.queue(job.key, Notice::Chunk { slot, len }, Some(staged));
         true

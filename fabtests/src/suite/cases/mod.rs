@@ -27,6 +27,7 @@ mod route;
 mod scale;
 mod stranger;
 mod thread;
+mod together;
 mod wait;
 
 use super::Case;
@@ -59,6 +60,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         scale::CASES,
         gpu::CASES,
         gpu_lifetime::CASES,
+        together::CASES,
     ]
     .into_iter()
     .flatten()

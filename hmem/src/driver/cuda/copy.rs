@@ -19,6 +19,12 @@ const COMPUTE_ENGINE_LIMIT: usize = 24 << 10;
 /// exchange, and the five-fold saving on each is worth the risk of one switch.
 const UPLOADS_WORTH_A_SWITCH: usize = 16;
 
+/// Any two copies are rows, but seldom of one allocation.
+const FEWEST_ROWS: usize = 3;
+
+/// The widest distance between rows that every GPU takes.
+const PITCH_LIMIT: usize = i32::MAX as usize;
+
 /// The most transfers in one batch.
 const BATCH_LIMIT: usize = crate::lane::RUN_LIMIT;
 
@@ -35,7 +41,7 @@ pub unsafe fn single(batch: Option<BatchCall>, stream: &Stream, transfer: &Trans
         let is_queued = is_short_upload(transfer)
             && match len {
                 1 => batch.is_some_and(|batch| from_table(batch, stream, transfer)),
-                _ => as_rows(stream, to, from, len).is_ok(),
+                _ => as_rows(stream, transfer).is_ok(),
             };
         if is_queued {
             Ok(())
@@ -55,29 +61,87 @@ unsafe fn from_table(batch: BatchCall, stream: &Stream, transfer: &Transfer) -> 
     }
 }
 
-/// Copies at least two bytes as equal rows that follow one another.
-unsafe fn as_rows(stream: &Stream, to: usize, from: usize, len: usize) -> Result<()> {
-    let queue = |offset: usize, width: usize, height: usize| {
+/// Equal copies at even distances, which one call can queue and a copy engine makes.
+#[derive(Clone, Copy)]
+struct Rows {
+    first: Transfer,
+    count: usize,
+    to_pitch: usize,
+    from_pitch: usize,
+}
+
+impl Rows {
+    /// The leading `transfers`, as far as they are rows.
+    fn leading(transfers: &[Transfer]) -> Option<Rows> {
+        let [first, second, ..] = *transfers else { return None };
+        let pitch = |start: usize, next: usize| {
+            next.checked_sub(start).filter(|pitch| (first.len..=PITCH_LIMIT).contains(pitch))
+        };
+        let (to_pitch, from_pitch) = (pitch(first.to, second.to)?, pitch(first.from, second.from)?);
+        let is_row = |&(row, copy): &(usize, &Transfer)| {
+            (copy.to, copy.from, copy.len)
+                == (first.to + row * to_pitch, first.from + row * from_pitch, first.len)
+        };
+        let count = transfers.iter().enumerate().take_while(is_row).count();
+        Some(Rows { first, count, to_pitch, from_pitch })
+    }
+
+    /// # Safety
+    /// Every row stays valid until the stream has passed the copy.
+    unsafe fn queue(self, stream: &Stream) -> Result<()> {
         let rows = sys::CUDA_MEMCPY2D {
             srcXInBytes: 0,
             srcY: 0,
             srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
             srcHost: null(),
-            srcDevice: (from + offset) as u64,
+            srcDevice: self.first.from as u64,
             srcArray: null_mut(),
-            srcPitch: width,
+            srcPitch: self.from_pitch,
             dstXInBytes: 0,
             dstY: 0,
             dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
             dstHost: null_mut(),
-            dstDevice: (to + offset) as u64,
+            dstDevice: self.first.to as u64,
             dstArray: null_mut(),
-            dstPitch: width,
-            WidthInBytes: width,
-            Height: height,
+            dstPitch: self.to_pitch,
+            WidthInBytes: self.first.len,
+            Height: self.count,
         };
-        // SAFETY: the rows lie within the caller's ranges.
+        // SAFETY: the caller's promise.
         unsafe { cu!(cuMemcpy2DAsync_v2(&rows, stream.raw as _)) }
+    }
+}
+
+/// Queues all of `transfers`, unless they are better queued singly or the driver refuses.
+///
+/// # Safety
+/// As for [`single`].
+pub unsafe fn several(batch: Option<BatchCall>, stream: &Stream, transfers: &[Transfer]) -> bool {
+    let mut rest = transfers;
+    // Messages from or into an array of buffers. The driver refuses rows of several allocations.
+    while let Some(rows) = Rows::leading(rest)
+        && rows.first.len <= COMPUTE_ENGINE_LIMIT
+        && rows.count >= FEWEST_ROWS
+        // SAFETY: the caller's promise.
+        && unsafe { rows.queue(stream) }.is_ok()
+    {
+        rest = &rest[rows.count..];
+    }
+    let were_rows = rest.len() < transfers.len();
+    // SAFETY: the caller's promise.
+    unsafe {
+        (rest.len() > 1 && batch.is_some_and(|call| call.queue(stream, rest)))
+            || (were_rows && rest.iter().all(|transfer| single(batch, stream, transfer).is_ok()))
+    }
+}
+
+/// Copies at least two bytes as equal rows that follow one another.
+unsafe fn as_rows(stream: &Stream, transfer: &Transfer) -> Result<()> {
+    let Transfer { to, from, len, .. } = *transfer;
+    let queue = |offset: usize, width: usize, count: usize| {
+        let first = Transfer { to: to + offset, from: from + offset, len: width, ..*transfer };
+        // SAFETY: the rows lie within the caller's ranges.
+        unsafe { Rows { first, count, to_pitch: width, from_pitch: width }.queue(stream) }
     };
     // Rows must be equal, and a pitch of 0 means "the width", not "the same row again".
     // A row costs about 10 ns and a second call 2 µs, so a fair number of rows is still a gain.
@@ -125,11 +189,9 @@ impl BatchCall {
         newer.or_else(|| symbol("cuMemcpyBatchAsync").map(BatchCall::Cuda12))
     }
 
-    /// Queues all of `transfers`, unless they are better queued singly or the driver refuses.
-    ///
     /// # Safety
     /// As for [`single`].
-    pub unsafe fn queue(self, stream: &Stream, transfers: &[Transfer]) -> bool {
+    unsafe fn queue(self, stream: &Stream, transfers: &[Transfer]) -> bool {
         let count = transfers.len();
         let short_uploads = transfers.iter().filter(|transfer| is_short_upload(transfer)).count();
         if count > BATCH_LIMIT || (1..UPLOADS_WORTH_A_SWITCH).contains(&short_uploads) {

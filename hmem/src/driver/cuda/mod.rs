@@ -220,7 +220,7 @@ impl Driver for Cuda {
 
     unsafe fn copy_batch(&self, stream: &Stream, transfers: &[Transfer]) -> bool {
         // SAFETY: the caller's promise.
-        self.batch.is_some_and(|call| unsafe { call.queue(stream, transfers) })
+        unsafe { copy::several(self.batch, stream, transfers) }
     }
 
     unsafe fn pin(&self, host: Span) -> Result<()> {

@@ -1,0 +1,20 @@
+//! Many cases in one pair of processes, since a real GPU takes far longer to start than they to run.
+
+use super::prelude::*;
+
+pub const CASES: &[Case] = &[case!(gpu_cases).weft_only().any_memory().one_host().slow(300)];
+
+/// These may end a rank, by killing it or by skipping.
+const APART: [&str; 2] = ["gpu_lifetime/death_unmaps", "gpu_lifetime/kernel_waits_for_the_message"];
+
+fn gpu_cases(rank: Rank) {
+    let placement = rank.job().placement;
+    if !placement.uses_devices() {
+        return;
+    }
+    let cases = super::all().filter(|case| case.suits(placement) && case.can_share_ranks());
+    for name in each(cases.map(Case::name).filter(|name| !APART.contains(&&**name))) {
+        (crate::suite::find(&name).unwrap().script)(rank);
+        rank.leave();
+    }
+}
