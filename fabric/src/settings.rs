@@ -82,6 +82,8 @@ settings! {
     gdrcopy_write_limit: usize = "64KiB", size;
     /// Largest copy from the GPU that gdrcopy makes
     gdrcopy_read_limit: usize = "3KiB", size;
+    /// Ask programs that can to register their GPU buffers (FI_MR_HMEM). Unset, yes, except for Open MPI with PyTorch's expandable segments
+    gpu_registration: Option<bool> = "", optional_switch;
     /// Events per GPU, which bounds the batches of copies in flight
     gpu_events: usize = "64", size;
     /// Set up GPU streams and events when an endpoint opens, not on first use
@@ -184,6 +186,10 @@ fn switch(value: &str) -> Result<bool, Expected> {
         "0" | "n" | "no" | "off" | "f" | "false" | "disable" | "disabled" => Ok(false),
         _ => Err("yes or no"),
     }
+}
+
+fn optional_switch(value: &str) -> Result<Option<bool>, Expected> {
+    (!value.is_empty()).then(|| switch(value)).transpose()
 }
 
 fn size(value: &str) -> Result<usize, Expected> {

@@ -150,10 +150,13 @@ impl Lane {
     fn mark(&mut self) {
         let (Some(stream), true) = (&self.stream, self.marked < self.issued) else { return };
         let Some(event) = self.spare_events.pop() else { return };
+        let last = &self.entries[self.issued - 1];
+        let is_chunk = last.import.is_none() && last.transfer.len > WORTH_ITS_OWN_EVENT;
+        // A signal holds up the next copy for some microseconds, which a pipeline cannot afford.
+        let beacon = self.beacon.as_mut().filter(|_| !is_chunk);
         let recorded = self.context.with(|driver| {
             // SAFETY: `drop` waits for the stream.
-            let signal =
-                self.beacon.as_mut().and_then(|beacon| unsafe { beacon.signal(driver, stream) });
+            let signal = beacon.and_then(|beacon| unsafe { beacon.signal(driver, stream) });
             driver.record(&event, stream).map(|()| signal)
         });
         match recorded {

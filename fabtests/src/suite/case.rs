@@ -106,7 +106,7 @@ impl Case {
 
     /// Whether it is quick, and needs nothing of its two ranks that they could not give another.
     pub(super) fn can_share_ranks(&self) -> bool {
-        self.ranks == 2 && !self.slow && (self.environment)(0).is_empty()
+        self.ranks == 2 && !self.slow && (0..2).all(|rank| (self.environment)(rank).is_empty())
     }
 
     /// Why it does not apply to `provider`, if it does not.

@@ -91,16 +91,18 @@ fn a_stream_is_batched_and_an_exchange_avoids_the_compute_engine() {
         let (sent, mut copier) = (pattern(1, 512), copier());
         let memory = Memory::new(&last_gpu(iface), BufferKind::Device, &[0; 512]);
         let plain = calls("cuMemcpyAsync");
-        let mut send = |count| {
-            for (index, piece) in sent.chunks(8).take(count).enumerate() {
-                memory.upload(&mut copier, 8 * index, piece, index as u64).unwrap();
+        let mut send = |order: &mut dyn Iterator<Item = usize>| {
+            for index in order {
+                memory.upload(&mut copier, 8 * index, &sent[8 * index..][..8], 0).unwrap();
             }
-            assert_eq!(outcomes(&mut copier).len(), count);
+            outcomes(&mut copier);
             ["cuMemcpy2DAsync_v2", "cuMemcpyBatchAsync_v2", "cuEventRecord"].map(calls)
         };
-        assert_eq!(send(4), [4, 0, 2]);
-        assert_eq!(send(64), [5, 2, 5]);
-        assert_eq!(calls("cuMemcpyAsync"), plain);
+        assert_eq!(send(&mut (0..4).rev()), [4, 0, 2]);
+        assert_eq!(send(&mut (0..64).rev()), [5, 2, 5]);
+        memory.buffer.write(0, &[0; 512]).unwrap();
+        assert_eq!(send(&mut (0..64)), [8, 2, 8], "evenly spaced copies are rows");
+        assert_eq!(calls("cuMemcpyAsync"), plain + 1);
         assert_eq!(memory.bytes(), sent);
     });
 }
@@ -111,7 +113,7 @@ fn a_refused_copy_fails_alone() {
         let (sent, mut received, mut copier) = (pattern(1, 32), [0; 32], copier());
         let memory = Memory::new(&last_gpu(iface), BufferKind::Device, &sent);
         assert_eq!(memory.upload(&mut copier, 1, &sent, 0), Err(Error::OutOfBounds));
-        fail("cuMemcpyBatchAsync_v2", 0, 1, FAILURE);
+        fail("cuMemcpy2DAsync_v2", 0, 1, FAILURE);
         fail(call(iface, "cuMemcpyAsync", "hipMemcpyAsync"), 2, 1, FAILURE);
         for (index, piece) in received.chunks_mut(8).enumerate() {
             memory.download(&mut copier, 8 * index, piece, index as u64).unwrap();

@@ -10,8 +10,11 @@ pub const MIB: usize = 1 << 20;
 pub const FAILURE: i32 = 999;
 pub const BOTH_MAKES: &[StandIn] = &[StandIn::Cuda, StandIn::Rocm];
 
-/// Runs a test that needs a stand-in's controls.
+/// Runs a test that needs a stand-in's controls, unless the real GPU was asked for.
 pub fn simulated(stand_ins: &[StandIn], test: impl FnOnce(Iface)) {
+    if std::env::var_os("WEFT_TEST_GPU").is_some() {
+        return eprintln!("not run: it needs a stand-in");
+    }
     weft_stand_ins::run(stand_ins, |stand_in| match stand_in {
         StandIn::Cuda | StandIn::CudaGdrcopy => test(Iface::Cuda),
         StandIn::Rocm | StandIn::Rocm6 | StandIn::Rocm5 => test(Iface::Rocr),

@@ -176,8 +176,22 @@ fn registration_mode(offered: c_int, version: u32, caps: u64) -> c_int {
     match offered {
         FI_MR_BASIC | FI_MR_SCALABLE => offered,
         FI_MR_UNSPEC if (1..FI_VERSION(1, 5)).contains(&version) => FI_MR_SCALABLE,
-        _ => offered & (addressing | if caps & FI_HMEM != 0 { FI_MR_HMEM } else { 0 }),
+        _ if caps & FI_HMEM != 0 && wants_gpu_registration(offered) => {
+            offered & (addressing | FI_MR_HMEM)
+        }
+        _ => offered & addressing,
     }
+}
+
+/// Open MPI 5.0 crashes in its registration cache when two transfers share VMM memory. Unlike
+/// NCCL, which needs registrations, it does not offer `FI_MR_LOCAL`.
+fn wants_gpu_registration(offered: c_int) -> bool {
+    let has_expandable_segments = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
+        .into_iter()
+        .filter_map(|variable| std::env::var(variable).ok())
+        .any(|options| options.replace(' ', "").contains("expandable_segments:True"));
+    let setting = crate::provider::settings().ok().and_then(|settings| settings.gpu_registration);
+    setting.unwrap_or(!has_expandable_segments || offered & FI_MR_LOCAL != 0)
 }
 
 fn domain(hint: &fi_domain_attr, version: u32, caps: u64, reach: u64) -> Result<fi_domain_attr> {

@@ -18,6 +18,9 @@ pub const CASES: &[Case] = &[
         .one_host()
         .environment(|_| vec![("FI_WEFT_GPU_IPC_CACHE", "0")]),
     case!(labelled_as_system).gpu_only(),
+    case!(expandable_segments_are_not_registered)
+        .gpu_only()
+        .environment(|_| vec![("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")]),
     case!(set_up_is_late).gpu_only(),
     case!(set_up_at_the_start).gpu_only().environment(|_| vec![("FI_WEFT_GPU_EARLY_SETUP", "1")]),
     case!(cuda_calls_forbidden).gpu_only(),
@@ -204,6 +207,13 @@ fn labelled_as_system(rank: Rank) {
     node.run(write(&node.filled(1001, 1), target.remote));
     rank.barrier();
     target.buffer.check(1);
+}
+
+fn expandable_segments_are_not_registered(rank: Rank) {
+    for (offered, is_asked) in [(FI_MR_HMEM, false), (FI_MR_HMEM | FI_MR_LOCAL, true)] {
+        let info = Setup { mr_mode: Some(offered), ..Setup::new(FI_TAGGED) }.info(rank).unwrap();
+        assert_eq!(info.domain().mr_mode & FI_MR_HMEM != 0, is_asked);
+    }
 }
 
 fn set_up_is_late(rank: Rank) {

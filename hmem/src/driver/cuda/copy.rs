@@ -15,9 +15,12 @@ use crate::driver::{Stream, Transfer};
 /// The longest upload that the driver gives to the compute engine.
 const COMPUTE_ENGINE_LIMIT: usize = 24 << 10;
 
-/// A batch cannot have rows. With this many short uploads the traffic is a stream, not an
+/// A batch may run on the compute engine. With this many copies the traffic is a stream, not an
 /// exchange, and the five-fold saving on each is worth the risk of one switch.
-const UPLOADS_WORTH_A_SWITCH: usize = 16;
+const WORTH_A_SWITCH: usize = 16;
+
+/// A longer copy takes more time than queueing it by itself does.
+const ROW_LIMIT: usize = 4 << 20;
 
 /// Any two copies are rows, but seldom of one allocation.
 const FEWEST_ROWS: usize = 3;
@@ -117,21 +120,23 @@ impl Rows {
 /// # Safety
 /// As for [`single`].
 pub unsafe fn several(batch: Option<BatchCall>, stream: &Stream, transfers: &[Transfer]) -> bool {
-    let mut rest = transfers;
-    // Messages from or into an array of buffers. The driver refuses rows of several allocations.
-    while let Some(rows) = Rows::leading(rest)
-        && rows.first.len <= COMPUTE_ENGINE_LIMIT
-        && rows.count >= FEWEST_ROWS
+    let (mut rest, mut loose) = (transfers, Vec::new());
+    while let [first, ..] = rest {
+        // Messages from or into an array of buffers. The driver refuses rows of several allocations.
+        let rows =
+            Rows::leading(rest).filter(|rows| rows.count >= FEWEST_ROWS && first.len <= ROW_LIMIT);
+        let count = rows.map_or(1, |rows| rows.count);
         // SAFETY: the caller's promise.
-        && unsafe { rows.queue(stream) }.is_ok()
-    {
-        rest = &rest[rows.count..];
+        if !rows.is_some_and(|rows| unsafe { rows.queue(stream) }.is_ok()) {
+            loose.extend_from_slice(&rest[..count]);
+        }
+        rest = &rest[count..];
     }
-    let were_rows = rest.len() < transfers.len();
     // SAFETY: the caller's promise.
     unsafe {
-        (rest.len() > 1 && batch.is_some_and(|call| call.queue(stream, rest)))
-            || (were_rows && rest.iter().all(|transfer| single(batch, stream, transfer).is_ok()))
+        (loose.len() >= WORTH_A_SWITCH && batch.is_some_and(|call| call.queue(stream, &loose)))
+            || (loose.len() < transfers.len()
+                && loose.iter().all(|transfer| single(batch, stream, transfer).is_ok()))
     }
 }
 
@@ -193,8 +198,7 @@ impl BatchCall {
     /// As for [`single`].
     unsafe fn queue(self, stream: &Stream, transfers: &[Transfer]) -> bool {
         let count = transfers.len();
-        let short_uploads = transfers.iter().filter(|transfer| is_short_upload(transfer)).count();
-        if count > BATCH_LIMIT || (1..UPLOADS_WORTH_A_SWITCH).contains(&short_uploads) {
+        if count > BATCH_LIMIT {
             return false;
         }
         let (mut to, mut from, mut len) = ([0; BATCH_LIMIT], [0; BATCH_LIMIT], [0; BATCH_LIMIT]);

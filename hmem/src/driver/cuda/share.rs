@@ -1,7 +1,9 @@
 //! CUDA's three ways of sharing memory between processes.
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::null_mut;
+use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::sys;
 
@@ -10,6 +12,42 @@ use super::vmm::{self, Access, Location, POSIX_DESCRIPTOR, Physical};
 use crate::driver::{Allocation, Handle, Mapped, Route};
 use crate::error::carry_on;
 use crate::{Error, Result};
+
+/// How many imports use each pool and each pooled address. Importing either again gives the same
+/// one, but the driver does not count that, so only the last user may let go.
+static POOL_USERS: Mutex<Users> = Mutex::new(Users(BTreeMap::new()));
+
+struct Users(BTreeMap<PoolPart, usize>);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum PoolPart {
+    Pool(usize),
+    Address(u64),
+}
+
+impl Users {
+    fn add(&mut self, part: PoolPart) {
+        *self.0.entry(part).or_default() += 1;
+    }
+
+    /// True if nobody else uses `part`.
+    fn remove(&mut self, part: PoolPart) -> bool {
+        let others = self.0.remove(&part).map_or(0, |users| users - 1);
+        self.0.extend((others > 0).then_some((part, others)));
+        others == 0
+    }
+
+    /// # Safety
+    /// The caller is done with the pool.
+    unsafe fn leave_pool(&mut self, pool: usize) -> Result<()> {
+        // SAFETY: so is everybody else.
+        if self.remove(PoolPart::Pool(pool)) {
+            unsafe { cu!(cuMemPoolDestroy(pool as _)) }
+        } else {
+            Ok(())
+        }
+    }
+}
 
 pub fn handle(allocation: &Allocation) -> Result<Handle> {
     let mut handle: Handle = [0; _];
@@ -100,13 +138,16 @@ fn open_virtual(descriptor: usize, len: usize, access: Access) -> Result<Mapped>
 fn open_pooled(handle: &Handle, descriptor: usize, access: &Access) -> Result<Mapped> {
     let mut data = sys::CUmemPoolPtrExportData { reserved: *handle };
     let (mut pool, mut base) = (null_mut(), 0);
-    // SAFETY: the outputs are locals, the "pointer" is a descriptor, and the pool is ours alone.
+    let mut users = POOL_USERS.lock().unwrap_or_else(PoisonError::into_inner);
+    // SAFETY: the outputs are locals, the "pointer" is a descriptor, and we count as a user.
     unsafe {
         cu!(cuMemPoolImportFromShareableHandle(&mut pool, descriptor as _, POSIX_DESCRIPTOR, 0))?;
+        users.add(PoolPart::Pool(pool as usize));
         cu!(cuMemPoolSetAccess(pool, std::ptr::from_ref(access).cast(), 1))
             .and_then(|()| cu!(cuMemPoolImportPointer(&mut base, pool, &mut data)))
-            .inspect_err(|_| carry_on(cu!(cuMemPoolDestroy(pool))))?;
+            .inspect_err(|_| carry_on(users.leave_pool(pool as usize)))?;
     }
+    users.add(PoolPart::Address(base));
     Ok(Mapped { pool: pool as usize, ..Mapped::new(base as usize, 0) })
 }
 
@@ -121,8 +162,11 @@ pub unsafe fn close(route: Route, mapped: Mapped) -> Result<()> {
             Route::Legacy => cu!(cuIpcCloseMemHandle(base)),
             Route::Vmm => vmm::unmap(mapped.span, mapped.span.len),
             Route::Pool => {
-                carry_on(cu!(cuMemFree_v2(base)));
-                cu!(cuMemPoolDestroy(mapped.pool as _))
+                let mut users = POOL_USERS.lock().unwrap_or_else(PoisonError::into_inner);
+                if users.remove(PoolPart::Address(base)) {
+                    carry_on(cu!(cuMemFree_v2(base)));
+                }
+                users.leave_pool(mapped.pool)
             }
         }
     }

@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# Runs the GPU cases on the stand-in libraries: every pairing of host and device buffers on every
+# transport, every kind of CUDA allocation, and eight processes that open and close their endpoints.
+# usage: gpu-stand-ins.sh BIN_DIR
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/../common.sh"
+use_build "${1:-}"
+
+locate=("$bin/weft-stand-ins")
+[[ -x ${locate[0]} ]] || locate=(cargo run -q --locked --manifest-path "$root/Cargo.toml" -p weft-stand-ins --)
+
+# The cases free their buffers as programs do, without waiting for peers to unmap them.
+export WEFT_STAND_IN_TOLERATE=free-while-imported
+
+# run STAND_IN ARGUMENT...
+run() {
+    local stand_in=$1 log=$scratch/$BASHPID libraries
+    shift
+    libraries=$("${locate[@]}" "$stand_in")
+    WEFT_STAND_IN=$stand_in LD_LIBRARY_PATH=$libraries "$bin/weft" test --builtin "$@" >"$log" 2>&1 || {
+        cat "$log"
+        fail "$stand_in: weft test $*"
+    }
+    echo "ok  $stand_in $*: $(tail -n 1 "$log")"
+}
+
+pairings() {
+    for stand_in in cuda-gdrcopy cuda rocm; do
+        run "$stand_in" --memory "${stand_in%-*}" -p weft -p weft_tcp -p weft_efa --slow together/
+    done
+}
+
+paths_and_lifetimes() {
+    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/
+    run rocm --memory rocm -p weft gpu/ gpu_lifetime/
+    for kind in vmm-spanning pool; do
+        run cuda --memory "cuda-$kind" -p weft gpu/ gpu_lifetime/
+    done
+    for kind in vmm vmm-private vmm-host vmm-host-closed managed pinned; do
+        run cuda-gdrcopy --memory "cuda-$kind" -p weft gpu/gdrcopy gpu/long gpu/cuda_calls
+    done
+    run cuda --memory cuda -p weft --slow gpu_lifetime/eight_ranks
+}
+
+"${locate[@]}" cuda >/dev/null
+pairings &
+beside=$!
+(paths_and_lifetimes) &
+status=0
+wait $! || status=1
+wait "$beside" || status=1
+exit "$status"
