@@ -127,7 +127,7 @@ pub unsafe fn several(batch: Option<BatchCall>, stream: &Stream, transfers: &[Tr
             Rows::leading(rest).filter(|rows| rows.count >= FEWEST_ROWS && first.len <= ROW_LIMIT);
         let count = rows.map_or(1, |rows| rows.count);
         // SAFETY: the caller's promise.
-        if !rows.is_some_and(|rows| unsafe { rows.queue(stream) }.is_ok()) {
+        if rows.is_none_or(|rows| unsafe { rows.queue(stream) }.is_err()) {
             loose.extend_from_slice(&rest[..count]);
         }
         rest = &rest[count..];

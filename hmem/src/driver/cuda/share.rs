@@ -40,8 +40,8 @@ impl Users {
     /// # Safety
     /// The caller is done with the pool.
     unsafe fn leave_pool(&mut self, pool: usize) -> Result<()> {
-        // SAFETY: so is everybody else.
         if self.remove(PoolPart::Pool(pool)) {
+            // SAFETY: so is everybody else.
             unsafe { cu!(cuMemPoolDestroy(pool as _)) }
         } else {
             Ok(())
