@@ -153,6 +153,10 @@ impl Buffer {
     pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
         match self.len.checked_sub(offset).filter(|_| self.layout.is_none()) {
             Some(rest) => Self::laid_out(self.address + offset, len.min(rest), None),
+            // Even an empty part has a place, which its completion names.
+            None if len == 0 => {
+                Self::laid_out(self.piece_at(offset).map_or(0, |piece| piece.address), 0, None)
+            }
             None => Self::join(std::iter::once((self, offset, len))),
         }
     }

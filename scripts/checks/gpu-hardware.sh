@@ -22,5 +22,6 @@ for kind in "${kinds[@]}"; do
     "$bin/weft" test --builtin --memory "$kind" --slow together/ gpu_lifetime/death gpu_lifetime/kernel ||
         status=1
 done
-"$bin/weft" test --builtin --memory "$1" -p weft --slow gpu/ gpu_lifetime/eight_ranks || status=1
+"$bin/weft" test --builtin --memory "$1" -p weft --slow gpu/ gpu_lifetime/eight_ranks \
+    completion/delivery_waits || status=1
 exit "$status"

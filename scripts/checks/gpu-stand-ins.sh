@@ -32,7 +32,7 @@ pairings() {
 }
 
 paths_and_lifetimes() {
-    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/
+    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/ completion/delivery_waits
     run rocm --memory rocm -p weft gpu/ gpu_lifetime/
     for kind in vmm-spanning pool; do
         run cuda --memory "cuda-$kind" -p weft gpu/ gpu_lifetime/

@@ -4,8 +4,12 @@ use super::prelude::*;
 
 pub const CASES: &[Case] = &[case!(gpu_cases).weft_only().any_memory().one_host().slow(300)];
 
-/// These may end a rank, by killing it or by skipping.
-const APART: [&str; 2] = ["gpu_lifetime/death_unmaps", "gpu_lifetime/kernel_waits_for_the_message"];
+/// These end a rank, by killing it or by skipping, or rely on no timer being due.
+const APART: [&str; 3] = [
+    "gpu_lifetime/death_unmaps",
+    "gpu_lifetime/kernel_waits_for_the_message",
+    "completion/delivery_waits_for_the_receiver",
+];
 
 fn gpu_cases(rank: Rank) {
     let placement = rank.job().placement;
