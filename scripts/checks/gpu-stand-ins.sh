@@ -27,7 +27,7 @@ run() {
 
 pairings() {
     for stand_in in cuda-gdrcopy cuda rocm; do
-        run "$stand_in" --memory "${stand_in%-*}" -p weft -p weft_tcp -p weft_efa --slow together/
+        run "$stand_in" --memory "${stand_in%-*}" -p weft -p weft_tcp -p weft_efa message/ gpu/gdrcopy
     done
 }
 
@@ -40,7 +40,7 @@ paths_and_lifetimes() {
     for kind in vmm vmm-private vmm-host vmm-host-closed managed pinned; do
         run cuda-gdrcopy --memory "cuda-$kind" -p weft gpu/gdrcopy gpu/long gpu/cuda_calls
     done
-    run cuda --memory cuda -p weft --slow gpu_lifetime/eight_ranks
+    run cuda --memory cuda -p weft --slow together/ gpu_lifetime/eight_ranks
 }
 
 "${locate[@]}" cuda >/dev/null
