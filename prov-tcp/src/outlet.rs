@@ -132,7 +132,7 @@ impl Outlet {
 impl Pipe for Outlet {
     const LIMITS: Limits = Limits {
         whole: 16 << 10,
-        chunk: 512 << 10,
+        chunk: 1 << 20,
         pushed: 1 << 20,
         window: 4 << 20,
         receipt_from: Level::Transmit,
