@@ -45,9 +45,9 @@ architecture=$(dpkg --print-architecture)
 
 # Debian's libfabric looks in this folder when FI_PROVIDER_PATH is unset.
 deb=$stage/deb
-providers=$deb/usr/lib/$(uname -m)-linux-gnu
-mkdir -p "$deb/DEBIAN" "$providers"
-mv "$tree/lib/libfabric" "$providers/"
+libraries=$deb/usr/lib/$(uname -m)-linux-gnu
+mkdir -p "$deb/DEBIAN" "$libraries"
+mv "$tree/lib/libfabric" "$libraries/"
 mv "$tree/bin" "$tree/share" "$deb/usr/"
 cat >"$deb/DEBIAN/control" <<CONTROL
 Package: weft

@@ -87,7 +87,7 @@ impl Endpoint {
         let level = match flags & LEVELS {
             0 => Level::Inject,
             FI_TRANSMIT_COMPLETE => Level::Transmit,
-            ..FI_MATCH_COMPLETE => Level::Delivery,
+            levels if levels & FI_MATCH_COMPLETE == 0 => Level::Delivery,
             _ => Level::Match,
         };
         let (options, context) = (self.transmit.options(flags), context.expose_provenance());
