@@ -1,6 +1,6 @@
 //! `weft test --soak`: random traffic among eight workers, while they are killed, stopped and cut off.
 //!
-//! Rank 0 conducts. In each round it hands out a [`Round`], from whose seed every worker knows
+//! Rank 0 conducts. In each round it hands out a `Round`, from whose seed every worker knows
 //! what every other will send it, and then it does the round's harm while the traffic flows.
 //! Between workers that the harm does not part, every operation must succeed with the right bytes.
 //! Across it, every operation must end, and one that succeeds must have the right bytes too.
