@@ -1,6 +1,7 @@
 //! What completion queues report, and when (`fi_cq(3)`).
 
 use super::prelude::*;
+use crate::job::Action;
 
 pub const CASES: &[Case] = &[
     case!(formats),
@@ -181,23 +182,21 @@ fn levels(rank: Rank) {
     }
 }
 
-/// Under manual progress, a receiver that makes no call has not taken delivery.
+/// The receiver is stopped, since a provider's own thread may take delivery for one that is idle.
 fn delivery_waits_for_the_receiver(rank: Rank) {
     let node = rank.join(Setup::new(FI_TAGGED).delivered());
-    rank.require(node.info.domain().data_progress == FI_PROGRESS_MANUAL, "manual progress");
     node.trade(8, 1);
     for size in each([8, 100_003]) {
         let posted = rank.is(1).then(|| node.expect(size, |recv| recv.tag(2)));
         rank.barrier();
-        rank.barrier_without_polling();
         if let Some(posted) = posted {
-            rank.barrier_without_polling();
             node.arrives(&posted, 2);
         } else {
+            rank.act(Action::Stop, 1);
             let sent = node.give(size, 2);
             node.linger();
             assert!(!sent.is_done(), "the send completed before it was delivered");
-            rank.barrier();
+            rank.act(Action::Resume, 1);
             node.wait(&sent);
         }
     }
