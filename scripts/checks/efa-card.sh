@@ -44,5 +44,5 @@ FI_LOG_LEVEL=warn WEFT_STAND_IN_CARD_FAULTS=mute "$scratch/exchange" weft_efa we
 grep -q "failed its self-check" "$log" || fail "a mute card was not reported"
 echo "ok  a card that does not reach itself is refused"
 
-"$bin/weft" test --provider weft_efa lifetime/ wait/ rma/ sends_of_mixed_sizes
-WEFT_STAND_IN_CARD_FAULTS=old,no-wake "$bin/weft" test --provider weft_efa sends_of_mixed_sizes no_wake_up_is_lost
+"$bin/weft" test --builtin --provider weft_efa lifetime/ wait/ rma/ sends_of_mixed_sizes
+WEFT_STAND_IN_CARD_FAULTS=old,no-wake "$bin/weft" test --builtin --provider weft_efa sends_of_mixed_sizes no_wake_up_is_lost

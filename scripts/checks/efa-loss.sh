@@ -38,7 +38,7 @@ suite() {
     "${there[@]}" nft "$rule"
     "${there[@]}" "$bin/weft" test --listen "10.0.0.2:$((7000 + $1))" >/dev/null &
     until "${there[@]}" ss -Hltn | grep -q ":$((7000 + $1)) "; do sleep 0.01; done
-    "$bin/weft" test --provider weft_efa --connect "10.0.0.2:$((7000 + $1))" "${@:2}"
+    "$bin/weft" test --builtin --provider weft_efa --connect "10.0.0.2:$((7000 + $1))" "${@:2}"
 }
 
 suite 5 "${cases[@]}"
@@ -47,5 +47,7 @@ lost=$(nft list chain inet loss in | grep -oP 'packets \K[0-9]+')
 echo "ok  checked traffic completed, though $lost datagrams to one side were lost"
 
 FI_WEFT_TIMEOUT=1s suite 100 --timeout 20 delivery_needs_no_match >"$scratch/log" 2>&1 && fail "traffic passed a cut link"
-grep -q FI_WEFT_TIMEOUT "$scratch/log" || fail "a link that drops every datagram was not reported: $(<"$scratch/log")"
+# Whichever side's time runs out first hangs up on the other.
+grep -qE "FI_WEFT_TIMEOUT|closed its endpoint" "$scratch/log" ||
+    fail "a link that drops every datagram was not reported: $(<"$scratch/log")"
 echo "ok  a link that drops every datagram fails its operations"

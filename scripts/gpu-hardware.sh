@@ -4,7 +4,7 @@
 # usage: gpu-hardware.sh cuda|rocm [BIN_DIR]
 set -euo pipefail
 # shellcheck source=scripts/common.sh
-source "$(dirname "$0")/../common.sh"
+source "$(dirname "$0")/common.sh"
 
 case ${1:-} in
 cuda) kinds=(cuda cuda-{managed,pinned,vmm,vmm-spanning,vmm-private,pool,vmm-host,vmm-host-closed}) ;;
