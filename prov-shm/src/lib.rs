@@ -5,6 +5,7 @@
 //! up tells of its death. Large buffers bypass the rings: both sides copy them at once. GPU
 //! buffers go through pinned memory that both map, or from GPU to GPU.
 #![deny(unsafe_code)]
+#![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
 mod connection;
 mod cross_copy;

@@ -3,6 +3,7 @@
 //! A pair of endpoints shares one connection, made on first use. After a handshake in which each
 //! proves that it belongs, it carries the frames of a [channel](weft_fabric::channel).
 #![deny(unsafe_code)]
+#![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
 mod connection;
 mod outlet;
