@@ -33,6 +33,14 @@ pub struct Link {
     pub index: u32,
 }
 
+impl Link {
+    /// The network transport's link number `index`.
+    #[inline]
+    pub fn network(index: u32) -> Self {
+        Self { reach: Reach::Network, index }
+    }
+}
+
 /// A transport's name for a transfer that a peer began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {

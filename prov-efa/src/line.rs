@@ -7,9 +7,9 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 use socket2::SockRef;
 use weft_fabric::Cause;
-use weft_fabric::os::{Fd, cause_of};
-use weft_fabric::stream::Protocol;
+use weft_fabric::os::Fd;
 use weft_fabric::stream::linger::Outflow;
+use weft_fabric::stream::{Protocol, bytes_read};
 
 use crate::device::Route;
 
@@ -101,12 +101,10 @@ impl Line {
             }
             self.incoming.resize(wanted, 0);
             let read = net::recv(&self.socket, &mut self.incoming[have..], RecvFlags::empty());
-            self.incoming.truncate(have + read.map_or(0, |(len, _)| len));
-            match read {
-                Ok((0, _)) => return Err(Cause::Disconnected),
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(Errno::AGAIN) => return Ok(None),
-                Err(errno) => return Err(cause_of(&errno.into())),
+            let read = read.map(|(len, _)| len);
+            self.incoming.truncate(have + read.unwrap_or(0));
+            if bytes_read(read)?.is_none() {
+                return Ok(None);
             }
         }
     }

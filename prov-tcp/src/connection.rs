@@ -3,11 +3,11 @@
 use std::io::IoSliceMut;
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 use weft_fabric::Cause;
 use weft_fabric::channel::{Channel, Frame, Kind, Pipe, REQUEST_LIMIT};
-use weft_fabric::os::{Fd, cause_of};
+use weft_fabric::os::Fd;
+use weft_fabric::stream::bytes_read;
 use weft_fabric::transport::{Core, Link, PeerId, Progress};
 use zerocopy::FromBytes;
 
@@ -109,7 +109,7 @@ impl Connection {
         let kept = self.partial.len();
         let received =
             net::recv(&self.channel.pipe.socket, &mut scratch[kept..], RecvFlags::empty());
-        let Some(len) = checked(received.map(|(len, _)| len))? else { return Ok(Read::Nothing) };
+        let Some(len) = bytes_read(received.map(|(len, _)| len))? else { return Ok(Read::Nothing) };
         scratch[..kept].copy_from_slice(&self.partial);
         self.parse(core, &scratch[..kept + len])?;
         Ok(if kept + len == scratch.len() { Read::Some } else { Read::All })
@@ -131,7 +131,7 @@ impl Connection {
             received.map_or(0, |len| len.min(room))
         });
         let Some(placed) = placed else { return Ok(None) };
-        let Some(len) = checked(received)? else { return Ok(Some(Read::Nothing)) };
+        let Some(len) = bytes_read(received)? else { return Ok(Some(Read::Nothing)) };
         let done = self.cut_streaming(frame, placed);
         self.channel.placed(core, done);
         self.parse(core, &scratch[..len - placed])?;
@@ -171,15 +171,5 @@ impl Connection {
         self.partial.clear();
         self.partial.extend_from_slice(bytes);
         Ok(())
-    }
-}
-
-/// The bytes that a read brought, or `None` if it would have had to wait.
-fn checked(received: Result<usize, Errno>) -> Result<Option<usize>, Cause> {
-    match received {
-        Ok(0) => Err(Cause::Disconnected),
-        Ok(len) => Ok(Some(len)),
-        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-        Err(errno) => Err(cause_of(&errno.into())),
     }
 }

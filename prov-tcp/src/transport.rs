@@ -11,7 +11,7 @@ use weft_fabric::os::{Cadence, Fd, Poller};
 use weft_fabric::settings::Settings;
 use weft_fabric::stream::{self, Admitted, DOOR, Dial, Door, Protocol, linger};
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 
@@ -49,10 +49,6 @@ pub struct Tcp {
     next_checkup: Instant,
     /// The traffic of closed connections.
     past: Traffic,
-}
-
-fn link(index: u32) -> Link {
-    Link { reach: Reach::Network, index }
 }
 
 impl Tcp {
@@ -108,12 +104,12 @@ impl Tcp {
 
     fn open_connection(&mut self, core: &mut Core, index: u32, socket: Fd, peer: PeerId) {
         let watched = self.poller.watch_traffic(&socket, index.into(), false);
-        let slot = Slot::Open(Box::new(Connection::new(socket, peer, link(index))));
+        let slot = Slot::Open(Box::new(Connection::new(socket, peer, Link::network(index))));
         match self.links.get_mut(index as usize) {
             Some(dialing) => *dialing = slot,
             None => drop(self.links.insert(slot)),
         }
-        self.poller.set_alarm(self.checkup_period());
+        self.poller.set_alarm(stream::checkup_period(self.timeout));
         if watched.is_err() {
             self.disconnect(core, index, Cause::Resources);
         }
@@ -124,7 +120,7 @@ impl Tcp {
         self.hot.take_if(|hot| *hot == index);
         self.unfinished.retain(|&other| other != index);
         match self.links.remove(index as usize) {
-            Slot::Dialing(dial) => core.link_closed(dial.peer, link(index), cause),
+            Slot::Dialing(dial) => core.link_closed(dial.peer, Link::network(index), cause),
             Slot::Open(mut connection) => {
                 self.poller.ignore(&connection.channel.pipe.socket);
                 connection.channel.close(core, cause);
@@ -154,23 +150,19 @@ impl Tcp {
         self.door.admit(core, &self.identity, dial_at, self.links.vacant_key() as u32)
     }
 
-    fn checkup_period(&self) -> Duration {
-        (self.timeout / 8).min(Duration::from_secs(1))
-    }
-
     fn on_alarm(&mut self, core: &mut Core) {
         self.door.expire(&mut self.poller, &self.identity);
-        let (now, period) = (Instant::now(), self.checkup_period());
+        let now = Instant::now();
         let is_checkup = now >= self.next_checkup;
         if is_checkup {
-            self.next_checkup = now + period;
+            self.next_checkup = now + stream::checkup_period(self.timeout);
         }
         for index in self.links.iter().map(|(index, _)| index as u32).collect::<Vec<_>>() {
             match &mut self.links[index as usize] {
                 Slot::Dialing(_) => self.advance_dial(core, index),
                 Slot::Open(connection) if is_checkup => {
                     connection.channel.pipe.trim();
-                    if stream::silence(&connection.channel.pipe.socket) + period > self.timeout {
+                    if stream::has_timed_out(&connection.channel.pipe.socket, self.timeout) {
                         self.disconnect(core, index, Cause::TimedOut);
                     }
                 }
@@ -280,7 +272,7 @@ impl Transport for Tcp {
         dial.advance(&mut self.poller, &self.identity)?;
         self.links.insert(Slot::Dialing(Box::new(dial)));
         self.epoll.skip(0);
-        Ok(link(index))
+        Ok(Link::network(index))
     }
 
     #[inline]

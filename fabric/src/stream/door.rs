@@ -124,9 +124,7 @@ impl Door {
                     core.identify(dial.peer, incarnation);
                     (index, dial.peer)
                 }
-                _ => {
-                    (vacant, core.link_opened(name, Link { reach: Reach::Network, index: vacant }))
-                }
+                _ => (vacant, core.link_opened(name, Link::network(vacant))),
             };
             return Some(Admitted { index, peer, socket: caller.line.socket });
         }

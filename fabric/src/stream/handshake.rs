@@ -11,10 +11,10 @@
 
 use std::io;
 
-use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::socket::bytes_read;
 use crate::Cause;
 use crate::address::{Address, Incarnation};
 use crate::auth::{self, Identity, Secret};
@@ -75,13 +75,9 @@ impl Line {
 
     /// Reads no further than the message, since frames may follow it.
     fn receive<T: FromBytes>(&mut self) -> Result<Option<T>, Cause> {
-        match net::recv(&self.socket, &mut self.bytes[self.len..size_of::<T>()], RecvFlags::empty())
-        {
-            Ok((0, _)) => return Err(Cause::Disconnected),
-            Ok((len, _)) => self.len += len,
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(errno) => return Err(cause_of(&errno.into())),
-        }
+        let room = &mut self.bytes[self.len..size_of::<T>()];
+        let read = net::recv(&self.socket, room, RecvFlags::empty());
+        self.len += bytes_read(read.map(|(len, _)| len))?.unwrap_or(0);
         let message = T::read_from_bytes(&self.bytes[..self.len]).ok();
         Ok(message.inspect(|_| self.len = 0))
     }

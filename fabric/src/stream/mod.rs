@@ -10,7 +10,7 @@ mod socket;
 pub use dial::Dial;
 pub use door::{Admitted, DOOR, Door};
 pub use handshake::Protocol;
-pub use socket::silence;
+pub use socket::{bytes_read, checkup_period, has_timed_out};
 
 /// What the fuzz targets drive.
 #[cfg(fuzzing)]

@@ -6,9 +6,11 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::Duration;
 use std::{io, mem};
 
+use rustix::io::Errno;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use crate::os::Fd;
+use crate::Cause;
+use crate::os::{Fd, cause_of};
 
 /// Linux 6.15 and later.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
@@ -50,6 +52,27 @@ pub fn configure(socket: &Fd, timeout: Duration) -> io::Result<()> {
         libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, value, 4);
     }
     Ok(())
+}
+
+/// The bytes that a read brought, or `None` if it would have had to wait.
+#[inline]
+pub fn bytes_read(read: Result<usize, Errno>) -> Result<Option<usize>, Cause> {
+    match read {
+        Ok(0) => Err(Cause::Disconnected),
+        Ok(len) => Ok(Some(len)),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(None),
+        Err(errno) => Err(cause_of(&errno.into())),
+    }
+}
+
+/// How often to ask whether an open connection [has timed out](has_timed_out).
+pub fn checkup_period(timeout: Duration) -> Duration {
+    Duration::from_secs(1).min(timeout / 8)
+}
+
+/// Whether the peer's host will have been silent for over `timeout` by the next checkup.
+pub fn has_timed_out(socket: &Fd, timeout: Duration) -> bool {
+    silence(socket) + checkup_period(timeout) > timeout
 }
 
 /// How long the peer's host has ignored what we sent. `TCP_USER_TIMEOUT` would not do: it also

@@ -21,7 +21,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use slab::Slab;
 use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Link, PeerId, Progress, Reach};
+use weft_fabric::transport::{Core, Link, PeerId, Progress};
 
 pub use choice::Rules;
 pub use peer::Peer;
@@ -32,11 +32,6 @@ use crate::packet::{Features, Packet, Sender};
 
 /// The most memory that spare packet buffers keep.
 const POOL_LIMIT: usize = 8 << 20;
-
-/// The link with the transport's number `index`.
-pub fn link(index: u32) -> Link {
-    Link { reach: Reach::Network, index }
-}
 
 /// One endpoint's side of the protocol.
 pub struct Protocol {
@@ -181,7 +176,7 @@ impl Protocol {
         peer: impl FnOnce(Link) -> PeerId,
     ) -> Result<u32, Cause> {
         let path = device.attach(self.vacant(), address)?;
-        let index = self.add(peer(link(self.vacant())));
+        let index = self.add(peer(Link::network(self.vacant())));
         self.open(index, path, [self.common.profile.address.connid, address.connid]);
         self.peers[index as usize].begin(false);
         Ok(index)

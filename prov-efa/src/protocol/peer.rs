@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use weft_fabric::credit::{Allowance, Ledger};
-use weft_fabric::transport::{PeerId, Progress};
+use weft_fabric::transport::{Link, PeerId, Progress};
 use weft_fabric::{Cause, Spans};
 
 use super::flow::Flow;
 use super::reorder::Reorder;
-use super::{Context, Rules, link};
+use super::{Context, Rules};
 use crate::address::RawAddress;
 use crate::backoff::Backoff;
 use crate::device::{Device, Outgoing, Path};
@@ -296,6 +296,6 @@ impl Peer {
         }
         cx.common.early -= self.reorder.bytes();
         cx.device.detach(self.index);
-        cx.core.link_closed(self.id, link(self.index), cause);
+        cx.core.link_closed(self.id, Link::network(self.index), cause);
     }
 }

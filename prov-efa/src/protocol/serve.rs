@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use weft_fabric::transport::{Envelope, Origin};
+use weft_fabric::transport::{Envelope, Link, Origin};
 use weft_fabric::{Access, Cause, Span};
 
 use super::flow::{End, Flow, Purpose};
@@ -10,7 +10,7 @@ use super::initiate::{ONE_SIDED_LIMIT, cost};
 use super::peer::Standing;
 use super::sink::Sink;
 use super::source::Source;
-use super::{Context, Peer, link};
+use super::{Context, Peer};
 use crate::packet::{Body, DATA_HEADER, Form, Message, Packet};
 
 /// A peer that goes on asking while this many bytes of answers wait for it is not listening.
@@ -24,7 +24,7 @@ const FOREIGN_ONE_SIDED_LIMIT: usize = 64 << 10;
 
 impl Peer {
     fn origin(&self, id: u32) -> Origin {
-        Origin { link: link(self.index), handle: id.into() }
+        Origin { link: Link::network(self.index), handle: id.into() }
     }
 
     /// Takes a message or an atomic in its turn, and then those that have waited for it.

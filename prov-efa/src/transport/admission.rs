@@ -213,7 +213,7 @@ impl Efa {
             self.device.unanswered_since(index).is_some_and(|since| since + period <= now);
         let Some(line) = self.line(index) else { return };
         line.push();
-        if stream::silence(line.socket()) + period > timeout {
+        if stream::has_timed_out(line.socket(), timeout) {
             self.disconnect(core, index, Cause::TimedOut);
         } else if is_unanswered {
             line.ping();

@@ -12,7 +12,7 @@ use weft_fabric::{Cause, Header};
 
 use super::Efa;
 use crate::device::{Device, Path};
-use crate::protocol::{Rules, link};
+use crate::protocol::Rules;
 
 /// Ignores the attendant and the alarm, so that a seed decides all that happens.
 pub struct Driven {
@@ -66,7 +66,7 @@ impl Transport for Driven {
     fn progress(&mut self, core: &mut Core) -> Progress {
         for (name, path) in self.admitted.drain(..) {
             let protocol = &mut self.efa.protocol;
-            let index = protocol.add(core.link_opened(name, link(protocol.vacant())));
+            let index = protocol.add(core.link_opened(name, Link::network(protocol.vacant())));
             protocol.open(index, path, [0; 2]);
             protocol.with(core, &mut *self.efa.device, index, |peer, _| peer.begin(true));
         }

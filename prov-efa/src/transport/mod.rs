@@ -11,7 +11,7 @@ use weft_fabric::address::Address;
 use weft_fabric::auth::{self, Identity};
 use weft_fabric::os::{Cadence, Poller};
 use weft_fabric::settings::{EfaDevice, Settings};
-use weft_fabric::stream::DOOR;
+use weft_fabric::stream::{self, DOOR};
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, TransferId, Transport,
 };
@@ -21,7 +21,7 @@ use crate::address::RawAddress;
 use crate::device::card::{self, Card};
 use crate::device::udp::Udp;
 use crate::device::{Device, Event};
-use crate::protocol::{Context, Peer, Protocol, Rules, link};
+use crate::protocol::{Context, Peer, Protocol, Rules};
 use admission::Admission;
 
 const NO_CARD: Error = Error::Unsupported("this host has no EFA card, or no libefa for it");
@@ -235,11 +235,7 @@ impl Efa {
     }
 
     fn checkup_period(&self) -> Duration {
-        if self.admission.is_some() {
-            Duration::from_secs(1).min(self.timeout / 8)
-        } else {
-            PROBE_PERIOD
-        }
+        if self.admission.is_some() { stream::checkup_period(self.timeout) } else { PROBE_PERIOD }
     }
 
     fn check_up(&mut self, core: &mut Core) {
@@ -285,7 +281,7 @@ impl Transport for Efa {
             _ => return Err(Cause::Unreachable),
         };
         self.poller.set_alarm(self.checkup_period());
-        Ok(link(index))
+        Ok(Link::network(index))
     }
 
     #[inline]
