@@ -129,6 +129,9 @@ impl Copier {
     }
 
     /// The one place that chooses between the CPU, gdrcopy and the GPU library.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`] with a `ticket`, and as for [`Self::copy_now`] without.
     unsafe fn dispatch(
         &mut self,
         memory: &Registration,

@@ -37,13 +37,6 @@ pub enum Kind {
     Pool,
 }
 
-impl Kind {
-    /// Whether the bytes stay in a GPU's own memory.
-    pub(crate) fn is_resident(self) -> bool {
-        matches!(self, Kind::Device | Kind::VmmDevice | Kind::Pool)
-    }
-}
-
 const SYSTEM: Class = Class {
     kind: Kind::System,
     place: Place { iface: Iface::System, device: 0, context: 0 },
@@ -84,11 +77,6 @@ impl Registration {
         Ok(memory)
     }
 
-    /// A registration of memory that is taken to be system memory. It loads no GPU library.
-    pub fn system(address: usize, len: usize) -> Registration {
-        Registration { span: Span::new(address, len), class: SYSTEM, gdrcopy: None }
-    }
-
     /// Classifies a buffer that came with no descriptor: `None` if the CPU may simply copy it.
     /// Cheap enough for each transfer, and never maps with gdrcopy.
     pub fn detect(address: usize, len: usize) -> Result<Option<Registration>> {
@@ -99,7 +87,8 @@ impl Registration {
     }
 
     fn classify(address: usize, len: usize) -> Result<Registration> {
-        let mut memory = Registration::system(address, len);
+        let mut memory =
+            Registration { span: Span::new(address, len), class: SYSTEM, gdrcopy: None };
         for driver in driver::all() {
             if let Some(class) = driver.classify(memory.span)? {
                 address.checked_add(len).ok_or(Error::OutOfBounds)?;
@@ -173,7 +162,7 @@ impl Registration {
 
     /// Whether the bytes stay in a GPU's own memory.
     pub fn is_resident(&self) -> bool {
-        self.kind().is_resident() && !self.is_host()
+        matches!(self.kind(), Kind::Device | Kind::VmmDevice | Kind::Pool) && !self.is_host()
     }
 
     pub(crate) fn place(&self) -> Place {

@@ -1,6 +1,4 @@
-//! GPU buffers of every kind, for tests and benchmarks. They do not go through a [`Copier`].
-//!
-//! [`Copier`]: crate::Copier
+//! For tests and benchmarks: GPU buffers of every kind, which do not go through a [`Copier`].
 
 use std::sync::Arc;
 
@@ -8,7 +6,12 @@ use crate::context::Context;
 use crate::driver::{self, Mapped, Place};
 use crate::error::carry_on;
 use crate::span::Span;
-use crate::{Error, Iface, Result};
+use crate::{Copier, Error, Iface, Result};
+
+/// How many bytes of peers' memory the import cache of `copier` holds.
+pub fn cached_import_bytes(copier: &Copier) -> usize {
+    copier.sharing.cached_bytes()
+}
 
 /// How to allocate a [`Buffer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -45,10 +45,7 @@ impl RawAddress {
     /// The raw address that `address` was made from, if any.
     pub fn of(address: &Address) -> Option<Self> {
         let incarnation = address.incarnation()?.get();
-        let gid = match address.place().ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-            IpAddr::V6(ip) => ip.octets(),
-        };
+        let gid = in_ipv6(address.place().ip()).octets();
         let station = Station { gid, qpn: address.place().port() };
         let raw = Self { station, connid: (incarnation >> 32) as u32 };
         (Address::from(raw) == *address).then_some(raw)
@@ -64,6 +61,14 @@ impl From<RawAddress> for Address {
         let number = u64::from(connid) << 32 | u64::from(folded << 2 | 2);
         let incarnation = Incarnation::new(number).expect("a bit is set");
         Self::full(SocketAddr::new(Ipv6Addr::from(gid).into(), qpn), incarnation, [0; _])
+    }
+}
+
+/// `ip` in the 16 bytes that either family fits.
+pub fn in_ipv6(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
     }
 }
 

@@ -48,8 +48,15 @@ pub struct Line {
     outgoing: Vec<u8>,
     is_broken: bool,
     awaits_pong: bool,
-    /// The silence that the pongs were heard in, when the first was, and how many.
-    pongs: Option<(Instant, Instant, u32)>,
+    pongs: Option<Pongs>,
+}
+
+/// The pongs that have come while the peer's device has acknowledged nothing.
+#[derive(Clone, Copy)]
+struct Pongs {
+    unanswered_since: Instant,
+    first: Instant,
+    count: u32,
 }
 
 impl Line {
@@ -122,11 +129,13 @@ impl Line {
         let now = Instant::now();
         self.awaits_pong = false;
         self.pongs = since.map(|since| match self.pongs {
-            Some((same, first, count)) if same == since => (since, first, count + 1),
-            _ => (since, now, 1),
+            Some(pongs) if pongs.unanswered_since == since => {
+                Pongs { count: pongs.count + 1, ..pongs }
+            }
+            _ => Pongs { unanswered_since: since, first: now, count: 1 },
         });
         match self.pongs {
-            Some((_, first, LEAST_PONGS..)) if now - first > timeout => {
+            Some(Pongs { first, count: LEAST_PONGS.., .. }) if now - first > timeout => {
                 log::warn!(
                     "{} answers over TCP but not over UDP; check the firewall and the MTU",
                     self.route.peer

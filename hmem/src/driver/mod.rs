@@ -130,6 +130,7 @@ impl Transfer {
     }
 }
 
+const NO_DESCRIPTOR: Error = Error::Unsupported("this memory has no descriptor");
 const NO_SIGNALS: Error = Error::Unsupported("streams cannot signal the host");
 
 /// A GPU library. The methods below `leave` act on the place that the thread has entered.
@@ -199,7 +200,7 @@ pub(crate) trait Driver: Sync {
     fn allocation(&self, address: usize) -> Result<Allocation>;
     fn handle(&self, allocation: &Allocation) -> Result<Handle>;
     fn descriptor(&self, _allocation: &Allocation) -> Result<OwnedFd> {
-        Err(Error::Unsupported("this memory has no descriptor"))
+        Err(NO_DESCRIPTOR)
     }
     /// Maps another process's allocation. The result has the true length, whatever `len` claims.
     fn open(

@@ -50,6 +50,10 @@ impl Sharing {
         self.imports.count()
     }
 
+    pub fn cached_bytes(&self) -> usize {
+        self.imports.bytes()
+    }
+
     fn handle(&mut self, driver: &dyn Driver, iface: Iface, of: &Allocation) -> Result<Handle> {
         if of.route == Route::Pointer {
             return Err(Error::Unsupported("the memory was not allocated as shareable"));
@@ -292,11 +296,6 @@ impl Copier {
     pub fn tidy(&mut self) -> bool {
         self.sharing.imports.close_retired();
         self.sharing.mappings() > 0
-    }
-
-    /// How many bytes of peers' memory the import cache holds.
-    pub fn cached_import_bytes(&self) -> usize {
-        self.sharing.imports.bytes()
     }
 
     fn note_fallback(&mut self, reason: &Error) {

@@ -2,7 +2,7 @@
 
 use std::os::fd::AsFd;
 
-use weft_hmem::testing::{BufferKind, Gpu};
+use weft_hmem::testing::{BufferKind, Gpu, cached_import_bytes};
 use weft_hmem::{Config, Copier, Error, Export, Iface, Kind, process_token};
 use weft_stand_ins::{StandIn, fail, live};
 
@@ -94,7 +94,7 @@ fn reallocating_at_one_address_never_yields_old_data() {
                     );
                     peer.free_all();
                 }
-                assert!(StandIn::current().is_none() || copier.cached_import_bytes() == 4 * MIB);
+                assert!(StandIn::current().is_none() || cached_import_bytes(&copier) == 4 * MIB);
             }
         });
         assert!(code.is_none_or(|code| code == if StandIn::current().is_some() { 97 } else { 0 }));

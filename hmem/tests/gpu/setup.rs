@@ -11,7 +11,6 @@ fn nothing_exists_until_a_gpu_buffer_is_used() {
     simulated(BOTH_MAKES, |iface| {
         let mut copier = Copier::new(&Config { event_pool: 3, ..Config::default() });
         copier.poll(|_, _| unreachable!());
-        Registration::system(4096, 1);
         assert_eq!(calls(""), 0);
         assert!(weft_hmem::available(iface) && Registration::detect(4096, 1).unwrap().is_none());
         assert_eq!(["context", "stream", "event"].map(live), [0; 3]);

@@ -1,6 +1,6 @@
 //! Copies finish, then importers close, then exporters free.
 
-use weft_hmem::testing::{BufferKind, Gpu};
+use weft_hmem::testing::{BufferKind, Gpu, cached_import_bytes};
 use weft_stand_ins::{calls, fail, live};
 
 use crate::ipc::{landing, read, shareable};
@@ -55,7 +55,7 @@ fn closing_does_not_wait_for_a_dead_peer() {
             peer.child.kill().unwrap();
             peer.child.wait().unwrap();
             copier.forget_peer(PEER);
-            assert_eq!(copier.cached_import_bytes(), 0);
+            assert_eq!(cached_import_bytes(&copier), 0);
             landing.download_now(&mut copier, 0, MIB).unwrap();
         });
     });

@@ -53,15 +53,18 @@ impl Writer<'_> {
         self
     }
 
-    fn cid(&mut self) -> &mut Self {
+    /// A field that holds the connection id, or else padding.
+    fn connid(&mut self) -> &mut Self {
         let connid = self.from.connid();
         self.flag(flag::CONNID, connid.is_some()).u32s([connid.unwrap_or(0)])
     }
 
-    fn cid_block(&mut self) -> &mut Self {
-        if self.from == Sender::Unnamed { self } else { self.cid().u32s([0]) }
+    /// The connection id, with padding, if there is one.
+    fn padded_connid(&mut self) -> &mut Self {
+        if self.from == Sender::Unnamed { self } else { self.connid().u32s([0]) }
     }
 
+    /// The optional headers of a request.
     fn options(&mut self, data: Option<u64>) {
         if let Sender::Address(address) = self.from {
             self.flag(flag::RAW_ADDRESS, true).u32s([RAW_ADDRESS_SIZE]);
@@ -72,7 +75,7 @@ impl Writer<'_> {
             self.flag(flag::CQ_DATA, true).out.put_u64_le(data);
         }
         if let Sender::Connid(_) = self.from {
-            self.cid();
+            self.connid();
         }
     }
 
@@ -104,34 +107,39 @@ impl Writer<'_> {
             }
             Body::Cts { send_id, recv_id, window, of_read } => (
                 CTS,
-                self.flag(flag::CTS_OF_READ, of_read).cid().u32s([send_id, recv_id]).size(window),
+                self.flag(flag::CTS_OF_READ, of_read)
+                    .connid()
+                    .u32s([send_id, recv_id])
+                    .size(window),
             ),
             Body::Data { recv_id, offset } => {
-                (CTS_DATA, self.u32s([recv_id]).size(payload).size(offset).cid_block())
+                (CTS_DATA, self.u32s([recv_id]).size(payload).size(offset).padded_connid())
             }
             Body::ReadResponse { send_id, recv_id } => {
-                (READ_RESPONSE, self.cid().u32s([recv_id, send_id]).size(payload))
+                (READ_RESPONSE, self.connid().u32s([recv_id, send_id]).size(payload))
             }
             Body::AtomicResponse { recv_id } => {
-                (ATOMIC_RESPONSE, self.cid().u32s([0, recv_id]).size(payload))
+                (ATOMIC_RESPONSE, self.connid().u32s([0, recv_id]).size(payload))
             }
             Body::EndOfRead { send_id, recv_id } => {
-                (END_OF_READ, self.u32s([send_id, recv_id]).cid())
+                (END_OF_READ, self.u32s([send_id, recv_id]).connid())
             }
-            Body::ReadNack { send_id, recv_id } => (READ_NACK, self.u32s([send_id, recv_id]).cid()),
-            Body::Receipt { send_id, msg_id } => (RECEIPT, self.u32s([send_id, msg_id]).cid()),
-            Body::PeerError { id, errno } => (PEER_ERROR, self.u32s([id, 0, errno]).cid()),
+            Body::ReadNack { send_id, recv_id } => {
+                (READ_NACK, self.u32s([send_id, recv_id]).connid())
+            }
+            Body::Receipt { send_id, msg_id } => (RECEIPT, self.u32s([send_id, msg_id]).connid()),
+            Body::PeerError { id, errno } => (PEER_ERROR, self.u32s([id, 0, errno]).connid()),
             Body::Handshake { features, device_version } => {
                 // The count of feature words is sent as three more than it is.
                 self.u32s([1 + 3]).out.put_u64_le(features.bits());
                 (
                     HANDSHAKE,
-                    self.cid_block().flag(flag::DEVICE_VERSION, true).u32s([device_version, 0]),
+                    self.padded_connid().flag(flag::DEVICE_VERSION, true).u32s([device_version, 0]),
                 )
             }
             Body::Credit(grant) => (
                 CREDIT,
-                self.cid().u32s([grant.bytes as u32, grant.window as u32, grant.tight.into()]),
+                self.connid().u32s([grant.bytes as u32, grant.window as u32, grant.tight.into()]),
             ),
         };
         kind

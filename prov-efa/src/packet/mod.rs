@@ -60,6 +60,7 @@ mod kind {
     pub const DC_LONG_CTS_WRITE: u8 = 140;
     pub const DC_WRITE_ATOMIC: u8 = 141;
     pub const RUNT_READ: u8 = 145;
+    pub const TAGGED_RUNT_READ: u8 = 146;
 }
 
 /// The flags of the base header. Their meaning depends on the kind.

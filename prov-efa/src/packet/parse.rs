@@ -65,7 +65,7 @@ impl Reader<'_> {
     }
 
     /// A field that holds the connection id, or else padding.
-    fn cid(&mut self) -> Option<()> {
+    fn connid(&mut self) -> Option<()> {
         let connid = self.u32()?;
         if self.has(flag::CONNID) {
             self.from = Sender::Connid(connid);
@@ -74,7 +74,7 @@ impl Reader<'_> {
     }
 
     /// The connection id, with padding, where the flag says so.
-    fn cid_block(&mut self) -> Option<()> {
+    fn padded_connid(&mut self) -> Option<()> {
         if self.has(flag::CONNID) {
             self.from = Sender::Connid(self.padded()?);
         }
@@ -93,19 +93,19 @@ impl Reader<'_> {
     fn reply(&mut self, kind: u8) -> Option<Body> {
         Some(match kind {
             CTS => {
-                self.cid()?;
+                self.connid()?;
                 let (send_id, recv_id) = (self.u32()?, self.u32()?);
                 let window = self.size().filter(|&window| window > 0)?;
                 Body::Cts { send_id, recv_id, window, of_read: self.has(flag::CTS_OF_READ) }
             }
             CTS_DATA => {
                 let (recv_id, len, offset) = (self.u32()?, self.size()?, self.size()?);
-                self.cid_block()?;
+                self.padded_connid()?;
                 self.payload_of(len)?;
                 Body::Data { recv_id, offset }
             }
             READ_RESPONSE | ATOMIC_RESPONSE => {
-                self.cid()?;
+                self.connid()?;
                 let (first, second, len) = (self.u32()?, self.u32()?, self.size()?);
                 self.payload_of(len)?;
                 match kind {
@@ -115,7 +115,7 @@ impl Reader<'_> {
             }
             END_OF_READ | READ_NACK | RECEIPT => {
                 let (send_id, second) = (self.u32()?, self.u32()?);
-                self.cid()?;
+                self.connid()?;
                 match kind {
                     END_OF_READ => Body::EndOfRead { send_id, recv_id: second },
                     READ_NACK => Body::ReadNack { send_id, recv_id: second },
@@ -125,7 +125,7 @@ impl Reader<'_> {
             PEER_ERROR => {
                 // The other kinds of reference go only to peers that have asked for them.
                 let (id, 0, errno) = (self.u32()?, self.u32()?, self.u32()?) else { return None };
-                self.cid()?;
+                self.connid()?;
                 Body::PeerError { id, errno }
             }
             HANDSHAKE => {
@@ -133,14 +133,14 @@ impl Reader<'_> {
                 let first;
                 (first, self.rest) = self.rest.split_at_checked(words.checked_mul(8)?)?;
                 let first = first.first_chunk().map_or(0, |word| u64::from_le_bytes(*word));
-                self.cid_block()?;
+                self.padded_connid()?;
                 self.optional(self.has(flag::HOST_ID), Self::u64)?;
                 let version = self.optional(self.has(flag::DEVICE_VERSION), Self::padded)?;
                 let features = Features::from_bits_truncate(first);
                 Body::Handshake { features, device_version: version.unwrap_or(0) }
             }
             CREDIT => {
-                self.cid()?;
+                self.connid()?;
                 let (bytes, window, tight) = (self.u32()?, self.u32()?, self.u32()? != 0);
                 Body::Credit(Grant { bytes: bytes as usize, window: window as usize, tight })
             }
@@ -151,10 +151,11 @@ impl Reader<'_> {
     #[inline]
     fn request(&mut self, kind: u8) -> Option<Body> {
         match kind {
+            // The untagged kind of a message is even in these runs, and odd in the next.
             EAGER..EAGER_WRITE | LONG_READ..LONG_READ_WRITE => {
                 self.message(kind & !1, kind & 1 == 1)
             }
-            DC_EAGER..DC_EAGER_WRITE | RUNT_READ..=146 => {
+            DC_EAGER..DC_EAGER_WRITE | RUNT_READ..=TAGGED_RUNT_READ => {
                 self.message((kind - 1) | 1, kind & 1 == 0)
             }
             EAGER_WRITE | DC_EAGER_WRITE | LONG_CTS_WRITE | DC_LONG_CTS_WRITE | LONG_READ_WRITE => {
@@ -178,7 +179,7 @@ impl Reader<'_> {
         let data = self.optional(self.has(flag::CQ_DATA), Self::u64)?;
         if self.has(flag::CONNID) {
             (self.from == Sender::Unnamed).then_some(())?;
-            self.cid()?;
+            self.connid()?;
         }
         Some(data)
     }

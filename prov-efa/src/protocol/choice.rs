@@ -67,12 +67,20 @@ pub enum Method {
     RuntRead(usize),
 }
 
+/// The longest payloads on a path.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// Of any packet.
+    pub packet: usize,
+    /// Of a packet that travels in one piece.
+    pub segment: usize,
+}
+
 /// What the choice depends on.
 #[derive(Clone, Copy, Debug)]
 pub struct Circumstances {
     pub thresholds: Thresholds,
-    /// The longest payload of one packet, and of one that travels in one piece.
-    pub capacity: [usize; 2],
+    pub capacity: Capacity,
     /// The most bytes that the peer takes unasked.
     pub most_pushed: usize,
     /// Whether the message must leave whole, because its sender may make no further call.
@@ -100,12 +108,12 @@ impl Circumstances {
                 0 => Method::LongRead,
                 runt => Method::RuntRead(runt),
             }
-        } else if may_push && len <= self.capacity[0] {
+        } else if may_push && len <= self.capacity.packet {
             Method::Eager
         } else if must_push || (may_push && len <= self.thresholds.max_medium) {
             Method::Medium
         } else {
-            Method::LongCts(self.capacity[1].min(self.most_pushed))
+            Method::LongCts(self.capacity.segment.min(self.most_pushed))
         }
     }
 }
@@ -119,7 +127,7 @@ mod tests {
         let (most_pushed, runt_room) = (usize::MAX, thresholds.runt_budget);
         Circumstances {
             thresholds,
-            capacity: [8736; 2],
+            capacity: Capacity { packet: 8736, segment: 8736 },
             most_pushed,
             injected: false,
             readable: true,

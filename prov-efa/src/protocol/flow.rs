@@ -61,7 +61,8 @@ impl Peer {
     pub(super) fn open_flow(&mut self, id: u32, flow: Flow) {
         match flow.purpose {
             Purpose::Message(_) => {}
-            purpose => self.one_sided[usize::from(purpose == Purpose::Theirs)] += 1,
+            Purpose::Ours => self.our_one_sided += 1,
+            Purpose::Theirs => self.their_one_sided += 1,
         }
         self.flows.insert(id, flow);
     }
@@ -77,7 +78,8 @@ impl Peer {
                 self.unfinished.remove(&msg_id);
             }
             (Purpose::Message(_), _) => {}
-            _ => self.one_sided[usize::from(purpose == Purpose::Theirs)] -= 1,
+            (Purpose::Ours, _) => self.our_one_sided -= 1,
+            (Purpose::Theirs, _) => self.their_one_sided -= 1,
         }
         match end {
             End::Source(source) => source.retire(cx),

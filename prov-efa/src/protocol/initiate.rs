@@ -4,7 +4,7 @@ use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::transport::{Busy, Envelope, TransferId};
 use weft_fabric::{Access, Action, Cause, Header, Level, Spans};
 
-use super::choice::{Circumstances, Method, Thresholds};
+use super::choice::{Capacity, Circumstances, Method, Thresholds};
 use super::flow::{End, Flow, Purpose};
 use super::peer::Standing;
 use super::sink::Sink;
@@ -47,7 +47,7 @@ impl Peer {
 
     /// Pays for a message, and gives it its id.
     #[inline]
-    fn number(&mut self, cost: usize) -> u32 {
+    fn pay_and_number(&mut self, cost: usize) -> u32 {
         if self.is_metered() {
             self.allowance.spend(cost);
         }
@@ -67,13 +67,11 @@ impl Peer {
         if !(fits && self.has_room(cx) && self.can_afford(cost)) {
             return false;
         }
-        let msg_id = self.number(cost);
+        let msg_id = self.pay_and_number(cost);
         let message = Message { msg_id, header, form, receipt_when_held: false, after_nack: false };
         self.send(cx, &Body::Message(message), payload, None);
-        let counters = &mut cx.common.counters;
-        counters.eager += 1;
-        counters.operations += 1;
-        counters.bytes_sent += len as u64;
+        cx.common.counters.operations += 1;
+        cx.common.counters.count_sent(Method::Eager, len);
         true
     }
 
@@ -91,7 +89,7 @@ impl Peer {
         }
         let started = match *action {
             Action::Send { header, level } => self.start_send(cx, transfer, header, level)?,
-            _ if self.one_sided[0] >= ONE_SIDED_LIMIT => return Err(Busy),
+            _ if self.our_one_sided >= ONE_SIDED_LIMIT => return Err(Busy),
             Action::Write { ref spans, data } => {
                 let spans = spans.clone();
                 self.start_write(cx, transfer, spans, data)
@@ -103,7 +101,7 @@ impl Peer {
             }
             Action::Atomic { ref spans, atomic, ref operands, data } => {
                 let (spans, operands) = (spans.clone(), cx.common.pool.copy_of(operands));
-                let started = self.start_atomic(cx, transfer, (spans, data), atomic, &operands);
+                let started = self.start_atomic(cx, transfer, spans, data, atomic, &operands);
                 cx.common.pool.give(operands);
                 started
             }
@@ -128,13 +126,14 @@ impl Peer {
         (if is_direct { rules.direct } else { rules.host }, is_direct)
     }
 
-    /// Sends the first `len` bytes of a buffer, in requests that `body` makes for each offset.
-    /// Nothing is sent if they cannot be had. Returns the number of packets.
+    /// Sends the first `len` bytes of a buffer, at `most` to a packet, in requests that `body`
+    /// makes for each offset. Nothing is sent if they cannot be had. Returns the number of packets.
     fn push(
         &mut self,
         cx: &mut Context,
         transfer: TransferId,
-        [len, most]: [usize; 2],
+        len: usize,
+        most: usize,
         ticket: Option<u32>,
         body: impl Fn(usize) -> Body,
     ) -> Result<u32, Cause> {
@@ -159,8 +158,10 @@ impl Peer {
         Ok(count as u32)
     }
 
-    fn capacity(&self) -> [usize; 2] {
-        [self.path.mtu, self.path.segment].map(|size| size - LONGEST_HEADER)
+    fn capacity(&self) -> Capacity {
+        let [packet, segment] =
+            [self.path.mtu, self.path.segment].map(|size| size - LONGEST_HEADER);
+        Capacity { packet, segment }
     }
 
     /// The outer error is a refusal, and the inner one the failure of an accepted send.
@@ -228,14 +229,15 @@ impl Peer {
         let ticket = (level == Level::Transmit).then_some(send_id);
         let (msg_id, receipt_when_held) =
             (self.next_msg_id, level == Level::Delivery && self.is_weft());
-        let most = circumstances.capacity[usize::from(method != Method::Eager)];
-        let packets = self.push(cx, transfer, [pushed, most], ticket, |offset| {
+        let Capacity { packet, segment } = circumstances.capacity;
+        let most = if method == Method::Eager { packet } else { segment };
+        let packets = self.push(cx, transfer, pushed, most, ticket, |offset| {
             let form = form(method, &sources, offset);
             Body::Message(Message { msg_id, header, form, receipt_when_held, after_nack: false })
         });
         Ok(packets.map(|packets| {
-            self.number(price(method));
-            cx.count(method, len);
+            self.pay_and_number(price(method));
+            cx.common.counters.count_sent(method, len);
             let mut source =
                 Source::new(pushed, ending, if ticket.is_some() { packets } else { 0 });
             if is_offer {
@@ -257,17 +259,19 @@ impl Peer {
     ) -> Result<(), Cause> {
         let len = cx.core.buffer(transfer).len();
         let (thresholds, readable) = self.survey(cx, transfer);
-        let ([whole, first], send_id) = (self.capacity(), self.new_id());
+        let (Capacity { packet, segment }, send_id) = (self.capacity(), self.new_id());
         let reads = readable && len >= thresholds.min_read_write && !cx.core.is_injected(transfer);
         let sources = reads.then(|| cx.device.expose(cx.core, self.index, transfer)).flatten();
         let (method, pushed, form) = match sources {
             Some(sources) => (Method::LongRead, 0, Form::LongRead { len, send_id, sources }),
-            None if len <= whole => (Method::Eager, len, Form::Eager { receipt: Some(send_id) }),
-            None => (Method::LongCts(first), first, Form::LongCts { len, send_id, receipt: true }),
+            None if len <= packet => (Method::Eager, len, Form::Eager { receipt: Some(send_id) }),
+            None => {
+                (Method::LongCts(segment), segment, Form::LongCts { len, send_id, receipt: true })
+            }
         };
         let body = Body::Write { spans, data, form };
-        self.push(cx, transfer, [pushed, whole], None, |_| body.clone())?;
-        cx.count(method, len);
+        self.push(cx, transfer, pushed, packet, None, |_| body.clone())?;
+        cx.common.counters.count_sent(method, len);
         let mut source = Source::new(pushed, Ending::Confirmed, 0);
         if method == Method::LongRead {
             source.offer(cx);
@@ -294,7 +298,8 @@ impl Peer {
         &mut self,
         cx: &mut Context,
         transfer: TransferId,
-        (spans, data): (Spans, Option<u64>),
+        spans: Spans,
+        data: Option<u64>,
         atomic: Atomic,
         operands: &[u8],
     ) -> Result<(), Cause> {
@@ -303,7 +308,7 @@ impl Peer {
         if !is_standard && !self.is_weft() {
             return Err(Cause::Denied);
         }
-        let (id, msg_id) = (self.new_id(), self.number(0));
+        let (id, msg_id) = (self.new_id(), self.pay_and_number(0));
         self.send(
             cx,
             &Body::Atomic { msg_id, spans, data, atomic, reply_to: Some(id) },
@@ -316,19 +321,5 @@ impl Peer {
         };
         self.open_flow(id, Flow::new(transfer, len, Purpose::Ours, end));
         Ok(())
-    }
-}
-
-impl Context<'_, '_> {
-    fn count(&mut self, method: Method, len: usize) {
-        let counters = &mut self.common.counters;
-        counters.bytes_sent += len as u64;
-        *match method {
-            Method::Eager => &mut counters.eager,
-            Method::Medium => &mut counters.medium,
-            Method::LongCts(_) => &mut counters.long_cts,
-            Method::LongRead => &mut counters.long_read,
-            Method::RuntRead(_) => &mut counters.runt_read,
-        } += 1;
     }
 }

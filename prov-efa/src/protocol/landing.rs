@@ -27,7 +27,7 @@ pub enum Copying {
 }
 
 /// The payload of one packet.
-pub struct Piece<'a> {
+pub struct Payload<'a> {
     pub bytes: &'a [u8],
     pub into: Destination,
     /// Whether it completes its message.
@@ -42,8 +42,13 @@ pub struct Landing {
 
 impl Context<'_, '_> {
     /// True if the device has begun a read, whose end it will report.
-    pub(super) fn copy_to_gpu(&mut self, link: u32, copying: &mut Copying, piece: Piece) -> bool {
-        let Piece { bytes, into, is_last } = piece;
+    pub(super) fn copy_to_gpu(
+        &mut self,
+        link: u32,
+        copying: &mut Copying,
+        payload: Payload,
+    ) -> bool {
+        let Payload { bytes, into, is_last } = payload;
         let memory =
             self.core.buffer(into.transfer).piece_at(into.offset).and_then(|piece| piece.device);
         let has_gdrcopy = memory.is_some_and(|memory| !memory.hmem_data().is_null());

@@ -7,10 +7,12 @@
 //! An operation that outlasts its packet is a *flow*, from a source to a sink.
 
 mod choice;
+mod counters;
 mod flow;
 mod initiate;
 mod landing;
 mod peer;
+mod pool;
 mod reorder;
 mod serve;
 mod sink;
@@ -24,14 +26,14 @@ use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Link, PeerId, Progress};
 
 pub use choice::Rules;
+use counters::Counters;
+use landing::Landing;
 pub use peer::Peer;
+use pool::Pool;
 
 use crate::address::{RawAddress, Station};
 use crate::device::{Device, Event, Intake, Path, Profile, Via};
 use crate::packet::{Features, Packet, Sender};
-
-/// The most memory that spare packet buffers keep.
-const POOL_LIMIT: usize = 8 << 20;
 
 /// One endpoint's side of the protocol.
 pub struct Protocol {
@@ -41,19 +43,19 @@ pub struct Protocol {
     /// The links that have something to do in [`Self::advance`].
     active: Vec<u32>,
     /// Whether unknown senders become peers on the word of their raw address.
-    hospitable: bool,
+    admits_strangers: bool,
     intake: Intake,
     common: Common,
 }
 
 /// What all peers share.
-pub struct Common {
+struct Common {
     profile: Profile,
     rules: Rules,
     pool: Pool,
-    landing: landing::Landing,
+    landing: Landing,
     /// The memory of packets that have overtaken others.
-    early: usize,
+    early_bytes: usize,
     /// Sends that wait for their receivers to read them.
     offers: usize,
     /// Whether a peer that knows no credits has sent a message.
@@ -69,72 +71,22 @@ pub struct Context<'a, 'b> {
     common: &'a mut Common,
 }
 
-/// Spare packet buffers.
-#[derive(Default)]
-struct Pool {
-    spare: Vec<Vec<u8>>,
-    bytes: usize,
-}
-
-impl Pool {
-    #[inline]
-    fn take(&mut self) -> Vec<u8> {
-        let buffer = self.spare.pop().unwrap_or_default();
-        self.bytes -= buffer.capacity();
-        buffer
-    }
-
-    fn copy_of(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut buffer = self.take();
-        buffer.extend_from_slice(bytes);
-        buffer
-    }
-
-    #[inline]
-    fn give(&mut self, mut buffer: Vec<u8>) {
-        if buffer.capacity() > 0 && self.bytes + buffer.capacity() <= POOL_LIMIT {
-            self.bytes += buffer.capacity();
-            buffer.clear();
-            self.spare.push(buffer);
-        }
-    }
-}
-
-macro_rules! counters {
-    ($($name:ident),*) => {
-        #[derive(Default)]
-        struct Counters { $($name: u64,)* }
-
-        impl Protocol {
-            /// Reports counters by name.
-            pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-                $(report(concat!("efa_", stringify!($name)), self.common.counters.$name);)*
-            }
-        }
-    };
-}
-
-counters! {
-    operations, bytes_sent, bytes_received, eager, medium, long_cts, long_read, runt_read,
-    read_nacks, reordered, not_ready, copies_at_once, copies_batched, copies_local_read
-}
-
 impl Protocol {
     /// An endpoint without peers. `seed` varies its back-offs.
-    pub fn new(profile: Profile, rules: Rules, hospitable: bool, seed: u64) -> Self {
+    pub fn new(profile: Profile, rules: Rules, admits_strangers: bool, seed: u64) -> Self {
         let common = Common {
             profile,
             rules,
             pool: Pool::default(),
-            landing: Default::default(),
-            early: 0,
+            landing: Landing::default(),
+            early_bytes: 0,
             offers: 0,
             unmetered: false,
             random: fastrand::Rng::with_seed(seed),
             counters: Counters::default(),
         };
         let (peers, stations, active, intake) = Default::default();
-        Self { peers, stations, active, hospitable, intake, common }
+        Self { peers, stations, active, admits_strangers, intake, common }
     }
 
     /// The number that the next link will get.
@@ -159,10 +111,10 @@ impl Protocol {
         index
     }
 
-    /// Lets a link receive. `connids` are what this end and the peer put in their packets.
-    pub fn open(&mut self, index: u32, path: Path, connids: [u32; 2]) {
-        let ours = RawAddress { connid: connids[0], ..self.common.profile.address };
-        self.peers[index as usize].open(path, ours, connids[1]);
+    /// Lets a link receive. Each end puts its own connection id in its packets.
+    pub fn open(&mut self, index: u32, path: Path, our_connid: u32, their_connid: u32) {
+        let ours = RawAddress { connid: our_connid, ..self.common.profile.address };
+        self.peers[index as usize].open(path, ours, their_connid);
         if let Some(station) = path.station {
             self.stations.entry(station).or_default().push(index);
         }
@@ -177,7 +129,7 @@ impl Protocol {
     ) -> Result<u32, Cause> {
         let path = device.attach(self.vacant(), address)?;
         let index = self.add(peer(Link::network(self.vacant())));
-        self.open(index, path, [self.common.profile.address.connid, address.connid]);
+        self.open(index, path, self.common.profile.address.connid, address.connid);
         self.peers[index as usize].begin(false);
         Ok(index)
     }
@@ -286,7 +238,7 @@ impl Protocol {
         let known = links.rev().find(|&index| self.peers[index as usize].answers_to(from.connid()));
         match from {
             Sender::Address(address)
-                if known.is_none() && self.hospitable && address.station == station =>
+                if known.is_none() && self.admits_strangers && address.station == station =>
             {
                 self.open_raw(device, address, |link| core.link_opened(address.into(), link)).ok()
             }
@@ -298,10 +250,12 @@ impl Protocol {
     #[inline]
     fn regulate(&mut self, core: &Core, device: &mut dyn Device) {
         let (used, limit) = core.unexpected_usage();
-        let intake = match () {
-            _ if self.common.unmetered && used > limit => Intake::Nothing,
-            _ if self.common.early > limit / 8 => Intake::InOrder,
-            _ => Intake::All,
+        let intake = if self.common.unmetered && used > limit {
+            Intake::Nothing
+        } else if self.common.early_bytes > limit / 8 {
+            Intake::InOrder
+        } else {
+            Intake::All
         };
         if std::mem::replace(&mut self.intake, intake) != intake {
             device.restrain(intake);
@@ -324,13 +278,18 @@ impl Protocol {
         progress
     }
 
+    /// Reports counters by name.
+    pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        self.common.counters.report(report);
+    }
+
     /// When the first back-off ends.
     pub fn deadline(&self) -> Option<Instant> {
         self.active.iter().filter_map(|&index| self.peers[index as usize].backoff.until()).min()
     }
 
     /// Gives the device every packet that is held back, since no pass may follow.
-    pub fn surrender(&mut self, device: &mut dyn Device) {
+    pub fn resend_refused(&mut self, device: &mut dyn Device) {
         self.peers.iter_mut().for_each(|(_, peer)| peer.resend(device));
     }
 }

@@ -37,6 +37,7 @@ pub struct Peer {
     pub(super) id: PeerId,
     pub(super) index: u32,
     pub(super) path: Path,
+    /// Whether it is on the protocol's list of those to advance.
     pub(super) listed: bool,
     pub(super) standing: Standing,
     pub(super) features: Features,
@@ -62,8 +63,9 @@ pub struct Peer {
     pub(super) pump_is_due: bool,
     /// Sinks that wait for GPU copies.
     pub(super) landing: Vec<u32>,
-    /// One-sided flows, indexed by whether the peer began them.
-    pub(super) one_sided: [usize; 2],
+    /// How many flows have [`Purpose::Ours`](super::flow::Purpose::Ours), and how many `Theirs`.
+    pub(super) our_one_sided: usize,
+    pub(super) their_one_sided: usize,
     /// The peer's flows that have failed before its handshake said whether it can be told.
     pub(super) unsaid: Vec<(u32, Cause)>,
     pub(super) backoff: Backoff,
@@ -97,7 +99,8 @@ impl Peer {
             pumping: VecDeque::new(),
             pump_is_due: false,
             landing: Vec::new(),
-            one_sided: [0; 2],
+            our_one_sided: 0,
+            their_one_sided: 0,
             unsaid: Vec::new(),
             backoff: Backoff::default(),
             refused: VecDeque::new(),
@@ -117,7 +120,7 @@ impl Peer {
         }
         self.admitted = admitted;
         self.features = if admitted { Features::WEFT } else { Features::empty() };
-        self.standing = if self.admitted { Standing::Acquainted } else { Standing::Stranger };
+        self.standing = if admitted { Standing::Acquainted } else { Standing::Stranger };
     }
 
     pub(super) fn answers_to(&self, connid: Option<u32>) -> bool {
@@ -294,7 +297,7 @@ impl Peer {
             let outcome = if self.flows[&id].has_arrived() { Ok(()) } else { Err(cause) };
             self.end_flow(cx, id, outcome);
         }
-        cx.common.early -= self.reorder.bytes();
+        cx.common.early_bytes -= self.reorder.bytes();
         cx.device.detach(self.index);
         cx.core.link_closed(self.id, Link::network(self.index), cause);
     }

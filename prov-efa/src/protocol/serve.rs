@@ -47,7 +47,7 @@ impl Peer {
                 Ok(())
             }
         };
-        cx.common.early = cx.common.early + self.reorder.bytes() - before;
+        cx.common.early_bytes = cx.common.early_bytes + self.reorder.bytes() - before;
         result
     }
 
@@ -115,7 +115,7 @@ impl Peer {
             self.unfinished.insert(msg_id, id);
         }
         let flow = Flow::new(arrival.transfer, len, Purpose::Message(msg_id), End::Sink(sink));
-        self.open_flow(id, Flow { partner: listener(form), ..flow });
+        self.open_flow(id, Flow { partner: waiting_source(form), ..flow });
         self.receive_data(cx, id, form.segment().unwrap_or(0), payload)
     }
 
@@ -133,7 +133,8 @@ impl Peer {
     fn check_one_sided(&self, cx: &Context) -> Result<(), Cause> {
         // A read lasts here until its last packet is acknowledged, which is longer than there.
         let limit = if self.is_weft() { 8 * ONE_SIDED_LIMIT } else { FOREIGN_ONE_SIDED_LIMIT };
-        let is_modest = self.one_sided[1] < limit && cx.device.backlog(self.index) < ANSWER_LIMIT;
+        let is_modest =
+            self.their_one_sided < limit && cx.device.backlog(self.index) < ANSWER_LIMIT;
         is_modest.then_some(()).ok_or(Cause::Protocol)
     }
 
@@ -152,7 +153,7 @@ impl Peer {
         form: &Form,
         payload: &[u8],
     ) -> Result<(), Cause> {
-        if spans.is_empty() && data.is_none() && listener(form).is_none() {
+        if spans.is_empty() && data.is_none() && waiting_source(form).is_none() {
             return Ok(());
         }
         self.check_one_sided(cx)?;
@@ -161,11 +162,11 @@ impl Peer {
             Ok(lease) => {
                 let sink = End::Sink(Sink::new(form, payload.len(), true));
                 let flow = Flow::new(lease, form.len(payload.len()), Purpose::Theirs, sink);
-                self.open_flow(id, Flow { partner: listener(form), ..flow });
+                self.open_flow(id, Flow { partner: waiting_source(form), ..flow });
                 self.receive_data(cx, id, 0, payload)
             }
             Err(cause) => {
-                self.turn_down(cx, listener(form), cause);
+                self.turn_down(cx, waiting_source(form), cause);
                 Ok(())
             }
         }
@@ -206,7 +207,7 @@ impl Peer {
 }
 
 /// The id of the source, if it waits to hear from the sink.
-fn listener(form: &Form) -> Option<u32> {
+fn waiting_source(form: &Form) -> Option<u32> {
     match *form {
         Form::Eager { receipt } | Form::Medium { receipt, .. } => receipt,
         Form::RuntRead { len, runt, .. } if runt == len => None,

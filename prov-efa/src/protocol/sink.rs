@@ -3,7 +3,7 @@
 use weft_fabric::{Access, Cause, Span, Spans};
 
 use super::flow::{End, Flow, Purpose};
-use super::landing::{Copying, Piece};
+use super::landing::{Copying, Payload};
 use super::{Context, Peer};
 use crate::device::Destination;
 use crate::packet::{Body, Form, Message};
@@ -112,9 +112,9 @@ impl Peer {
         if offset < sink.stashed || bytes.is_empty() || cx.core.buffer(flow.transfer).is_host() {
             cx.core.store(flow.transfer, offset, bytes);
         } else {
-            let piece = Piece { bytes, into, is_last: sink.arrived == flow.len };
+            let payload = Payload { bytes, into, is_last: sink.arrived == flow.len };
             flow.lent = true;
-            sink.reads += u32::from(cx.copy_to_gpu(self.index, &mut sink.copying, piece));
+            sink.reads += u32::from(cx.copy_to_gpu(self.index, &mut sink.copying, payload));
         }
         self.advance_sink(cx, id);
         Ok(())

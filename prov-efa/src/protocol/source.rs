@@ -45,6 +45,14 @@ struct Chunk {
     bytes: std::ops::Range<usize>,
 }
 
+/// What is left of a source after a turn.
+enum Pumped {
+    More,
+    /// The next bytes have not left the GPU yet.
+    Waiting,
+    All,
+}
+
 impl Source {
     pub fn new(sent: usize, ending: Ending, tickets: u32) -> Self {
         let chunks = VecDeque::new();
@@ -68,6 +76,17 @@ impl Source {
 
     fn has_bytes_to_send(&self) -> bool {
         self.sent < self.cleared || self.responds
+    }
+
+    fn stage_ahead(&mut self, cx: &mut Context, transfer: TransferId) {
+        let mut start = self.chunks.back().map_or(self.sent, |chunk| chunk.bytes.end);
+        while self.chunks.len() < CHUNKS_AHEAD
+            && cx.core.buffer(transfer).piece_at(start).is_some_and(|piece| piece.device.is_some())
+        {
+            let (staged, len) = cx.core.stage(transfer, start, CHUNK);
+            self.chunks.push_back(Chunk { staged, bytes: start..start + len });
+            start += len;
+        }
     }
 }
 
@@ -221,25 +240,5 @@ impl Peer {
         let pumped = if source.has_bytes_to_send() { Pumped::More } else { Pumped::All };
         self.transmit(cx, packet);
         Ok(pumped)
-    }
-}
-
-enum Pumped {
-    More,
-    /// The next bytes have not left the GPU yet.
-    Waiting,
-    All,
-}
-
-impl Source {
-    fn stage_ahead(&mut self, cx: &mut Context, transfer: TransferId) {
-        let mut start = self.chunks.back().map_or(self.sent, |chunk| chunk.bytes.end);
-        while self.chunks.len() < CHUNKS_AHEAD
-            && cx.core.buffer(transfer).piece_at(start).is_some_and(|piece| piece.device.is_some())
-        {
-            let (staged, len) = cx.core.stage(transfer, start, CHUNK);
-            self.chunks.push_back(Chunk { staged, bytes: start..start + len });
-            start += len;
-        }
     }
 }

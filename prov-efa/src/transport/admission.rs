@@ -182,7 +182,7 @@ impl Efa {
                                 line.route.peer
                             )
                         })?;
-                    self.protocol.open(index, path, [line.connid, u32::from_le_bytes(connid)]);
+                    self.protocol.open(index, path, line.connid, u32::from_le_bytes(connid));
                     line.has_met = true;
                     line.say(Note::Ready, &[]);
                 }

@@ -46,12 +46,12 @@ impl Transport for Driven {
     }
 
     fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
-        self.efa.burst.posts = 0;
+        self.efa.burst.end();
         self.efa.inject(core, link, header, payload)
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
-        self.efa.burst.posts = 0;
+        self.efa.burst.end();
         if self.is_driven() { self.efa.start(core, link, transfer) } else { Err(Busy) }
     }
 
@@ -67,7 +67,7 @@ impl Transport for Driven {
         for (name, path) in self.admitted.drain(..) {
             let protocol = &mut self.efa.protocol;
             let index = protocol.add(core.link_opened(name, Link::network(protocol.vacant())));
-            protocol.open(index, path, [0; 2]);
+            protocol.open(index, path, 0, 0);
             protocol.with(core, &mut *self.efa.device, index, |peer, _| peer.begin(true));
         }
         // A poller that seems idle yields its core, which only slows a simulation down.

@@ -1,6 +1,7 @@
 //! The transport: passes between the core, the protocol and a device, and their timing.
 
 mod admission;
+mod burst;
 #[cfg(any(test, feature = "simulation"))]
 pub mod driven;
 
@@ -23,6 +24,7 @@ use crate::device::udp::Udp;
 use crate::device::{Device, Event};
 use crate::protocol::{Context, Peer, Protocol, Rules};
 use admission::Admission;
+use burst::Burst;
 
 const NO_CARD: Error = Error::Unsupported("this host has no EFA card, or no libefa for it");
 
@@ -41,16 +43,13 @@ const SPARE_ALARM: Duration = Duration::from_millis(10);
 /// The time between probes of a peer with a raw address, which are how its death shows.
 const PROBE_PERIOD: Duration = Duration::from_millis(400);
 
-/// Short operations that follow each other this closely on one link leave in batches of so many.
-const BURST_GAP: Duration = Duration::from_micros(20);
-const BATCH: u32 = 32;
-
 /// The EFA RDM protocol, on a card or over UDP.
 pub struct Efa {
     protocol: Protocol,
     device: Box<dyn Device>,
     inbox: Box<[u8]>,
     poller: Poller,
+    /// When a pass looks at the poller.
     look: Cadence,
     /// Absent if peers come by raw address.
     admission: Option<Admission>,
@@ -59,31 +58,6 @@ pub struct Efa {
     is_polled: bool,
     next_checkup: Instant,
     timeout: Duration,
-}
-
-/// The posts to one link that have followed each other since the last pass.
-struct Burst {
-    link: u32,
-    posts: u32,
-    last: Instant,
-}
-
-impl Burst {
-    /// Counts a post. True if another is likely to follow, so that this one may wait for it.
-    #[inline]
-    fn goes_on(&mut self, link: u32) -> bool {
-        self.posts = if std::mem::replace(&mut self.link, link) == link {
-            self.posts.wrapping_add(1)
-        } else {
-            1
-        };
-        if self.posts == 1 {
-            return false;
-        }
-        let now = Instant::now();
-        let is_close = now - std::mem::replace(&mut self.last, now) < BURST_GAP;
-        is_close && self.posts > 2 && !self.posts.is_multiple_of(BATCH)
-    }
 }
 
 impl Efa {
@@ -141,7 +115,7 @@ impl Efa {
             poller,
             look: Cadence::default(),
             admission,
-            burst: Burst { link: 0, posts: 0, last: now },
+            burst: Burst::new(now),
             is_polled: false,
             next_checkup: now,
             timeout: settings.timeout,
@@ -182,7 +156,7 @@ impl Efa {
             progress = Progress::WORKED;
             self.handle(core, event);
         }
-        self.burst.posts = 0;
+        self.burst.end();
         progress | self.protocol.advance(core, &mut *self.device) | self.device.flush(core)
     }
 
@@ -260,7 +234,7 @@ impl Efa {
 
     /// Gives the peers' hosts what they may lack.
     fn take_leave(&mut self) {
-        self.protocol.surrender(&mut *self.device);
+        self.protocol.resend_refused(&mut *self.device);
         self.device.settle();
         if let Some(admission) = &mut self.admission {
             admission.say_last_words(&mut *self.device);

@@ -55,6 +55,9 @@ pub unsafe fn single(batch: Option<BatchCall>, stream: &Stream, transfer: &Trans
 }
 
 /// Uploads one byte by way of the stream's [`ByteTable`], if it has one.
+///
+/// # Safety
+/// As for [`single`], and the transfer is an upload.
 unsafe fn from_table(batch: BatchCall, stream: &Stream, transfer: &Transfer) -> bool {
     let Some(table) = stream.byte_table.get_or_init(|| ByteTable::new().ok()) else { return false };
     // SAFETY: an upload's source may be read now, and the table lives as long as the stream.
@@ -141,6 +144,9 @@ pub unsafe fn several(batch: Option<BatchCall>, stream: &Stream, transfers: &[Tr
 }
 
 /// Copies at least two bytes as equal rows that follow one another.
+///
+/// # Safety
+/// As for [`single`].
 unsafe fn as_rows(stream: &Stream, transfer: &Transfer) -> Result<()> {
     let Transfer { to, from, len, .. } = *transfer;
     let queue = |offset: usize, width: usize, count: usize| {

@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 
 use super::classify::{extent, pool};
 use super::vmm::{self, Access, Location, POSIX_DESCRIPTOR, Physical};
-use crate::driver::{Allocation, Handle, Mapped, Route};
+use crate::driver::{Allocation, Handle, Mapped, NO_DESCRIPTOR, Route};
 use crate::error::carry_on;
 use crate::{Error, Result};
 
@@ -81,9 +81,7 @@ pub fn descriptor(allocation: &Allocation) -> Result<OwnedFd> {
             // SAFETY: the pool holds a live allocation, and the output for this type is an `int`.
             unsafe { cu!(cuMemPoolExportToShareableHandle(output, pool, POSIX_DESCRIPTOR, 0)) }?;
         }
-        Route::Legacy | Route::Pointer => {
-            return Err(Error::Unsupported("this memory has no descriptor"));
-        }
+        Route::Legacy | Route::Pointer => return Err(NO_DESCRIPTOR),
     }
     // SAFETY: the driver has just opened it for us.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })

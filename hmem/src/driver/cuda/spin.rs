@@ -1,4 +1,4 @@
-//! A kernel that waits for a message, for tests.
+//! A kernel that spins until a byte changes, for tests.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;

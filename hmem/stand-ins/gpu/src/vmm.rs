@@ -169,8 +169,8 @@ exports! { gpu;
         let granted = match location.kind {
             DEVICE => *region.gpu_access.get(location.id as usize).ok_or(INVALID_VALUE)?,
             HOST_NUMA => region.cpu_access,
-// Like the real driver, this claims access for a CPU that would fault.
-_ => true,
+            // Like the real driver, this claims access for a CPU that would fault.
+            _ => true,
         };
         *flags = if granted { READ_WRITE.into() } else { 0 };
     }

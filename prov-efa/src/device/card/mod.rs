@@ -15,13 +15,13 @@ use foldhash::HashMap;
 use weft_fabric::hmem::Kind;
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
-use weft_fabric::{Access, Cause, Span, Spans};
+use weft_fabric::{Access, Cause, Piece, Span, Spans};
 
 use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
 use crate::address::RawAddress;
 use crate::packet::DATA_HEADER;
 pub use queue::has_card;
-use queue::{Completion, Queue, Region};
+use queue::{Completion, Queue, Region, Remote};
 use verbs::Sge;
 use work::Work;
 
@@ -71,7 +71,9 @@ pub struct Card {
     arrived: VecDeque<Completion>,
     withheld: Vec<usize>,
     events: VecDeque<Event>,
+    /// The completions taken in this pass.
     polled: usize,
+    /// Whether receive slots are withheld, so that senders find this end not ready.
     is_full: bool,
     /// False once registering GPU memory has failed.
     reaches_gpus: bool,
@@ -108,6 +110,21 @@ impl Card {
         {
             self.withheld.pop();
         }
+    }
+
+    fn register(&mut self, piece: &Piece, access: Access) -> Option<Region> {
+        let kind = piece.device.as_ref().map(|memory| memory.kind());
+        if kind.is_some_and(|kind| kind != Kind::Device || !self.reaches_gpus) {
+            return None;
+        }
+        let region = self.queue.register(piece.address, piece.len, access);
+        if let (Some(_), Err(error)) = (kind, &region) {
+            log::info!(
+                "GPU memory will be staged, because the EFA card does not reach it: {error}"
+            );
+            self.reaches_gpus = false;
+        }
+        region.ok()
     }
 
     /// Up to `len` bytes at `offset` of a registered buffer, as the card names them.
@@ -232,21 +249,7 @@ impl Device for Card {
             return true;
         }
         let buffer = core.buffer(transfer);
-        let regions = buffer.pieces(0, buffer.len()).map(|piece| {
-            let is_gpu = piece.device.is_some();
-            piece
-                .device
-                .is_none_or(|memory| self.reaches_gpus && memory.kind() == Kind::Device)
-                .then_some(())?;
-            let region = self.queue.register(piece.address, piece.len, access);
-            if let (true, Err(error)) = (is_gpu, &region) {
-                log::info!(
-                    "GPU memory will be staged, because the EFA card does not reach it: {error}"
-                );
-                self.reaches_gpus = false;
-            }
-            region.ok()
-        });
+        let regions = buffer.pieces(0, buffer.len()).map(|piece| self.register(&piece, access));
         let Some(regions) = regions.collect() else { return false };
         self.registered.insert(transfer, Registered { regions, parts: 0, outcome: Ok(()) });
         true
@@ -269,10 +272,8 @@ impl Device for Card {
             while let Some(local) =
                 self.piece(into.transfer, offset, end - offset).filter(|_| offset < end)
             {
-                let remote = (
-                    source.key.get() as u32,
-                    source.address.get().wrapping_add((offset - start) as u64),
-                );
+                let address = source.address.get().wrapping_add((offset - start) as u64);
+                let remote = Remote { key: source.key.get() as u32, address };
                 self.registered.entry(into.transfer).and_modify(|buffer| buffer.parts += 1);
                 self.enqueue(link, Work::Read { local, remote, into });
                 offset += local.len as usize;
@@ -286,14 +287,8 @@ impl Device for Card {
             .filter(|local| local.len as usize == bytes.len());
         let (Some(local), Some(&slot)) = (local, self.free.last()) else { return false };
         self.queue.slot(slot)[..bytes.len()].copy_from_slice(bytes);
-        let (source, key) = self.queue.piece(slot, bytes.len());
-        self.post(
-            link,
-            self.queue.abilities.address,
-            local,
-            Some((key, source.address)),
-            Work::LocalRead(into),
-        );
+        let (itself, remote) = (self.queue.abilities.address, self.queue.remote(slot));
+        self.post(link, itself, local, Some(remote), Work::LocalRead(into));
         true
     }
 

@@ -15,7 +15,8 @@ use crate::address::{RawAddress, Station};
 const PORT: u8 = 1;
 
 /// The most sends and reads, and the most receives, that are posted.
-const DEPTHS: [u32; 2] = [512, 1024];
+const SEND_DEPTH: u32 = 512;
+const RECEIVE_DEPTH: u32 = 1024;
 
 /// How often the card itself tries again when the receiver is not ready.
 const RNR_RETRIES: u8 = 3;
@@ -50,6 +51,13 @@ pub struct Region {
     pub len: usize,
     pub lkey: u32,
     pub rkey: u32,
+}
+
+/// Where a read takes its bytes from.
+#[derive(Clone, Copy)]
+pub struct Remote {
+    pub key: u32,
+    pub address: u64,
 }
 
 /// What a card can do.
@@ -120,15 +128,15 @@ pub fn has_card() -> bool {
 
 fn register(
     verbs: &Verbs,
-    pd: Opaque,
+    pd: &Owned<c_void>,
     address: usize,
     len: usize,
     access: c_int,
 ) -> io::Result<Region> {
-    // SAFETY: registering touches no memory, and fails if there is none.
+    // SAFETY: the domain is valid. Registering touches no memory, and fails if there is none.
     unsafe {
         let registration =
-            Owned::new((verbs.ibv_reg_mr)(pd, address, len, access), verbs.ibv_dereg_mr)?;
+            Owned::new((verbs.ibv_reg_mr)(pd.0, address, len, access), verbs.ibv_dereg_mr)?;
         let Mr { lkey, rkey, .. } = *registration.0;
         Ok(Region { _registration: registration, address, len, lkey, rkey })
     }
@@ -137,24 +145,73 @@ fn register(
 /// A completion queue, with a channel for waking up where the card has those.
 fn create_cq(
     verbs: &Verbs,
-    context: *mut Context,
+    context: &Owned<Context>,
     size: u32,
     names_senders: bool,
 ) -> io::Result<(Option<Owned<Channel>>, Owned<Cq>)> {
-    // SAFETY: the attributes are plain data, with the sizes given.
+    // SAFETY: the context is valid, and the attributes are plain data with the sizes given.
     unsafe {
         let create = |channel| {
             let mut init: CqInit = mem::zeroed();
             (init.cqe, init.channel, init.wc_flags) = (size, channel, WC_STANDARD_FLAGS);
             let mut efa = [0, if names_senders { WC_WITH_SGID } else { 0 }];
             Owned::new(
-                (verbs.efadv_create_cq)(context, &mut init, &mut efa, 16),
+                (verbs.efadv_create_cq)(context.0, &mut init, &mut efa, 16),
                 verbs.ibv_destroy_cq,
             )
         };
-        Owned::new((verbs.ibv_create_comp_channel)(context), verbs.ibv_destroy_comp_channel)
+        Owned::new((verbs.ibv_create_comp_channel)(context.0), verbs.ibv_destroy_comp_channel)
             .and_then(|channel| create(channel.0).map(|cq| (Some(channel), cq)))
             .or_else(|_| Ok((None, create(ptr::null_mut())?)))
+    }
+}
+
+/// A descriptor of our own for `channel`, which then no longer blocks.
+fn wake_descriptor(channel: &Owned<Channel>) -> io::Result<Fd> {
+    // SAFETY: the channel is valid, and keeps its descriptor open.
+    let wake = unsafe { BorrowedFd::borrow_raw((*channel.0).fd) }.try_clone_to_owned()?;
+    rustix::io::ioctl_fionbio(&wake, true)?;
+    Ok(Fd::new(wake))
+}
+
+/// A queue pair that has yet to be [started](start_qp).
+fn create_qp(
+    verbs: &Verbs,
+    context: &Owned<Context>,
+    pd: &Owned<c_void>,
+    cq: &Owned<Cq>,
+    sends: u32,
+    receives: u32,
+    reads: bool,
+) -> io::Result<Owned<Qp>> {
+    // SAFETY: the attributes are plain data with the sizes given, and each object is valid.
+    unsafe {
+        let mut init: QpInit = mem::zeroed();
+        (init.send_cq, init.recv_cq, init.cap) = (cq.0, cq.0, [sends, receives, 1, 1, 0]);
+        (init.qp_type, init.sq_sig_all, init.pd) = (QPT_DRIVER, 1, pd.0);
+        init.comp_mask = INIT_PD | INIT_SEND_OPS;
+        init.send_ops_flags = WITH_SEND | if reads { WITH_RDMA_READ } else { 0 };
+        let plain = (verbs.efadv_create_qp_ex)(context.0, &mut init, &mut [0; 2], 16);
+        let qp = if plain.is_null() { ptr::null_mut() } else { (verbs.ibv_qp_to_qp_ex)(plain) };
+        Owned::new(qp, verbs.ibv_destroy_qp)
+    }
+}
+
+/// Takes a new queue pair through its states until it is ready to send. Returns its number.
+fn start_qp(verbs: &Verbs, qp: &Owned<Qp>, qkey: u32, limits_retries: bool) -> io::Result<u16> {
+    // SAFETY: the attributes are plain data, and the queue pair is valid.
+    unsafe {
+        let mut attr: QpAttr = mem::zeroed();
+        (attr.port_num, attr.qkey, attr.rnr_retry) = (PORT, qkey, RNR_RETRIES);
+        for (state, mask) in [
+            (STATE_INIT, QP_PKEY_INDEX | QP_PORT | QP_QKEY),
+            (STATE_READY_TO_RECEIVE, 0),
+            (STATE_READY_TO_SEND, QP_SQ_PSN | if limits_retries { QP_RNR_RETRY } else { 0 }),
+        ] {
+            attr.qp_state = state;
+            check((verbs.ibv_modify_qp)(qp.0, &mut attr, QP_STATE | mask))?;
+        }
+        Ok((*qp.0).qp_num as u16)
     }
 }
 
@@ -163,80 +220,53 @@ impl Queue {
     pub fn open() -> io::Result<Option<Self>> {
         let Some((verbs, context, efa)) = find_card() else { return Ok(None) };
         let can = |ability| efa.device_caps & ability != 0;
-        let [sends, receives] = [DEPTHS[0].min(efa.max_sq_wr), DEPTHS[1].min(efa.max_rq_wr)];
+        let (reads, names_senders) = (can(CAN_READ), can(CAN_NAME_SENDERS));
+        let (sends, receives) = (SEND_DEPTH.min(efa.max_sq_wr), RECEIVE_DEPTH.min(efa.max_rq_wr));
         let qkey = u32::from_ne_bytes(auth::random()?) >> 1;
-        // SAFETY: the attributes are plain data with the sizes given, and each object is valid.
-        unsafe {
+        // SAFETY: the context is valid, and each output is plain data with room for the answer.
+        let (version, mtu, gid) = unsafe {
             let (mut device, mut port, mut gid): (DeviceAttr, PortAttr, Gid) = mem::zeroed();
             check((verbs.ibv_query_device)(context.0, &mut device))?;
             check((verbs.ibv_query_port)(context.0, PORT, &mut port))?;
             check((verbs.ibv_query_gid)(context.0, PORT, 0, &mut gid))?;
-            let pd = Owned::new((verbs.ibv_alloc_pd)(context.0), verbs.ibv_dealloc_pd)?;
-            let (channel, cq) =
-                create_cq(verbs, context.0, sends + receives, can(CAN_NAME_SENDERS))?;
-            let wake = channel
-                .as_ref()
-                .map(|channel| BorrowedFd::borrow_raw((*channel.0).fd).try_clone_to_owned());
-            let wake = wake.transpose()?.map(Fd::new);
-            wake.iter().try_for_each(|wake| rustix::io::ioctl_fionbio(wake, true))?;
+            (device.vendor_part_id, port.max_msg_sz as usize, gid.0)
+        };
+        // SAFETY: the context is valid.
+        let pd = Owned::new(unsafe { (verbs.ibv_alloc_pd)(context.0) }, verbs.ibv_dealloc_pd)?;
+        let (channel, cq) = create_cq(verbs, &context, sends + receives, names_senders)?;
+        let wake = channel.as_ref().map(wake_descriptor).transpose()?;
 
-            let (mtu, slots) = (port.max_msg_sz as usize, (sends + receives) as usize);
-            let memory = Mapping::private(slots * mtu)?;
-            let access = LOCAL_WRITE | if can(CAN_READ) { REMOTE_READ } else { 0 };
-            let buffers =
-                register(verbs, pd.0, memory.as_ptr().expose_provenance(), slots * mtu, access)?;
+        let slots = (sends + receives) as usize;
+        let memory = Mapping::private(slots * mtu)?;
+        let access = LOCAL_WRITE | if reads { REMOTE_READ } else { 0 };
+        let buffers =
+            register(verbs, &pd, memory.as_ptr().expose_provenance(), slots * mtu, access)?;
 
-            let mut init: QpInit = mem::zeroed();
-            (init.send_cq, init.recv_cq, init.cap) = (cq.0, cq.0, [sends, receives, 1, 1, 0]);
-            (init.qp_type, init.sq_sig_all, init.pd) = (QPT_DRIVER, 1, pd.0);
-            init.comp_mask = INIT_PD | INIT_SEND_OPS;
-            init.send_ops_flags = WITH_SEND | if can(CAN_READ) { WITH_RDMA_READ } else { 0 };
-            let plain = (verbs.efadv_create_qp_ex)(context.0, &mut init, &mut [0; 2], 16);
-            let qp = if plain.is_null() { ptr::null_mut() } else { (verbs.ibv_qp_to_qp_ex)(plain) };
-            let qp = Owned::new(qp, verbs.ibv_destroy_qp)?;
-
-            let mut attr: QpAttr = mem::zeroed();
-            (attr.port_num, attr.qkey, attr.rnr_retry) = (PORT, qkey, RNR_RETRIES);
-            for (state, mask) in [
-                (STATE_INIT, QP_PKEY_INDEX | QP_PORT | QP_QKEY),
-                (STATE_READY_TO_RECEIVE, 0),
-                (
-                    STATE_READY_TO_SEND,
-                    QP_SQ_PSN | if can(CAN_LIMIT_RETRIES) { QP_RNR_RETRY } else { 0 },
-                ),
-            ] {
-                attr.qp_state = state;
-                check((verbs.ibv_modify_qp)(qp.0, &mut attr, QP_STATE | mask))?;
-            }
-            let abilities = Abilities {
-                address: RawAddress {
-                    station: Station { gid: gid.0, qpn: (*qp.0).qp_num as u16 },
-                    connid: qkey,
-                },
-                version: device.vendor_part_id,
-                mtu,
-                longest_read: if can(CAN_READ) { efa.max_rdma_size as usize } else { 0 },
-                send_slots: sends as usize,
-                slots,
-            };
-            let (handles, gids, names_senders) =
-                (HashMap::default(), HashMap::default(), can(CAN_NAME_SENDERS));
-            Ok(Some(Self {
-                qp,
-                handles,
-                gids,
-                buffers,
-                memory,
-                cq,
-                wake,
-                channel,
-                pd,
-                context,
-                verbs,
-                names_senders,
-                abilities,
-            }))
-        }
+        let qp = create_qp(verbs, &context, &pd, &cq, sends, receives, reads)?;
+        let qpn = start_qp(verbs, &qp, qkey, can(CAN_LIMIT_RETRIES))?;
+        let abilities = Abilities {
+            address: RawAddress { station: Station { gid, qpn }, connid: qkey },
+            version,
+            mtu,
+            longest_read: if reads { efa.max_rdma_size as usize } else { 0 },
+            send_slots: sends as usize,
+            slots,
+        };
+        Ok(Some(Self {
+            qp,
+            handles: HashMap::default(),
+            gids: HashMap::default(),
+            buffers,
+            memory,
+            cq,
+            wake,
+            channel,
+            pd,
+            context,
+            verbs,
+            names_senders,
+            abilities,
+        }))
     }
 
     /// Makes the card with `gid` reachable. One handle serves all its queue pairs.
@@ -265,7 +295,7 @@ impl Queue {
     /// Lets peers read the memory, or lets this card write it.
     pub fn register(&self, address: usize, len: usize, access: Access) -> io::Result<Region> {
         let access = if access == Access::READ { REMOTE_READ } else { LOCAL_WRITE };
-        register(self.verbs, self.pd.0, address, len, access)
+        register(self.verbs, &self.pd, address, len, access)
     }
 
     /// The buffer of a slot for which nothing is posted.
@@ -276,14 +306,19 @@ impl Queue {
         unsafe { std::slice::from_raw_parts_mut(self.memory.as_ptr().add(slot * mtu), mtu) }
     }
 
-    /// The first `len` bytes of a slot as the card names them, and their remote key.
-    pub fn piece(&self, slot: usize, len: usize) -> (Sge, u32) {
+    /// The first `len` bytes of a slot as the card names them.
+    pub fn piece(&self, slot: usize, len: usize) -> Sge {
         let address = (self.buffers.address + slot * self.abilities.mtu) as u64;
-        (Sge { address, len: len as u32, lkey: self.buffers.lkey }, self.buffers.rkey)
+        Sge { address, len: len as u32, lkey: self.buffers.lkey }
+    }
+
+    /// A slot as the source of a read.
+    pub fn remote(&self, slot: usize) -> Remote {
+        Remote { key: self.buffers.rkey, address: self.piece(slot, 0).address }
     }
 
     pub fn post_receive(&mut self, slot: usize) -> io::Result<()> {
-        let (piece, _) = self.piece(slot, self.abilities.mtu);
+        let piece = self.piece(slot, self.abilities.mtu);
         let mut request =
             RecvWr { wr_id: slot as u64, next: ptr::null_mut(), sg_list: &piece, num_sge: 1 };
         // SAFETY: the request is read only during the call.
@@ -292,14 +327,14 @@ impl Queue {
         })
     }
 
-    /// Sends `local` to a card that has been [learnt](Self::learn) or, given a remote key and
-    /// address, reads into it from there. The card checks both against their registrations.
+    /// Sends `local` to a card that has been [learnt](Self::learn) or, given `remote`, reads
+    /// into it from there. The card checks both against their registrations.
     pub fn post(
         &mut self,
         slot: usize,
         to: RawAddress,
         local: Sge,
-        remote: Option<(u32, u64)>,
+        remote: Option<Remote>,
     ) -> io::Result<()> {
         let (qp, handle) =
             (self.qp.0, self.handles.get(&to.station.gid).ok_or(io::ErrorKind::NotFound)?);
@@ -308,7 +343,7 @@ impl Queue {
             ((*qp).start)(qp);
             ((*qp).wr_id, (*qp).wr_flags) = (slot as u64, 0);
             match remote {
-                Some((key, address)) => ((*qp).rdma_read)(qp, key, address),
+                Some(Remote { key, address }) => ((*qp).rdma_read)(qp, key, address),
                 None => ((*qp).send)(qp),
             }
             ((*qp).set_sge_list)(qp, 1, &local);

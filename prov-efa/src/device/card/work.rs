@@ -5,6 +5,7 @@ use std::time::Instant;
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, TransferId};
 
+use super::queue::Remote;
 use super::verbs::Sge;
 use super::{Card, PATIENCE, SLOTS_PER_LINK};
 use crate::address::RawAddress;
@@ -22,7 +23,7 @@ pub enum Work {
     /// One part of a read.
     Read {
         local: Sge,
-        remote: (u32, u64),
+        remote: Remote,
         into: Destination,
     },
     /// A read from the slot itself.
@@ -72,7 +73,7 @@ impl Card {
                     lent.copy_from_slice(
                         packet.loan.zip(core).map_or(&[], |(loan, core)| loan.bytes(core)),
                     );
-                    (self.queue.piece(slot, packet.len()).0, None)
+                    (self.queue.piece(slot, packet.len()), None)
                 }
                 _ => continue,
             };
@@ -89,7 +90,7 @@ impl Card {
         index: u32,
         to: RawAddress,
         local: Sge,
-        remote: Option<(u32, u64)>,
+        remote: Option<Remote>,
         work: Work,
     ) {
         let (Some(&slot), Some(link)) = (self.free.last(), self.links.get_mut(&index)) else {

@@ -5,7 +5,7 @@ use std::time::Duration;
 /// What a datagram takes up in the receiver's socket besides its bytes.
 pub const OVERHEAD: usize = 768;
 
-/// The first probe goes no sooner than this after the last sign of progress, nor later than that.
+/// How long after the last sign of progress the first probe may go.
 const FIRST_PROBE: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(1)..=Duration::from_millis(250);
 const LONGEST_PROBE: Duration = Duration::from_secs(1);

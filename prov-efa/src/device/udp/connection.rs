@@ -35,9 +35,10 @@ pub struct Connection {
     pub window: Window,
     pub tally: Tally,
     pub reads: Reads,
+    /// Whether it is on the device's list of those to flush.
     pub listed: bool,
     /// The longest datagram.
-    pub datagram: usize,
+    datagram: usize,
     to: SockAddr,
     /// The fields that are the same in every header.
     template: Header,
@@ -79,27 +80,17 @@ impl Connection {
         let len = packet.bytes.len();
         self.reads.is_due = true;
         if Header::LEN + packet.len() <= self.datagram {
-            return self.window.push(Entry::new(
-                Kind::Packet,
-                &(),
-                Cargo::Part(0..len, 0),
-                Some(packet),
-            ));
+            let cargo = Cargo::Part { bytes: 0..len, following: 0 };
+            return self.window.push(Entry::new(Kind::Packet, &(), cargo, Some(packet)));
         }
-        let (each, mut packet) =
-            (self.datagram - Header::LEN - size_of::<Fragment>(), Some(packet));
+        let each = self.datagram - Header::LEN - size_of::<Fragment>();
+        let mut packet = Some(packet);
         for (following, offset) in (0..len.div_ceil(each)).rev().zip((0..).step_by(each)) {
             let [at, total, more] = [offset, len, following].map(|field| (field as u16).into());
-            let (fragment, cargo) = (
-                Fragment { offset: at, total, following: more },
-                Cargo::Part(offset..len.min(offset + each), following),
-            );
-            self.window.push(Entry::new(
-                Kind::Fragment,
-                &fragment,
-                cargo,
-                packet.take_if(|_| following == 0),
-            ));
+            let fragment = Fragment { offset: at, total, following: more };
+            let cargo = Cargo::Part { bytes: offset..len.min(offset + each), following };
+            let packet = packet.take_if(|_| following == 0);
+            self.window.push(Entry::new(Kind::Fragment, &fragment, cargo, packet));
         }
     }
 

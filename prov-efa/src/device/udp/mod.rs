@@ -7,9 +7,8 @@ mod connection;
 mod read;
 mod socket;
 mod tally;
-
 mod window;
-pub(crate) mod wire;
+pub mod wire;
 
 use std::collections::VecDeque;
 use std::io;
@@ -25,7 +24,7 @@ use weft_fabric::{Access, Cause, Span, Spans, auth};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
-use crate::address::RawAddress;
+use crate::address::{RawAddress, in_ipv6};
 use connection::{Connection, LONGEST, LONGEST_FRAGMENTED};
 use socket::{Run, SLOT, SLOTS, Socket};
 use wire::{ASKS, Content, Header, Introduction, MAGIC, VERSION};
@@ -60,7 +59,8 @@ pub struct Udp {
     is_busy: bool,
     /// Whether anything has come since the last flush.
     worked: bool,
-    picky: bool,
+    /// Whether datagrams that overtake others are turned away.
+    in_order_only: bool,
     random: fastrand::Rng,
     past_retransmissions: u64,
 }
@@ -79,7 +79,7 @@ impl Udp {
             has_read: false,
             is_busy: false,
             worked: false,
-            picky: false,
+            in_order_only: false,
             random: fastrand::Rng::with_seed(u64::from_ne_bytes(auth::random()?)),
             past_retransmissions: 0,
         })
@@ -96,7 +96,7 @@ impl Udp {
 
     /// The connection of `link`, which the next flush will then visit.
     #[inline]
-    fn stir(&mut self, link: u32) -> Option<&mut Connection> {
+    fn activate(&mut self, link: u32) -> Option<&mut Connection> {
         let connection = self.connections.get_mut(link as usize)?.as_deref_mut()?;
         if !std::mem::replace(&mut connection.listed, true) {
             self.active.push(link);
@@ -112,7 +112,7 @@ impl Udp {
         let link = header.link.get();
         self.connection(link).filter(|connection| header.secret == connection.secret)?;
         self.worked = true;
-        self.stir(link);
+        self.activate(link);
         let Self { connections, events, random, .. } = self;
         let connection = connections[link as usize].as_deref_mut()?;
         let content = match header.content(rest) {
@@ -125,7 +125,7 @@ impl Udp {
         if header.stamp != 0 && (bitmap.is_none() || header.flags & ASKS != 0) {
             connection.tally.hear(&header);
         }
-        if bitmap.is_some() || !connection.tally.take(header.sequence.get(), self.picky) {
+        if bitmap.is_some() || !connection.tally.take(header.sequence.get(), self.in_order_only) {
             return None;
         }
 
@@ -175,13 +175,6 @@ impl Udp {
 fn longest_datagram(route: Route) -> usize {
     let headers = if route.peer.ip().to_canonical().is_ipv4() { 28 } else { 48 };
     route.mtu.saturating_sub(headers).clamp(SHORTEST, LONGEST)
-}
-
-fn in_ipv6(ip: IpAddr) -> Ipv6Addr {
-    match ip {
-        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-        IpAddr::V6(ip) => ip,
-    }
 }
 
 impl Device for Udp {
@@ -253,7 +246,7 @@ impl Device for Udp {
 
     #[inline]
     fn send(&mut self, link: u32, packet: Outgoing) {
-        if let Some(connection) = self.stir(link) {
+        if let Some(connection) = self.activate(link) {
             connection.queue(packet);
         }
     }
@@ -302,7 +295,7 @@ impl Device for Udp {
     }
 
     fn restrain(&mut self, intake: Intake) {
-        self.picky = intake != Intake::All;
+        self.in_order_only = intake != Intake::All;
     }
 
     fn reaches(&mut self, core: &Core, transfer: TransferId, _: Access) -> bool {
@@ -316,7 +309,7 @@ impl Device for Udp {
     }
 
     fn read(&mut self, _core: &mut Core, link: u32, sources: &[Span], into: Destination) {
-        match (self.stir(link), sources) {
+        match (self.activate(link), sources) {
             (Some(connection), &[source]) => {
                 connection.window.push(connection.reads.begin(source, into))
             }

@@ -43,10 +43,10 @@ impl Tally {
         self.owes_ack |= header.flags & ASKS != 0;
     }
 
-    /// Whether the datagram with `sequence` is new and taken. One that is `picky` takes none
+    /// Whether the datagram with `sequence` is new and taken. With `in_order_only`, none is
     /// that has overtaken another.
     #[inline]
-    pub fn take(&mut self, sequence: u32, picky: bool) -> bool {
+    pub fn take(&mut self, sequence: u32, in_order_only: bool) -> bool {
         if sequence == self.next {
             self.next = self.next.wrapping_add(1);
             while self.count_ahead > 0 && self.has(self.next) {
@@ -58,12 +58,12 @@ impl Tally {
         // Something was lost, or an acknowledgement was.
         self.owes_ack = true;
         let is_new = (sequence.wrapping_sub(self.next) as usize) < SPAN && !self.has(sequence);
-        self.turned_away |= is_new && picky;
-        if is_new && !picky {
+        self.turned_away |= is_new && in_order_only;
+        if is_new && !in_order_only {
             self.flip(sequence);
             self.count_ahead += 1;
         }
-        is_new && !picky
+        is_new && !in_order_only
     }
 
     /// Whether the header of any datagram says all that there is to say.

@@ -37,8 +37,11 @@ pub struct Entry {
 /// Where the bytes after the prefix are.
 pub enum Cargo {
     Nothing,
-    /// In the packet that the entry this many places on has. A loan follows the last part.
-    Part(Range<usize>, usize),
+    /// In the packet, which the last of the `following` entries has. A loan follows the last part.
+    Part {
+        bytes: Range<usize>,
+        following: usize,
+    },
     Loan(Loan),
 }
 
@@ -67,7 +70,7 @@ impl Entry {
             stamp: 0,
             is_repeat: false,
         };
-        let part = if let Cargo::Part(part, _) = &entry.cargo { part.len() } else { 0 };
+        let part = if let Cargo::Part { bytes, .. } = &entry.cargo { bytes.len() } else { 0 };
         entry.len =
             Header::LEN + entry.prefix.len() + part + entry.loan().map_or(0, |loan| loan.len);
         entry
@@ -176,9 +179,9 @@ impl Window {
     /// The entry's own bytes, which come after its prefix and before its loan.
     #[inline]
     pub fn bytes(&self, sequence: u32) -> &[u8] {
-        let Cargo::Part(part, on) = &self.entry(sequence).cargo else { return &[] };
-        let packet = self.entry(sequence.wrapping_add(*on as u32)).packet.as_ref();
-        packet.map_or(&[], |packet| &packet.bytes[part.clone()])
+        let Cargo::Part { bytes, following } = &self.entry(sequence).cargo else { return &[] };
+        let packet = self.entry(sequence.wrapping_add(*following as u32)).packet.as_ref();
+        packet.map_or(&[], |packet| &packet.bytes[bytes.clone()])
     }
 
     /// The sequence numbers that the peer may lack.
@@ -266,6 +269,7 @@ impl Window {
         Some(self.stamp)
     }
 
+    /// Notes that the peer has the entry at `place`. False if that was known.
     fn arrive(&mut self, place: usize) -> bool {
         let entry = &mut self.entries[place];
         match std::mem::replace(&mut entry.state, State::Arrived) {
@@ -363,10 +367,9 @@ impl Window {
                 }
                 (entry.kind, entry.cargo, entry.len) = (Kind::Void, Cargo::Nothing, Header::LEN);
                 entry.prefix.clear();
-                entry
-                    .packet
-                    .iter_mut()
-                    .for_each(|packet| (packet.loan, packet.ticket) = (None, None));
+                if let Some(packet) = &mut entry.packet {
+                    (packet.loan, packet.ticket) = (None, None);
+                }
             }
         }
     }
