@@ -143,6 +143,22 @@ fn a_datagram_without_the_secret_is_ignored() {
     expect(&mut world, 8, 0);
 }
 
+/// A pass may probe every link, so one that read only a few datagrams would fall ever further behind.
+#[test]
+fn a_busy_pass_reads_all_the_short_datagrams_that_wait() {
+    const COUNT: u64 = 50;
+    let mut world = World::over_udp(2, 1500, 0, Rules::default(), LIMIT, 1);
+    for seed in 0..COUNT {
+        send(&mut world, 8, seed);
+        world.poll(0);
+        world.wait(0);
+    }
+    // The first pass after silence takes one.
+    world.poll(1);
+    world.poll(1);
+    assert_eq!(world.counter(1, "efa_bytes_received"), 8 * COUNT);
+}
+
 #[test]
 fn the_fuzz_targets_take_noise() {
     for seed in 0..50 {

@@ -25,6 +25,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
 use crate::address::{RawAddress, in_ipv6};
+use congestion::OVERHEAD;
 use connection::{Connection, LONGEST, LONGEST_FRAGMENTED};
 use socket::{Run, SLOT, SLOTS, Socket};
 use wire::{ASKS, Content, Header, Introduction, MAGIC, VERSION};
@@ -37,6 +38,10 @@ const SHORTEST: usize = 512;
 
 /// The most bytes in flight to one peer.
 const WIDEST_WINDOW: usize = 2 << 20;
+
+/// A pass reads on until it has this much, counting [`OVERHEAD`]: a few long datagrams, or hundreds
+/// of short ones. It must outpace the probes that a flush sends on every link, and their answers.
+const READ_PER_PASS: usize = SLOTS * LONGEST;
 
 /// A sink asks for this much at once. It is the congestion window that paces the source.
 const CTS_WINDOW: usize = 1 << 30;
@@ -52,9 +57,10 @@ pub struct Udp {
     events: VecDeque<Event>,
     /// What the last read brought and has not been looked at, the last first.
     runs: ArrayVec<Run, SLOTS>,
-    /// The time of that read, and whether it was in this pass.
+    /// The time of that read.
     read_at: Instant,
-    has_read: bool,
+    /// How much more this pass may read.
+    left_to_read: usize,
     /// Whether it brought anything. Then more is likely to wait.
     is_busy: bool,
     /// Whether anything has come since the last flush.
@@ -76,7 +82,7 @@ impl Udp {
             events: VecDeque::new(),
             runs: ArrayVec::new(),
             read_at: Instant::now(),
-            has_read: false,
+            left_to_read: READ_PER_PASS,
             is_busy: false,
             worked: false,
             in_order_only: false,
@@ -158,6 +164,21 @@ impl Udp {
             Content::Ack(_) | Content::Void => Ok(None),
         };
         event.unwrap_or_else(|cause| Some(Event::Failed { link, cause }))
+    }
+
+    /// False if nothing has come. After silence it asks for one datagram and ends the pass, since
+    /// looking for a second delays the first.
+    #[inline]
+    fn read_socket(&mut self, inbox: &mut [u8]) -> bool {
+        self.socket.receive(inbox, if self.is_busy { SLOTS } else { 1 }, &mut self.runs);
+        self.is_busy = !self.runs.is_empty();
+        if self.is_busy {
+            let cost = self.runs.iter().map(|run| run.bytes.len() + OVERHEAD).sum();
+            self.left_to_read =
+                if self.runs.is_full() { self.left_to_read.saturating_sub(cost) } else { 0 };
+            self.read_at = Instant::now();
+        }
+        self.is_busy
     }
 
     #[inline]
@@ -270,8 +291,6 @@ impl Device for Udp {
         progress
     }
 
-    /// Reads the socket once in a pass. After silence that is for one datagram, since a call that
-    /// looks for a second delays the first.
     fn poll(&mut self, core: &mut Core, inbox: &mut [u8]) -> Option<Event> {
         loop {
             if let event @ Some(_) = self.events.pop_front() {
@@ -281,15 +300,9 @@ impl Device for Udp {
                 if let event @ Some(_) = self.accept(core, inbox, datagram) {
                     return event;
                 }
-            } else if std::mem::take(&mut self.has_read) {
+            } else if self.left_to_read == 0 || !self.read_socket(inbox) {
+                self.left_to_read = READ_PER_PASS;
                 return None;
-            } else {
-                self.socket.receive(inbox, if self.is_busy { SLOTS } else { 1 }, &mut self.runs);
-                self.is_busy = !self.runs.is_empty();
-                if !self.is_busy {
-                    return None;
-                }
-                (self.has_read, self.read_at) = (true, Instant::now());
             }
         }
     }
