@@ -1,0 +1,36 @@
+//! What an endpoint has done, for `FI_WEFT_STATS`.
+
+use super::choice::Method;
+
+macro_rules! counters {
+    ($($name:ident),*) => {
+        #[derive(Default)]
+        pub struct Counters { $(pub $name: u64,)* }
+
+        impl Counters {
+            pub fn report(&self, report: &mut dyn FnMut(&'static str, u64)) {
+                $(report(concat!("efa_", stringify!($name)), self.$name);)*
+            }
+        }
+    };
+}
+
+counters! {
+    operations, bytes_sent, bytes_received, eager, medium, long_cts, long_read, runt_read,
+    read_nacks, reordered, not_ready, copies_at_once, copies_batched, copies_local_read
+}
+
+impl Counters {
+    /// Counts a message or a write of `len` bytes.
+    #[inline]
+    pub fn count_sent(&mut self, method: Method, len: usize) {
+        self.bytes_sent += len as u64;
+        *match method {
+            Method::Eager => &mut self.eager,
+            Method::Medium => &mut self.medium,
+            Method::LongCts(_) => &mut self.long_cts,
+            Method::LongRead => &mut self.long_read,
+            Method::RuntRead(_) => &mut self.runt_read,
+        } += 1;
+    }
+}
