@@ -6,6 +6,9 @@ tools=$root/target/tools
 mpi4py_version=4.1.2
 providers=(weft weft_shm weft_tcp weft_efa)
 
+# Debian's libfabric loads libinfinipath, which would leave a file in the current folder for each crash.
+export IPATH_NO_BACKTRACE=1
+
 as_root() {
     if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
