@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::path::Path;
+use std::time::Duration;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -49,10 +50,12 @@ impl Target {
 
 impl Common {
     /// Checks that `name` opens on every host, with every kind of memory that was asked for.
-    pub fn find(&self, cluster: &mut Cluster, name: &str) -> Result<Target> {
+    pub fn find(&self, cluster: &mut Cluster, name: &str, deadline: Duration) -> Result<Target> {
+        let ranks = if self.connect.is_some() { 2 } else { 1 };
         let mut probe = |memory| -> Result<String> {
             let placement = Placement { memory: [memory; 2], descriptors: true };
-            match cluster.run(Job { placement, ..Job::new(Task::Probe, name, self.builtin) })? {
+            let job = Job::new(Task::Probe, name, self.builtin);
+            match cluster.run(Job { ranks, placement, deadline, ..job })? {
                 Verdict::Passed(origin) => Ok(serde_json::from_value(origin)?),
                 Verdict::Skipped(why) | Verdict::Failed(why) => {
                     Err(format!("cannot open {name} with {memory} memory: {why}").into())
@@ -65,15 +68,16 @@ impl Common {
     }
 
     /// The providers that were named, which must all open, or else those of Weft's that do.
-    pub fn targets(&self, cluster: &mut Cluster) -> Result<Vec<Target>> {
+    pub fn targets(&self, cluster: &mut Cluster, deadline: Duration) -> Result<Vec<Target>> {
+        let mut find = |name: &str| self.find(cluster, name, deadline);
         if !self.providers.is_empty() {
-            return self.providers.iter().map(|name| self.find(cluster, name)).collect();
+            return self.providers.iter().map(|name| find(name)).collect();
         }
         let [first, others @ ..] = WEFT_NAMES;
-        let mut targets = vec![self.find(cluster, first)?];
+        let mut targets = vec![find(first)?];
         for name in others.into_iter().filter(|&name| name != "weft_shm" || self.connect.is_none())
         {
-            targets.extend(self.find(cluster, name).ok());
+            targets.extend(find(name).inspect_err(|why| eprintln!("weft: {why}")).ok());
         }
         Ok(targets)
     }

@@ -79,8 +79,12 @@ pub fn run(options: &Options) -> Result<bool> {
     }
     let (mut json, mut svg) = (Output::create(&options.json)?, Output::create(&options.svg)?);
     let mut cluster = Cluster::new(common.connect.as_deref())?;
-    let mut targets = common.targets(&mut cluster)?;
-    let rival = options.vs.as_ref().map(|name| common.find(&mut cluster, name)).transpose()?;
+    let mut targets = common.targets(&mut cluster, Job::DEADLINE)?;
+    let rival = options
+        .vs
+        .as_ref()
+        .map(|name| common.find(&mut cluster, name, Job::DEADLINE))
+        .transpose()?;
     if rival.is_some() && common.providers.is_empty() {
         targets.truncate(1);
     }

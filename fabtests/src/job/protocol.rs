@@ -38,7 +38,10 @@ pub struct Job {
 }
 
 impl Job {
-    /// Two ranks with host memory, and half a minute.
+    /// How long a job has, unless it is given another deadline.
+    pub const DEADLINE: Duration = Duration::from_secs(30);
+
+    /// Two ranks with host memory.
     pub fn new(task: Task, provider: &str, builtin: bool) -> Job {
         Job {
             task,
@@ -47,7 +50,7 @@ impl Job {
             ranks: 2,
             placement: Placement::default(),
             two_hosts: true,
-            deadline: Duration::from_secs(30),
+            deadline: Job::DEADLINE,
             seed: 0,
         }
     }

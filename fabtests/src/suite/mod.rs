@@ -85,7 +85,9 @@ pub fn run(options: &Options) -> Result<bool> {
         .collect();
 
     let mut records = Vec::new();
-    for target in common.targets(&mut cluster)? {
+    // Whatever slows the cases down, such as valgrind, slows the opening of a provider as much.
+    let patience = options.timeout().unwrap_or_default().max(Job::DEADLINE);
+    for target in common.targets(&mut cluster, patience)? {
         text.line(format_args!("{}, from {}", target.name, target.origin))?;
         if let Some(seconds) = options.soak {
             records.push(options.soak(&mut cluster, &target, seconds, &mut text)?);
@@ -129,6 +131,10 @@ pub fn run(options: &Options) -> Result<bool> {
 }
 
 impl Options {
+    fn timeout(&self) -> Option<Duration> {
+        self.timeout.map(|seconds| Duration::from_secs(seconds.into()))
+    }
+
     fn cases(&self) -> Result<Vec<&'static Case>> {
         let matches = |case: &Case, filters: &[String]| {
             filters.iter().any(|filter| case.name().contains(filter))
@@ -180,9 +186,7 @@ impl Options {
             ranks: case.ranks,
             placement,
             two_hosts: !case.one_host,
-            deadline: self
-                .timeout
-                .map_or(case.deadline, |seconds| Duration::from_secs(seconds.into())),
+            deadline: self.timeout().unwrap_or(case.deadline),
             seed: self.seed,
             ..target.job(Task::Case(case.name()))
         }
