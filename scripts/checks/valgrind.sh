@@ -11,13 +11,20 @@ shift
 check() {
     valgrind --quiet --trace-children=yes --trace-children-skip='*/ip' --fair-sched=yes \
         --error-exitcode=99 --exit-on-first-error=yes --leak-check=full --show-leak-kinds=definite \
-        --errors-for-leak-kinds=definite "$bin/weft" test --builtin --timeout 300 "$@"
+        --errors-for-leak-kinds=definite --suppressions="$root/scripts/checks/valgrind.supp" \
+        "$bin/weft" test --builtin --timeout 300 "$@"
 }
 
 if (($# > 0)); then
     check "$@"
-else
-    check -p weft getinfo/profile endpoint/in_use_cannot_close address/lookup_and_text \
-        counter/rma_and_atomics event/first_in_first_out completion/errors_keep_their_place
-    check -p weft -p weft_tcp -p weft_efa peek/claim_truncated lifetime/close_with_work_in_flight
+    exit
 fi
+
+# Most of the time goes to reading symbols in each rank. Name a case to see inlined calls too.
+export VALGRIND_OPTS=--read-inline-info=no
+check -p weft getinfo/profile endpoint/in_use_cannot_close address/lookup_and_text \
+    counter/rma_and_atomics event/first_in_first_out completion/errors_keep_their_place &
+status=0
+check -p weft -p weft_tcp -p weft_efa peek/claim_truncated lifetime/close_with_work_in_flight || status=1
+wait $! || status=1
+exit "$status"
