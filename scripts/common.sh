@@ -18,7 +18,13 @@ fail() {
     exit 1
 }
 
+# Starts this script again with the arguments given, as root of a new network namespace.
+restart_in_own_network() {
+    [[ ${WEFT_IN_NAMESPACE:-} == yes ]] || WEFT_IN_NAMESPACE=yes exec unshare --map-root-user --net "$0" "$@"
+}
+
 # Has libfabric load the provider files in the folder given, and keeps all traffic on loopback.
+# Sets bin to that folder, and scratch to one that is removed at exit.
 use_build() {
     bin=$(realpath "${1:?give the folder that holds weft and the provider files}")
     export FI_PROVIDER_PATH=$bin FI_WEFT_IFACE=lo

@@ -8,9 +8,9 @@ usage() {
 }
 
 case "$#:${1:-}" in
-    1:-h | 1:--help) usage; exit ;;
-    1:[!-]*) prefix=$1 ;;
-    *) usage >&2; exit 2 ;;
+1:-h | 1:--help) usage; exit ;;
+1:[!-]*) prefix=$1 ;;
+*) usage >&2; exit 2 ;;
 esac
 
 # Before the build, so that a prefix which cannot be written costs no wait.

@@ -6,9 +6,7 @@ set -euo pipefail
 source "$(dirname "$0")/../common.sh"
 # shellcheck source=prov-efa/stand-ins/install.sh
 source "$root/prov-efa/stand-ins/install.sh"
-if [[ ${WEFT_IN_NAMESPACE:-} != yes ]]; then
-    WEFT_IN_NAMESPACE=yes exec unshare --map-root-user --net "$0" "$@"
-fi
+restart_in_own_network "$@"
 ip link set lo up
 # The card's receiver is not ready once this many packets wait.
 sysctl -qw net.unix.max_dgram_qlen=200

@@ -5,9 +5,7 @@
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
-if [[ ${WEFT_IN_NAMESPACE:-} != yes ]]; then
-    WEFT_IN_NAMESPACE=yes exec unshare --map-root-user --net "$0" "$@"
-fi
+restart_in_own_network "$@"
 use_build "${1:-}"
 cases=("${@:2}")
 ((${#cases[@]})) || cases=(message rma)

@@ -4,7 +4,7 @@
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
-use_build "${1:-${BIN_DIR:-}}"
+use_build "${1:-}"
 
 built=$bin
 if [[ ! -x $built/examples/ping_pong || ! -x $built/weft-stand-ins ]]; then
@@ -25,7 +25,7 @@ expect() {
     echo "ok  $name on $FI_PROVIDER"
 }
 
-for provider in weft weft_shm weft_tcp weft_efa; do
+for provider in "${providers[@]}"; do
     export FI_PROVIDER=$provider
     replies="$provider: LOOM $provider: WARP $provider: WEFT"
     expect "short ping-pong" "$provider: 8 B in .*" "$examples/ping_pong" 8 1000

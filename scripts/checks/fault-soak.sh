@@ -7,7 +7,7 @@ source "$(dirname "$0")/../common.sh"
 use_build "${1:-}"
 
 declare -A soaks
-for provider in weft weft_shm weft_tcp weft_efa; do
+for provider in "${providers[@]}"; do
     as_root env FI_PROVIDER_PATH="$bin" "$bin/weft" test -p "$provider" --soak "${2:-15}" \
         --seed "${3:-0}" >"$scratch/$provider" 2>&1 &
     soaks[$provider]=$!

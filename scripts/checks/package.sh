@@ -5,7 +5,7 @@
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
-use_build "${1:-${BIN_DIR:-}}"
+use_build "${1:-}"
 unset FI_PROVIDER_PATH FI_PROVIDER
 export FI_WEFT_STATS=1
 cd "$scratch"
