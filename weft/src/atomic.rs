@@ -35,6 +35,7 @@ pub trait Number: Typed + FromBytes + IntoBytes + Immutable + Send + 'static {}
 
 /// Keeps other crates from implementing [`Number`].
 pub trait Typed {
+    #[doc(hidden)]
     const DATATYPE: Datatype;
 }
 

@@ -27,6 +27,7 @@ pub trait Lend {
     ///
     /// `self` must be neither used nor dropped while the core has the memory, and the core may
     /// write to it only if `Self` is a [`BufferMut`].
+    #[doc(hidden)]
     unsafe fn lend(&mut self) -> Result<Memory>;
 }
 

@@ -37,7 +37,7 @@ struct Dropped {
     loans: Mutex<Vec<(usize, Box<dyn Send>)>>,
     /// The endpoint is closed, so buffers need not be kept. Changes only under the mutex.
     is_closed: AtomicBool,
-    /// Spares the endpoint the mutex while there are none.
+    /// Spares the endpoint the mutex while there are none. A hint: the mutex orders the loans.
     any: AtomicBool,
 }
 
@@ -90,11 +90,16 @@ impl Ledger {
         (entry, buffer)
     }
 
+    #[inline]
+    pub fn assert_owns<B: Send>(&self, loan: &Loan<B>) {
+        let is_ours = matches!(&loan.held, Some((_, to)) if Arc::ptr_eq(to, &self.dropped));
+        assert!(is_ours, "this handle belongs to another endpoint");
+    }
+
     /// Panics unless the loan is one of this ledger's.
     #[inline]
     pub fn context<B: Send>(&self, loan: &Loan<B>) -> usize {
-        let is_ours = matches!(&loan.held, Some((_, to)) if Arc::ptr_eq(to, &self.dropped));
-        assert!(is_ours, "this handle belongs to another endpoint");
+        self.assert_owns(loan);
         loan.context
     }
 

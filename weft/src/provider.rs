@@ -60,14 +60,17 @@ impl Provider {
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|provider| provider.name().eq_ignore_ascii_case(name))
     }
+}
 
+/// For the plugin. Like [`Site`], these are no part of the API, and may change in any release.
+#[doc(hidden)]
+impl Provider {
     /// Whether it reaches other hosts.
     pub fn has_network(self) -> bool {
         self != Self::Shm
     }
 
     /// The host address that its endpoints give out unless they are told another.
-    #[doc(hidden)]
     pub fn default_ip(
         self,
         settings: &Settings,
@@ -82,7 +85,6 @@ impl Provider {
     }
 
     /// Opens its transports for a new endpoint, and returns the address of that.
-    #[doc(hidden)]
     pub fn open(self, site: &Site, settings: &Settings) -> Result<(Box<dyn Transport>, Address)> {
         let mut advertised = site.place;
         if advertised.ip().is_unspecified() {

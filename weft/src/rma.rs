@@ -90,7 +90,7 @@ impl Endpoint {
 
     /// Takes a region's buffer back. Accesses that are under way fail.
     pub fn close_region<B: BufferMut>(&mut self, region: Region<B>) -> B {
-        self.ledger.context(&region.loan);
+        self.ledger.assert_owns(&region.loan);
         // This fails only in a forked child, whose copy of the buffer no peer can reach.
         if let Ok(mut state) = self.domain.enter() {
             state.close_region(region.key);
@@ -109,7 +109,7 @@ impl Endpoint {
     where
         T: FromBytes + IntoBytes + Immutable + Send + 'static,
     {
-        self.ledger.context(&region.loan);
+        self.ledger.assert_owns(&region.loan);
         let into = into.as_mut_bytes();
         let from = ptr::with_exposed_provenance(region.locate(offset, into.len())?);
         let _locked = self.domain.enter().map_err(Error::refused)?;
@@ -128,7 +128,7 @@ impl Endpoint {
     where
         T: FromBytes + IntoBytes + Immutable + Send + 'static,
     {
-        self.ledger.context(&region.loan);
+        self.ledger.assert_owns(&region.loan);
         let from = from.as_bytes();
         let to = ptr::with_exposed_provenance_mut(region.locate(offset, from.len())?);
         let _locked = self.domain.enter().map_err(Error::refused)?;
