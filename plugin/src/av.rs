@@ -148,7 +148,7 @@ unsafe extern "C" fn insertsvc(
     unsafe { insertsym(av, node, 1, service, 1, out, flags, context) }
 }
 
-/// fi_av(3): the host that is `steps` after `node`, by its address or by the number that ends its name.
+/// fi_av(3): the host `steps` after `node`, by its address or the number that ends its name.
 fn later_node(node: &str, steps: usize) -> Option<String> {
     let stem = node.trim_end_matches(|c: char| c.is_ascii_digit());
     let digits = &node[stem.len()..];

@@ -37,14 +37,16 @@ pub fn status(body: impl FnOnce() -> Result) -> c_int {
     posted(body) as c_int
 }
 
+/// Logs why a call fails with `errno`.
+#[cold]
+pub fn refuse(errno: c_int, reason: &'static str) -> Errno {
+    log::warn!("{reason}");
+    Errno(errno)
+}
+
 /// Fails with `errno`, and logs why, unless `condition` holds.
 #[inline(always)]
 pub fn require(condition: bool, errno: c_int, otherwise: &'static str) -> Result {
-    #[cold]
-    fn refuse(errno: c_int, reason: &'static str) -> Errno {
-        log::warn!("{reason}");
-        Errno(errno)
-    }
     if condition { Ok(()) } else { Err(refuse(errno, otherwise)) }
 }
 
@@ -174,7 +176,8 @@ pub unsafe fn put_text(text: &str, out: *mut c_char, room: usize) -> usize {
     len + 1
 }
 
-/// A slot that returns `-FI_ENOSYS`, of whatever type the table wants.
+/// A slot that returns `-FI_ENOSYS`, of whatever type the table wants. It takes a letter for each
+/// argument of the slot.
 macro_rules! unsupported {
     ($($argument:tt)*) => {
         Some({

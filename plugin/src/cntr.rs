@@ -98,9 +98,12 @@ unsafe extern "C" fn readerr(cntr: *mut fid_cntr) -> u64 {
     observe(cntr, &cntr.seen_errors, |count| count.errors)
 }
 
+/// # Safety
+///
+/// `cntr` must be an open counter.
 unsafe fn change(cntr: *mut fid_cntr, change: impl FnOnce(&Cntr, &mut Count)) -> c_int {
     status(|| {
-        // SAFETY: by the contract.
+        // SAFETY: the caller vouches for it.
         let cntr: &Cntr = unsafe { body(cntr) };
         cntr.parent.core.control()?.change_counter(cntr.id, |count| change(cntr, count));
         Ok(())

@@ -8,7 +8,7 @@ use libfabric_sys::*;
 use weft_fabric::hmem::{Iface, Registration};
 use weft_fabric::{Access, Buffer, Error, IOV_LIMIT, Key, Piece, RegionSpec};
 
-use crate::boundary::{Errno, Result, array, given, put, put_bytes, require, status};
+use crate::boundary::{Errno, Result, array, given, put, put_bytes, refuse, require, status};
 use crate::cntr::Cntr;
 use crate::domain::Parent;
 use crate::endpoint::Endpoint;
@@ -201,11 +201,7 @@ unsafe extern "C" fn regattr(
             Some(FI_HMEM_CUDA) => Some(Iface::Cuda),
             Some(FI_HMEM_ROCR) => Some(Iface::Rocr),
             Some(_) => {
-                return require(
-                    false,
-                    FI_ENOSYS,
-                    "of device memory only CUDA and ROCr are supported",
-                );
+                return Err(refuse(FI_ENOSYS, "of device memory only CUDA and ROCr are supported"));
             }
         };
         let is_device = domain.api_version >= FI_VERSION(1, 9) && (*attr).iface != FI_HMEM_SYSTEM;

@@ -42,7 +42,6 @@ struct Object<T: Class> {
 }
 
 /// While one exists, the object that it came from refuses to close.
-#[derive(Clone)]
 pub struct Use(#[expect(dead_code, reason = "only counted")] Arc<()>);
 
 /// The first member of a new object's head.

@@ -22,7 +22,8 @@ fn table() -> *mut fi_provider {
             number(env!("CARGO_PKG_VERSION_MAJOR")),
             number(env!("CARGO_PKG_VERSION_MINOR")),
         );
-        let slots: [fi_getinfo; 4] = [getinfo::<0>, getinfo::<1>, getinfo::<2>, getinfo::<3>];
+        let slots: [fi_getinfo; Provider::ALL.len()] =
+            [getinfo::<0>, getinfo::<1>, getinfo::<2>, getinfo::<3>];
         let entries = Provider::ALL.iter().zip(slots).map(|(provider, getinfo)| fi_provider {
             version,
             fi_version: API_VERSION,

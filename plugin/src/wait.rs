@@ -7,7 +7,7 @@ use std::time::Duration;
 use libfabric_sys::*;
 use weft_fabric::domain::{Domain, Source, WaitObject};
 
-use crate::boundary::{Errno, Result, put, require};
+use crate::boundary::{Errno, Result, put, refuse, require};
 
 pub fn timeout(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
@@ -60,7 +60,9 @@ impl Wait {
     }
 
     pub fn may_sleep(&self, domain: &Domain, source: Source) -> Result<bool> {
-        require(self.object.is_some(), FI_EINVAL, "fi_trywait needs FI_WAIT_FD")?;
-        self.object.as_ref().map_or(Ok(false), |object| Ok(domain.try_wait(source, object)?))
+        let Some(object) = &self.object else {
+            return Err(refuse(FI_EINVAL, "fi_trywait needs FI_WAIT_FD"));
+        };
+        Ok(domain.try_wait(source, object)?)
     }
 }

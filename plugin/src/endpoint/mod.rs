@@ -22,7 +22,9 @@ pub use atomic::query as query_atomic;
 pub use options::OPT_COUNTERS;
 
 use crate::av::Av;
-use crate::boundary::{Errno, Result, array, given, put, put_bytes, require, status, unsupported};
+use crate::boundary::{
+    Errno, Result, array, given, put, put_bytes, refuse, require, status, unsupported,
+};
 use crate::cntr::Cntr;
 use crate::cq::Cq;
 use crate::domain::Parent;
@@ -196,11 +198,7 @@ impl Class for Endpoint {
                 self.parent.require_same(&counter.parent)?;
                 self.bind_counter(counter, flags).map(|()| in_use)?
             } else if self.id.is_some() {
-                return require(
-                    false,
-                    FI_EOPBADSTATE,
-                    "only counters can be bound after fi_enable",
-                );
+                return Err(refuse(FI_EOPBADSTATE, "only counters can be bound after fi_enable"));
             } else if let Some((cq, in_use)) = downcast::<Cq>(other) {
                 self.parent.require_same(&cq.parent)?;
                 self.bind_queue(cq, flags).map(|()| in_use)?

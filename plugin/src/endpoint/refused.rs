@@ -1,4 +1,4 @@
-//! Tables that exist only because callers do not check for NULL.
+//! A table that exists only because callers do not check for NULL.
 
 use libfabric_sys::fi_ops_collective;
 
