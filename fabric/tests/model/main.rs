@@ -1,5 +1,6 @@
 //! Drives a whole endpoint from both sides, and checks each step against a model made of lists.
 
+mod limits;
 mod puppet;
 mod world;
 
