@@ -11,7 +11,7 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 use weft_fabric::settings::Settings;
 
-use crate::api::WEFT_NAMES;
+use crate::api::weft_names;
 use crate::{Result, provider_files};
 
 /// Each is set unless the user has set it. Open MPI ranks these above its files of parameters.
@@ -37,7 +37,7 @@ const OPEN_MPI_5_PATTERNS: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 #[derive(Args)]
 pub struct Options {
     /// The provider to use [default: FI_PROVIDER, or else weft]
-    #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(WEFT_NAMES))]
+    #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(weft_names()))]
     provider: Option<String>,
     /// Print each endpoint's counters when it closes, as FI_WEFT_STATS=1 does
     #[arg(long)]

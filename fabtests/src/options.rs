@@ -1,14 +1,11 @@
 //! The options that `weft test` and `weft bench` share.
 
-use std::io::Write;
-use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::Result;
-use crate::api::{BUILT_IN, Memory, WEFT_NAMES};
+use crate::api::{BUILT_IN, Memory, weft_names};
 use crate::job::{Cluster, Job, Placement, Verdict};
 use crate::task::Task;
 
@@ -73,10 +70,9 @@ impl Common {
         if !self.providers.is_empty() {
             return self.providers.iter().map(|name| find(name)).collect();
         }
-        let [first, others @ ..] = WEFT_NAMES;
-        let mut targets = vec![find(first)?];
-        for name in others.into_iter().filter(|&name| name != "weft_shm" || self.connect.is_none())
-        {
+        let mut targets = vec![find("weft")?];
+        let reaches = |&name: &&str| name != "weft_shm" || self.connect.is_none();
+        for name in weft_names().skip(1).filter(reaches) {
             targets.extend(find(name).inspect_err(|why| eprintln!("weft: {why}")).ok());
         }
         Ok(targets)
@@ -96,47 +92,5 @@ impl Common {
         let bare =
             kinds[1..].iter().map(|&kind| Placement { memory: [kind; 2], descriptors: false });
         pairs.chain(bare).collect()
-    }
-}
-
-/// A progress bar on standard error, which shows only on a terminal.
-pub fn progress_bar(steps: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {wide_msg}").unwrap();
-    ProgressBar::new(steps as u64).with_style(style)
-}
-
-/// Where a report goes. It is opened before the run, so that a bad path costs no time.
-pub struct Output(Box<dyn Write>);
-
-impl Output {
-    /// Whether `path` stands for standard output.
-    pub fn is_stdout(path: &Option<impl AsRef<Path>>) -> bool {
-        path.as_ref().is_some_and(|path| path.as_ref() == "-")
-    }
-
-    /// Creates the file at `path`, if there is one.
-    pub fn create(path: &Option<impl AsRef<Path>>) -> Result<Output> {
-        Ok(Output(match path.as_ref().map(AsRef::as_ref) {
-            None => Box::new(std::io::sink()),
-            Some(_) if Self::is_stdout(path) => Box::new(std::io::stdout()),
-            Some(path) => Box::new(
-                std::fs::File::create(path)
-                    .map_err(|error| format!("cannot write {}: {error}", path.display()))?,
-            ),
-        }))
-    }
-
-    /// Where text for people goes: standard output, unless a report has taken that.
-    pub fn for_people(stdout_is_taken: bool) -> Output {
-        Output(if stdout_is_taken {
-            Box::new(std::io::stderr())
-        } else {
-            Box::new(std::io::stdout())
-        })
-    }
-
-    /// Writes `text` and a newline.
-    pub fn line(&mut self, text: impl std::fmt::Display) -> Result<()> {
-        Ok(writeln!(self.0, "{text}")?)
     }
 }

@@ -92,6 +92,7 @@ fn the_list_obeys_filters() {
 fn mistakes_are_named() {
     for (arguments, named) in [
         ("test -p tcp no_such_case", "no_such_case"),
+        ("test -p tcp gpu_lifetime/", "--memory"),
         ("test -p no_such_provider", "no_such_provider"),
         ("test -p tcp --memory paper", "cuda-managed"),
         ("test -p tcp --json /no/such/folder", "/no/such/folder"),

@@ -41,5 +41,5 @@ pub use error::{Error, Result, code};
 pub use info::{Hints, Info, socket_address};
 pub use lane::Lane;
 pub use memory::Memory;
-pub use provider::{BUILT_IN, Provider, WEFT_NAMES, is_weft};
+pub use provider::{BUILT_IN, Provider, is_weft, weft_names};
 pub use transfer::{Form, Transfer, Window, atomic, claim, discard, peek, read, recv, send, write};

@@ -8,17 +8,19 @@ use libloading::Library;
 
 use super::Hints;
 
-/// The names that Weft goes by.
-pub const WEFT_NAMES: [&str; 4] = ["weft", "weft_shm", "weft_tcp", "weft_efa"];
-
 /// How a [`Provider`] displays when no libfabric is in between.
 pub const BUILT_IN: &str = "the built-in Weft";
 
 const NEWEST_API: u32 = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION);
 
+/// The names that Weft goes by, `weft` first.
+pub fn weft_names() -> impl Iterator<Item = &'static str> {
+    weft::Provider::ALL.iter().map(|provider| provider.name())
+}
+
 /// Whether `name` is one of Weft's.
 pub fn is_weft(name: &str) -> bool {
-    WEFT_NAMES.contains(&name)
+    weft_names().any(|known| known == name)
 }
 
 /// The entry points that lead to one provider. It displays as where they came from.

@@ -16,7 +16,8 @@ use report::{Comparison, Row};
 
 use crate::Result;
 use crate::job::{self, Cluster, Job, Placement, Verdict};
-use crate::options::{Common, Output, Target, progress_bar};
+use crate::options::{Common, Target};
+use crate::output::{Output, progress_bar};
 use crate::task::Task;
 use crate::text::{KIB, MIB, parse_size};
 
@@ -44,7 +45,8 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     rounds: Option<u16>,
     /// How long to time each round, in milliseconds
-    #[arg(long, value_name = "MS", default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "MS", default_value_t = 100)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     time: u32,
     /// The cores of the two processes [default: the first two allowed]
     #[arg(long, value_name = "A,B", value_parser = parse_cores)]
@@ -170,9 +172,8 @@ impl Options {
 
         let mut row = Row::new(&target.name, placement, measurement);
         let mut times = vec![Vec::new(); jobs.len()];
-        'rounds: for round in
-            0..usize::from(self.rounds.unwrap_or(if self.vs.is_some() { 5 } else { 1 }))
-        {
+        let rounds = self.rounds.unwrap_or(if self.vs.is_some() { 5 } else { 1 });
+        'rounds: for round in 0..rounds {
             let mut turns: Vec<_> = jobs.iter().zip(&mut times).collect();
             if round % 2 == 1 {
                 turns.reverse();

@@ -193,10 +193,8 @@ pub fn json<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) -> Stri
     };
     let origins: serde_json::Map<_, _> =
         targets.map(|target| (target.name.clone(), target.origin.clone().into())).collect();
-    format!(
-        "{:#}",
-        json!({ "version": 1, "providers": origins, "results": rows.iter().map(result).collect::<Vec<_>>() })
-    )
+    let results: Vec<_> = rows.iter().map(result).collect();
+    format!("{:#}", json!({ "version": 1, "providers": origins, "results": results }))
 }
 
 /// Sets the first column to the left and the others to the right.

@@ -58,9 +58,9 @@ impl Cluster {
 
     fn supervise(&mut self, job: &Job) -> Result<Verdict> {
         let limit = Instant::now() + job.deadline + OVERTIME;
-        let (mut states, mut lives) = (vec![State::Running; job.ranks], vec![0; job.ranks]);
+        let mut states = vec![State::Running; job.ranks];
         let mut result = Value::Null;
-        (0..job.ranks).for_each(|rank| self.spawn(job, rank, 0));
+        (0..job.ranks).for_each(|rank| self.spawn(job, rank));
 
         while states.iter().any(|&state| state != State::Gone) {
             let Some(event) = self.next_event(limit)? else {
@@ -109,8 +109,8 @@ impl Cluster {
                     match action {
                         Action::Kill => states[on] = State::Gone,
                         Action::Restart => {
-                            (states[on], lives[on]) = (State::Running, lives[on] + 1);
-                            self.spawn(job, on, lives[on]);
+                            states[on] = State::Running;
+                            self.spawn(job, on);
                         }
                         Action::Stop | Action::Resume => {}
                     }
@@ -138,8 +138,8 @@ impl Cluster {
         }
     }
 
-    fn spawn(&mut self, job: &Job, rank: usize, life: usize) {
-        self.command(job, rank, Command::Spawn(Box::new(Seat { job: job.clone(), rank, life })));
+    fn spawn(&mut self, job: &Job, rank: usize) {
+        self.command(job, rank, Command::Spawn(Box::new(Seat { job: job.clone(), rank })));
     }
 
     fn deliver(&mut self, job: &Job, to: usize, order: Order) {

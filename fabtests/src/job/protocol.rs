@@ -56,7 +56,7 @@ impl Job {
     }
 }
 
-/// Where a job's buffers live. It displays as `host-cuda`, or as nothing for host memory alone.
+/// Where a job's buffers live. It displays as `host to cuda`, or as nothing for host memory alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
     /// For even ranks and for odd ones.
@@ -118,8 +118,6 @@ pub enum Action {
 pub struct Seat {
     pub job: Job,
     pub rank: usize,
-    /// How often this rank has been restarted.
-    pub life: usize,
 }
 
 /// From the cluster to a rank.

@@ -89,8 +89,7 @@ pub fn be_a_rank() -> crate::Result<()> {
     let result = rank.job().task.run(rank);
     rank.report(Report::Verdict(Verdict::Passed(result)));
     rank.await_order(true, |order| matches!(order, Order::Release));
-    let joined = std::mem::take(&mut *rank.0.joined.lock().unwrap());
-    joined.iter().for_each(|node| node.assert_no_notice());
+    rank.close_nodes();
     Ok(())
 }
 
@@ -118,11 +117,6 @@ impl Rank {
     /// Every other rank.
     pub fn others(self) -> impl Iterator<Item = usize> + Clone {
         (0..self.job().ranks).filter(move |&other| !self.is(other))
-    }
-
-    /// How often this rank has been restarted.
-    pub fn life(self) -> usize {
-        self.0.seat.life
     }
 
     /// Where this rank's buffers live.
@@ -229,15 +223,20 @@ impl Rank {
     #[track_caller]
     pub fn leave(self) {
         self.barrier();
-        let joined = std::mem::take(&mut *self.0.joined.lock().unwrap());
-        joined.iter().for_each(|node| node.assert_no_notice());
+        self.close_nodes();
     }
 
     /// Polls `node` during every later wait, and keeps it open until all ranks have finished.
-    pub(crate) fn adopt(self, node: Node) -> Arc<Node> {
+    pub fn adopt(self, node: Node) -> Arc<Node> {
         let node = Arc::new(node);
         self.0.joined.lock().unwrap().push(node.clone());
         node
+    }
+
+    #[track_caller]
+    fn close_nodes(self) {
+        let joined = std::mem::take(&mut *self.0.joined.lock().unwrap());
+        joined.iter().for_each(|node| node.assert_no_notice());
     }
 
     #[track_caller]

@@ -14,7 +14,6 @@ use crate::api::*;
 use crate::job::Rank;
 
 /// An enabled endpoint and everything that it is bound to.
-#[allow(missing_docs, reason = "each field is the object of its type")]
 pub struct Node {
     pub ep: Endpoint,
     pub cq: Cq,
@@ -201,9 +200,16 @@ impl Node {
     }
 
     /// Polls for long enough that something which must not happen would have.
+    #[track_caller]
     pub fn linger(&self) {
+        self.poll_for(Duration::from_millis(10));
+    }
+
+    /// Polls for this long.
+    #[track_caller]
+    pub fn poll_for(&self, time: Duration) {
         let start = Instant::now();
-        self.until("time to pass", || (start.elapsed() > Duration::from_millis(10)).then_some(()));
+        self.until("time to pass", || (start.elapsed() > time).then_some(()));
     }
 
     /// Posts `transfer`, polling while the provider is busy. It goes to the next rank by default.

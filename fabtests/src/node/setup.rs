@@ -63,6 +63,11 @@ impl Setup {
         self.hint(|hints| hints.tx.op_flags |= FI_DELIVERY_COMPLETE)
     }
 
+    /// Gives the completion queue this wait object.
+    pub fn waiting(self, wait_obj: fi_wait_obj) -> Setup {
+        Setup { wait_obj, ..self }
+    }
+
     /// Lets threads share the endpoint.
     pub fn thread_safe(self) -> Setup {
         self.hint(|hints| hints.domain.threading = FI_THREAD_SAFE)

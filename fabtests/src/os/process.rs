@@ -89,10 +89,10 @@ pub fn become_nobody() -> io::Result<()> {
     Ok(())
 }
 
-/// Has these system calls fail with `EPERM` from now on, on every thread.
-pub fn deny(calls: &[libc::c_long]) -> Result<(), seccompiler::Error> {
+/// Has these system calls fail with `errno` from now on, on every thread.
+pub fn deny(calls: &[libc::c_long], errno: c_int) -> Result<(), seccompiler::Error> {
     let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
-    let (refuse, arch) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH);
+    let (refuse, arch) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH);
     let filter = SeccompFilter::new(rules, SeccompAction::Allow, refuse, arch.try_into()?)?;
     seccompiler::apply_filter_all_threads(&BpfProgram::try_from(filter)?)
 }

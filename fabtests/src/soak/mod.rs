@@ -1,4 +1,4 @@
-//! `weft test --soak`: random traffic among eight workers, while they are killed, stopped and cut off.
+//! `weft test --soak`: random traffic among eight workers that get killed, stopped and cut off.
 //!
 //! Rank 0 conducts. In each round it hands out a `Round`, from whose seed every worker knows
 //! what every other will send it, and then it does the round's harm while the traffic flows.

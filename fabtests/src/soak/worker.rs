@@ -72,7 +72,7 @@ pub(super) fn work(rank: Rank) {
     let caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE;
     let progress = [FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO][rank.index() % 2];
     let setup = Setup::new(caps).hint(|hints| hints.domain.data_progress = progress);
-    let node = rank.open(Setup { wait_obj: FI_WAIT_UNSPEC, ..setup });
+    let node = rank.open(setup.waiting(FI_WAIT_UNSPEC));
     let memory = node.buffer(RANKS * PART);
     let region = node.domain.register(&memory, FI_REMOTE_READ | FI_REMOTE_WRITE).unwrap();
     rank.tell(0, News::Born(Card { name: node.ep.name(), window: region.window }));

@@ -21,8 +21,7 @@ pub struct Case {
     pub(crate) environment: fn(usize) -> Vec<(&'static str, &'static str)>,
     pub(super) ranks: usize,
     pub(super) deadline: Duration,
-    any_memory: bool,
-    gpu_only: bool,
+    suits: fn(Placement) -> bool,
     pub(super) one_host: bool,
     pub(super) slow: bool,
     weft_only: bool,
@@ -39,8 +38,7 @@ impl Case {
             environment: |_| Vec::new(),
             ranks: 2,
             deadline: Duration::from_secs(20),
-            any_memory: false,
-            gpu_only: false,
+            suits: |placement| !placement.uses_devices(),
             one_host: false,
             slow: false,
             weft_only: false,
@@ -55,12 +53,20 @@ impl Case {
 
     /// Runs it for every pairing of the kinds in `--memory`.
     pub const fn any_memory(self) -> Case {
-        Case { any_memory: true, ..self }
+        Case { suits: |_| true, ..self }
+    }
+
+    /// The same, but for the pairing of host memory with itself.
+    pub const fn any_device_memory(self) -> Case {
+        Case { suits: Placement::uses_devices, ..self }
     }
 
     /// Runs it only on Weft, with every rank using the same one of the kinds in `--memory`.
     pub const fn gpu_only(self) -> Case {
-        Case { gpu_only: true, weft_only: true, ..self }
+        let suits = |placement: Placement| {
+            placement.uses_devices() && placement.memory[0] == placement.memory[1]
+        };
+        Case { suits, weft_only: true, ..self }
     }
 
     /// Keeps all of its ranks on the first host.
@@ -98,10 +104,7 @@ impl Case {
 
     /// Whether it is run with buffers placed like this.
     pub(super) fn suits(&self, placement: Placement) -> bool {
-        match self.gpu_only {
-            true => placement.uses_devices() && placement.memory[0] == placement.memory[1],
-            false => self.any_memory || !placement.uses_devices(),
-        }
+        (self.suits)(placement)
     }
 
     /// Whether it is quick, and needs nothing of its two ranks that they could not give another.

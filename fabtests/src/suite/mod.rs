@@ -17,7 +17,8 @@ use report::{Record, Tally};
 
 use crate::api::is_weft;
 use crate::job::{self, Cluster, Job, Placement, Verdict};
-use crate::options::{Common, Output, Target, progress_bar};
+use crate::options::{Common, Target};
+use crate::output::{Output, progress_bar};
 use crate::task::Task;
 use crate::{Result, soak};
 
@@ -83,6 +84,9 @@ pub fn run(options: &Options) -> Result<bool> {
         .flat_map(|placement| cases.iter().map(move |&case| (case, placement)))
         .filter(|(case, placement)| case.suits(*placement))
         .collect();
+    if runs.is_empty() {
+        Err("these cases need GPU memory; name a kind with --memory")?;
+    }
 
     let mut records = Vec::new();
     // Whatever slows the cases down, such as valgrind, slows the opening of a provider as much.

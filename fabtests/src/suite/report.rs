@@ -58,7 +58,6 @@ impl fmt::Display for Record {
     }
 }
 
-#[derive(Serialize)]
 pub struct Tally {
     pub passed: usize,
     pub failed: usize,
@@ -84,7 +83,9 @@ impl fmt::Display for Tally {
 
 pub fn json(records: &[Record]) -> String {
     let Tally { passed, failed, skipped } = Tally::of(records);
-    let report = serde_json::json!({ "version": 1, "passed": passed, "failed": failed, "skipped": skipped, "cases": records });
+    let report = serde_json::json!({
+        "version": 1, "passed": passed, "failed": failed, "skipped": skipped, "cases": records,
+    });
     format!("{report:#}")
 }
 

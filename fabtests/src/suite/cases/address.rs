@@ -1,8 +1,9 @@
 //! Names, address vectors, and hosts and ports (`fi_av(3)`, `fi_cm(3)`).
 
-use std::ffi::{CStr, CString};
-use std::net::{SocketAddr, TcpListener};
+use std::ffi::CStr;
+use std::net::TcpListener;
 
+use super::fault::{Address, address_of, insert, knock, listening};
 use super::prelude::*;
 
 pub const CASES: &[Case] = &[
@@ -15,6 +16,7 @@ pub const CASES: &[Case] = &[
     case!(removed_and_inserted_again),
     case!(reused_slot_inherits_nothing).ranks(3),
     case!(removed_is_unreachable).weft_only(),
+    case!(receive_ends_with_the_last_number).weft_only().one_host().ranks(1),
     case!(ipv4).network().one_host(),
     case!(ipv6).network().one_host(),
     case!(host_and_port).network().one_host(),
@@ -26,20 +28,8 @@ fn table() -> Setup {
         .hint(|hints| hints.domain.av_type = FI_AV_TABLE)
 }
 
-/// An endpoint that listens at `node`, on `port` or any.
-fn bound(format: u32, node: &CStr, port: Option<u16>) -> Setup {
-    Setup::new(FI_TAGGED).hint(|hints| {
-        (hints.addr_format, hints.flags) = (format, FI_SOURCE);
-        (hints.node, hints.service) = (Some(node.into()), port.map(service));
-    })
-}
-
-fn service(port: u16) -> CString {
-    CString::new(port.to_string()).unwrap()
-}
-
-fn free_address() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+fn bound(format: u32, host: &CStr, port: Option<u16>) -> Setup {
+    listening_at(FI_TAGGED, host, port).hint(|hints| hints.addr_format = format)
 }
 
 fn name_reports_its_length(rank: Rank) {
@@ -143,6 +133,18 @@ fn removed_is_unreachable(rank: Rank) {
     }
 }
 
+/// A peer has one number for its full address, and another for its host and port.
+fn receive_ends_with_the_last_number(rank: Rank) {
+    let node = rank.open(listening(FI_TAGGED | FI_DIRECTED_RECV, free_place().port()));
+    let full = insert(&node, address_of(&node));
+    assert_eq!(knock(&node, full, 1).err, FI_SUCCESS);
+    let plain = insert(&node, Address::plain(address_of(&node).place()));
+    node.av.remove(full).unwrap();
+    let (directed, _) = node.expect(8, |recv| recv.tag(2).peer(plain));
+    node.av.remove(plain).unwrap();
+    node.wait_error(&directed, FI_ECANCELED);
+}
+
 fn ipv4(rank: Rank) {
     over(rank, FI_SOCKADDR_IN, c"127.0.0.1");
 }
@@ -165,15 +167,13 @@ fn over(rank: Rank, format: u32, host: &CStr) {
                 "{address}"
             );
         }
-        for size in each(FEW_SIZES) {
-            node.trade(size, 1);
-        }
+        trade_few_sizes(&node);
     }
 }
 
 /// A client that knows only where the server listens, through `fi_getinfo` and `fi_av_insertsvc`.
 fn host_and_port(rank: Rank) {
-    let address = rank.exchange(free_address())[0];
+    let address = rank.exchange(free_place())[0];
     let node = rank.adopt(rank.open(bound(
         FI_SOCKADDR_IN,
         c"127.0.0.1",
@@ -196,7 +196,7 @@ fn host_and_port(rank: Rank) {
 }
 
 fn source_address_hint(rank: Rank) {
-    let address = free_address();
+    let address = free_place();
     let name = rank
         .supported(bound(FI_SOCKADDR_IN, c"127.0.0.1", Some(address.port())).info(rank))
         .source();

@@ -55,9 +55,7 @@ fn formats(rank: Rank) {
 
 fn separate_queues(rank: Rank) {
     let node = rank.join(Setup { separate_cqs: true, ..Setup::new(FI_TAGGED) });
-    for size in each(FEW_SIZES) {
-        node.trade(size, 1);
-    }
+    trade_few_sizes(&node);
 }
 
 fn selective(rank: Rank) {

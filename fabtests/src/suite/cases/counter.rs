@@ -44,9 +44,7 @@ fn by_hand(rank: Rank) {
 
 fn messages(rank: Rank) {
     let node = rank.join(counting(FI_TAGGED, &[FI_SEND, FI_RECV]));
-    for size in each(FEW_SIZES) {
-        node.trade(size, 1);
-    }
+    trade_few_sizes(&node);
     for counter in &node.counters {
         assert_settles(&node, counter, (FEW_SIZES.len() as u64, 0));
     }

@@ -1,15 +1,13 @@
 //! What the cases about faults share.
 
-use std::ffi::CString;
 use std::fmt::Display;
-use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 pub use weft_fabric::address::Address;
 
 pub use super::prelude::*;
 pub use crate::job::{Action, usage};
-pub use crate::os;
+pub(super) use crate::os;
 
 /// All that a peer can be waited on for.
 pub const EVERYTHING: u64 = FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE;
@@ -17,21 +15,9 @@ pub const EVERYTHING: u64 = FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | 
 /// How soon a death must be known.
 pub const PROMPTLY: Duration = Duration::from_secs(1);
 
-/// A node that can be slept on.
-pub fn sleeper(caps: u64) -> Setup {
-    Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::new(caps) }
-}
-
 /// A node that listens on loopback at `port`, where a plain address reaches it.
 pub fn listening(caps: u64, port: u16) -> Setup {
-    Setup::new(caps).hint(|hints| {
-        (hints.node, hints.flags) = (Some(c"127.0.0.1".into()), FI_SOURCE);
-        hints.service = CString::new(port.to_string()).ok();
-    })
-}
-
-pub fn free_place() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+    listening_at(caps, c"127.0.0.1", Some(port))
 }
 
 pub fn address_of(node: &Node) -> Address {
@@ -46,15 +32,6 @@ pub fn addresses(node: &Node) -> Vec<Address> {
 
 pub fn insert(node: &Node, address: Address) -> fi_addr_t {
     node.av.insert(&address.to_bytes()).unwrap()
-}
-
-pub fn statistic(node: &Node, name: &str) -> u64 {
-    node.ep.statistics().unwrap().get(name).copied().unwrap_or(0)
-}
-
-/// Whether peers on this host are reached through shared memory.
-pub fn shares_memory(rank: Rank) -> bool {
-    matches!(rank.job().provider.as_str(), "weft" | "weft_shm")
 }
 
 /// The value of a step that needs privileges. Without them the case is skipped.
@@ -75,15 +52,6 @@ pub fn assert_blames(completion: &Completion, peer: Address, why: &str) {
     let Completion { err, reason, .. } = completion;
     let names_both = reason.contains(&peer.to_string()) && reason.contains(why);
     assert!(*err != FI_SUCCESS && names_both, "expected {peer} and {why:?}; got {completion:?}");
-}
-
-/// Keeps polling for a while, at little cost.
-pub fn poll_for(node: &Node, time: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < time {
-        node.poll();
-        std::thread::sleep(Duration::from_millis(1));
-    }
 }
 
 /// Runs `work`, and fails if that took `limit` or longer.

@@ -73,7 +73,7 @@ fn is_capped(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     for (size, total) in each([(100, 3 * MIB), (4000, 20 * MIB), (100_000, 20 * MIB)]) {
         if let Some(growth) = flood(&node, size, total) {
-            let peak = statistic(&node, "unexpected_peak") as usize;
+            let peak = statistic(&node, "unexpected_peak");
             assert!(peak <= LIMIT && growth < 3 * LIMIT, "held {peak} bytes, and grew by {growth}");
         }
     }

@@ -18,8 +18,6 @@ pub const CASES: &[Case] = &[
 ];
 
 const PRIMARY: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
-const ATOMIC_ORDER: u64 =
-    FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
 
 /// A hint, and what to call it if it goes wrong.
 type Change = (&'static str, fn(&mut Hints));

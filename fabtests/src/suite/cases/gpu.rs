@@ -44,16 +44,8 @@ const FAIL: &str = "WEFT_STAND_IN_FAIL";
 /// Long enough for IPC even between peers that take turns on one GPU.
 pub const LONG: usize = 6 * MIB + 3;
 
-pub fn count(node: &Node, name: &str) -> usize {
-    node.ep.statistics().unwrap().get(name).map_or(0, |&count| count as usize)
-}
-
 fn is_one_of(rank: Rank, kinds: &[&str]) -> bool {
     kinds.contains(&&*rank.memory().to_string())
-}
-
-fn on_shared_memory(rank: Rank) -> bool {
-    ["weft", "weft_shm"].contains(&&*rank.job().provider)
 }
 
 fn is_shareable(rank: Rank) -> bool {
@@ -71,7 +63,7 @@ fn needs_the_gpu(rank: Rank) -> bool {
 
 /// Whether long transfers between two ranks go by IPC.
 pub fn has_ipc(rank: Rank) -> bool {
-    on_shared_memory(rank) && is_shareable(rank)
+    shares_memory(rank) && is_shareable(rank)
 }
 
 pub fn is_cuda(rank: Rank) -> bool {
@@ -101,7 +93,7 @@ fn gdrcopy_has_a_limit_each_way(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     let is_mapped = has_gdrcopy(rank) && is_resident(rank);
     for (len, [reads, writes]) in [(3 * KIB, [true, true]), (3 * KIB + 1, [false, true])] {
-        let bytes = |path: &str| count(&node, &format!("bytes_{path}"));
+        let bytes = |path: &str| statistic(&node, &format!("bytes_{path}"));
         let tally = || [bytes("gdrcopy"), bytes("cuda") + bytes("rocm")];
         let before = tally();
         rank.barrier();
@@ -119,9 +111,9 @@ fn exchange_is_staged(rank: Rank) {
     for tag in 0..6 {
         node.trade(MIB, tag);
     }
-    let shares = on_shared_memory(rank) && needs_the_gpu(rank);
-    assert_eq!(count(&node, "bytes_shared_staging"), if shares { 12 * MIB } else { 0 });
-    assert_eq!(count(&node, "bytes_ipc"), 0);
+    let shares = shares_memory(rank) && needs_the_gpu(rank);
+    assert_eq!(statistic(&node, "bytes_shared_staging"), if shares { 12 * MIB } else { 0 });
+    assert_eq!(statistic(&node, "bytes_ipc"), 0);
 }
 
 fn long_transfers_take_ipc(rank: Rank) {
@@ -133,9 +125,9 @@ fn long_transfers_take_ipc(rank: Rank) {
     node.run(read(&copy, target.remote));
     copy.check(2);
     rank.barrier();
-    assert_eq!(count(&node, "bytes_ipc"), if has_ipc(rank) { 3 * LONG } else { 0 });
-    let falls_back = on_shared_memory(rank) && is_resident(rank) && !is_shareable(rank);
-    assert_eq!(count(&node, "ipc_fallbacks"), if falls_back { 3 } else { 0 });
+    assert_eq!(statistic(&node, "bytes_ipc"), if has_ipc(rank) { 3 * LONG } else { 0 });
+    let falls_back = shares_memory(rank) && is_resident(rank) && !is_shareable(rank);
+    assert_eq!(statistic(&node, "ipc_fallbacks"), if falls_back { 3 } else { 0 });
 }
 
 /// The pieces of the two sides do not line up, one is host memory, and the receive is short.
@@ -148,7 +140,7 @@ fn long_transfers_in_pieces(rank: Rank) {
     node.wait_error(&node.post(recv(&buffer).tag(1)), FI_ETRUNC);
     buffer.check_bytes(&pattern(1, room));
     node.wait(&sent);
-    assert_eq!(count(&node, "bytes_ipc"), if has_ipc(rank) { LONG } else { 0 });
+    assert_eq!(statistic(&node, "bytes_ipc"), if has_ipc(rank) { LONG } else { 0 });
 }
 
 fn stream_takes_ipc(rank: Rank) {
@@ -159,16 +151,16 @@ fn stream_takes_ipc(rank: Rank) {
     node.wait_all(&(0..64).map(post).collect::<Vec<_>>());
     buffer.check(1);
     let is_importer = has_ipc(rank) && rank.is(1);
-    assert_eq!(count(&node, "bytes_ipc"), if is_importer { 4 * MIB } else { 0 });
-    assert!(count(&node, "ipc_opens") <= 3, "an allocation is mapped once");
+    assert_eq!(statistic(&node, "bytes_ipc"), if is_importer { 4 * MIB } else { 0 });
+    assert!(statistic(&node, "ipc_opens") <= 3, "an allocation is mapped once");
 }
 
 fn one_process_uses_the_pointer(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     node.trade(LONG, 1);
-    let is_direct = on_shared_memory(rank) && is_resident(rank);
-    assert_eq!(count(&node, "bytes_ipc"), if is_direct { LONG } else { 0 });
-    assert_eq!(count(&node, "ipc_opens"), 0);
+    let is_direct = shares_memory(rank) && is_resident(rank);
+    assert_eq!(statistic(&node, "bytes_ipc"), if is_direct { LONG } else { 0 });
+    assert_eq!(statistic(&node, "ipc_opens"), 0);
 }
 
 fn host_and_device_share_staging(rank: Rank) {
@@ -181,9 +173,9 @@ fn host_and_device_share_staging(rank: Rank) {
         node.run(if rank.is(sender) { send(&buffer) } else { recv(&buffer) }.tag(1));
         buffer.check(sender as u64);
     }
-    let shares = on_shared_memory(rank) && needs_the_gpu(rank);
-    assert_eq!(count(&node, "bytes_shared_staging"), if shares { 2 * LONG } else { 0 });
-    assert_eq!(count(&node, "gpu_streams") > 0, rank.is(1) && needs_the_gpu(rank));
+    let shares = shares_memory(rank) && needs_the_gpu(rank);
+    assert_eq!(statistic(&node, "bytes_shared_staging"), if shares { 2 * LONG } else { 0 });
+    assert_eq!(statistic(&node, "gpu_streams") > 0, rank.is(1) && needs_the_gpu(rank));
 }
 
 /// The sender takes the receiver to have a mapping that has left its cache.
@@ -195,10 +187,13 @@ fn descriptors_are_sent_again(rank: Rank) {
             true => node.run(send(&buffer).tag(1)),
             false => node.take(LONG, 1),
         };
-        node.until("the mapping to go", || (count(&node, "ipc_mappings") == 0).then_some(()));
+        node.until("the mapping to go", || (statistic(&node, "ipc_mappings") == 0).then_some(()));
         rank.barrier();
     }
-    assert_eq!(count(&node, "bytes_ipc"), if has_ipc(rank) && rank.is(1) { 2 * LONG } else { 0 });
+    assert_eq!(
+        statistic(&node, "bytes_ipc"),
+        if has_ipc(rank) && rank.is(1) { 2 * LONG } else { 0 }
+    );
 }
 
 fn labelled_as_system(rank: Rank) {
@@ -221,16 +216,16 @@ fn set_up_is_late(rank: Rank) {
     let (current, node) = (Gpu::current(iface), rank.join(FI_TAGGED));
     let (host, _registered) = (node.host_buffer(MIB), node.buffer(MIB));
     node.run(if rank.is(0) { send(&host) } else { recv(&host) }.tag(1));
-    assert_eq!(count(&node, "gpu_streams"), 0);
+    assert_eq!(statistic(&node, "gpu_streams"), 0);
     rank.barrier();
     node.trade(MIB, 2);
-    assert_eq!(count(&node, "gpu_streams"), usize::from(needs_the_gpu(rank)));
+    assert_eq!(statistic(&node, "gpu_streams"), usize::from(needs_the_gpu(rank)));
     assert_eq!(Gpu::current(iface), current, "the caller's choice of GPU");
 }
 
 fn set_up_at_the_start(rank: Rank) {
     let node = rank.memory().gpu().unwrap().as_current(|| rank.join(FI_TAGGED)).unwrap();
-    assert_eq!(count(&node, "gpu_streams"), 1);
+    assert_eq!(statistic(&node, "gpu_streams"), 1);
     node.trade(MIB, 1);
 }
 
@@ -244,7 +239,7 @@ fn cuda_calls_forbidden(rank: Rank) {
         for size in each(FEW_SIZES.into_iter().chain([LONG])) {
             node.trade(size, 1);
         }
-        assert_eq!(count(&node, "gpu_streams"), 0);
+        assert_eq!(statistic(&node, "gpu_streams"), 0);
     } else if answer == FI_SUCCESS && is_one_of(rank, &["cuda-managed"]) {
         assert_ne!(node.outcome(&node.give(8, 1)).err, FI_SUCCESS, "gdrcopy cannot map it");
     }
@@ -254,21 +249,19 @@ fn failed_import_is_staged(rank: Rank) {
     require_stand_in(rank);
     let node = rank.join(FI_TAGGED);
     (1..3).for_each(|tag| node.trade(LONG, tag));
-    assert_eq!(count(&node, "bytes_ipc"), 0);
+    assert_eq!(statistic(&node, "bytes_ipc"), 0);
     if has_ipc(rank) {
-        assert_eq!(count(&node, "ipc_fallbacks"), 1, "one failure is enough for a while");
+        assert_eq!(statistic(&node, "ipc_fallbacks"), 1, "one failure is enough for a while");
         rank.barrier();
-        assert_eq!(count(&node, "bytes_shared_staging"), 4 * LONG);
+        assert_eq!(statistic(&node, "bytes_shared_staging"), 4 * LONG);
     }
 }
 
 fn failed_pinning_is_survived(rank: Rank) {
     require_stand_in(rank);
     let node = rank.join(FI_TAGGED);
-    for size in each(FEW_SIZES) {
-        node.trade(size, 1);
-    }
-    assert_eq!(count(&node, "fallback_pageable_staging") > 0, needs_the_gpu(rank));
+    trade_few_sizes(&node);
+    assert_eq!(statistic(&node, "fallback_pageable_staging") > 0, needs_the_gpu(rank));
 }
 
 fn failed_copy_is_an_error(rank: Rank) {

@@ -1,8 +1,8 @@
 //! GPU memory that peers have mapped, while it and they come and go.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::gpu::{LONG, count, has_ipc, is_cuda, is_resident, pass};
+use super::gpu::{LONG, has_ipc, is_cuda, is_resident, pass};
 use super::prelude::*;
 use crate::job::{Action, usage};
 
@@ -18,15 +18,10 @@ pub const CASES: &[Case] = &[
 /// Several times as long as an endpoint takes to let go of what a peer no longer shares.
 const SETTLING: Duration = Duration::from_millis(300);
 
-fn settle(node: &Node) {
-    let start = Instant::now();
-    node.until("time to pass", || (start.elapsed() > SETTLING).then_some(()));
-}
-
 #[track_caller]
 fn await_unmapping(node: &Node) {
     node.until("the peer's memory to be unmapped", || {
-        (count(node, "ipc_mappings") == 0).then_some(())
+        (statistic(node, "ipc_mappings") == 0).then_some(())
     });
 }
 
@@ -36,7 +31,10 @@ fn reallocation_yields_no_old_data(rank: Rank) {
     for seed in each(0..4) {
         pass(&node, LONG, seed);
     }
-    assert_eq!(count(&node, "bytes_ipc"), if has_ipc(rank) && rank.is(1) { 4 * LONG } else { 0 });
+    assert_eq!(
+        statistic(&node, "bytes_ipc"),
+        if has_ipc(rank) && rank.is(1) { 4 * LONG } else { 0 }
+    );
 }
 
 fn deregistering_unmaps(rank: Rank) {
@@ -45,8 +43,8 @@ fn deregistering_unmaps(rank: Rank) {
     if rank.is(1) {
         node.run(read(&target.buffer, target.remote));
         if has_ipc(rank) {
-            settle(&node);
-            assert!(count(&node, "ipc_mappings") > 0, "registered memory stays mapped");
+            node.poll_for(SETTLING);
+            assert!(statistic(&node, "ipc_mappings") > 0, "registered memory stays mapped");
         }
     }
     rank.barrier();
@@ -63,7 +61,7 @@ fn death_unmaps(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     let buffer = node.buffer(LONG);
     node.run(if rank.is(0) { send(&buffer) } else { recv(&buffer) }.tag(1));
-    assert_eq!(count(&node, "ipc_mappings") > 0, has_ipc(rank) && rank.is(1));
+    assert_eq!(statistic(&node, "ipc_mappings") > 0, has_ipc(rank) && rank.is(1));
     rank.barrier();
     if rank.is(1) {
         rank.act(Action::Kill, 0);
@@ -121,7 +119,7 @@ fn kernel_waits_for_the_message(rank: Rank) {
             rank.barrier();
             if round == sizes.len() - 1 {
                 buffers[round - 1] = None;
-                settle(&node);
+                node.poll_for(SETTLING);
             }
             node.run(send(&buffer).tag(1));
             continue;
@@ -146,7 +144,7 @@ fn eight_ranks_reopen(rank: Rank) {
         ends(&out).iter().for_each(|end| end.fill(seed));
         node.wait_all(&[node.post(send(&out).tag(1)), node.post(recv(&back).tag(1))]);
         ends(&back).iter().for_each(|end| end.check(seed));
-        assert_eq!(count(&node, "bytes_ipc") > 0, has_ipc(rank));
+        assert_eq!(statistic(&node, "bytes_ipc") > 0, has_ipc(rank));
         [8, 20 * KIB].into_iter().for_each(|size| node.trade(size, seed));
         rank.barrier();
     };

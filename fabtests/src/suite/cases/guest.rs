@@ -14,6 +14,7 @@ pub const CASES: &[Case] = &[
     case!(interrupted_all_the_time).weft_only(),
     case!(cross_copy_denied_later).weft_only().one_host(),
     case!(membarrier_denied_later).weft_only(),
+    case!(kernel_refuses_a_send).weft_only().network(),
     case!(dev_shm_is_full).weft_only().one_host(),
     case!(no_memory_to_share).weft_only().one_host(),
     case!(same_pid_in_two_namespaces).weft_only().one_host(),
@@ -25,16 +26,10 @@ pub const CASES: &[Case] = &[
     case!(bridge_is_passed_over).weft_only().network().ranks(1),
 ];
 
-fn trade_all(node: &Node) {
-    for size in each(FEW_SIZES) {
-        node.trade(size, 1);
-    }
-}
-
 /// One child exits at once, one tries the parent's endpoint and closes it, and one opens its own.
 fn forked_child_harms_nothing(rank: Rank) {
     let mut node = Some(rank.open(EVERYTHING));
-    node.as_ref().inspect(|node| node.meet()).inspect(|node| trade_all(node));
+    node.as_ref().inspect(|node| node.meet()).inspect(|node| trade_few_sizes(node));
     let pending = node.as_ref().unwrap().give(4 * MIB, 2);
     assert_eq!(os::Child::fork(|| ()).wait(), Some(0));
     let meddler = os::Child::fork(|| {
@@ -52,7 +47,7 @@ fn forked_child_harms_nothing(rank: Rank) {
     let node = rank.adopt(node.unwrap());
     node.take(4 * MIB, 2);
     node.wait(&pending);
-    trade_all(&node);
+    trade_few_sizes(&node);
 }
 
 fn forked_child_hides_no_death(rank: Rank) {
@@ -93,7 +88,7 @@ fn signals_are_left_alone(rank: Rank) {
     let before = sets();
     let node = rank.open(EVERYTHING);
     node.meet();
-    trade_all(&node);
+    trade_few_sizes(&node);
     assert_eq!(sets(), before);
     for thread in fs::read_dir("/proc/self/task").unwrap().map(|entry| entry.unwrap().path()) {
         if fs::read_to_string(thread.join("comm")).is_ok_and(|name| name.starts_with("weft-")) {
@@ -110,7 +105,7 @@ fn signals_are_left_alone(rank: Rank) {
 
 fn interrupted_all_the_time(rank: Rank) {
     os::interrupt_every(Duration::from_micros(150));
-    let node = rank.join(sleeper(EVERYTHING));
+    let node = rank.join(Setup::new(EVERYTHING).waiting(FI_WAIT_UNSPEC));
     for size in each(sizes()) {
         let (sent, received) = (node.give(size, 1), node.expect(size, |recv| recv.tag(1)));
         while !received.0.is_done() {
@@ -134,11 +129,11 @@ fn cross_copy_denied_later(rank: Rank) {
         node.poll();
         if rank.is(denied) {
             let calls = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
-            os::deny(&calls).unwrap_or_else(|why| rank.skip(why));
+            os::deny(&calls, libc::EPERM).unwrap_or_else(|why| rank.skip(why));
         }
         node.arrives(&received, 2);
         node.wait(&sent);
-        trade_all(&node);
+        trade_few_sizes(&node);
         let back = node.buffer(4 * MIB);
         node.run(write(&node.filled(4 * MIB, seed), exposed.remote));
         node.run(read(&back, exposed.remote));
@@ -150,17 +145,37 @@ fn cross_copy_denied_later(rank: Rank) {
 
 fn membarrier_denied_later(rank: Rank) {
     let node = rank.join(EVERYTHING);
-    os::deny(&[libc::SYS_membarrier]).unwrap_or_else(|why| rank.skip(why));
-    trade_all(&node);
+    os::deny(&[libc::SYS_membarrier], libc::EPERM).unwrap_or_else(|why| rank.skip(why));
+    trade_few_sizes(&node);
     let sibling = rank.adopt(node.sibling(|_| ()));
     sibling.meet();
-    trade_all(&sibling);
+    trade_few_sizes(&sibling);
+}
+
+/// `ENOBUFS` leaves a socket open, so nothing that either side reads would tell of the loss.
+fn kernel_refuses_a_send(rank: Rank) {
+    let node = join_without_shared_memory(rank, EVERYTHING);
+    let peer = addresses(&node)[rank.next()];
+    node.trade(8, 1);
+    if statistic(&node, "tcp_operations") == 0 {
+        rank.skip("only TCP gives up on such a send");
+    }
+    if rank.is(0) {
+        // Long payloads take this call, and the rank's own reports do not.
+        os::deny(&[libc::SYS_sendmsg], libc::ENOBUFS).unwrap_or_else(|why| rank.skip(why));
+        rank.barrier();
+        assert_blames(&node.outcome(&node.give(MIB, 2)), peer, "memory");
+    } else {
+        let (directed, _) = node.expect(MIB, |recv| recv.tag(2).peer(node.peer(0)));
+        rank.barrier();
+        node.wait_error(&directed, FI_ECONNRESET);
+    }
 }
 
 fn dev_shm_is_full(rank: Rank) {
     permitted(rank, os::fill_dev_shm());
     let node = rank.join(EVERYTHING);
-    trade_all(&node);
+    trade_few_sizes(&node);
     assert_eq!(statistic(&node, "shm_operations") > 0, shares_memory(rank));
     assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), 1);
 }
@@ -173,7 +188,7 @@ fn no_memory_to_share(rank: Rank) {
     if rank.job().provider == "weft_shm" {
         assert_blames(&knock(&node, node.peer(rank.next()), 1), peer, "memory");
     } else {
-        trade_all(&node);
+        trade_few_sizes(&node);
         assert_eq!(statistic(&node, "shm_operations"), 0);
     }
 }
@@ -183,7 +198,7 @@ fn across_pid_namespaces(rank: Rank, enters: bool) {
         permitted(rank, os::enter_pid_namespace());
     }
     let node = rank.join(EVERYTHING);
-    trade_all(&node);
+    trade_few_sizes(&node);
     assert_eq!(statistic(&node, "shm_operations") > 0, shares_memory(rank));
     rank.barrier();
     if rank.is(0) {
@@ -204,7 +219,7 @@ fn nested_pid_namespace(rank: Rank) {
 
 /// Opening fails at each of its steps in turn, and gives back all that it took.
 fn opening_without_descriptors(rank: Rank) {
-    let setup = Setup { wait_obj: FI_WAIT_FD, ..Setup::new(EVERYTHING) };
+    let setup = Setup::new(EVERYTHING).waiting(FI_WAIT_FD);
     drop(rank.open(setup.clone()));
     let (before, mut hoard) = ((usage::descriptors(), usage::threads()), os::hoard_descriptors());
     let mut failures = 0;
@@ -236,7 +251,7 @@ fn calling_without_descriptors(rank: Rank) {
         drop(hoard);
     }
     rank.barrier();
-    trade_all(&node);
+    trade_few_sizes(&node);
 }
 
 /// The call waits, at no cost, and is answered once there is a descriptor for it.

@@ -92,7 +92,7 @@ fn peer_restarts(rank: Rank) {
 
 fn closing_frees_everything(rank: Rank) {
     let cycle = || {
-        let node = rank.open(Setup { wait_obj: FI_WAIT_FD, ..Setup::new(FI_TAGGED) });
+        let node = rank.open(Setup::new(FI_TAGGED).waiting(FI_WAIT_FD));
         node.meet();
         node.trade(100_003, 1);
         node.linger();

@@ -175,9 +175,7 @@ fn send_after_read(rank: Rank) {
 
 /// Writes and reads alternate, and each read sees the write just before it.
 fn atomics(rank: Rank) {
-    let order =
-        FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
-    let node = rank.join(Setup::new(FI_ATOMIC).ordered(order));
+    let node = rank.join(Setup::new(FI_ATOMIC).ordered(ATOMIC_ORDER));
     let target = node.expose(node.buffer(KIB));
     let mut steps = Vec::new();
     for seed in 0..50 {

@@ -159,7 +159,7 @@ fn killed_before_first_contact(rank: Rank) {
 
 /// Rank 0 has never sent to rank 1, and sleeps while rank 2 has that killed.
 fn death_wakes_a_sleeper(rank: Rank) {
-    let node = rank.join(sleeper(EVERYTHING));
+    let node = rank.join(Setup::new(EVERYTHING).waiting(FI_WAIT_UNSPEC));
     if rank.is(0) {
         let (directed, _) = node.expect(8, |recv| recv.tag(1).peer(node.peer(1)));
         rank.tell(2, ());
@@ -206,7 +206,7 @@ fn stopped_is_not_dead(rank: Rank) {
         let message = |tag| send(&node.filled(200 * KIB, tag)).tag(tag).peer(node.peer(other));
         ops.extend((0..COUNT).map(|tag| node.post(message(tag))));
     }
-    poll_for(&node, Duration::from_millis(2300));
+    node.poll_for(Duration::from_millis(2300));
     for other in rank.others() {
         rank.act(Action::Resume, other);
         rank.tell(other, ());
@@ -281,7 +281,7 @@ fn cut_link(rank: Rank) {
     within(TIMEOUT + PROMPTLY, || {
         rank.until("the links to fail", || {
             for node in [&idle, &busy, &fresh] {
-                poll_for(node, Duration::from_millis(1));
+                node.poll_for(Duration::from_millis(1));
             }
             ops.iter().all(Op::is_done).then_some(())
         })

@@ -1,6 +1,5 @@
 //! Which transport and which kind of copy carry the bytes, as Weft's own counters tell.
 
-use super::fault::statistic;
 use super::prelude::*;
 
 pub const CASES: &[Case] = &[
@@ -17,7 +16,7 @@ fn assert_carried_by(node: &Node, transport: &str) {
     for other in ["shm", "tcp", "efa"] {
         let sent = statistic(node, &format!("{other}_bytes_sent"));
         assert!(
-            if other == transport { sent >= MIB as u64 } else { sent == 0 },
+            if other == transport { sent >= MIB } else { sent == 0 },
             "{other} sent {sent} bytes"
         );
     }
@@ -39,10 +38,7 @@ fn follows_the_name(rank: Rank) {
 }
 
 fn shared_memory_forbidden(rank: Rank) {
-    let forbid = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &[0]).unwrap();
-    let node = rank.adopt(rank.open(FI_TAGGED).sibling(forbid));
-    node.meet();
-    assert_carried_by(&node, &network(rank));
+    assert_carried_by(&join_without_shared_memory(rank, FI_TAGGED), &network(rank));
 }
 
 fn unexpected_is_counted(rank: Rank) {
@@ -60,7 +56,7 @@ fn only_device_memory_is_copied_by_the_gpu(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     node.trade(100, 1);
     let paths = ["gdrcopy", "cuda", "rocm", "ipc"];
-    let copies: u64 = paths.iter().map(|path| statistic(&node, &format!("copies_{path}"))).sum();
+    let copies: usize = paths.iter().map(|path| statistic(&node, &format!("copies_{path}"))).sum();
     // The CPU can reach some of the other kinds, so either path may serve them.
     match rank.memory().to_string().as_str() {
         "cuda" | "rocm" => assert!(copies > 0),

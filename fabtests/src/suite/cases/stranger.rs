@@ -1,4 +1,4 @@
-//! Callers that do not belong. Every socket here leads to an endpoint or a listener of the case's own.
+//! Callers that do not belong. Every socket here leads to the case's own endpoint or listener.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -107,7 +107,7 @@ fn other_user(rank: Rank) {
 fn other_user_by_consent(rank: Rank) {
     let node = open_as_two_users(rank);
     node.meet();
-    FEW_SIZES.into_iter().for_each(|size| node.trade(size, 1));
+    trade_few_sizes(&node);
     assert_eq!(statistic(&node, "shm_operations") > 0, shares_memory(rank));
 }
 

@@ -53,7 +53,7 @@ fn registering_while_moving(rank: Rank) {
 
 /// A thread asleep in `fi_cq_sread` holds no lock, and wakes for what another thread posts.
 fn posting_past_a_sleeper(rank: Rank) {
-    let node = rank.join(Setup { wait_obj: FI_WAIT_UNSPEC, ..Setup::new(FI_TAGGED).thread_safe() });
+    let node = rank.join(Setup::new(FI_TAGGED).thread_safe().waiting(FI_WAIT_UNSPEC));
     node.trade(8, 1);
     rank.barrier();
     if rank.is(1) {

@@ -1,8 +1,8 @@
-//! Many cases in one pair of processes, since a real GPU takes far longer to start than they to run.
+//! Many cases in one pair of processes, since a real GPU is far slower to start than they are.
 
 use super::prelude::*;
 
-pub const CASES: &[Case] = &[case!(gpu_cases).weft_only().any_memory().one_host().slow(300)];
+pub const CASES: &[Case] = &[case!(gpu_cases).weft_only().any_device_memory().one_host().slow(300)];
 
 /// These end a rank, by killing it or by skipping, or rely on no timer being due.
 const APART: [&str; 3] = [
@@ -13,9 +13,6 @@ const APART: [&str; 3] = [
 
 fn gpu_cases(rank: Rank) {
     let placement = rank.job().placement;
-    if !placement.uses_devices() {
-        return;
-    }
     let cases = super::all().filter(|case| case.suits(placement) && case.can_share_ranks());
     for name in each(cases.map(Case::name).filter(|name| !APART.contains(&&**name))) {
         (crate::suite::find(&name).unwrap().script)(rank);

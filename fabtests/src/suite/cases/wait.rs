@@ -24,10 +24,6 @@ pub const CASES: &[Case] = &[
 /// Far longer than any wake-up takes. A sleep that lasts this long has missed one.
 const FOREVER_MS: i32 = 10_000;
 
-fn sleepy(caps: u64, wait_obj: fi_wait_obj) -> Setup {
-    Setup { wait_obj, ..Setup::new(caps) }
-}
-
 fn automatic(caps: u64) -> Setup {
     Setup::new(caps).thread_safe().hint(|hints| hints.domain.data_progress = FI_PROGRESS_AUTO)
 }
@@ -42,7 +38,7 @@ fn connected(rank: Rank, setup: Setup) -> Arc<Node> {
 
 /// Calls nothing but `fi_cq_sread` until `op` has completed.
 #[track_caller]
-fn sleep_for(node: &Node, op: &Op) {
+fn sleep_in_sread(node: &Node, op: &Op) {
     let start = Instant::now();
     while !op.is_done() {
         assert!(matches!(code(node.cq.sread(FOREVER_MS)), FI_SUCCESS | FI_EAGAIN));
@@ -52,7 +48,7 @@ fn sleep_for(node: &Node, op: &Op) {
 
 /// The same, with `fi_trywait` and `poll(2)`.
 #[track_caller]
-fn poll_for(node: &Node, op: &Op) {
+fn sleep_on_descriptor(node: &Node, op: &Op) {
     let descriptor = node.rank.supported(node.cq.wait_fd());
     let forever = Timespec { tv_sec: (FOREVER_MS / 1000).into(), tv_nsec: 0 };
     while !op.is_done() {
@@ -87,7 +83,7 @@ fn sleepy_ping_pong(node: &Node, sleep: fn(&Node, &Op)) {
 }
 
 fn times_out(rank: Rank) {
-    let node = connected(rank, sleepy(FI_TAGGED, FI_WAIT_UNSPEC));
+    let node = connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
     for timeout_ms in each([0, 30]) {
         let start = Instant::now();
         assert_eq!(code(node.cq.sread(timeout_ms)), FI_EAGAIN);
@@ -96,12 +92,15 @@ fn times_out(rank: Rank) {
 }
 
 fn no_wake_up_is_lost(rank: Rank) {
-    sleepy_ping_pong(&connected(rank, sleepy(FI_TAGGED, FI_WAIT_UNSPEC)), sleep_for);
+    sleepy_ping_pong(
+        &connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC)),
+        sleep_in_sread,
+    );
 }
 
 fn first_contact_wakes(rank: Rank) {
-    for sleep in [sleep_for, poll_for] {
-        let node = rank.join(sleepy(FI_TAGGED, FI_WAIT_FD));
+    for sleep in [sleep_in_sread, sleep_on_descriptor] {
+        let node = rank.join(Setup::new(FI_TAGGED).waiting(FI_WAIT_FD));
         if rank.is(0) {
             thread::sleep(Duration::from_millis(20));
             sleep(&node, &node.give(100_003, 1));
@@ -114,7 +113,7 @@ fn first_contact_wakes(rank: Rank) {
 }
 
 fn sleeper_serves_rma(rank: Rank) {
-    let node = connected(rank, sleepy(FI_TAGGED | FI_RMA, FI_WAIT_UNSPEC));
+    let node = connected(rank, Setup::new(FI_TAGGED | FI_RMA).waiting(FI_WAIT_UNSPEC));
     let source = node.expose(node.filled(MIB + 5, 2));
     if rank.is(0) {
         let buffer = node.buffer(MIB + 5);
@@ -123,16 +122,19 @@ fn sleeper_serves_rma(rank: Rank) {
         buffer.check(2);
         node.wait(&node.give(8, 3));
     } else {
-        sleep_for(&node, &node.expect(8, |recv| recv.tag(3)).0);
+        sleep_in_sread(&node, &node.expect(8, |recv| recv.tag(3)).0);
     }
 }
 
 fn on_a_descriptor(rank: Rank) {
-    sleepy_ping_pong(&connected(rank, sleepy(FI_TAGGED, FI_WAIT_FD)), poll_for);
+    sleepy_ping_pong(
+        &connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_FD)),
+        sleep_on_descriptor,
+    );
 }
 
 fn trywait_sees_an_unread_entry(rank: Rank) {
-    let node = connected(rank, sleepy(FI_TAGGED, FI_WAIT_FD));
+    let node = connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_FD));
     let (op, _) = node.expect(8, |recv| recv.tag(2));
     node.ep.cancel(&op).unwrap();
     assert_eq!(code(node.fabric.trywait(&node.cq)), FI_EAGAIN);
@@ -141,7 +143,7 @@ fn trywait_sees_an_unread_entry(rank: Rank) {
 }
 
 fn signal(rank: Rank) {
-    let node = rank.join(sleepy(FI_TAGGED, FI_WAIT_UNSPEC).thread_safe());
+    let node = rank.join(Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC).thread_safe());
     thread::scope(|scope| {
         scope.spawn(|| {
             thread::sleep(Duration::from_millis(20));
@@ -154,7 +156,7 @@ fn signal(rank: Rank) {
 /// One thread sleeps on a queue and one on a counter, beside an idle progress thread.
 fn sleeps_cost_nothing(rank: Rank) {
     const SLEEP_MS: i32 = 1000;
-    let with_queue = connected(rank, sleepy(FI_TAGGED, FI_WAIT_UNSPEC));
+    let with_queue = connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
     let with_counter = connected(rank, Setup { counters: vec![FI_RECV], ..Setup::new(FI_TAGGED) });
     connected(rank, automatic(FI_TAGGED));
 
