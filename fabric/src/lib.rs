@@ -10,6 +10,7 @@
 //! | [`stream`] | Makes, checks and ends TCP connections between endpoints that belong together |
 //! | [`os`] | Descriptors, polling and threads that are safe in another program's process |
 #![deny(unsafe_code)]
+#![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
 pub mod address;
 pub mod atomic;

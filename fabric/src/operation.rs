@@ -37,7 +37,9 @@ pub enum Level {
 }
 
 /// A range in a peer's region.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned,
+)]
 #[repr(C)]
 pub struct Span {
     /// An offset into the region or a virtual address, whichever the target's domain uses.

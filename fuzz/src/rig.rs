@@ -4,11 +4,11 @@
 //! as soon as its operation has ended, so the sanitizer sees any later use of it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::channel::{Channel, Frame, Pipe};
-use weft_fabric::domain::{AvId, Domain, EndpointId, Polled, QueueId, Threading};
+use weft_fabric::domain::{Domain, EndpointId, Polled, QueueId, Threading};
 use weft_fabric::endpoint::EndpointSpec;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::*;
@@ -79,10 +79,10 @@ impl<W: Wire> Transport for OneLink<W> {
                 *slot = None;
             }
         }
-        Progress::empty()
+        // A poller that seems idle yields its core.
+        Progress::WORKED
     }
 
-    /// The domain's thread does nothing, so that a run can be repeated.
     fn attend(&mut self, _: &mut Core) -> Progress {
         Progress::empty()
     }
@@ -100,20 +100,15 @@ impl<W: Wire> Transport for OneLink<W> {
     fn close(&mut self, _: &mut Core) {}
 }
 
-static DOMAIN: LazyLock<Domain> = LazyLock::new(|| {
-    let mut settings = Settings::default();
-    settings.unexpected_limit = 256 << 10;
-    Domain::new(settings, Threading::SAFE, false)
-});
-
 /// The context of probes that claim nothing. Peers' writes with data have it too.
 const NO_CONTEXT: usize = 0;
 const CLAIM: usize = usize::MAX;
 
 struct Program {
+    /// First, so that the endpoint closes before the memory goes.
+    domain: Domain,
     endpoint: EndpointId,
     queue: QueueId,
-    av: AvId,
     peer: Addr,
     region: Option<Vec<u8>>,
     /// By context: the memory of each operation that has not ended, and whether it is a multi-receive.
@@ -149,7 +144,10 @@ fn lend(memory: &mut [u8]) -> Buffer {
 
 impl Program {
     fn open(transport: Box<dyn Transport>) -> Self {
-        let mut state = DOMAIN.control().unwrap();
+        let mut settings = Settings::default();
+        settings.unexpected_limit = 256 << 10;
+        let domain = Domain::new(settings, Threading::SAFE, false);
+        let mut state = domain.control().unwrap();
         let (queue, av, mut region) = (state.open_queue(), state.open_av(), vec![0; 70_000]);
         let peer = state.insert_address(av, *crate::identity(false, false).address());
         let (memory, access) = (lend(&mut region), Access::all());
@@ -158,28 +156,35 @@ impl Program {
         let (transmit_queue, receive_queue) = (Some(queue), Some(queue));
         let spec =
             EndpointSpec { av: Some(av), transmit_queue, receive_queue, ..Default::default() };
-        let endpoint = DOMAIN.open_endpoint(spec, transport).unwrap();
+        let endpoint = domain.open_endpoint(spec, transport).unwrap();
         let (pending, claims) = (HashMap::new(), Vec::new());
-        let mut program =
-            Self { endpoint, queue, av, peer, region: Some(region), pending, claims, contexts: 0 };
+        let mut program = Self {
+            domain,
+            endpoint,
+            queue,
+            peer,
+            region: Some(region),
+            pending,
+            claims,
+            contexts: 0,
+        };
         program.call(&Call::Add { fetch: false });
         program
     }
 
-    fn buffer(&mut self, len: usize, multi: bool) -> (Buffer, usize) {
-        self.contexts += 1;
-        let (memory, _) = self.pending.entry(self.contexts).or_insert((vec![0; len], multi));
-        (lend(memory), self.contexts)
-    }
-
     fn call(&mut self, call: &Call) {
-        let mut state = DOMAIN.enter().unwrap();
+        let mut state = self.domain.enter().unwrap();
+        let mut new_buffer = |len, multi| {
+            self.contexts += 1;
+            let (memory, _) = self.pending.entry(self.contexts).or_insert((vec![0; len], multi));
+            (lend(memory), self.contexts)
+        };
         let (endpoint, to, mut options) = (self.endpoint, self.peer, Options::REPORT);
         let selector =
             |from, tag: Option<bool>| Selector { from, tag: tag.map(u64::from), ignore: !1 };
         let (action, len) = match *call {
             Call::Receive { tag, len, directed, multi } => {
-                let (buffer, context) = self.buffer(len.size(), multi);
+                let (buffer, context) = new_buffer(len.size(), multi);
                 options.set(Options::MULTI, multi);
                 let selector = selector(if directed { to } else { Addr::UNSPECIFIED }, tag);
                 return state
@@ -224,20 +229,22 @@ impl Program {
                 )
             }
         };
-        let (buffer, context) = self.buffer(len, false);
+        let (buffer, context) = new_buffer(len, false);
         state.post(endpoint, Operation { to, action, buffer, context, options }).unwrap();
     }
 
     fn poll(&mut self) {
         loop {
             let mut ended = Vec::new();
-            match DOMAIN.read(self.queue, usize::MAX, |completion| ended.push(completion)).unwrap()
+            match self
+                .domain
+                .read(self.queue, usize::MAX, |completion| ended.push(completion))
+                .unwrap()
             {
                 Polled::Read(0) => return,
                 Polled::Read(_) => {}
-                Polled::Fault => {
-                    ended.push(DOMAIN.enter().unwrap().take_fault(self.queue).unwrap().completion)
-                }
+                Polled::Fault => ended
+                    .push(self.domain.enter().unwrap().take_fault(self.queue).unwrap().completion),
             }
             for Completion { context, flags, len, .. } in ended {
                 if ![NO_CONTEXT, CLAIM].contains(&context) {
@@ -254,13 +261,13 @@ impl Program {
     fn close(mut self) {
         self.poll();
         for &context in self.pending.keys() {
-            DOMAIN.enter().unwrap().cancel(self.endpoint, context).expect("an operation hangs");
+            self.domain
+                .enter()
+                .unwrap()
+                .cancel(self.endpoint, context)
+                .expect("an operation hangs");
         }
         self.poll();
         assert!(self.pending.is_empty(), "an operation never ended");
-        DOMAIN.close_endpoint(self.endpoint).unwrap();
-        let mut state = DOMAIN.control().unwrap();
-        state.close_region(0);
-        state.close_queue(self.queue).and(state.close_av(self.av)).unwrap();
     }
 }

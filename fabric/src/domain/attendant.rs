@@ -109,6 +109,10 @@ impl Attendant {
     pub fn start(lock: Arc<Lock<State>>) -> Result<Self> {
         let (watches, waker) = (Mutex::default(), Arc::new(Waker::new()?));
         let post = Arc::new(Post { lock, watches, waker, stopping: AtomicBool::new(false) });
+        if cfg!(fuzzing) {
+            // An input must decide all that happens, and another thread's allocations look like leaks.
+            return Ok(Self { post, thread: None });
+        }
         let thread = os::spawn("weft-attendant", {
             let post = post.clone();
             move || post.run()

@@ -104,7 +104,7 @@ bitflags::bitflags! {
 }
 
 /// One datagram.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Packet<'a> {
     pub from: Sender,
     pub body: Body,
@@ -130,7 +130,7 @@ impl Sender {
 }
 
 /// A `send_id` is chosen by the end that has the bytes, and a `recv_id` by the end that wants them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Body {
     Message(Message),
     /// The form is never medium or runt-read.
@@ -197,7 +197,7 @@ pub enum Body {
 }
 
 /// A request to receive a message.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     pub msg_id: u32,
     pub header: weft_fabric::Header,
@@ -209,7 +209,7 @@ pub struct Message {
 }
 
 /// How the bytes of a message or a write travel. A `receipt` holds the `send_id` to quote in one.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Form {
     /// All in this packet.
     Eager { receipt: Option<u32> },

@@ -82,7 +82,7 @@ fn every_packet_parses_to_what_was_encoded() {
         for from in [Sender::Unnamed, Sender::Connid(9), Sender::Address(address)] {
             let bytes = encode(&body, from, payload);
             let parsed = Packet::parse(&bytes).unwrap_or_else(|| panic!("{body:?}"));
-            assert_eq!(format!("{:?}", parsed.body), format!("{body:?}"));
+            assert_eq!(parsed.body, body);
             assert_eq!((parsed.from.connid(), parsed.payload.len()), (from.connid(), payload));
             assert!(
                 (0..bytes.len() - payload).all(|cut| Packet::parse(&bytes[..cut]).is_none()),

@@ -2,14 +2,23 @@
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::{Action, Header, Level, Span};
+use zerocopy::IntoBytes;
 
-use super::network::Weather;
-use super::pattern;
+use super::network::{Network, Weather};
 use super::world::{Medium, World};
+use crate::device::udp::wire;
 use crate::packet::{Body, Features, Packet, Sender};
 use crate::protocol::Rules;
 
-const GUARD: usize = 64;
+/// What follows each buffer, and must stay as it is.
+const GUARD: [u8; 64] = [0xa5; _];
+
+/// What libfabric's `efa` offers.
+const PLAIN_FEATURES: Features = Features::RDMA_READ
+    .union(Features::DELIVERY_COMPLETE)
+    .union(Features::CONNID)
+    .union(Features::RUNT)
+    .union(Features::READ_NACK);
 
 /// Gives an endpoint the packets in `input`, each of which follows a byte with its length.
 pub fn packets(input: &[u8]) {
@@ -31,11 +40,23 @@ pub fn packets(input: &[u8]) {
 pub fn datagrams(input: &[u8]) {
     assail(World::over_udp(2, 1500, 0, rules(), 1 << 20, 0), input, |world, datagram| {
         if let Medium::Udp(relay) = &world.medium {
-            let mut datagram = datagram.to_vec();
+            let mut datagram = spell_out(datagram);
             relay.sign(1, 0, &mut datagram);
             relay.deliver(0, &datagram);
         }
     });
+}
+
+/// A piece that starts with a small kind has one byte for each field of the header that is the
+/// sender's choice, so that a short input gets past it. Any other is a datagram as it stands.
+fn spell_out(piece: &[u8]) -> Vec<u8> {
+    let &[kind @ ..0x80, flags, sequence, stamp, ack, echo, ref content @ ..] = piece else {
+        return piece.into();
+    };
+    let [sequence, stamp, ack, echo] =
+        [sequence, stamp, ack, echo].map(|field| u32::from(field).into());
+    let header = wire::Header { kind, flags, sequence, stamp, ack, echo, ..Default::default() };
+    [header.as_bytes(), content].concat()
 }
 
 /// Sizes that a few short packets reach.
@@ -60,14 +81,15 @@ fn survives_encoding(bytes: &[u8]) {
     let mut again = Vec::new();
     packet.body.encode(packet.from, packet.payload.len(), &mut again);
     again.extend_from_slice(packet.payload);
-    assert_eq!(format!("{:?}", Packet::parse(&again)), format!("{:?}", Some(packet)));
+    assert_eq!(Packet::parse(&again), Some(packet));
 }
 
-/// Node 0 has one of everything under way, and node 1 never polls: `say` speaks for it.
+/// Node 0 has one of everything under way, and node 1 never polls: `say` speaks for it. The pieces
+/// `[0]` and `[1]` are calls of node 0's program instead.
 fn assail(mut world: World, input: &[u8], say: impl Fn(&mut World, &[u8])) {
     let mut guarded = Vec::new();
     let mut buffer = |world: &mut World, len: usize| {
-        let mut memory = world.memory(pattern(0, len + GUARD));
+        let mut memory = world.memory([&vec![0; len][..], &GUARD].concat());
         guarded.push(memory);
         memory.len = len;
         world.buffer(memory)
@@ -78,15 +100,13 @@ fn assail(mut world: World, input: &[u8], say: impl Fn(&mut World, &[u8])) {
         let buffer = buffer(&mut world, len);
         world.receive(1, 0, tag, buffer);
     }
-    let mut greeting = Vec::new();
+    let features = if input.len().is_multiple_of(2) { Features::all() } else { PLAIN_FEATURES };
+    let (from, mut handshake) = (Sender::Connid(Network::address(1).connid), Vec::new());
+    Body::Handshake { features, device_version: 0 }.encode(from, 0, &mut handshake);
     if let Medium::Udp(_) = world.medium {
-        greeting = [1, 1].into_iter().chain([0; 30]).collect();
+        handshake.splice(..0, [wire::Kind::Packet as u8, 0, 0, 0, 0, 0]);
     }
-    let mut handshake = Vec::new();
-    let features =
-        Features::from_bits_truncate(if input.len().is_multiple_of(2) { u64::MAX } else { 0x5b });
-    Body::Handshake { features, device_version: 0 }.encode(Sender::Connid(101), 0, &mut handshake);
-    say(&mut world, &[greeting, handshake].concat());
+    say(&mut world, &handshake);
     world.poll(0);
 
     let spans = |len| [Span::new(0, len, 1)].into();
@@ -115,10 +135,6 @@ fn assail(mut world: World, input: &[u8], say: impl Fn(&mut World, &[u8])) {
         world.poll(0);
     }
     for memory in guarded {
-        let start = memory.len - GUARD;
-        assert!(
-            world.bytes(memory)[start..] == pattern(0, memory.len)[start..],
-            "bytes past a buffer have changed"
-        );
+        assert!(world.bytes(memory).ends_with(&GUARD), "bytes past a buffer have changed");
     }
 }

@@ -13,6 +13,7 @@ mod tests;
 mod world;
 
 /// `len` bytes that depend on `seed` and on their place.
+#[cfg(test)]
 fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);

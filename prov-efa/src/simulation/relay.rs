@@ -15,6 +15,7 @@ pub struct Relay {
     /// What each device has told each peer.
     introductions: Vec<Vec<Introduction>>,
     held: Vec<(usize, Vec<u8>)>,
+    buffer: Vec<u8>,
     /// The percentage of datagrams that each mishap befalls.
     mishaps: u8,
     random: fastrand::Rng,
@@ -50,23 +51,15 @@ impl Relay {
             (device, paths)
         });
         let devices = devices.collect();
-        (
-            Self {
-                doors,
-                introductions,
-                held: Vec::new(),
-                mishaps,
-                random: fastrand::Rng::with_seed(seed),
-            },
-            devices,
-        )
+        let (buffer, random) = (vec![0; 1 << 16], fastrand::Rng::with_seed(seed));
+        (Self { doors, introductions, held: Vec::new(), buffer, mishaps, random }, devices)
     }
 
     /// Passes on what has come, more or less.
     pub fn step(&mut self) {
-        let (mut buffer, held) = ([0; 1 << 16], std::mem::take(&mut self.held));
+        let (buffer, held) = (&mut self.buffer, std::mem::take(&mut self.held));
         for (node, (socket, place)) in self.doors.iter().enumerate() {
-            while let Ok(len) = socket.recv(&mut buffer) {
+            while let Ok(len) = socket.recv(buffer) {
                 let [is_lost, is_late, is_repeated] =
                     [(); 3].map(|()| self.random.u8(..100) < self.mishaps);
                 if !is_lost && (is_late || is_repeated) {
