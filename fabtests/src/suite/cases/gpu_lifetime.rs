@@ -79,6 +79,7 @@ fn closed_region_is_not_read(rank: Rank) {
     for steps in each(1..4) {
         let target = node.expose(node.filled(LONG, 1));
         let copy = node.buffer(LONG);
+        let fetched = statistic(&node, "bytes_ipc");
         let op = rank.is(1).then(|| node.post(read(&copy, target.remote)));
         for turn in 0..2 * steps {
             rank.barrier_without_polling();
@@ -89,14 +90,15 @@ fn closed_region_is_not_read(rank: Rank) {
         drop(target.region);
         target.buffer.fill(2);
         rank.barrier_without_polling();
+        // The attendant may have made steps too, and a copy that is on the GPU cannot be stopped.
+        let was_queued = statistic(&node, "bytes_ipc") > fetched;
         let is_done = || op.as_ref().is_none_or(Op::is_done);
         while rank.exchange(is_done()).contains(&false) {
             node.linger();
         }
         match op.map(|op| node.outcome(&op).err) {
             Some(FI_SUCCESS) => copy.check(1),
-            // Unless the copy was queued before the region closed.
-            Some(_) if steps < 3 => {
+            Some(_) if !was_queued => {
                 assert!(copy.load()[..64] != pattern(2, 64), "new bytes leaked")
             }
             _ => {}
