@@ -109,6 +109,8 @@ pub(crate) struct CompletionQueue {
     /// Those before `next` have been read.
     successes: Vec<Completion>,
     next: usize,
+    /// Until `next` passes this, it is not worth dropping them.
+    spare: usize,
     /// Each fault with the number of successes ever pushed before it.
     faults: VecDeque<(u64, Fault)>,
     /// The successes that came before those in the vector.
@@ -121,7 +123,7 @@ pub(crate) struct CompletionQueue {
 impl CompletionQueue {
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
-        self.successes.push(completion);
+        self.successes.extend([completion]);
         self.sleepers.wake();
     }
 
@@ -140,21 +142,32 @@ impl CompletionQueue {
         self.faults.front().is_some_and(|(place, _)| *place == self.dropped + self.next as u64)
     }
 
-    /// The next entry, if it is a success.
+    /// Hands `each` up to `most` of the successes that are next, and counts them.
     #[inline(always)]
-    pub fn pop(&mut self) -> Option<Completion> {
-        let completion = *self.successes.get(self.next).filter(|_| !self.fault_is_next())?;
-        self.next += 1;
-        if self.next > SPARE.max(self.successes.len() / 2) {
+    pub fn pop(&mut self, most: usize, mut each: impl FnMut(Completion)) -> usize {
+        let end = match self.faults.front() {
+            Some((place, _)) => (place - self.dropped) as usize,
+            None => self.successes.len(),
+        };
+        let first = self.next;
+        while self.next < end && self.next - first < most {
+            each(self.successes[self.next]);
+            self.next += 1;
+        }
+        let count = self.next - first;
+        if self.next > self.spare {
             self.drop_read();
         }
-        Some(completion)
+        count
     }
 
     #[cold]
     fn drop_read(&mut self) {
-        self.dropped += self.successes.drain(..std::mem::take(&mut self.next)).len() as u64;
-        self.successes.shrink_to(4 * self.successes.len().max(1024));
+        if self.next > self.successes.len() / 2 {
+            self.dropped += self.successes.drain(..std::mem::take(&mut self.next)).len() as u64;
+            self.successes.shrink_to(4 * self.successes.len().max(1024));
+        }
+        self.spare = SPARE.max(self.successes.len() / 2);
     }
 
     /// The next entry, if it is a fault.

@@ -74,6 +74,8 @@ settings! {
     stats: bool = "no", switch;
     /// Copy large messages straight between processes, where the kernel allows it
     cross_copy: bool = "yes", switch;
+    /// Least size that is copied that way, though messages to 8KiB never are. Unset, 80KiB on AMD processors and 6KiB on others
+    cross_copy_from: Option<usize> = "", optional_size;
     /// Share memory with processes of other users too
     any_user: bool = "no", switch;
     /// Map registered CUDA memory with gdrcopy, where it is installed
@@ -195,6 +197,10 @@ fn optional_switch(value: &str) -> Result<Option<bool>, Expected> {
 fn size(value: &str) -> Result<usize, Expected> {
     let bytes = parse_size::Config::new().with_binary().parse_size(value).ok();
     bytes.and_then(|bytes| bytes.try_into().ok()).ok_or("a size such as 4096, 64k or 64MiB")
+}
+
+fn optional_size(value: &str) -> Result<Option<usize>, Expected> {
+    (!value.is_empty()).then(|| size(value)).transpose()
 }
 
 fn duration(value: &str) -> Result<Duration, Expected> {

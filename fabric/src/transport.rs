@@ -83,7 +83,7 @@ pub trait Transport: Send {
 
     /// Takes a whole message by copying it, or declines if it is too long or there is no room.
     /// A transport that holds it back must call [`Core::remind`].
-    fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool;
+    fn inject(&mut self, core: &mut Core, link: Link, header: &Header, payload: &[u8]) -> bool;
 
     /// Takes a small write by copying it, and later calls [`Core::put_landed`]. If it declines,
     /// the write comes again through [`Self::start`].

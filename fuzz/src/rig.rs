@@ -53,7 +53,7 @@ impl<W: Wire> Transport for OneLink<W> {
         Ok(link)
     }
 
-    fn inject(&mut self, _: &mut Core, _: Link, header: Header, payload: &[u8]) -> bool {
+    fn inject(&mut self, _: &mut Core, _: Link, &header: &Header, payload: &[u8]) -> bool {
         self.with(|channel| channel.inject(header, payload))
     }
 

@@ -98,6 +98,7 @@ impl Av {
             let addr = address.and_then(|address| {
                 let is_somewhere = address.incarnation().is_some() || address.place().port() != 0;
                 require(is_somewhere, FI_EADDRNOTAVAIL, "an address has no port")?;
+                weft_fabric::os::require_memory()?;
                 Ok(state.insert_address(self.id, address))
             });
             inserted += usize::from(addr.is_ok());

@@ -5,12 +5,12 @@ use std::sync::atomic::{compiler_fence, fence};
 
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
-use weft_fabric::channel::{Channel, Frame, Kind, Limits, Offer, Pipe};
+use weft_fabric::channel::{Channel, Fetch, Frame, Kind, Limits, Offer, Pipe};
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
 use weft_fabric::{Cause, Level};
 
-use crate::cross_copy::{self, CrossCopy, Step};
+use crate::cross_copy::CrossCopy;
 use crate::gpu::{self, Gpu};
 use crate::greeting::{self, Greeted};
 use crate::ring::{Consumer, Producer, Refusal};
@@ -21,13 +21,13 @@ const FOR_FRAMES: u32 = 1;
 const FOR_ROOM_TOO: u32 = 2;
 
 /// The most frames that one pass takes from a ring, so that it cannot starve the others.
-const FRAMES_PER_PASS: usize = 64;
+pub const FRAMES_PER_PASS: usize = 64;
 
 /// Bulk data leaves this much of the ring to other frames.
 const HEADROOM: usize = 16 << 10;
 
-/// The most chunks that one pass copies between the processes.
-const CHUNKS_PER_PASS: usize = 8;
+/// The most system calls with which one pass copies between the processes.
+const COPIES_PER_PASS: usize = 8;
 
 /// The sending half.
 pub struct Outlet {
@@ -44,6 +44,8 @@ pub struct Outlet {
 
 pub struct Connection {
     ring: Consumer<Half>,
+    /// Whether the last look found a frame.
+    in_burst: bool,
     pub channel: Channel<Outlet>,
 }
 
@@ -80,7 +82,7 @@ impl Pipe for Outlet {
     const LIMITS: Limits = Limits {
         whole: 8 << 10,
         chunk: 8 << 10,
-        pushed: cross_copy::THRESHOLD,
+        pushed: 80 << 10,
         window: 1 << 20,
         // What is in the ring outlives its sender.
         receipt_from: Level::Delivery,
@@ -98,23 +100,16 @@ impl Pipe for Outlet {
     }
 
     fn offer(&mut self, core: &mut Core, transfer: TransferId) -> Offer {
-        let host = CrossCopy::offer(&self.segment, core.buffer(transfer));
+        let host = self.cross_copy.offer(&self.segment, core.buffer(transfer));
         host.or_else(|| self.gpu.offer(core, transfer)).unwrap_or_default()
     }
 
-    fn take(
-        &mut self,
-        core: &mut Core,
-        key: u64,
-        sink: TransferId,
-        offer: &[u8],
-        len: usize,
-    ) -> bool {
-        if self.gpu.take(core, (key, sink), offer, len) {
+    fn take(&mut self, core: &mut Core, fetch: &Fetch) -> bool {
+        if self.gpu.take(core, (fetch.key, fetch.sink), fetch.offer, fetch.len) {
             return true;
         }
         let Self { ring, segment, socket, cross_copy, .. } = self;
-        cross_copy.take(segment, (key, sink), core.buffer(sink), (offer, len), |frame, request| {
+        cross_copy.take(segment, fetch, core.buffer(fetch.sink), |frame, request| {
             let written = ring.write(frame, [&[], request], 0).is_ok();
             notify(segment, socket, FOR_FRAMES);
             written
@@ -131,24 +126,39 @@ impl Pipe for Outlet {
 }
 
 impl Connection {
-    pub fn new(socket: Fd, greeted: Greeted, peer: PeerId, link: Link, cross_copy: bool) -> Self {
+    pub fn new(
+        socket: Fd,
+        greeted: Greeted,
+        peer: PeerId,
+        link: Link,
+        cross_copy_from: Option<usize>,
+    ) -> Self {
         let Greeted { segment, credentials } = greeted;
         let ring = Consumer::new(segment.theirs.clone());
         let outlet = Outlet {
             ring: Producer::new(segment.ours.clone()),
-            cross_copy: CrossCopy::new(&segment, credentials.pid, cross_copy),
+            cross_copy: CrossCopy::new(&segment, credentials.pid, cross_copy_from),
             gpu: Gpu::new(credentials.pid),
             segment,
             socket,
             was_full: false,
             failure: None,
         };
-        Self { ring, channel: Channel::new(outlet, peer, link) }
+        Self { ring, in_burst: false, channel: Channel::new(outlet, peer, link) }
     }
 
     #[inline(always)]
     pub fn has_frames(&self) -> bool {
         self.ring.is_ready()
+    }
+
+    /// Whether a pass should [receive](Self::receive), and how many frames at most.
+    ///
+    /// A frame that ends a silence is handed over alone, since looking behind it may be a miss.
+    #[inline(always)]
+    pub fn look(&mut self) -> Option<usize> {
+        let was_in_burst = std::mem::replace(&mut self.in_burst, self.ring.is_ready());
+        self.in_burst.then_some(if was_in_burst { FRAMES_PER_PASS } else { 1 })
     }
 
     /// Whether a pass is needed even if nothing arrives.
@@ -161,13 +171,11 @@ impl Connection {
             || outlet.failure.is_some()
     }
 
-    /// Takes in the frames that have come, or a pass's worth of them.
+    /// Takes in the frames that have come, or the `most` that this pass is to.
     #[inline(always)]
-    pub fn receive(&mut self, core: &mut Core) -> Result<(), Cause> {
+    pub fn receive(&mut self, core: &mut Core, most: usize) -> Result<(), Cause> {
         let channel = &mut self.channel;
-        // What comes in is often answered.
-        channel.pipe.ring.prepare();
-        for _ in 0..FRAMES_PER_PASS {
+        for _ in 0..most {
             let size = self.ring.read(
                 #[inline(always)]
                 |frame, payload| match frame.is(Kind::Own) {
@@ -183,6 +191,8 @@ impl Connection {
                 _ => {}
             }
         }
+        // What comes in is often answered.
+        channel.pipe.ring.prepare();
         self.ring.release();
         notify(&channel.pipe.segment, &channel.pipe.socket, FOR_ROOM_TOO);
         Ok(())
@@ -191,13 +201,9 @@ impl Connection {
     #[inline(never)]
     pub fn advance(&mut self, core: &mut Core) -> Result<Progress, Cause> {
         let mut progress = Progress::empty();
-        for _ in 0..CHUNKS_PER_PASS {
-            let Outlet { cross_copy, segment, .. } = &mut self.channel.pipe;
-            match cross_copy.read_step(core, segment) {
-                Step::Ended(key, success) => self.channel.taken(core, key, success),
-                Step::Copied => {}
-                Step::Idle if self.help(core) => {}
-                Step::Idle => break,
+        for _ in 0..COPIES_PER_PASS {
+            if self.channel.pipe.cross_copy.is_idle() || !self.cross_copy(core) {
+                break;
             }
             progress = Progress::WORKED;
         }
@@ -208,6 +214,19 @@ impl Connection {
             progress |= self.channel.advance(core);
         }
         self.channel.pipe.failure.map_or(Ok(progress), Err)
+    }
+
+    /// Makes one copy between the processes, and ends those that are over. False if there was neither.
+    fn cross_copy(&mut self, core: &mut Core) -> bool {
+        let Outlet { cross_copy, segment, .. } = &mut self.channel.pipe;
+        let mut worked = cross_copy.read_step(core, segment) || self.help(core);
+        while let Outlet { cross_copy, segment, .. } = &mut self.channel.pipe
+            && let Some((key, success)) = cross_copy.next_ended(segment)
+        {
+            self.channel.taken(core, key, success);
+            worked = true;
+        }
+        worked
     }
 
     fn help(&mut self, core: &Core) -> bool {

@@ -19,11 +19,15 @@ mod transport;
 pub use transport::Shm;
 
 /// The paths that host messages take, each with the least length that takes it.
-pub fn paths(cross_copy: bool) -> Vec<(usize, &'static str)> {
+pub fn paths(
+    settings: &weft_fabric::settings::Settings,
+    may_cross_copy: bool,
+) -> Vec<(usize, &'static str)> {
     let whole = <connection::Outlet as weft_fabric::channel::Pipe>::LIMITS.whole;
     let mut paths = vec![(0, "one frame in the ring"), (whole + 1, "pipelined through the ring")];
-    if cross_copy {
-        paths.push((cross_copy::THRESHOLD, "copied once, by both processes together"));
+    if let Some(from) = cross_copy::threshold(settings).filter(|_| may_cross_copy) {
+        paths.retain(|&(least, _)| least == 0 || least < from);
+        paths.push((from.max(whole + 1), "copied once, by both processes together"));
     }
     paths
 }

@@ -223,6 +223,18 @@ impl ring::Memory for Half {
         }
     }
 
+    #[inline(always)]
+    fn fetch(&self, offset: usize) {
+        let line = self.start + size_of::<Control>() + offset;
+        // SAFETY: a prefetch changes nothing and cannot fault.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            std::arch::asm!("prefetcht0 [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            #[cfg(target_arch = "aarch64")]
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+        }
+    }
+
     fn reserve_large(&self) -> bool {
         self.reserve(FIRST_PAGES, LARGE).is_ok()
     }

@@ -16,10 +16,10 @@ use weft_fabric::transport::{
 };
 use weft_fabric::{Cause, Header};
 
-use crate::connection::Connection;
-use crate::gpu;
+use crate::connection::{Connection, FRAMES_PER_PASS};
 use crate::greeting::{self, Greeted, Greeter, Setback};
 use crate::roster::Roster;
+use crate::{cross_copy, gpu};
 
 /// Passes between looks at the descriptors. The attendant serves them meanwhile.
 const PASSES_PER_LOOK: u32 = 4096;
@@ -46,7 +46,7 @@ pub struct Shm {
     hello_patience: Duration,
     /// Whether this endpoint has ever slept.
     sleeps: bool,
-    cross_copy: bool,
+    cross_copy_from: Option<usize>,
     /// The counters of closed connections.
     past: (Traffic, u64),
 }
@@ -93,7 +93,7 @@ impl Shm {
             callers: Vec::new(),
             hello_patience: HELLO_PATIENCE.min(settings.timeout),
             sleeps: false,
-            cross_copy: settings.cross_copy,
+            cross_copy_from: cross_copy::threshold(settings),
             past: Default::default(),
         })
     }
@@ -105,7 +105,7 @@ impl Shm {
     fn add(&mut self, socket: Fd, greeted: Greeted, peer: PeerId) -> Link {
         let link = self.next_link();
         let watched = self.poller.watch_traffic(&socket, link.index.into(), false);
-        let mut connection = Connection::new(socket, greeted, peer, link, self.cross_copy);
+        let mut connection = Connection::new(socket, greeted, peer, link, self.cross_copy_from);
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
         connection.set_only_polls(!self.sleeps);
         self.connections.insert(connection);
@@ -195,7 +195,7 @@ impl Shm {
         connection.channel.pipe.failure = Some(cause);
         // The bound is for a peer that hung up only to go on writing.
         let drained = (0..1024).try_for_each(|_| match connection.has_frames() {
-            true => connection.receive(core),
+            true => connection.receive(core, FRAMES_PER_PASS),
             false => Ok(()),
         });
         self.disconnect(core, index, drained.err().unwrap_or(cause));
@@ -218,29 +218,21 @@ impl Shm {
     fn poll_hot(&mut self, core: &mut Core) -> Progress {
         let (mut progress, mut position) = (Progress::empty(), 0);
         while let Some(&index) = self.roster.hot.get(position) {
-            let connection = &self.connections[index as usize];
-            if connection.has_frames() {
-                progress |= self.receive(core, index);
-            } else if connection.has_work() {
+            position += 1;
+            let connection = &mut self.connections[index as usize];
+            if let Some(most) = connection.look() {
+                progress |= Progress::WORKED;
+                self.roster.mark_used(index);
+                if let Err(cause) = connection.receive(core, most) {
+                    self.disconnect(core, index, cause);
+                    continue;
+                }
+            }
+            if connection.has_work() {
                 progress |= self.advance(core, index);
             }
-            position += 1;
         }
         progress
-    }
-
-    #[inline(always)]
-    fn receive(&mut self, core: &mut Core, index: u32) -> Progress {
-        let connection = &mut self.connections[index as usize];
-        let received = connection.receive(core);
-        let has_work = connection.has_work();
-        self.roster.mark_used(index);
-        match received {
-            Ok(()) if has_work => return Progress::WORKED | self.advance(core, index),
-            Ok(()) => {}
-            Err(cause) => self.disconnect(core, index, cause),
-        }
-        Progress::WORKED
     }
 
     #[inline(never)]
@@ -292,7 +284,7 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn inject(&mut self, _core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
+    fn inject(&mut self, _core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
         self.use_link(link).channel.inject(header, payload)
     }
 

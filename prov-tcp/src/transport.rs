@@ -276,7 +276,7 @@ impl Transport for Tcp {
     }
 
     #[inline]
-    fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
+    fn inject(&mut self, core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
         self.post(core, link, |connection, _| connection.channel.inject(header, payload))
     }
 

@@ -62,7 +62,7 @@ impl<L: Transport, N: Transport> Transport for Router<L, N> {
         })
     }
 
-    fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
+    fn inject(&mut self, core: &mut Core, link: Link, header: &Header, payload: &[u8]) -> bool {
         routed!(self, link, inject(core, link, header, payload))
     }
 

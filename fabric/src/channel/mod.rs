@@ -33,6 +33,20 @@ const ALWAYS_WHOLE: usize = Envelope::ANNOUNCED_OVERHEAD - Envelope::WHOLE_OVERH
 /// A transport's description of where a flow's bytes can be fetched. Empty means none.
 pub type Offer = SmallVec<[u8; 80]>;
 
+/// An offer that is to be taken.
+pub struct Fetch<'a> {
+    /// Its flow.
+    pub key: u64,
+    /// Where the bytes go.
+    pub sink: TransferId,
+    /// What the peer's transport wrote.
+    pub offer: &'a [u8],
+    /// How many of the bytes are wanted.
+    pub len: usize,
+    /// Whether the peer has offers of ours to take meanwhile.
+    pub is_mutual: bool,
+}
+
 /// The sizes at which a pipe works best.
 pub struct Limits {
     /// The longest message, or start of one, in a single frame. At least 8 KiB, at most 32 KiB.
@@ -61,16 +75,9 @@ pub trait Pipe {
         Offer::new()
     }
 
-    /// Begins fetching the first `len` bytes of an offer, and later calls [`Channel::taken`].
-    /// False if it cannot, and the bytes must be pulled.
-    fn take(
-        &mut self,
-        _core: &mut Core,
-        _key: u64,
-        _sink: TransferId,
-        _offer: &[u8],
-        _len: usize,
-    ) -> bool {
+    /// Begins fetching an offer, and later calls [`Channel::taken`]. False if it cannot, and the
+    /// bytes must be pulled.
+    fn take(&mut self, _core: &mut Core, _fetch: &Fetch) -> bool {
         false
     }
 
@@ -114,6 +121,8 @@ pub struct Channel<P> {
     next_key: u64,
     /// One-sided flows and deferred answers, indexed by whether the peer asked.
     one_sided: [usize; 2],
+    /// Flows whose bytes the peer is to fetch.
+    offers: usize,
     /// Small writes that await their acknowledgement, oldest first.
     puts: VecDeque<PutReceipt>,
     /// The peer's small writes that await theirs.
@@ -135,6 +144,12 @@ struct Flow {
     len: usize,
     one_sided: bool,
     end: End,
+}
+
+impl Flow {
+    fn is_offered(&self) -> bool {
+        matches!(&self.end, End::Source(source) if source.offered)
+    }
 }
 
 enum End {
@@ -162,6 +177,7 @@ impl<P: Pipe> Channel<P> {
             flows: HashMap::default(),
             next_key: 0,
             one_sided: [0; 2],
+            offers: 0,
             puts: VecDeque::new(),
             puts_applied: 0,
             outbox: VecDeque::new(),
@@ -316,12 +332,14 @@ impl<P: Pipe> Channel<P> {
 
     fn open_flow(&mut self, key: u64, flow: Flow) {
         self.one_sided[key as usize % 2] += usize::from(flow.one_sided);
+        self.offers += usize::from(flow.is_offered());
         self.flows.insert(key, flow);
     }
 
     fn end_flow(&mut self, core: &mut Core, key: u64, outcome: Result<(), Cause>) {
         let Some(flow) = self.flows.remove(&key) else { return };
         self.one_sided[key as usize % 2] -= usize::from(flow.one_sided);
+        self.offers -= usize::from(flow.is_offered());
         let is_shared = match &flow.end {
             End::Source(source) => source.offered && outcome.is_err(),
             End::Sink(sink) => sink.is_taking(),

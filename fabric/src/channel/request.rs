@@ -14,7 +14,7 @@ impl<P: Pipe> Channel<P> {
         let len = core.buffer(transfer).len();
         match core.action(transfer) {
             &Action::Send { header, level } => self.start_send(core, transfer, header, level),
-            _ if self.one_sided[0] >= ONE_SIDED_LIMIT => Err(Busy),
+            _ if self.one_sided[0].max(self.puts.len()) >= ONE_SIDED_LIMIT => Err(Busy),
             Action::Write { spans, data } => {
                 let (mut request, data) = (self.request(len, spans.clone()), *data);
                 let offer = self.offer_unless_injected(core, transfer);

@@ -1,7 +1,7 @@
 //! The end of a flow that wants the bytes.
 
 use super::frame::{Receipt, Request};
-use super::{Channel, End, Flow, Frame, Kind, Pipe};
+use super::{Channel, End, Fetch, Flow, Frame, Kind, Pipe};
 use crate::Cause;
 use crate::transport::{Core, TransferId};
 
@@ -109,8 +109,8 @@ impl<P: Pipe> Channel<P> {
         if wanted <= goal {
             return;
         }
-        let taking =
-            goal == 0 && !offer.is_empty() && self.pipe.take(core, key, transfer, offer, wanted);
+        let fetch = Fetch { key, sink: transfer, offer, len: wanted, is_mutual: self.offers > 0 };
+        let taking = goal == 0 && !offer.is_empty() && self.pipe.take(core, &fetch);
         match self.sink(key) {
             Some((_, _, sink)) if taking => sink.phase = Phase::Taking(wanted),
             _ => self.pull(key, wanted),
@@ -192,11 +192,14 @@ impl<P: Pipe> Channel<P> {
         else {
             return true;
         };
-        if sends_done {
-            let Some(outcome) = core.landed(transfer) else { return false };
-            self.answer(Frame::done(key, outcome), &[], one_sided && key % 2 == 1);
+        let owed = core.landed(transfer).filter(|_| sends_done);
+        if sends_done && owed.is_none() {
+            return false;
         }
         self.end_flow(core, key, Ok(()));
+        if let Some(outcome) = owed {
+            self.answer(Frame::done(key, outcome), &[], one_sided && key % 2 == 1);
+        }
         true
     }
 

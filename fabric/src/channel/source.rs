@@ -40,8 +40,7 @@ pub(super) struct Chunk {
 impl<P: Pipe> Channel<P> {
     /// The transfer whose buffer was offered under `key`, if that flow is still open.
     pub fn offered(&self, key: u64) -> Option<TransferId> {
-        let flow = self.flows.get(&key)?;
-        matches!(flow.end, End::Source(Source { offered: true, .. })).then_some(flow.transfer)
+        self.flows.get(&key).filter(|flow| flow.is_offered()).map(|flow| flow.transfer)
     }
 
     fn source(&mut self, key: u64) -> Option<(TransferId, &mut Source)> {
@@ -62,6 +61,7 @@ impl<P: Pipe> Channel<P> {
                 if source.goal < goal && goal <= *len =>
             {
                 let was_idle = source.issued == source.goal;
+                self.offers -= usize::from(source.offered);
                 (source.goal, source.offered) = (goal, false);
                 if was_idle {
                     self.keep_pushing(core, key);

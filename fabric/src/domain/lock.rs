@@ -8,7 +8,7 @@
 
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering::*, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::*, compiler_fence};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,9 @@ use rustix::thread::{MembarrierCommand, membarrier};
 use crate::{Error, Result, os};
 
 const INHERITED: Error = Error::State("the domain belongs to the parent process");
+
+/// A gate that no process passes.
+const SHUT: u32 = u32::MAX;
 
 /// Whether the application makes data calls on a domain from several threads at once.
 #[derive(Clone, Copy, Debug)]
@@ -43,8 +46,8 @@ impl Threading {
 pub(super) struct Lock<T> {
     /// The usual user holds the lock.
     inside: AtomicBool,
-    /// The usual user must take the mutex: for now, or for good if the lock is not biased.
-    contended: AtomicBool,
+    /// The usual user may do without the mutex while this equals [`os::forks`].
+    gate: AtomicU32,
     biased: bool,
     forks: u32,
     mutex: Mutex<()>,
@@ -66,7 +69,7 @@ impl<T> Lock<T> {
             threading.serialized && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
         Self {
             inside: AtomicBool::new(false),
-            contended: AtomicBool::new(!biased),
+            gate: AtomicU32::new(if biased { os::forks() } else { SHUT }),
             biased,
             forks: os::forks(),
             mutex: Mutex::new(()),
@@ -76,15 +79,21 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     pub fn enter(&self) -> Result<Guard<'_, T>> {
+        if let Some(guard) = self.enter_at_once() {
+            return Ok(guard);
+        }
+        let Some(mutex) = self.lock_mutex() else { return Err(INHERITED) };
+        Ok(Guard { lock: self, mutex: Some(mutex) })
+    }
+
+    #[inline(always)]
+    pub fn enter_at_once(&self) -> Option<Guard<'_, T>> {
         self.inside.store(true, Relaxed);
         // Pairs with the barrier in `intrude`.
         compiler_fence(SeqCst);
+        let guard = Guard { lock: self, mutex: None };
         // Acquire: pairs with the release in the guard's drop.
-        if self.contended.load(Acquire) || self.is_inherited() {
-            let Some(mutex) = self.lock_mutex() else { return Err(INHERITED) };
-            return Ok(Guard { lock: self, mutex: Some(mutex) });
-        }
-        Ok(Guard { lock: self, mutex: None })
+        (self.gate.load(Acquire) == os::forks()).then_some(guard)
     }
 
     pub fn intrude(&self) -> Result<Guard<'_, T>> {
@@ -109,7 +118,7 @@ impl<T> Lock<T> {
         if !self.biased {
             return true;
         }
-        self.contended.store(true, SeqCst);
+        self.gate.store(SHUT, SeqCst);
         if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
             // A seccomp filter has come since. No store stays unseen for this long.
             thread::sleep(Duration::from_millis(1));
@@ -132,7 +141,6 @@ impl<T> Lock<T> {
 
     #[inline(never)]
     fn lock_mutex(&self) -> Option<MutexGuard<'_, ()>> {
-        self.inside.store(false, Release);
         (!self.is_inherited()).then(|| self.mutex.lock())
     }
 }
@@ -159,7 +167,8 @@ impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         match self.mutex {
-            Some(_) => self.lock.contended.store(!self.lock.biased, Release),
+            Some(_) if self.lock.biased => self.lock.gate.store(self.lock.forks, Release),
+            Some(_) => {}
             None => self.lock.inside.store(false, Release),
         }
     }

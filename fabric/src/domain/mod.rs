@@ -100,6 +100,12 @@ impl Domain {
         self.lock.enter()
     }
 
+    /// The usual case of [`Self::enter`], which needs no mutex.
+    #[inline(always)]
+    pub fn enter_at_once(&self) -> Option<Guard<'_, State>> {
+        self.lock.enter_at_once()
+    }
+
     /// Locks for a call that any thread may make at any time, whatever the [`Threading`].
     pub fn control(&self) -> Result<Guard<'_, State>> {
         self.lock.intrude()

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{CounterId, Domain, EndpointId, Guard, QueueId, Source, State};
 use crate::atomic::Atomic;
-use crate::transport::Progress;
+use crate::transport::{Progress, Put};
 use crate::{
     Action, Addr, Buffer, Completion, Count, Error, Fault, Header, INJECT_LIMIT, Level, Operation,
     Options, Probe, Receive, Result, Selector,
@@ -53,7 +53,7 @@ impl State {
         options: Options,
     ) -> Result<()> {
         let sent = buffer.as_bytes().filter(|_| level == Level::Inject).is_some_and(|payload| {
-            self.send_at_once(endpoint, to, header, payload, context, options)
+            self.send_at_once(endpoint, to, &header, payload, context, options)
         });
         if sent {
             return Ok(());
@@ -69,7 +69,7 @@ impl State {
         &mut self,
         endpoint: EndpointId,
         to: Addr,
-        header: Header,
+        header: &Header,
         payload: &[u8],
         context: usize,
         options: Options,
@@ -77,6 +77,13 @@ impl State {
         let (endpoint, resources) = (&mut self.endpoints[endpoint.index()], &mut self.resources);
         (payload.len() <= INJECT_LIMIT || !options.contains(Options::INJECT))
             && endpoint.send_at_once(resources, to, header, payload, context, options)
+    }
+
+    /// The usual case of [`Self::post`] for a small write. False if anything stands in the way,
+    /// and then nothing has happened.
+    #[inline(always)]
+    pub fn put_at_once(&mut self, endpoint: EndpointId, to: Addr, put: &Put) -> bool {
+        self.endpoints[endpoint.index()].put_at_once(&mut self.resources, to, put)
     }
 
     /// Starts an operation of any kind.
@@ -103,7 +110,7 @@ impl State {
         selector: Selector,
         receive: Receive,
     ) -> Result<()> {
-        self.receive_at_once(endpoint, selector, receive).map_or(Ok(()), |receive| {
+        self.receive_at_once(endpoint, &selector, receive).map_or(Ok(()), |receive| {
             self.endpoints[endpoint.index()].receive(&mut self.resources, selector, receive)
         })
     }
@@ -113,7 +120,7 @@ impl State {
     pub fn receive_at_once(
         &mut self,
         endpoint: EndpointId,
-        selector: Selector,
+        selector: &Selector,
         receive: Receive,
     ) -> Option<Receive> {
         self.endpoints[endpoint.index()].receive_at_once(selector, receive)
@@ -178,20 +185,9 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn pop(
-        &mut self,
-        id: QueueId,
-        most: usize,
-        mut each: impl FnMut(Completion),
-    ) -> Polled {
+    pub(super) fn pop(&mut self, id: QueueId, most: usize, each: impl FnMut(Completion)) -> Polled {
         let queue = &mut self.resources.queues[id.index()];
-        let mut count = 0;
-        while count < most
-            && let Some(completion) = queue.pop()
-        {
-            each(completion);
-            count += 1;
-        }
+        let count = queue.pop(most, each);
         if count == 0 && queue.fault_is_next() { Polled::Fault } else { Polled::Read(count) }
     }
 }
@@ -206,14 +202,17 @@ impl Domain {
         each: impl FnMut(Completion),
     ) -> Result<Polled> {
         let mut state = self.enter()?;
-        let waiting = state.resources.queues[queue.index()].len();
-        let mut worked = false;
-        if waiting >= most.max(1) && state.pacing.skips < MOST_SKIPS {
-            state.pacing.skips += 1;
-        } else {
-            state.pacing.skips = 0;
-            worked = state.progress(Source::Queue(queue)).contains(Progress::WORKED);
+        let State { resources, pacing, .. } = &mut *state;
+        let waiting = &mut resources.queues[queue.index()];
+        if (1..=waiting.len()).contains(&most)
+            && pacing.skips < MOST_SKIPS
+            && !waiting.fault_is_next()
+        {
+            (pacing.skips, pacing.idle_passes) = (pacing.skips + 1, 0);
+            return Ok(Polled::Read(waiting.pop(most, each)));
         }
+        pacing.skips = 0;
+        let worked = state.progress(Source::Queue(queue)).contains(Progress::WORKED);
         let polled = state.pop(queue, most, each);
         // A fault counts as idle, since that is all that a caller who peeks in a loop sees.
         self.pace(state, !worked && !matches!(polled, Polled::Read(1..)));

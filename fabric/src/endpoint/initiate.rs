@@ -12,7 +12,7 @@ use crate::domain::Resources;
 use crate::transport::{Busy, Link, Progress, Transport};
 use crate::{
     Action, Addr, Buffer, Cause, Completion, CompletionFlags, Error, Event, Header, INJECT_LIMIT,
-    IOV_LIMIT, Operation, Options, Result, Span,
+    IOV_LIMIT, Operation, Options, Result, Span, os,
 };
 
 /// The most operations that wait for one peer before the caller is told to try again.
@@ -74,8 +74,22 @@ pub struct Put<'a> {
 /// All that is kept of a [`Put`] until it has landed.
 #[derive(Clone, Copy, Debug)]
 pub struct PutReceipt {
-    context: usize,
-    options: Options,
+    /// The value that comes back in the completion.
+    pub context: usize,
+    /// How it is reported.
+    pub options: Options,
+}
+
+impl<'a> Put<'a> {
+    #[inline]
+    fn of(operation: &'a Operation) -> Option<Self> {
+        let &Operation { ref action, ref buffer, context, options, .. } = operation;
+        let &Action::Write { ref spans, data } = action else { return None };
+        let ([span], Some(bytes)) = (&spans[..], buffer.as_bytes()) else { return None };
+        let (key, address) = (span.key.get(), span.address.get());
+        let put = Self { key, address, data, bytes, receipt: PutReceipt { context, options } };
+        (span.len == bytes.len() as u64).then_some(put)
+    }
 }
 
 impl Endpoint {
@@ -84,32 +98,26 @@ impl Endpoint {
     fn clear_route(&self, to: Addr, options: Options) -> Option<(PeerId, Link)> {
         let id = self.state.peers.known(to)?;
         let Peer { route, backlog, .. } = &self.state.peers[id];
-        let in_the_way = backlog.listed || backlog.must_wait(options, self.state.spec.strict_order);
+        let in_the_way = backlog.listed
+            || backlog.must_wait(options, self.state.spec.strict_order)
+            || (options.contains(Options::REPORT) && os::memory_was_short());
         route.filter(|_| !in_the_way).map(|link| (id, link))
     }
 
     /// Sends a small write from host memory, if nothing stands in the way.
-    #[inline]
-    fn put_at_once(&mut self, domain: &mut Resources, operation: &Operation) -> Option<()> {
-        let &Operation {
-            to,
-            action: Action::Write { ref spans, data },
-            ref buffer,
-            context,
-            options,
-        } = operation
-        else {
-            return None;
+    #[inline(always)]
+    pub fn put_at_once(&mut self, domain: &mut Resources, to: Addr, put: &Put) -> bool {
+        let route = self.clear_route(to, put.receipt.options);
+        let Some((peer, link)) = route.filter(|_| put.bytes.len() <= INJECT_LIMIT) else {
+            return false;
         };
-        let ([span], Some(bytes)) = (&spans[..], buffer.as_bytes()) else { return None };
-        let is_small = bytes.len() <= INJECT_LIMIT && span.len == bytes.len() as u64;
-        let (peer, link) = self.clear_route(to, options).filter(|_| is_small)?;
-        let receipt = PutReceipt { context, options };
-        let put = Put { key: span.key.get(), address: span.address.get(), data, bytes, receipt };
         let (mut core, transport) = self.split(domain);
-        transport
-            .put(&mut core, link, &put)
-            .then(|| core.endpoint.peers[peer].backlog.released[1] += 1)
+        let sent = transport.put(&mut core, link, put);
+        if sent {
+            core.endpoint.peers[peer].backlog.released[1] += 1;
+            self.stir();
+        }
+        sent
     }
 
     /// Sends a small host message and completes it, if nothing stands in the way.
@@ -118,7 +126,7 @@ impl Endpoint {
         &mut self,
         domain: &mut Resources,
         to: Addr,
-        header: Header,
+        header: &Header,
         payload: &[u8],
         context: usize,
         options: Options,
@@ -135,8 +143,7 @@ impl Endpoint {
 
     #[inline(never)]
     pub fn post(&mut self, domain: &mut Resources, operation: Operation) -> Result<()> {
-        if self.put_at_once(domain, &operation).is_some() {
-            self.stir();
+        if Put::of(&operation).is_some_and(|put| self.put_at_once(domain, operation.to, &put)) {
             return Ok(());
         }
         let (mut core, transport) = self.split(domain);
@@ -231,6 +238,7 @@ impl Core<'_> {
 
     fn post(&mut self, transport: &mut dyn Transport, operation: Operation) -> Result<()> {
         validate(&operation)?;
+        os::require_memory()?;
         let Operation { to, action, mut buffer, context, options } = operation;
         let peer = self.peer_at(to)?;
         // Its caller may make no further call, so it must not be left in the backlog.

@@ -40,14 +40,32 @@ impl<T> Queue<T> {
 
     #[inline(always)]
     pub fn push(&mut self, entry: T) {
-        self.slots.push(Some(entry));
+        if !self.has_room() {
+            self.make_room();
+        }
+        self.slots.extend([Some(entry)]);
         self.live += 1;
     }
 
+    /// Whether a push would be no more than a few stores.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.slots.len() < self.slots.capacity()
+    }
+
+    #[cold]
+    fn make_room(&mut self) {
+        if self.slots.len() > 2 * self.live {
+            self.squeeze();
+        }
+        self.slots.reserve(GAPS);
+    }
+
+    /// The usual case of a search and [`Self::take`]: the entry at the front is `wanted`.
     #[inline(always)]
     pub fn take_oldest_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
         let entry = self.slots.get_mut(self.front)?.take_if(|entry| wanted(entry))?;
-        self.vacate(self.front);
+        (self.front, self.live) = (self.front + 1, self.live - 1);
         Some(entry)
     }
 
@@ -59,21 +77,14 @@ impl<T> Queue<T> {
     #[inline(always)]
     pub fn take(&mut self, position: usize) -> T {
         let entry = self.slots[position].take().expect("a position holds until the next removal");
-        self.vacate(position);
-        entry
-    }
-
-    #[inline(always)]
-    fn vacate(&mut self, position: usize) {
         self.live -= 1;
         if self.slots.len() > 2 * self.live + GAPS {
             self.squeeze();
-        } else if position == self.front {
-            self.front += 1;
-            while let Some(None) = self.slots.get(self.front) {
-                self.front += 1;
-            }
         }
+        while let Some(None) = self.slots.get(self.front) {
+            self.front += 1;
+        }
+        entry
     }
 
     /// The position of the oldest entry that is `wanted`, by looking at them all.
@@ -106,6 +117,7 @@ impl<T> Queue<T> {
 
     #[cold]
     fn squeeze(&mut self) {
+        self.slots.drain(..self.front);
         self.slots.retain(Option::is_some);
         self.slots.shrink_to(SPARE.max(4 * self.live));
         (self.front, self.epoch) = (0, self.epoch + 1);

@@ -1,4 +1,4 @@
-//! Accepting connections without spinning when descriptors run out.
+//! Accepting connections without spinning when descriptors or memory run out.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with, listen};
 
-use super::{Fd, Poller};
+use super::{Fd, Poller, require_memory};
 
 /// A listening socket that a [`Poller`] watches.
 pub struct Listener {
@@ -31,7 +31,9 @@ impl Listener {
     /// The next connection. Call it when the token is ready, and at every alarm.
     pub fn accept(&mut self, poller: &mut Poller) -> Option<Fd> {
         let accepted = loop {
-            match accept_with(&self.socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+            let room = require_memory().map_err(|_| Errno::NOMEM);
+            match room.and_then(|()| accept_with(&self.socket, flags)) {
                 Ok(socket) => break Ok(Some(Fd::new(socket))),
                 Err(Errno::AGAIN) => break Ok(None),
                 Err(Errno::INTR | Errno::CONNABORTED) => {}

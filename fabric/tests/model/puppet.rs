@@ -30,7 +30,7 @@ impl Transport for Puppet {
         panic!("every peer has called, and one that was lost must not be called back")
     }
 
-    fn inject(&mut self, _: &mut Core, _: Link, _: Header, _: &[u8]) -> bool {
+    fn inject(&mut self, _: &mut Core, _: Link, _: &Header, _: &[u8]) -> bool {
         false
     }
 

@@ -7,7 +7,7 @@ use crate::text::format_size;
 
 /// The tables, for the memory that this machine has.
 pub fn describe(settings: &Settings, cross_copy: bool, card_reads: bool) -> String {
-    let mut text = table("On this host, by shared memory", &weft_shm::paths(cross_copy));
+    let mut text = table("On this host, by shared memory", &weft_shm::paths(settings, cross_copy));
     text += &table("By TCP", &weft_tcp::PATHS);
     text += &table("By EFA", &weft_efa::diagnosis::paths(card_reads));
 

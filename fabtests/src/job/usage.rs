@@ -9,10 +9,19 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
+/// Address space, in bytes.
+pub fn virtual_bytes() -> usize {
+    memory_figure(0)
+}
+
 /// Resident memory, in bytes.
 pub fn resident_bytes() -> usize {
+    memory_figure(1)
+}
+
+fn memory_figure(column: usize) -> usize {
     let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-    pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
+    pages.split(' ').nth(column).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
 }
 
 /// Open file descriptors.

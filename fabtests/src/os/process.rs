@@ -129,6 +129,33 @@ pub fn hoard_descriptors() -> Vec<OwnedFd> {
     std::iter::from_fn(|| rustix::io::fcntl_dupfd_cloexec(io::stdin(), 0).ok()).collect()
 }
 
+/// All the memory that `malloc` had left, until it is dropped.
+pub struct MemoryHoard(Vec<*mut libc::c_void>);
+
+impl MemoryHoard {
+    /// Stops the process from growing, and takes what is free within it.
+    pub fn take() -> Self {
+        // For the case's own allocations, where the provider has its own allocator.
+        weft_fabric::os::fill_reserve().unwrap();
+        let mut blocks = Vec::with_capacity(1 << 20);
+        assert!(limit(Resource::As, crate::job::usage::virtual_bytes() as u64));
+        for size in [1 << 20, 1 << 12, 1 << 8] {
+            // SAFETY: it takes no pointer.
+            let more = std::iter::repeat_with(|| unsafe { libc::malloc(size) });
+            blocks.extend(more.take_while(|block| !block.is_null()));
+        }
+        Self(blocks)
+    }
+}
+
+impl Drop for MemoryHoard {
+    fn drop(&mut self) {
+        // SAFETY: each block came from `malloc`, and is freed once.
+        self.0.drain(..).for_each(|block| unsafe { libc::free(block) });
+        limit(Resource::As, process::getrlimit(Resource::As).maximum.unwrap_or(u64::MAX));
+    }
+}
+
 /// Hands freed memory back to the kernel, so that what stays resident is in use.
 pub fn trim_heap() {
     // SAFETY: it takes no pointer.

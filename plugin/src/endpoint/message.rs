@@ -33,19 +33,19 @@ impl Endpoint {
         if flags & LEVELS == 0
             && self.memory.is_plain_host(start, len, desc)
             && let Some(id) = self.id
-            && let Ok(mut state) = self.parent.core.enter()
+            && let Some(mut state) = self.parent.core.enter_at_once()
         {
             // SAFETY: the caller vouches for it.
             let payload = unsafe { std::slice::from_raw_parts(start.cast(), len) };
             let (options, context) = (self.transmit.options(flags), context.expose_provenance());
-            if state.send_at_once(id, Addr(to), header, payload, context, options) {
+            if state.send_at_once(id, Addr(to), &header, payload, context, options) {
                 return Ok(());
             }
         }
+        std::hint::cold_path();
         // SAFETY: the caller vouches for it.
         let buffer = unsafe { self.memory.one(start, len, desc) }?;
-        // A copy, so that the usual case need not keep the header in memory.
-        self.send(buffer, to, Header { tag: header.tag, data: header.data }, flags, context)
+        self.send(buffer, to, header, flags, context)
     }
 
     /// # Safety
@@ -61,18 +61,22 @@ impl Endpoint {
     ) -> Result {
         if self.memory.is_plain_host(start, len, desc)
             && let Some(id) = self.id
-            && let Ok(mut state) = self.parent.core.enter()
+            && let Some(mut state) = self.parent.core.enter_at_once()
         {
             // SAFETY: the caller vouches for it.
             let buffer = unsafe { Buffer::host(start.cast(), len) };
             let (options, context) = (self.receive.options(flags), context.expose_provenance());
-            if state.receive_at_once(id, selector, Receive { buffer, context, options }).is_none() {
+            if state.receive_at_once(id, &selector, Receive { buffer, context, options }).is_none()
+            {
                 return Ok(());
             }
         }
+        std::hint::cold_path();
         // SAFETY: the caller vouches for it.
         let buffer = unsafe { self.memory.one(start, len, desc) }?;
-        self.receive(buffer, selector, flags, context)
+        // A copy, so that the usual case need not keep the selector in memory.
+        let Selector { from, tag, ignore } = selector;
+        self.receive(buffer, Selector { from, tag, ignore }, flags, context)
     }
 
     #[inline(never)]

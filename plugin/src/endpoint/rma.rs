@@ -3,6 +3,7 @@
 use std::ptr::null_mut;
 
 use libfabric_sys::*;
+use weft_fabric::transport::{Put, PutReceipt};
 use weft_fabric::{Action, Addr, Buffer, Operation, Span, Spans};
 
 use super::message::{Context, Desc, In, Out, slots};
@@ -42,6 +43,7 @@ impl Endpoint {
         )
     }
 
+    #[inline(always)]
     fn write(
         &self,
         buffer: Buffer,
@@ -51,6 +53,16 @@ impl Endpoint {
         flags: u64,
         context: Context,
     ) -> Result {
+        if let Some(bytes) = buffer.as_bytes()
+            && let Some(id) = self.id
+            && let Some(mut state) = self.parent.core.enter_at_once()
+        {
+            let (options, context) = (self.transmit.options(flags), context.expose_provenance());
+            let put = Put { key, address, data, bytes, receipt: PutReceipt { context, options } };
+            if state.put_at_once(id, Addr(to), &put) {
+                return Ok(());
+            }
+        }
         let spans = Spans::from_buf([Span::new(address, buffer.len(), key)]);
         self.post(Action::Write { spans, data }, buffer, to, flags, context)
     }

@@ -45,7 +45,7 @@ impl Transport for Driven {
         self.efa.connect(core, peer)
     }
 
-    fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
+    fn inject(&mut self, core: &mut Core, link: Link, header: &Header, payload: &[u8]) -> bool {
         self.efa.burst.end();
         self.efa.inject(core, link, header, payload)
     }

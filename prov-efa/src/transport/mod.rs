@@ -259,7 +259,7 @@ impl Transport for Efa {
     }
 
     #[inline]
-    fn inject(&mut self, core: &mut Core, link: Link, header: Header, payload: &[u8]) -> bool {
+    fn inject(&mut self, core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
         let sent = self.with(core, link.index, |peer, cx| peer.inject(cx, header, payload));
         if sent {
             self.after_post(core, link.index, payload.len());

@@ -25,6 +25,11 @@ impl Cut {
         Self { len, chunk: len.div_ceil(2 * pairs).next_multiple_of(4096).max(CHUNK.start) }
     }
 
+    /// One chunk, for a copy that is not shared.
+    pub fn whole(len: usize) -> Self {
+        Self { len, chunk: len.max(1) }
+    }
+
     pub fn chunks(self) -> u16 {
         self.len.div_ceil(self.chunk) as u16
     }

@@ -2,8 +2,12 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicUsize;
+
+use smallvec::SmallVec;
+use weft_fabric::{Buffer, Piece};
 
 /// Who is at the other end of a Unix socket.
 #[derive(Clone, Copy)]
@@ -40,11 +44,38 @@ fn iovec(address: usize, len: usize) -> libc::iovec {
     libc::iovec { iov_base: std::ptr::with_exposed_provenance_mut(address), iov_len: len }
 }
 
-/// Fills `into` from `from` in process `pid`, or the start of it.
-pub fn read(pid: i32, from: usize, into: &mut [u8]) -> io::Result<usize> {
-    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
-    // SAFETY: only `into` is written. The kernel checks the remote range.
-    count(unsafe { libc::process_vm_readv(pid, &local, 1, &iovec(from, into.len()), 1, 0) })
+/// Runs of another process's memory, and where they go, to be read by one system call.
+#[derive(Default)]
+pub struct Reads<'a> {
+    local: SmallVec<[libc::iovec; 8]>,
+    remote: SmallVec<[libc::iovec; 8]>,
+    len: usize,
+    sinks: PhantomData<&'a Buffer>,
+}
+
+impl<'a> Reads<'a> {
+    /// Adds up to `len` bytes at `from`, for `offset` of a buffer that is being filled. Returns how many.
+    pub fn add(&mut self, from: usize, sink: &'a Buffer, offset: usize, len: usize) -> usize {
+        let Some(piece @ Piece { device: None, .. }) = sink.piece_at(offset) else { return 0 };
+        let len = len.min(piece.len);
+        self.local.push(iovec(piece.address, len));
+        self.remote.push(iovec(from, len));
+        self.len += len;
+        len
+    }
+
+    /// The bytes so far.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Reads them all from process `pid`, or fails.
+    pub fn run(self, pid: i32) -> io::Result<()> {
+        let (local, remote, runs) = (self.local.as_ptr(), self.remote.as_ptr(), self.local.len());
+        // SAFETY: only host memory is written that is on loan for that. The kernel checks the rest.
+        let read = unsafe { libc::process_vm_readv(pid, local, runs as _, remote, runs as _, 0) };
+        (count(read)? == self.len).then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into())
+    }
 }
 
 /// Writes `bytes`, or the start of them, to the address and length that `target` holds when the

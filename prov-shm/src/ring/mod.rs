@@ -42,6 +42,8 @@ pub trait Memory {
     fn set_consumed(&self, offset: usize, ordering: Ordering);
     /// Hints that the line at `offset` is about to be written.
     fn prepare(&self, _offset: usize) {}
+    /// Hints that the line at `offset`, which may lie beyond the ring, is about to be read.
+    fn fetch(&self, _offset: usize) {}
     /// Backs the large area with pages.
     fn reserve_large(&self) -> bool;
 }
@@ -86,20 +88,24 @@ impl<M: Memory> Producer<M> {
             self.make_room(needed)?;
         }
         let (at, next) = (self.tail, self.tail + size);
-        if std::mem::replace(&mut self.in_burst, true) && next + BURST_AHEAD < self.free_until {
-            self.memory.prepare(next + BURST_AHEAD);
-        }
         self.spoil_lookalike(next);
         self.memory.write(at + HEADER, parts[0]);
         self.memory.write(at + HEADER + parts[0].len(), parts[1]);
         self.memory.store(at + 8, frame.words[0], Relaxed);
         self.memory.store(at + 16, frame.words[1], Relaxed);
         self.publish(frame.descriptor, next);
+        if !std::mem::replace(&mut self.in_burst, true) {
+            // The consumer may have taken the line that the next frame will check for a lookalike.
+            [LINE, 2 * LINE, size].into_iter().for_each(|size| self.memory.fetch(next + size));
+        } else if next + BURST_AHEAD < self.free_until {
+            self.memory.prepare(next + BURST_AHEAD);
+        }
         Ok(())
     }
 
     /// Starts taking the next frame's line from the consumer, which polls it. That is half of
-    /// what a frame costs, and can go on while the frame is being thought of.
+    /// what a frame costs, and can go on while the frame is being thought of. Call it as late as
+    /// possible: a line that is not written soon after it comes is taken back.
     #[inline(always)]
     pub fn prepare(&mut self) {
         self.in_burst = false;

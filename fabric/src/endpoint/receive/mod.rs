@@ -14,7 +14,7 @@ use super::transfer::Role;
 use super::{Core, PeerId, TransferId};
 use crate::matcher::{Label, Pattern, Posted, Unexpected};
 use crate::transport::Origin;
-use crate::{Buffer, Cause, Completion, CompletionFlags, Event, Header, Options};
+use crate::{Buffer, Cause, Completion, CompletionFlags, Event, Header, Options, os};
 
 /// All of a message but its bytes.
 #[derive(Clone, Copy, Debug)]
@@ -144,7 +144,10 @@ impl Core<'_> {
         };
         match self.endpoint.matching.posted[envelope.side()].queue.take_oldest_if(is_usual) {
             Some((_, posting)) => self.receive_at_once(&envelope, &posting, payload),
-            None => self.deliver_by_search(peer, header, payload),
+            // A copy, so that the usual case need not keep the header in memory.
+            None => {
+                self.deliver_by_search(peer, Header { tag: header.tag, data: header.data }, payload)
+            }
         }
     }
 
@@ -177,7 +180,8 @@ impl Core<'_> {
 
     /// The memory that waiting messages take up, and the most they should.
     pub fn unexpected_usage(&self) -> (usize, usize) {
-        (self.endpoint.matching.stashed, self.endpoint.matching.limit)
+        let Matching { stashed, limit, .. } = self.endpoint.matching;
+        (stashed, if os::require_memory().is_ok() { limit } else { 0 })
     }
 
     /// The part of [`Self::unexpected_usage`] that `peer` sent.

@@ -7,7 +7,7 @@ use crate::matcher::Pattern;
 use crate::transport::Transport;
 use crate::{
     Addr, Cause, Completion, CompletionFlags, Error, Event, Options, Probe, Receive, Result,
-    Selector,
+    Selector, os,
 };
 
 impl From<Receive> for Posting {
@@ -20,13 +20,14 @@ impl From<Receive> for Posting {
 impl Endpoint {
     /// Posts a plain receive, if no message waits and its peer is watched. Otherwise hands it back.
     #[inline(always)]
-    pub fn receive_at_once(&mut self, selector: Selector, receive: Receive) -> Option<Receive> {
+    pub fn receive_at_once(&mut self, selector: &Selector, receive: Receive) -> Option<Receive> {
         let Self { state: EndpointState { peers, matching, .. }, .. } = self;
         let peer = peers.known(selector.from).filter(|&peer| peers[peer].route.is_some());
         let (side, pattern) = selector.pattern(peer);
         let is_usual = (peer.is_some() || selector.from == Addr::UNSPECIFIED)
             && matching.unexpected[side].queue.is_empty()
-            && !receive.options.contains(Options::MULTI);
+            && !receive.options.contains(Options::MULTI)
+            && matching.posted[side].queue.has_room();
         if !is_usual {
             return Some(receive);
         }
@@ -45,12 +46,14 @@ impl Endpoint {
         let (side, pattern) = core.pattern(selector)?;
         let posting = Posting::from(receive);
         if posting.ticket.options.contains(Options::MULTI) {
+            os::require_memory()?;
             core.post_multi(transport, side, pattern, posting);
             self.stir();
         } else if let Some(position) = core.endpoint.matching.unexpected[side].find(pattern) {
             let (_, message) = core.endpoint.matching.unexpected[side].queue.take(position);
             self.hand_over(domain, message, Some(posting));
         } else {
+            os::require_memory()?;
             core.await_message(transport, side, pattern, posting);
         }
         Ok(())
@@ -137,8 +140,8 @@ impl Endpoint {
 impl Selector {
     /// The side of the matcher that it concerns, and what it accepts there.
     #[inline(always)]
-    fn pattern(self, peer: Option<PeerId>) -> (usize, Pattern) {
-        let Self { tag, ignore, .. } = self;
+    fn pattern(&self, peer: Option<PeerId>) -> (usize, Pattern) {
+        let &Self { tag, ignore, .. } = self;
         (usize::from(tag.is_some()), Pattern { peer, tag: tag.unwrap_or(0), ignore })
     }
 }

@@ -9,6 +9,7 @@ pub const CASES: &[Case] = &[
     case!(is_capped).weft_only().environment(small_limit),
     case!(ends_in_eagain_while_rma_flows).weft_only().environment(small_limit),
     case!(is_forgotten_once_received).weft_only().environment(small_limit),
+    case!(waits_while_memory_is_out).weft_only(),
     case!(retrying_makes_progress).weft_only(),
     case!(hundred_thousand_in_any_order).weft_only(),
     case!(six_hundred_megabytes).weft_only().slow(600),
@@ -23,6 +24,16 @@ fn small_limit(_: usize) -> Vec<(&'static str, &'static str)> {
 /// Rank 0 sends `total` bytes in messages of `size`. Rank 1 posts nothing until they stop coming,
 /// and then receives them in order. Returns how much it grew.
 fn flood(node: &Node, size: usize, total: usize) -> Option<usize> {
+    flood_and_then(node, size, total, || ())
+}
+
+/// [`flood`], in which rank 1 calls `when_stalled` before it receives.
+fn flood_and_then(
+    node: &Node,
+    size: usize,
+    total: usize,
+    when_stalled: impl FnOnce(),
+) -> Option<usize> {
     const SEEDS: u64 = 7;
     let (rank, count) = (node.rank, total.div_ceil(size) as u64);
     let before = footprint();
@@ -30,6 +41,7 @@ fn flood(node: &Node, size: usize, total: usize) -> Option<usize> {
     if rank.is(1) {
         rank.hear::<()>(0);
         let growth = usage::resident_bytes().saturating_sub(before);
+        when_stalled();
         rank.tell(0, ());
         let mut posted = VecDeque::new();
         for tag in 0..count {
@@ -77,6 +89,21 @@ fn is_capped(rank: Rank) {
             assert!(peak <= LIMIT && growth < 3 * LIMIT, "held {peak} bytes, and grew by {growth}");
         }
     }
+}
+
+/// The flood is far below the limit, but `malloc` fails from the start.
+fn waits_while_memory_is_out(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    node.trade(8, 1);
+    let buffer = node.buffer(8);
+    let hoard = rank.is(1).then(os::MemoryHoard::take);
+    flood_and_then(&node, 4000, 48 * MIB, || {
+        assert_eq!(code(node.ep.post(&send(&buffer).tag(1).peer(node.peer(0)))), FI_ENOMEM);
+        assert_eq!(code(Node::open(rank, &Setup::new(FI_TAGGED))), FI_ENOMEM);
+        drop(hoard);
+    });
+    rank.barrier();
+    node.trade(8, 1);
 }
 
 fn six_hundred_megabytes(rank: Rank) {

@@ -1,0 +1,58 @@
+//! Naming a host buffer to the peer.
+
+use std::io;
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use weft_fabric::channel::Offer;
+use weft_fabric::{Buffer, IOV_LIMIT};
+use zerocopy::{FromBytes, IntoBytes};
+
+/// The first word of an offer, or of a request for help, that names host memory.
+const HOST: usize = 1;
+
+/// A buffer in the peer's memory, as pairs of address and length.
+pub struct Remote(SmallVec<[[usize; 2]; 1]>);
+
+/// `HOST`, one more word, and the pieces of a host buffer that has few enough.
+pub fn describe(word: usize, buffer: &Buffer, len: usize) -> Option<Offer> {
+    let mut bytes = Offer::from_slice([HOST, word].as_bytes());
+    for (index, piece) in buffer.pieces(0, len).enumerate() {
+        (index < IOV_LIMIT && piece.device.is_none()).then_some(())?;
+        bytes.extend_from_slice([piece.address, piece.len].as_bytes());
+    }
+    Some(bytes)
+}
+
+impl Remote {
+    /// Reads what [`describe`] wrote.
+    pub fn parse(bytes: &[u8]) -> Option<(usize, Self)> {
+        let Ok(([HOST, word], pieces)) = <[usize; 2]>::read_from_prefix(bytes) else { return None };
+        let pieces = pieces.chunks(size_of::<[usize; 2]>()).take(IOV_LIMIT);
+        Some((
+            word,
+            Self(pieces.map(|p| FromBytes::read_from_bytes(p).ok()).collect::<Option<_>>()?),
+        ))
+    }
+
+    /// Calls `copy` with an offset, a remote address and a length until `range` is covered.
+    pub fn copy(
+        &self,
+        mut range: Range<usize>,
+        mut copy: impl FnMut(usize, usize, usize) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let mut start = 0usize;
+        for &[address, len] in &self.0 {
+            let end = start.saturating_add(len);
+            while range.start < range.end.min(end) {
+                let remote = address.wrapping_add(range.start - start);
+                match copy(range.start, remote, range.end.min(end) - range.start)? {
+                    0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+                    copied => range.start += copied,
+                }
+            }
+            start = end;
+        }
+        range.is_empty().then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into())
+    }
+}
