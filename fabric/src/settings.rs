@@ -74,7 +74,7 @@ settings! {
     stats: bool = "no", switch;
     /// Copy large messages straight between processes, where the kernel allows it
     cross_copy: bool = "yes", switch;
-    /// Least size that is copied that way, though messages to 8KiB never are. Unset, 80KiB on AMD processors and 6KiB on others
+    /// Least size that is copied that way, though messages to 8KiB never are. Unset, each sender finds it by timing, between 6KiB and 80KiB
     cross_copy_from: Option<usize> = "", optional_size;
     /// Share memory with processes of other users too
     any_user: bool = "no", switch;

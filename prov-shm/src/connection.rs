@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
+use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
@@ -10,7 +11,7 @@ use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
 use weft_fabric::{Cause, Level};
 
-use crate::cross_copy::CrossCopy;
+use crate::cross_copy::{CrossCopy, Policy};
 use crate::gpu::{self, Gpu};
 use crate::greeting::{self, Greeted};
 use crate::ring::{Consumer, Producer, Refusal};
@@ -25,6 +26,9 @@ pub const FRAMES_PER_PASS: usize = 64;
 
 /// Bulk data leaves this much of the ring to other frames.
 const HEADROOM: usize = 16 << 10;
+
+/// A shorter write is over before its cache lines have come, so its time says nothing.
+const LONG_WRITE: usize = 6 << 10;
 
 /// The most system calls with which one pass copies between the processes.
 const COPIES_PER_PASS: usize = 8;
@@ -91,7 +95,12 @@ impl Pipe for Outlet {
     #[inline(always)]
     fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool {
         let is_bulk = frame.is(Kind::Data) && frame.payload_len() > 1024;
+        let is_long = !frame.is(Kind::Message) && frame.payload_len() >= LONG_WRITE;
+        let start = (is_long && self.cross_copy.gauge.wants_timing()).then(Instant::now);
         let written = self.ring.write(frame, parts, if is_bulk { HEADROOM } else { 0 });
+        if let (Some(start), Ok(())) = (start, written) {
+            self.cross_copy.gauge.record(frame.payload_len(), start.elapsed());
+        }
         match written {
             Ok(()) => notify(&self.segment, &self.socket, FOR_FRAMES),
             Err(refusal) => self.refused(refusal),
@@ -126,18 +135,12 @@ impl Pipe for Outlet {
 }
 
 impl Connection {
-    pub fn new(
-        socket: Fd,
-        greeted: Greeted,
-        peer: PeerId,
-        link: Link,
-        cross_copy_from: Option<usize>,
-    ) -> Self {
+    pub fn new(socket: Fd, greeted: Greeted, peer: PeerId, link: Link, policy: Policy) -> Self {
         let Greeted { segment, credentials } = greeted;
         let ring = Consumer::new(segment.theirs.clone());
         let outlet = Outlet {
             ring: Producer::new(segment.ours.clone()),
-            cross_copy: CrossCopy::new(&segment, credentials.pid, cross_copy_from),
+            cross_copy: CrossCopy::new(&segment, credentials.pid, policy),
             gpu: Gpu::new(credentials.pid),
             segment,
             socket,

@@ -16,6 +16,7 @@ mod roster;
 mod segment;
 mod transport;
 
+use cross_copy::{MIDDLING, Policy};
 pub use transport::Shm;
 
 /// The paths that host messages take, each with the least length that takes it.
@@ -24,19 +25,27 @@ pub fn paths(
     may_cross_copy: bool,
 ) -> Vec<(usize, &'static str)> {
     let whole = <connection::Outlet as weft_fabric::channel::Pipe>::LIMITS.whole;
-    let mut paths = vec![(0, "one frame in the ring"), (whole + 1, "pipelined through the ring")];
-    if let Some(from) = cross_copy::threshold(settings).filter(|_| may_cross_copy) {
-        paths.retain(|&(least, _)| least == 0 || least < from);
-        paths.push((from.max(whole + 1), "copied once, by both processes together"));
-    }
-    paths
+    let (ring, straight) =
+        ("pipelined through the ring", "copied once, by both processes together");
+    let longer = match Policy::of(settings) {
+        Policy::From(from) if may_cross_copy && from <= whole + 1 => vec![(whole + 1, straight)],
+        Policy::From(from) if may_cross_copy => vec![(whole + 1, ring), (from, straight)],
+        Policy::Gauged if may_cross_copy => {
+            vec![
+                (whole + 1, "through the ring or copied once, as is quicker"),
+                (MIDDLING.end, straight),
+            ]
+        }
+        _ => vec![(whole + 1, ring)],
+    };
+    [(0, "one frame in the ring")].into_iter().chain(longer).collect()
 }
 
 /// What the fuzz targets drive.
 #[cfg(fuzzing)]
 pub mod fuzzing {
     pub use crate::connection::{Connection, Outlet};
-    pub use crate::cross_copy::Credentials;
+    pub use crate::cross_copy::{Credentials, Policy};
     pub use crate::greeting::{Greeted, Greeter};
     pub use crate::ring::{Consumer, Producer};
     pub use crate::segment::{Half, Segment};

@@ -17,9 +17,10 @@ use weft_fabric::transport::{
 use weft_fabric::{Cause, Header};
 
 use crate::connection::{Connection, FRAMES_PER_PASS};
+use crate::cross_copy::Policy;
+use crate::gpu;
 use crate::greeting::{self, Greeted, Greeter, Setback};
 use crate::roster::Roster;
-use crate::{cross_copy, gpu};
 
 /// Passes between looks at the descriptors. The attendant serves them meanwhile.
 const PASSES_PER_LOOK: u32 = 4096;
@@ -46,7 +47,7 @@ pub struct Shm {
     hello_patience: Duration,
     /// Whether this endpoint has ever slept.
     sleeps: bool,
-    cross_copy_from: Option<usize>,
+    policy: Policy,
     /// The counters of closed connections.
     past: (Traffic, u64),
 }
@@ -93,7 +94,7 @@ impl Shm {
             callers: Vec::new(),
             hello_patience: HELLO_PATIENCE.min(settings.timeout),
             sleeps: false,
-            cross_copy_from: cross_copy::threshold(settings),
+            policy: Policy::of(settings),
             past: Default::default(),
         })
     }
@@ -105,7 +106,7 @@ impl Shm {
     fn add(&mut self, socket: Fd, greeted: Greeted, peer: PeerId) -> Link {
         let link = self.next_link();
         let watched = self.poller.watch_traffic(&socket, link.index.into(), false);
-        let mut connection = Connection::new(socket, greeted, peer, link, self.cross_copy_from);
+        let mut connection = Connection::new(socket, greeted, peer, link, self.policy);
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
         connection.set_only_polls(!self.sleeps);
         self.connections.insert(connection);

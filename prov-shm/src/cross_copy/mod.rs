@@ -5,6 +5,7 @@
 //! wrong, the sink can still have the bytes sent through the ring.
 
 mod claims;
+mod gauge;
 mod remote;
 mod sink;
 mod source;
@@ -15,6 +16,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use weft_fabric::settings::Settings;
 
+use gauge::Gauge;
+pub use gauge::MIDDLING;
 use sink::Take;
 use source::Help;
 pub use syscalls::Credentials;
@@ -23,7 +26,8 @@ use crate::segment::Segment;
 
 pub struct CrossCopy {
     pid: i32,
-    threshold: usize,
+    policy: Policy,
+    pub gauge: Gauge,
     may_read: bool,
     may_write: bool,
     /// A bit for each free slot, once their page is reserved.
@@ -34,28 +38,33 @@ pub struct CrossCopy {
     pub bytes_copied: u64,
 }
 
-/// The least length that is copied between the processes, if any is.
-pub fn threshold(settings: &Settings) -> Option<usize> {
-    // The ring moves each line between two cores, and the kernel pins each page. On AMD's
-    // processors the first is cheap and the second dear.
-    let usual = if is_amd() { 80 << 10 } else { 6 << 10 };
-    settings.cross_copy.then(|| settings.cross_copy_from.unwrap_or(usual))
+/// Which buffers are copied between the processes.
+#[derive(Clone, Copy)]
+pub enum Policy {
+    Never,
+    /// Those of this length or more.
+    From(usize),
+    /// Those for which that is quicker.
+    Gauged,
 }
 
-fn is_amd() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth";
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+impl Policy {
+    pub fn of(settings: &Settings) -> Self {
+        match settings.cross_copy {
+            true => settings.cross_copy_from.map_or(Self::Gauged, Self::From),
+            false => Self::Never,
+        }
+    }
 }
 
 impl CrossCopy {
-    pub fn new(segment: &Segment, pid: i32, threshold: Option<usize>) -> Self {
-        let possible = threshold.is_some() && pid != 0;
+    pub fn new(segment: &Segment, pid: i32, policy: Policy) -> Self {
+        let possible = !matches!(policy, Policy::Never) && pid != 0;
         segment.ours.notices().cannot_read.store((!possible).into(), Relaxed);
         Self {
             pid,
-            threshold: threshold.unwrap_or(usize::MAX),
+            policy,
+            gauge: Gauge::default(),
             may_read: possible,
             may_write: possible,
             free_slots: None,

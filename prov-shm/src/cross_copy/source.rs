@@ -7,7 +7,7 @@ use weft_fabric::{Buffer, Cause};
 
 use super::claims::Cut;
 use super::remote::{Remote, describe};
-use super::{CrossCopy, syscalls};
+use super::{CrossCopy, Policy, syscalls};
 use crate::segment::{SLOTS, Segment};
 
 pub struct Help {
@@ -19,11 +19,14 @@ pub struct Help {
 }
 
 impl CrossCopy {
-    pub fn offer(&self, segment: &Segment, buffer: &Buffer) -> Option<Offer> {
-        let is_useful = segment.theirs.notices().cannot_read.load(Relaxed) == 0;
-        let withdrawals = segment.ours.notices().withdrawals.load(Relaxed) as usize;
-        (is_useful && buffer.len() >= self.threshold)
-            .then(|| describe(withdrawals, buffer, buffer.len()))?
+    pub fn offer(&mut self, segment: &Segment, buffer: &Buffer) -> Option<Offer> {
+        let is_worthwhile = match self.policy {
+            Policy::Never => false,
+            Policy::From(least) => buffer.len() >= least,
+            Policy::Gauged => !self.gauge.prefers_ring(buffer.len()),
+        };
+        (is_worthwhile && segment.theirs.notices().cannot_read.load(Relaxed) == 0).then_some(())?;
+        describe(segment.ours.notices().withdrawals.load(Relaxed) as usize, buffer, buffer.len())
     }
 
     /// The sink asks for help.

@@ -5,6 +5,7 @@ use super::prelude::*;
 pub const CASES: &[Case] = &[
     case!(follows_the_name).weft_only(),
     case!(shared_memory_forbidden).weft_only().network(),
+    case!(copies_straight_from_the_size_set).weft_only().one_host().environment(threshold),
     case!(unexpected_is_counted).weft_only(),
     case!(only_device_memory_is_copied_by_the_gpu).weft_only().any_memory(),
 ];
@@ -39,6 +40,22 @@ fn follows_the_name(rank: Rank) {
 
 fn shared_memory_forbidden(rank: Rank) {
     assert_carried_by(&join_without_shared_memory(rank, FI_TAGGED), &network(rank));
+}
+
+fn threshold(_: usize) -> Vec<(&'static str, &'static str)> {
+    vec![("FI_WEFT_CROSS_COPY_FROM", "200k")]
+}
+
+fn copies_straight_from_the_size_set(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    for size in each([8 * KIB + 1, 80 * KIB + 1, 200 * KIB - 1, 200 * KIB]) {
+        node.trade(size, 1);
+        if statistic(&node, "shm_bytes_sent") == 0 || statistic(&node, "fallback_double_copy") > 0 {
+            rank.skip("nothing is copied between the processes");
+        }
+        let copied = rank.exchange(statistic(&node, "shm_bytes_cross_copied"));
+        assert_eq!(copied.iter().sum::<usize>(), if size < 200 * KIB { 0 } else { 2 * size });
+    }
 }
 
 fn unexpected_is_counted(rank: Rank) {
