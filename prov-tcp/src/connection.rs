@@ -11,7 +11,7 @@ use weft_fabric::stream::bytes_read;
 use weft_fabric::transport::{Core, Link, PeerId, Progress};
 use zerocopy::FromBytes;
 
-use crate::outlet::{Outlet, WireFrame};
+use crate::outlet::{COPY_LIMIT, Outlet, WireFrame};
 
 /// The longest payload of any frame but [`Kind::Data`].
 const LONGEST_WHOLE: usize = Outlet::LIMITS.whole + REQUEST_LIMIT;
@@ -35,6 +35,8 @@ pub struct Connection {
     partial: Vec<u8>,
     /// What is still to come of a [`Kind::Data`] frame.
     streaming: Option<Frame>,
+    /// Whether the last payload was worth receiving in place, as the next may be.
+    was_long: bool,
     /// Since the last poll: when the last post ended, and when the last batch left.
     burst: Option<(Instant, Instant)>,
     /// Whether it is on the transport's list of those to advance.
@@ -59,15 +61,24 @@ impl Connection {
             channel,
             partial: Vec::new(),
             streaming: None,
+            was_long: false,
             burst: None,
             listed: false,
             awaits_room: false,
         }
     }
 
-    /// Sends a lone post at once, and holds one that is part of a burst.
-    pub fn after_post(&mut self, core: &Core) {
-        let now = Instant::now();
+    /// Runs a call that posts something. A lone post is sent at once, and one in a burst is held.
+    #[inline]
+    pub fn post(
+        &mut self,
+        core: &mut Core,
+        call: impl FnOnce(&mut Channel<Outlet>, &mut Core) -> bool,
+    ) -> bool {
+        let (now, sends) = (Instant::now(), self.channel.pipe.sends);
+        if !call(&mut self.channel, core) {
+            return false;
+        }
         match &mut self.burst {
             Some((posted, flushed))
                 if now - *posted < BURST_GAP && now - *flushed < LONGEST_HOLD =>
@@ -76,13 +87,18 @@ impl Connection {
             }
             _ => {
                 self.channel.pipe.flush();
-                let now = Instant::now();
                 self.burst = Some((now, now));
             }
+        }
+        // The time in the kernel is no gap between posts.
+        if self.channel.pipe.sends != sends {
+            let now = Instant::now();
+            self.burst = Some((now, now));
         }
         if self.channel.pipe.has_pending() || self.channel.is_owing() {
             core.remind();
         }
+        true
     }
 
     pub fn has_work(&self) -> bool {
@@ -107,9 +123,11 @@ impl Connection {
             return Ok(read);
         }
         let kept = self.partial.len();
+        let scratch = if self.was_long { &mut scratch[..kept + LOOKAHEAD] } else { scratch };
         let received =
             net::recv(&self.channel.pipe.socket, &mut scratch[kept..], RecvFlags::empty());
         let Some(len) = bytes_read(received.map(|(len, _)| len))? else { return Ok(Read::Nothing) };
+        self.was_long = false;
         scratch[..kept].copy_from_slice(&self.partial);
         self.parse(core, &scratch[..kept + len])?;
         Ok(if kept + len == scratch.len() { Read::Some } else { Read::All })
@@ -156,6 +174,7 @@ impl Connection {
                     let frame = Frame::from(wire);
                     if frame.is(Kind::Data) && frame.payload_len() > rest.len() {
                         (self.streaming, bytes) = (Some(frame), rest);
+                        self.was_long = frame.payload_len() > COPY_LIMIT;
                         continue;
                     }
                     if !frame.is(Kind::Data) && frame.payload_len() > LONGEST_WHOLE {

@@ -15,7 +15,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A payload longer than this is sent from where it lies.
-const COPY_LIMIT: usize = 32 << 10;
+pub const COPY_LIMIT: usize = 32 << 10;
 
 /// A batch is sent once it is this long.
 const BATCH: usize = 60 << 10;
@@ -44,6 +44,8 @@ pub struct Outlet {
     sent: usize,
     /// While the socket is full: how long `pending` may grow.
     blocked: Option<usize>,
+    /// A count of the system calls, which wraps.
+    pub sends: u32,
     /// Why nothing more can be sent.
     pub failure: Option<Cause>,
 }
@@ -65,7 +67,7 @@ impl Outflow for Outlet {
 
 impl Outlet {
     pub fn new(socket: Fd) -> Self {
-        Self { socket, pending: Vec::new(), sent: 0, blocked: None, failure: None }
+        Self { socket, pending: Vec::new(), sent: 0, blocked: None, sends: 0, failure: None }
     }
 
     #[inline]
@@ -84,6 +86,7 @@ impl Outlet {
 
     /// Sends what is pending and then `parts`, and keeps what the socket does not take.
     fn send(&mut self, parts: [&[u8]; 3]) -> bool {
+        self.sends = self.sends.wrapping_add(1);
         let pending = &self.pending[self.sent..];
         let result = if parts[0].is_empty() {
             net::send(&self.socket, pending, SendFlags::NOSIGNAL)

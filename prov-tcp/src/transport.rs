@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 use weft_fabric::auth::Identity;
-use weft_fabric::channel::Traffic;
+use weft_fabric::channel::{Channel, Traffic};
 use weft_fabric::os::{Cadence, Fd, Poller};
 use weft_fabric::settings::Settings;
 use weft_fabric::stream::{self, Admitted, DOOR, Dial, Door, Protocol, linger};
@@ -16,6 +16,7 @@ use weft_fabric::transport::{
 use weft_fabric::{Cause, Header};
 
 use crate::connection::{Connection, Read, SCRATCH};
+use crate::outlet::Outlet;
 
 /// Names the layout of every frame.
 const PROTOCOL: Protocol = *b"weft tcp v1\0";
@@ -89,13 +90,10 @@ impl Tcp {
         &mut self,
         core: &mut Core,
         link: Link,
-        call: impl FnOnce(&mut Connection, &mut Core) -> bool,
+        call: impl FnOnce(&mut Channel<Outlet>, &mut Core) -> bool,
     ) -> bool {
         let Slot::Open(connection) = &mut self.links[link.index as usize] else { return false };
-        let accepted = call(connection, core);
-        if accepted {
-            connection.after_post(core);
-        }
+        let accepted = connection.post(core, call);
         if !std::mem::replace(&mut connection.listed, true) {
             self.unfinished.push(link.index);
         }
@@ -277,29 +275,28 @@ impl Transport for Tcp {
 
     #[inline]
     fn inject(&mut self, core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
-        self.post(core, link, |connection, _| connection.channel.inject(header, payload))
+        self.post(core, link, |channel, _| channel.inject(header, payload))
     }
 
     fn put(&mut self, core: &mut Core, link: Link, put: &Put) -> bool {
-        self.post(core, link, |connection, _| connection.channel.put(put))
+        self.post(core, link, |channel, _| channel.put(put))
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
-        let started = self
-            .post(core, link, |connection, core| connection.channel.start(core, transfer).is_ok());
+        let started = self.post(core, link, |channel, core| channel.start(core, transfer).is_ok());
         started.then_some(()).ok_or(Busy)
     }
 
     fn resume(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
-        self.post(core, link, |connection, core| {
-            connection.channel.resume(core, handle);
+        self.post(core, link, |channel, core| {
+            channel.resume(core, handle);
             true
         });
     }
 
     fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
-        self.post(core, link, |connection, core| {
-            connection.channel.revoke(core, handle);
+        self.post(core, link, |channel, core| {
+            channel.revoke(core, handle);
             true
         });
     }

@@ -3,7 +3,7 @@
 use super::frame::{Receipt, Request};
 use super::sink::Sink;
 use super::source::Source;
-use super::{Channel, End, Flow, Frame, Kind, ONE_SIDED_LIMIT, Offer, Pipe};
+use super::{Channel, End, Flow, Frame, Kind, Limits, ONE_SIDED_LIMIT, Offer, Pipe};
 use crate::atomic::{Atomic, Datatype, Op};
 use crate::transport::{Busy, Core, Envelope, TransferId};
 use crate::{Access, Action, Cause, Header, Level, Span, Spans};
@@ -97,7 +97,9 @@ impl<P: Pipe> Channel<P> {
         header: Header,
         request: &Request,
     ) -> Result<(), Busy> {
-        let room = request.pushed.min(P::LIMITS.whole);
+        // A pipe that has longer chunks than this frame copies less of a payload that is left whole.
+        let Limits { whole, chunk, .. } = P::LIMITS;
+        let room = if request.pushed.min(chunk) <= whole { request.pushed.min(whole) } else { 0 };
         let first = core.buffer(transfer).bytes_at(0, room).unwrap_or_default();
         let encoded = request.encode();
         let frame = Frame::with_header(kind, header, encoded.len() + first.len());
