@@ -53,6 +53,8 @@ pub struct Notices {
     pub cannot_read: AtomicU32,
     /// The peer must not write into this side's memory any more.
     pub barred: AtomicU32,
+    /// This side's call crossed one from the peer, and one of the two has taken the other's.
+    pub yielded: AtomicU32,
 }
 
 /// The state of one copy that both sides work on.

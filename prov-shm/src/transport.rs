@@ -21,6 +21,7 @@ use crate::cross_copy::Policy;
 use crate::gpu;
 use crate::greeting::{self, Greeted, Greeter, Setback};
 use crate::roster::Roster;
+use crate::segment::Segment;
 
 /// Passes between looks at the descriptors. The attendant serves them meanwhile.
 const PASSES_PER_LOOK: u32 = 4096;
@@ -112,6 +113,21 @@ impl Shm {
         self.connections.insert(connection);
         self.roster.add(link.index);
         link
+    }
+
+    /// Has both sides use one connection if they have just called each other. Two would work, but
+    /// neither would know of the traffic the other way.
+    ///
+    /// At least one side finds the other's call here. The first to say so takes that connection.
+    fn settle_crossing(&mut self, core: &mut Core, peer: PeerId, called: &Segment) {
+        self.answer_door(core);
+        let Some(Link { index, .. }) = core.route(peer) else { return };
+        let answered = &self.connections[index as usize].channel.pipe.segment;
+        let is_lower = Some(self.greeter.identity.incarnation()) < core.incarnation(peer);
+        let half = if is_lower { &called.ours } else { &answered.theirs };
+        if half.notices().yielded.swap(1, SeqCst) != 0 {
+            core.forget_route(peer);
+        }
     }
 
     /// Accepts and greets whoever has called. True if that opened a connection.
@@ -276,7 +292,10 @@ impl Transport for Shm {
             return Ok(link);
         }
         match self.greeter.call(&core.address(peer)) {
-            Ok((socket, greeted)) => Ok(self.add(socket, greeted, peer)),
+            Ok((socket, greeted)) => {
+                self.settle_crossing(core, peer, &greeted.segment);
+                Ok(self.add(socket, greeted, peer))
+            }
             Err(cause) => {
                 self.answer_door(core);
                 core.route(peer).ok_or(cause)

@@ -212,6 +212,16 @@ impl Core<'_> {
         peers.behind(name).or_else(|| peers.plain_at(name.place()))
     }
 
+    /// Which life of `peer` was last heard from.
+    pub fn incarnation(&self, peer: PeerId) -> Option<Incarnation> {
+        self.endpoint.peers[peer].incarnation
+    }
+
+    /// Has the link that is being connected replace a route that nothing has taken yet.
+    pub fn forget_route(&mut self, peer: PeerId) {
+        self.endpoint.peers[peer].route = None;
+    }
+
     /// Records who answered when `peer` was called.
     pub fn identify(&mut self, peer: PeerId, incarnation: Incarnation) {
         self.endpoint.peers[peer].is_awaited = false;
