@@ -74,7 +74,7 @@ settings! {
     stats: bool = "no", switch;
     /// Copy large messages straight between processes, where the kernel allows it
     cross_copy: bool = "yes", switch;
-    /// Least size that is copied that way, though messages to 8KiB never are. Unset, each sender finds it by timing, between 6KiB and 80KiB
+    /// Least size that is copied that way, if it does not go in one frame. Unset, each sender finds it by timing, between 6KiB and 80KiB
     cross_copy_from: Option<usize> = "", optional_size;
     /// Share memory with processes of other users too
     any_user: bool = "no", switch;
@@ -194,7 +194,8 @@ fn optional_switch(value: &str) -> Result<Option<bool>, Expected> {
     (!value.is_empty()).then(|| switch(value)).transpose()
 }
 
-fn size(value: &str) -> Result<usize, Expected> {
+/// Reads a size. The error says what one looks like.
+pub fn size(value: &str) -> Result<usize, Expected> {
     let bytes = parse_size::Config::new().with_binary().parse_size(value).ok();
     bytes.and_then(|bytes| bytes.try_into().ok()).ok_or("a size such as 4096, 64k or 64MiB")
 }

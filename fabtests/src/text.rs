@@ -7,21 +7,6 @@ pub const MIB: usize = 1 << 20;
 
 const UNITS: [(&str, usize); 3] = [("GiB", 1 << 30), ("MiB", MIB), ("KiB", KIB)];
 
-/// Reads `4096`, `64k`, `64K` or `64KiB`.
-pub fn parse_size(text: &str) -> Result<usize, String> {
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let scale = match unit.trim().to_lowercase().as_str() {
-        "" | "b" => Some(1),
-        "k" | "kib" => Some(KIB),
-        "m" | "mib" => Some(MIB),
-        "g" | "gib" => Some(1 << 30),
-        _ => None,
-    };
-    let size = || number.parse::<usize>().ok()?.checked_mul(scale?);
-    size().ok_or("write a size such as 8, 64k or 1MiB".into())
-}
-
 /// Writes a size in the largest unit that divides it.
 pub fn format_size(size: usize) -> String {
     let fits = |&(_, scale): &(&str, usize)| size >= scale && size.is_multiple_of(scale);
@@ -46,14 +31,7 @@ mod tests {
     #[test]
     fn a_written_size_reads_back() {
         for size in [0, 8, 1025, 64 * KIB, 3 * MIB, 4 << 30] {
-            assert_eq!(parse_size(&format_size(size)), Ok(size));
-        }
-    }
-
-    #[test]
-    fn nonsense_is_refused() {
-        for text in ["", "k", "-1", "1.5m", "8x", "99999999999999g"] {
-            assert!(parse_size(text).is_err(), "{text}");
+            assert_eq!(weft_fabric::settings::size(&format_size(size)), Ok(size));
         }
     }
 }

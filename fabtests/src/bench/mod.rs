@@ -19,7 +19,7 @@ use crate::job::{self, Cluster, Job, Placement, Verdict};
 use crate::options::{Common, Target};
 use crate::output::{Output, progress_bar};
 use crate::task::Task;
-use crate::text::{KIB, MIB, parse_size};
+use crate::text::{KIB, MIB};
 
 /// The command line of `weft bench`.
 #[derive(Args)]
@@ -31,7 +31,7 @@ pub struct Options {
     #[arg(long)]
     list: bool,
     /// Message sizes, such as 8,64k,1m [default: depends on the kind]
-    #[arg(short, long, value_delimiter = ',', value_parser = parse_size)]
+    #[arg(short, long, value_delimiter = ',', value_parser = |text: &str| weft_fabric::settings::size(text).map_err(|like| format!("write {like}")))]
     size: Vec<usize>,
     /// How many entries wait in the queue, for the match kinds
     #[arg(long, value_name = "N", value_delimiter = ',', default_values_t = [300, 30_000])]
