@@ -37,7 +37,7 @@ pub struct Connection {
     streaming: Option<Frame>,
     /// Whether the last payload was worth receiving in place, as the next may be.
     was_long: bool,
-    /// Since the last poll: when the last post ended, and when the last batch left.
+    /// Since the last poll: when the last post was made, and when the last batch left.
     burst: Option<(Instant, Instant)>,
     /// Whether it is on the transport's list of those to advance.
     pub listed: bool,

@@ -24,7 +24,7 @@ pub use staging::{Arena, Staged};
 pub use transfer::TransferId;
 
 use crate::domain::{AvId, CounterId, QueueId, Resources, Sleepers, Watch};
-use crate::os::Waker;
+use crate::os::{self, Waker};
 use crate::settings::Settings;
 use crate::transport::{Progress, Transport};
 
@@ -158,9 +158,16 @@ impl Endpoint {
 
     /// One pass of progress that looks at every descriptor.
     pub fn attend(&mut self, domain: &mut Resources) -> Progress {
-        let progress = self.pass(domain, |transport, core| transport.attend(core));
+        let progress = self.thorough_pass(domain);
         self.keep_armed(domain);
         progress
+    }
+
+    /// Nothing announces that memory is back, so while it is short another pass is owed.
+    fn thorough_pass(&mut self, domain: &mut Resources) -> Progress {
+        let was_short = os::require_memory().is_err();
+        let progress = self.pass(domain, |transport, core| transport.attend(core));
+        if was_short || os::memory_was_short() { progress | Progress::OWING } else { progress }
     }
 
     #[inline(always)]
@@ -185,7 +192,7 @@ impl Endpoint {
             return false;
         }
         // What happened just before the transport was armed has raised no descriptor.
-        let progress = self.pass(domain, |transport, core| transport.attend(core));
+        let progress = self.thorough_pass(domain);
         if progress.contains(Progress::OWING) {
             self.state.watch.owe();
         }

@@ -13,7 +13,8 @@ const GAPS: usize = 64;
 /// An empty queue keeps room for this many entries.
 const SPARE: usize = 4096;
 
-/// Taking an entry leaves a gap. Gaps are squeezed out once they outnumber the entries.
+/// Taking an entry leaves a gap. Once gaps outnumber the entries they are squeezed out, by a
+/// push that finds no room or by a removal after a search.
 pub(crate) struct Queue<T> {
     slots: Vec<Option<T>>,
     /// Everything before this is a gap.
@@ -71,12 +72,12 @@ impl<T> Queue<T> {
 
     #[inline]
     pub fn get_mut(&mut self, position: usize) -> &mut T {
-        self.slots[position].as_mut().expect("a position holds until the next removal")
+        self.slots[position].as_mut().expect("a position holds until the next change")
     }
 
     #[inline(always)]
     pub fn take(&mut self, position: usize) -> T {
-        let entry = self.slots[position].take().expect("a position holds until the next removal");
+        let entry = self.slots[position].take().expect("a position holds until the next change");
         self.live -= 1;
         if self.slots.len() > 2 * self.live + GAPS {
             self.squeeze();

@@ -6,7 +6,6 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::ffi::c_void;
 use std::io;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
@@ -14,22 +13,21 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 /// More than `malloc` asks of the kernel for a small block, and too little for others to run off with.
-const PIECE: usize = 2 << 20;
+const PIECE: Layout = Layout::new::<[u64; (2 << 20) / 8]>();
+
+/// Added to the address of a piece that came from `malloc`.
+const IS_BLOCK: usize = 1;
 
 /// Enough for the messages that peers have credit for, and for a large table to double.
-static RESERVE: [AtomicPtr<c_void>; 16] = [const { AtomicPtr::new(null_mut()) }; _];
+static RESERVE: [AtomicPtr<u8>; 16] = [const { AtomicPtr::new(null_mut()) }; _];
 
 static SHORT: AtomicBool = AtomicBool::new(false);
 
-/// Makes the reserve whole. It is never touched, so it takes no pages.
+/// Makes the reserve whole.
 #[cold]
 pub fn fill_reserve() -> io::Result<()> {
     for slot in RESERVE.iter().filter(|slot| slot.load(Relaxed).is_null()) {
-        // Writable, so that it counts against every kind of limit.
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the place, so nothing is replaced.
-        let piece = unsafe { mm::mmap_anonymous(null_mut(), PIECE, access, MapFlags::PRIVATE) }?;
-        unmap(slot.swap(piece, Relaxed));
+        give_up(slot.swap(new_piece()?, Relaxed));
     }
     SHORT.store(false, Relaxed);
     Ok(())
@@ -47,10 +45,30 @@ pub(crate) fn memory_was_short() -> bool {
     SHORT.load(Relaxed)
 }
 
+/// A mapping that is never touched, so that it takes no pages. Failing that a block, since `malloc`
+/// may be keeping all that has been freed.
+fn new_piece() -> io::Result<*mut u8> {
+    // Writable, so that it counts against every kind of limit.
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel chooses the place, so nothing is replaced.
+    let mapped = unsafe { mm::mmap_anonymous(null_mut(), PIECE.size(), access, MapFlags::PRIVATE) };
+    mapped.map(<*mut _>::cast).or_else(|errno| {
+        // SAFETY: the size is not zero.
+        let block = unsafe { System.alloc(PIECE) };
+        if block.is_null() { Err(errno.into()) } else { Ok(block.wrapping_add(IS_BLOCK)) }
+    })
+}
+
 /// False if there was no piece.
-fn unmap(piece: *mut c_void) -> bool {
-    // SAFETY: whoever takes a piece out of its slot owns it, and nothing points into it.
-    !piece.is_null() && unsafe { mm::munmap(piece, PIECE) }.is_ok()
+fn give_up(piece: *mut u8) -> bool {
+    if piece.addr() & IS_BLOCK != 0 {
+        // SAFETY: whoever takes a piece out of its slot owns it, and nothing points into it.
+        unsafe { System.dealloc(piece.wrapping_sub(IS_BLOCK), PIECE) };
+    } else if !piece.is_null() {
+        // SAFETY: likewise.
+        let _ = unsafe { mm::munmap(piece.cast(), PIECE.size()) };
+    }
+    !piece.is_null()
 }
 
 #[inline]
@@ -58,7 +76,7 @@ fn insist(allocate: impl Fn() -> *mut u8) -> *mut u8 {
     #[cold]
     fn give_up_piece() -> bool {
         SHORT.store(true, Relaxed);
-        RESERVE.iter().any(|slot| unmap(slot.swap(null_mut(), Relaxed)))
+        RESERVE.iter().any(|slot| give_up(slot.swap(null_mut(), Relaxed)))
     }
     loop {
         let block = allocate();

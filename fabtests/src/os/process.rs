@@ -130,29 +130,36 @@ pub fn hoard_descriptors() -> Vec<OwnedFd> {
 }
 
 /// All the memory that `malloc` had left, until it is dropped.
-pub struct MemoryHoard(Vec<*mut libc::c_void>);
+pub struct MemoryHoard(Vec<usize>);
 
 impl MemoryHoard {
-    /// Stops the process from growing, and takes what is free within it.
+    /// What a rank needs, or `malloc` would have room left in the arenas of other threads.
+    pub fn environment(_rank: usize) -> Vec<(&'static str, &'static str)> {
+        vec![("MALLOC_ARENA_MAX", "1")]
+    }
+
+    /// Lets the process grow by 128 MiB and never again, and takes all of that.
     pub fn take() -> Self {
         // For the case's own allocations, where the provider has its own allocator.
         weft_fabric::os::fill_reserve().unwrap();
         let mut blocks = Vec::with_capacity(1 << 20);
-        assert!(limit(Resource::As, crate::job::usage::virtual_bytes() as u64));
-        for size in [1 << 20, 1 << 12, 1 << 8] {
+        assert!(limit(Resource::As, crate::job::usage::virtual_bytes() as u64 + (128 << 20)));
+        for size in [1 << 16, 1 << 12, 1 << 8] {
             // SAFETY: it takes no pointer.
-            let more = std::iter::repeat_with(|| unsafe { libc::malloc(size) });
-            blocks.extend(more.take_while(|block| !block.is_null()));
+            let more = std::iter::repeat_with(|| unsafe { libc::malloc(size) }.expose_provenance());
+            blocks.extend(more.take_while(|&block| block != 0));
         }
         Self(blocks)
     }
 }
 
 impl Drop for MemoryHoard {
+    /// A few blocks are left, so that `malloc` keeps the rest instead of unmapping it.
     fn drop(&mut self) {
-        // SAFETY: each block came from `malloc`, and is freed once.
-        self.0.drain(..).for_each(|block| unsafe { libc::free(block) });
-        limit(Resource::As, process::getrlimit(Resource::As).maximum.unwrap_or(u64::MAX));
+        for block in self.0.chunks(256).flat_map(|blocks| &blocks[1..]) {
+            // SAFETY: each block came from `malloc`, and is freed once.
+            unsafe { libc::free(std::ptr::with_exposed_provenance_mut(*block)) };
+        }
     }
 }
 

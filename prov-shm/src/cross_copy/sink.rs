@@ -17,7 +17,7 @@ use super::remote::{Remote, describe};
 use super::syscalls::Reads;
 use crate::segment::{SLOTS, Segment};
 
-/// One system call reads for this many copies, unless it has this many bytes before.
+/// One system call reads for this many copies, or for fewer that reach this many bytes.
 const BATCH: usize = 8;
 const BATCH_BYTES: usize = 256 << 10;
 

@@ -22,7 +22,7 @@ impl CrossCopy {
     pub fn offer(&mut self, segment: &Segment, buffer: &Buffer) -> Option<Offer> {
         let is_worthwhile = match self.policy {
             Policy::Never => false,
-            Policy::From(least) => buffer.len() >= least,
+            Policy::From(least) => buffer.len() >= least.max(1),
             Policy::Gauged => !self.gauge.prefers_ring(buffer.len()),
         };
         (is_worthwhile && segment.theirs.notices().cannot_read.load(Relaxed) == 0).then_some(())?;

@@ -9,7 +9,7 @@ pub const CASES: &[Case] = &[
     case!(is_capped).weft_only().environment(small_limit),
     case!(ends_in_eagain_while_rma_flows).weft_only().environment(small_limit),
     case!(is_forgotten_once_received).weft_only().environment(small_limit),
-    case!(waits_while_memory_is_out).weft_only(),
+    case!(waits_while_memory_is_out).weft_only().environment(os::MemoryHoard::environment),
     case!(retrying_makes_progress).weft_only(),
     case!(hundred_thousand_in_any_order).weft_only(),
     case!(six_hundred_megabytes).weft_only().slow(600),

@@ -6,6 +6,7 @@ pub const CASES: &[Case] = &[
     case!(follows_the_name).weft_only(),
     case!(shared_memory_forbidden).weft_only().network(),
     case!(copies_straight_from_the_size_set).weft_only().one_host().environment(threshold),
+    case!(empty_read_is_not_copied_straight).weft_only().environment(no_threshold),
     case!(unexpected_is_counted).weft_only(),
     case!(only_device_memory_is_copied_by_the_gpu).weft_only().any_memory(),
 ];
@@ -56,6 +57,21 @@ fn copies_straight_from_the_size_set(rank: Rank) {
         let copied = rank.exchange(statistic(&node, "shm_bytes_cross_copied"));
         assert_eq!(copied.iter().sum::<usize>(), if size < 200 * KIB { 0 } else { 2 * size });
     }
+}
+
+fn no_threshold(_: usize) -> Vec<(&'static str, &'static str)> {
+    vec![("FI_WEFT_CROSS_COPY_FROM", "0")]
+}
+
+fn empty_read_is_not_copied_straight(rank: Rank) {
+    let node = rank.join(FI_TAGGED | FI_RMA);
+    let target = node.expose(node.filled(8, 1));
+    for size in each([0, 8]) {
+        let copy = node.buffer(size);
+        node.run(read(&copy, target.remote));
+        copy.check(1);
+    }
+    rank.barrier();
 }
 
 fn unexpected_is_counted(rank: Rank) {

@@ -1,6 +1,6 @@
 //! Waits that sleep, and progress that needs no caller (`fi_cq(3)`, `fi_poll(3)`, `fi_domain(3)`).
 
-use std::sync::Arc;
+use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::prelude::*;
 use crate::job::usage;
+use crate::os::MemoryHoard;
 
 pub const CASES: &[Case] = &[
     case!(times_out),
@@ -18,6 +19,7 @@ pub const CASES: &[Case] = &[
     case!(trywait_sees_an_unread_entry),
     case!(signal).ranks(1),
     case!(sleeps_cost_nothing).weft_only(),
+    case!(sleeper_notices_that_memory_is_back).weft_only().environment(MemoryHoard::environment),
     case!(auto_progress).any_memory(),
 ];
 
@@ -190,5 +192,33 @@ fn auto_progress(rank: Rank) {
         target.buffer.check(1);
         posted.1.check(2);
         node.wait(&posted.0);
+    }
+}
+
+/// The sleeper's own message waits behind a flood, for which there is no memory at first.
+fn sleeper_notices_that_memory_is_back(rank: Rank) {
+    let node = connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
+    let buffer = node.buffer(4000);
+    if rank.is(0) {
+        rank.barrier_without_polling();
+        let flood: Vec<_> = (0..3000).map(|_| node.post(send(&buffer).tag(1))).collect();
+        node.run(send(&buffer).tag(2));
+        node.wait_all(&flood);
+    } else {
+        let last = node.post(recv(&buffer).tag(2));
+        let hoarded = Barrier::new(2);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let _hoard = MemoryHoard::take();
+                hoarded.wait();
+                thread::sleep(Duration::from_millis(300));
+            });
+            hoarded.wait();
+            rank.barrier_without_polling();
+            sleep_in_sread(&node, &last);
+        });
+        for _ in 0..3000 {
+            node.run(recv(&buffer).tag(1));
+        }
     }
 }
