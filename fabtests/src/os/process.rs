@@ -130,7 +130,7 @@ pub fn hoard_descriptors() -> Vec<OwnedFd> {
 }
 
 /// All the memory that `malloc` had left, until it is dropped.
-pub struct MemoryHoard(Vec<usize>);
+pub struct MemoryHoard(&'static [usize]);
 
 impl MemoryHoard {
     /// What a rank needs, or `malloc` would have room left in the arenas of other threads.
@@ -149,7 +149,7 @@ impl MemoryHoard {
             let more = std::iter::repeat_with(|| unsafe { libc::malloc(size) }.expose_provenance());
             blocks.extend(more.take_while(|&block| block != 0));
         }
-        Self(blocks)
+        Self(blocks.leak())
     }
 }
 

@@ -99,7 +99,8 @@ fn waits_while_memory_is_out(rank: Rank) {
     let hoard = rank.is(1).then(os::MemoryHoard::take);
     flood_and_then(&node, 4000, 48 * MIB, || {
         assert_eq!(code(node.ep.post(&send(&buffer).tag(1).peer(node.peer(0)))), FI_ENOMEM);
-        assert_eq!(code(Node::open(rank, &Setup::new(FI_TAGGED))), FI_ENOMEM);
+        // libfabric takes a provider whose `getinfo` fails for one with nothing to offer.
+        assert!(matches!(code(Node::open(rank, &Setup::new(FI_TAGGED))), FI_ENOMEM | FI_ENODATA));
         drop(hoard);
     });
     rank.barrier();
