@@ -32,6 +32,9 @@ const HELLO_PATIENCE: Duration = Duration::from_secs(5);
 /// Far longer than any store stays unseen by other cores.
 const STORE_DRAIN: Duration = Duration::from_micros(200);
 
+/// So many looks take far longer than the [`STORE_DRAIN`] that the next sleep will then cost.
+const LOOKS_AWAKE: u32 = 32;
+
 /// The token of the listeners and of callers that have not been greeted.
 const DOOR: u64 = 1 << 32;
 
@@ -46,8 +49,8 @@ pub struct Shm {
     /// Accepted sockets, with the time by which their hello must come.
     callers: Vec<(Fd, Instant)>,
     hello_patience: Duration,
-    /// Whether this endpoint has ever slept.
-    sleeps: bool,
+    /// While peers must check for a sleeper: the looks until they are told that they need not.
+    looks_until_awake: Option<u32>,
     policy: Policy,
     /// The counters of closed connections.
     past: (Traffic, u64),
@@ -94,7 +97,7 @@ impl Shm {
             greeter,
             callers: Vec::new(),
             hello_patience: HELLO_PATIENCE.min(settings.timeout),
-            sleeps: false,
+            looks_until_awake: None,
             policy: Policy::of(settings),
             past: Default::default(),
         })
@@ -109,7 +112,7 @@ impl Shm {
         let watched = self.poller.watch_traffic(&socket, link.index.into(), false);
         let mut connection = Connection::new(socket, greeted, peer, link, self.policy);
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
-        connection.set_only_polls(!self.sleeps);
+        connection.set_only_polls(self.looks_until_awake.is_none());
         self.connections.insert(connection);
         self.roster.add(link.index);
         link
@@ -189,6 +192,15 @@ impl Shm {
             }
         }
         if worked { Progress::WORKED } else { Progress::empty() }
+    }
+
+    /// Spares peers the fence after each frame once this side has taken to polling.
+    #[cold]
+    fn count_look_awake(&mut self) {
+        if self.looks_until_awake == Some(0) {
+            self.connections.iter().for_each(|(_, connection)| connection.set_only_polls(true));
+        }
+        self.looks_until_awake = self.looks_until_awake.and_then(|looks| looks.checked_sub(1));
     }
 
     /// Lets go of GPU memory that is no longer shared, and comes back while any is.
@@ -333,6 +345,7 @@ impl Transport for Shm {
             return self.poll_hot(core);
         }
         self.roster.cool(|index| connections[index as usize].has_work());
+        self.count_look_awake();
         self.attend(core)
     }
 
@@ -345,7 +358,7 @@ impl Transport for Shm {
     }
 
     fn arm(&mut self, _core: &mut Core) -> bool {
-        if !std::mem::replace(&mut self.sleeps, true) && !self.connections.is_empty() {
+        if self.looks_until_awake.replace(LOOKS_AWAKE).is_none() && !self.connections.is_empty() {
             // Peers have not fenced so far. Let the last frame of one that saw no need show up.
             self.connections.iter().for_each(|(_, connection)| connection.set_only_polls(false));
             thread::sleep(STORE_DRAIN);

@@ -158,12 +158,15 @@ impl Endpoint {
         call: impl FnOnce(&mut State, EndpointId) -> weft_fabric::Result<()>,
     ) -> Result<(), Error> {
         let Self { domain, ledger, id, .. } = self;
-        let result = domain.call(|state| {
-            if ledger.has_dropped_loans() {
-                ledger.collect_dropped(state, *id);
-            }
-            call(state, *id)
-        });
+        let result = domain.call(
+            #[inline(always)]
+            |state| {
+                if ledger.has_dropped_loans() {
+                    ledger.collect_dropped(state, *id);
+                }
+                call(state, *id)
+            },
+        );
         result.map_err(Error::refused)
     }
 
@@ -183,7 +186,10 @@ impl Endpoint {
         };
         let loan = self.ledger.open(entry, buffer);
         let context = self.ledger.context(&loan);
-        match self.call(|state, id| post(state, id, memory, context)) {
+        match self.call(
+            #[inline(always)]
+            |state, id| post(state, id, memory, context),
+        ) {
             Ok(()) => Ok(loan),
             Err(error) => Err(Failed { error, buffer: self.ledger.close(loan).1 }),
         }

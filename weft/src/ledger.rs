@@ -75,17 +75,19 @@ pub(crate) struct Ledger {
 }
 
 impl Ledger {
-    #[inline]
+    #[inline(always)]
     pub fn open<B: Send>(&mut self, entry: Entry, buffer: B) -> Loan<B> {
         let dropped = self.spares.pop().unwrap_or_else(|| self.dropped.clone());
         Loan { context: self.entries.insert(entry), held: Some((buffer, dropped)) }
     }
 
     /// Ends a loan whose memory the core no longer has.
-    #[inline]
+    #[inline(always)]
     pub fn close<B: Send>(&mut self, mut loan: Loan<B>) -> (Entry, B) {
         let entry = self.entries.remove(self.context(&loan));
         let (buffer, dropped) = loan.held.take().expect("a loan holds its buffer until here");
+        // It is empty, and a call to drop it would keep the buffer out of registers.
+        std::mem::forget(loan);
         self.spares.push(dropped);
         (entry, buffer)
     }

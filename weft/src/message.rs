@@ -87,9 +87,14 @@ impl Endpoint {
         buffer: B,
     ) -> Result<Pending<B>, Failed<B>> {
         let header = Header { tag: Some(tag), data: None };
-        let loan = self.lend(Entry::Transfer, buffer, |state, id, memory, context| {
-            state.send(id, to.0, header, Level::Inject, memory, context, Options::REPORT)
-        });
+        let loan = self.lend(
+            Entry::Transfer,
+            buffer,
+            #[inline(always)]
+            |state, id, memory, context| {
+                state.send(id, to.0, header, Level::Inject, memory, context, Options::REPORT)
+            },
+        );
         loan.map(Pending::of_buffer)
     }
 
@@ -100,9 +105,14 @@ impl Endpoint {
         filter: Filter,
         buffer: B,
     ) -> Result<Receiving<B>, Failed<B>> {
-        let loan = self.lend(Entry::Receive, buffer, |state, id, buffer, context| {
-            state.receive(id, filter.0, Receive { buffer, context, options: Options::REPORT })
-        });
+        let loan = self.lend(
+            Entry::Receive,
+            buffer,
+            #[inline(always)]
+            |state, id, buffer, context| {
+                state.receive(id, filter.0, Receive { buffer, context, options: Options::REPORT })
+            },
+        );
         loan.map(Pending::of_message)
     }
 

@@ -47,7 +47,7 @@ impl<B: Buffer, T> fmt::Debug for Pending<B, T> {
 
 impl Endpoint {
     /// Waits for an operation to end, and gives its buffer back. It polls briefly, then sleeps.
-    #[inline]
+    #[inline(always)]
     pub fn wait<B: Buffer, T>(&mut self, pending: Pending<B, T>) -> Result<T, Failed<B>> {
         let driven = self.drive(self.ledger.context(&pending.loan), None);
         // This fails only in a forked child, whose copy of the buffer nothing else can touch.

@@ -110,9 +110,10 @@ impl State {
         selector: Selector,
         receive: Receive,
     ) -> Result<()> {
-        self.receive_at_once(endpoint, &selector, receive).map_or(Ok(()), |receive| {
-            self.endpoints[endpoint.index()].receive(&mut self.resources, selector, receive)
-        })
+        let Some(receive) = self.receive_at_once(endpoint, &selector, receive) else {
+            return Ok(());
+        };
+        self.endpoints[endpoint.index()].receive(&mut self.resources, selector, receive)
     }
 
     /// The usual case of [`Self::receive`]: no message waits. Otherwise hands the receive back.

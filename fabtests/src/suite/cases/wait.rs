@@ -13,6 +13,7 @@ use crate::os::MemoryHoard;
 pub const CASES: &[Case] = &[
     case!(times_out),
     case!(no_wake_up_is_lost).any_memory(),
+    case!(wakes_after_a_long_poll).weft_only(),
     case!(first_contact_wakes).weft_only(),
     case!(sleeper_serves_rma).any_memory(),
     case!(on_a_descriptor).any_memory(),
@@ -193,6 +194,26 @@ fn auto_progress(rank: Rank) {
         posted.1.check(2);
         node.wait(&posted.0);
     }
+}
+
+/// Peers stop checking for a sleeper that has taken to polling, and must start again.
+fn wakes_after_a_long_poll(rank: Rank) {
+    let node = connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
+    for round in each(0..2) {
+        if rank.is(0) {
+            rank.barrier_without_polling();
+            thread::sleep(Duration::from_millis(20));
+            node.wait(&node.give(8, round));
+        } else {
+            let buffer = node.buffer(8);
+            let receive = node.post(recv(&buffer).tag(round));
+            (0..200_000).for_each(|_| node.cq.poll().map(drop).unwrap());
+            rank.barrier_without_polling();
+            sleep_in_sread(&node, &receive);
+        }
+    }
+    // A hang-up would wake it too.
+    rank.barrier_without_polling();
 }
 
 /// The sleeper's own message waits behind a flood, for which there is no memory at first.
