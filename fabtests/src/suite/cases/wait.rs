@@ -199,7 +199,8 @@ fn auto_progress(rank: Rank) {
 /// Peers stop checking for a sleeper that has taken to polling, and must start again.
 fn wakes_after_a_long_poll(rank: Rank) {
     let node = connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
-    for round in each(0..2) {
+    // The first sleep tells them, and an alarm left from connecting may end another.
+    for round in each(0..3) {
         if rank.is(0) {
             rank.barrier_without_polling();
             thread::sleep(Duration::from_millis(20));
