@@ -44,7 +44,8 @@ impl Wire for Rings {
         near_end.set_nonblocking(true).unwrap();
         let credentials = Credentials { user: 0, pid: NO_PROCESS };
         let greeted = Greeted { segment: Segment::attach(&file).unwrap(), credentials };
-        let connection = Connection::new(Fd::new(near_end.into()), greeted, peer, link, Policy::From(0));
+        let connection =
+            Connection::new(Fd::new(near_end.into()), greeted, peer, link, Policy::From(0));
         let (producer, consumer) = (Producer::new(theirs.ours), Consumer::new(theirs.theirs));
         Self { connection, file: file.into(), _far_end, producer, consumer }
     }
