@@ -34,4 +34,11 @@ mod tests {
             assert_eq!(weft_fabric::settings::size(&format_size(size)), Ok(size));
         }
     }
+
+    #[test]
+    fn nonsense_is_refused() {
+        for text in ["", "k", "-1", "8x", "99999999999999g"] {
+            assert!(weft_fabric::settings::size(text).is_err(), "{text}");
+        }
+    }
 }
