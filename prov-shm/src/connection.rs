@@ -11,7 +11,7 @@ use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
 use weft_fabric::{Cause, Level};
 
-use crate::cross_copy::{CrossCopy, Policy};
+use crate::cross_copy::{CrossCopy, MIDDLING, Policy};
 use crate::gpu::{self, Gpu};
 use crate::greeting::{self, Greeted};
 use crate::ring::{Consumer, Producer, Refusal};
@@ -86,7 +86,7 @@ impl Pipe for Outlet {
     const LIMITS: Limits = Limits {
         whole: 8 << 10,
         chunk: 8 << 10,
-        pushed: 80 << 10,
+        pushed: MIDDLING.end,
         window: 1 << 20,
         // What is in the ring outlives its sender.
         receipt_from: Level::Delivery,
