@@ -151,8 +151,9 @@ impl CompletionQueue {
         };
         let first = self.next;
         while self.next < end && self.next - first < most {
-            each(self.successes[self.next]);
+            // First, so that an entry is not handed out again if `each` panics.
             self.next += 1;
+            each(self.successes[self.next - 1]);
         }
         let count = self.next - first;
         if self.next > self.spare {
@@ -173,5 +174,23 @@ impl CompletionQueue {
     /// The next entry, if it is a fault.
     pub fn pop_fault(&mut self) -> Option<Fault> {
         self.fault_is_next().then(|| self.faults.pop_front()).flatten().map(|(_, fault)| fault)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+
+    #[test]
+    fn a_reader_that_panics_is_not_given_the_same_entry_again() {
+        let mut queue = CompletionQueue::default();
+        (1..=2).for_each(|context| queue.push(Completion::new(context, CompletionFlags::SEND)));
+        let read = catch_unwind(AssertUnwindSafe(|| queue.pop(2, |_| panic!("in a destructor"))));
+        assert!(read.is_err());
+        let mut rest = Vec::new();
+        queue.pop(2, |completion| rest.push(completion.context));
+        assert_eq!(rest, [2]);
     }
 }
