@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use slab::Slab;
+use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use weft_fabric::domain::{EndpointId, State};
 use weft_fabric::{Completion, CompletionFlags, Fault};
 
@@ -65,8 +65,7 @@ impl<B: Send + 'static> Drop for Loan<B> {
 
 #[derive(Default)]
 pub(crate) struct Ledger {
-    /// Indexed by the context that the core knows.
-    entries: Slab<Entry>,
+    entries: SlotMap<DefaultKey, Entry>,
     dropped: Arc<Dropped>,
     /// References to `dropped` that loans take in turn, so that none changes an atomic count.
     spares: Vec<Arc<Dropped>>,
@@ -74,17 +73,25 @@ pub(crate) struct Ledger {
     pub has_news: bool,
 }
 
+/// The core knows an entry by its key, which is not given out twice. So a
+/// stale completion cannot be taken for that of a live operation.
+#[inline(always)]
+fn key(context: usize) -> DefaultKey {
+    KeyData::from_ffi(context as u64).into()
+}
+
 impl Ledger {
     #[inline(always)]
     pub fn open<B: Send>(&mut self, entry: Entry, buffer: B) -> Loan<B> {
         let dropped = self.spares.pop().unwrap_or_else(|| self.dropped.clone());
-        Loan { context: self.entries.insert(entry), held: Some((buffer, dropped)) }
+        let context = self.entries.insert(entry).data().as_ffi() as usize;
+        Loan { context, held: Some((buffer, dropped)) }
     }
 
     /// Ends a loan whose memory the core no longer has.
     #[inline(always)]
     pub fn close<B: Send>(&mut self, mut loan: Loan<B>) -> (Entry, B) {
-        let entry = self.entries.remove(self.context(&loan));
+        let entry = self.entries.remove(key(self.context(&loan))).expect("a loan has an entry");
         let (buffer, dropped) = loan.held.take().expect("a loan holds its buffer until here");
         // It is empty, and a call to drop it would keep the buffer out of registers.
         std::mem::forget(loan);
@@ -107,13 +114,16 @@ impl Ledger {
 
     #[inline]
     pub fn is_done(&self, context: usize) -> bool {
-        matches!(self.entries[context], Entry::Done(_))
+        matches!(self.entries[key(context)], Entry::Done(_))
     }
 
     #[inline]
     pub fn succeed(&mut self, completion: Completion) {
-        // A libfabric peer's write can carry data, which completes nothing that began here.
-        if !completion.flags.contains(CompletionFlags::REMOTE_WRITE) {
+        // A libfabric peer's access can carry data, which completes nothing that began here.
+        if !completion
+            .flags
+            .intersects(CompletionFlags::REMOTE_WRITE | CompletionFlags::REMOTE_READ)
+        {
             self.finish(completion.context, Ok(Message::of(&completion)));
         }
     }
@@ -121,7 +131,7 @@ impl Ledger {
     #[cold]
     pub fn fail(&mut self, fault: Fault) {
         let Completion { context, flags, .. } = fault.completion;
-        if matches!(self.entries[context], Entry::Orphan(_))
+        if matches!(self.entries.get(key(context)), Some(Entry::Orphan(_)))
             && !flags.contains(CompletionFlags::RECV)
         {
             log::warn!("an operation that nobody waits for failed: {fault}");
@@ -131,8 +141,9 @@ impl Ledger {
 
     #[inline]
     fn finish(&mut self, context: usize, outcome: Outcome) {
-        match &mut self.entries[context] {
-            Entry::Orphan(_) => drop(self.entries.remove(context)),
+        let Some(entry) = self.entries.get_mut(key(context)) else { return };
+        match entry {
+            Entry::Orphan(_) => drop(self.entries.remove(key(context))),
             entry @ Entry::Probe => *entry = Entry::Done(outcome),
             entry => (*entry, self.has_news) = (Entry::Done(outcome), true),
         }
@@ -148,16 +159,16 @@ impl Ledger {
     pub fn collect_dropped(&mut self, state: &mut State, endpoint: EndpointId) {
         // One at a time: freeing a buffer can panic, and must not take the others with it.
         while let Some((context, buffer)) = self.next_dropped() {
-            match std::mem::replace(&mut self.entries[context], Entry::Orphan(buffer)) {
+            match std::mem::replace(&mut self.entries[key(context)], Entry::Orphan(buffer)) {
                 Entry::Transfer | Entry::Probe | Entry::Orphan(_) => {}
                 // One that has its message already ends by itself.
                 Entry::Receive => drop(state.cancel(endpoint, context)),
                 Entry::Claim => drop(state.discard_claimed(endpoint, context)),
-                Entry::Region { key } => {
-                    state.close_region(key);
-                    self.entries.remove(context);
+                Entry::Region { key: region } => {
+                    state.close_region(region);
+                    self.entries.remove(key(context));
                 }
-                Entry::Done(_) => drop(self.entries.remove(context)),
+                Entry::Done(_) => drop(self.entries.remove(key(context))),
             }
         }
     }
@@ -170,7 +181,7 @@ impl Ledger {
 
     pub fn replace<B: Send>(&mut self, loan: &Loan<B>, entry: Entry) {
         let context = self.context(loan);
-        self.entries[context] = entry;
+        self.entries[key(context)] = entry;
     }
 
     /// Ends `claim`, and gives its context to `receive`.
@@ -183,7 +194,7 @@ impl Ledger {
 
     /// The message that a probe found, if it is done and found one.
     pub fn found(&self, context: usize) -> Option<Message> {
-        match self.entries[context] {
+        match self.entries[key(context)] {
             Entry::Done(Ok(message)) => Some(message),
             _ => None,
         }
@@ -198,5 +209,37 @@ impl Drop for Ledger {
         // Freeing a buffer may drop another handle, which takes the mutex.
         drop(loans);
         drop(buffers);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use weft_fabric::Addr;
+
+    use super::*;
+
+    fn completion(context: usize, flags: CompletionFlags) -> Completion {
+        Completion { context, flags, len: 0, buffer: 0, data: 0, tag: 0, source: Addr::UNSPECIFIED }
+    }
+
+    #[test]
+    fn an_access_by_a_peer_completes_no_operation() {
+        let mut table = Ledger::default();
+        let receive = table.open(Entry::Receive, vec![0u8; 8]);
+        for side in [CompletionFlags::REMOTE_READ, CompletionFlags::REMOTE_WRITE] {
+            table.succeed(completion(0, CompletionFlags::ATOMIC | side));
+        }
+        assert!(!table.is_done(table.context(&receive)));
+    }
+
+    #[test]
+    fn a_stale_completion_completes_no_later_operation() {
+        let mut table = Ledger::default();
+        let earlier = table.open(Entry::Transfer, ());
+        let stale = table.context(&earlier);
+        table.close(earlier);
+        let later = table.open(Entry::Transfer, ());
+        table.succeed(completion(stale, CompletionFlags::SEND));
+        assert!(!table.is_done(table.context(&later)));
     }
 }
