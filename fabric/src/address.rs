@@ -10,17 +10,17 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 use crate::{Error, Result};
 
 /// The random number that tells one life of an endpoint from the next at the same place.
-pub type Incarnation = NonZeroU64;
+pub type InstanceId = NonZeroU64;
 
 /// The name of an endpoint.
 ///
-/// A *full* address names one incarnation and holds the token that admits its bearer. A *plain*
+/// A *full* address names one instance and holds the token that admits its bearer. A *plain*
 /// address is only a host and port, and names whoever listens there.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address {
     ip: Ipv6Addr,
     port: u16,
-    incarnation: Option<Incarnation>,
+    instance_id: Option<InstanceId>,
     token: [u8; 16],
 }
 
@@ -31,7 +31,7 @@ struct Encoded {
     version: u8,
     port: U16,
     ip: [u8; 16],
-    incarnation: U64,
+    instance_id: U64,
     token: [u8; 16],
 }
 
@@ -42,28 +42,28 @@ impl Address {
     /// The length of the encoded form.
     pub const LEN: usize = size_of::<Encoded>();
 
-    /// The address of whoever listens at `place`.
-    pub fn plain(place: SocketAddr) -> Self {
-        let ip = match place.ip() {
+    /// The address of whoever listens at `socket_addr`.
+    pub fn plain(socket_addr: SocketAddr) -> Self {
+        let ip = match socket_addr.ip() {
             IpAddr::V4(ip) => ip.to_ipv6_mapped(),
             IpAddr::V6(ip) => ip,
         };
-        Self { ip, port: place.port(), incarnation: None, token: [0; 16] }
+        Self { ip, port: socket_addr.port(), instance_id: None, token: [0; 16] }
     }
 
-    /// The address of one incarnation at `place`.
-    pub fn full(place: SocketAddr, incarnation: Incarnation, token: [u8; 16]) -> Self {
-        Self { incarnation: Some(incarnation), token, ..Self::plain(place) }
+    /// The address of one instance at `socket_addr`.
+    pub fn full(socket_addr: SocketAddr, instance_id: InstanceId, token: [u8; 16]) -> Self {
+        Self { instance_id: Some(instance_id), token, ..Self::plain(socket_addr) }
     }
 
     /// The host and port.
-    pub fn place(&self) -> SocketAddr {
+    pub fn socket_addr(&self) -> SocketAddr {
         SocketAddr::new(self.ip.to_canonical(), self.port)
     }
 
-    /// The incarnation, unless the address is plain.
-    pub fn incarnation(&self) -> Option<Incarnation> {
-        self.incarnation
+    /// The instance, unless the address is plain.
+    pub fn instance_id(&self) -> Option<InstanceId> {
+        self.instance_id
     }
 
     /// The secret that admits the bearer; zeros if there is none.
@@ -83,7 +83,7 @@ impl Address {
             version: VERSION,
             port: self.port.into(),
             ip: self.ip.octets(),
-            incarnation: self.incarnation.map_or(0, Incarnation::get).into(),
+            instance_id: self.instance_id.map_or(0, InstanceId::get).into(),
             token: self.token,
         })
     }
@@ -94,7 +94,7 @@ impl Address {
             Ok(encoded @ Encoded { magic: MAGIC, version: VERSION, .. }) => Ok(Self {
                 ip: encoded.ip.into(),
                 port: encoded.port.get(),
-                incarnation: Incarnation::new(encoded.incarnation.get()),
+                instance_id: InstanceId::new(encoded.instance_id.get()),
                 token: encoded.token,
             }),
             Ok(Encoded { magic: MAGIC, .. }) => {
@@ -108,8 +108,8 @@ impl Address {
 /// Leaves out the token, since this ends up in logs.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "weft://{}", self.place())?;
-        self.incarnation.map_or(Ok(()), |incarnation| write!(f, "/{incarnation:016x}"))
+        write!(f, "weft://{}", self.socket_addr())?;
+        self.instance_id.map_or(Ok(()), |instance_id| write!(f, "/{instance_id:016x}"))
     }
 }
 
@@ -125,11 +125,11 @@ mod tests {
 
     #[test]
     fn both_families_survive_encoding() {
-        for place in ["127.0.0.1:80", "[::1]:65535"] {
-            let place = place.parse().unwrap();
-            let address = Address::full(place, Incarnation::MAX, [7; 16]);
+        for socket_addr in ["127.0.0.1:80", "[::1]:65535"] {
+            let socket_addr = socket_addr.parse().unwrap();
+            let address = Address::full(socket_addr, InstanceId::MAX, [7; 16]);
             let decoded = Address::from_bytes(&address.to_bytes()).unwrap();
-            assert_eq!((decoded, decoded.place()), (address, place));
+            assert_eq!((decoded, decoded.socket_addr()), (address, socket_addr));
         }
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use crate::address::{Address, Incarnation};
+use crate::address::{Address, InstanceId};
 
 /// Random bytes from the operating system.
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
@@ -16,22 +16,22 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
 #[derive(Clone)]
 pub struct Identity {
     address: Address,
-    incarnation: Incarnation,
+    instance_id: InstanceId,
     public: bool,
     job_key: Vec<u8>,
 }
 
 impl Identity {
-    /// A new incarnation at `place`. Only a `public` one can be reached by a plain address.
-    pub fn new(place: SocketAddr, public: bool, job_key: Vec<u8>) -> io::Result<Self> {
-        let incarnation = Incarnation::MIN | u64::from_ne_bytes(random()?);
-        let address = Address::full(place, incarnation, random()?);
-        Ok(Self { address, incarnation, public, job_key })
+    /// A new instance at `socket_addr`. Only a `public` one can be reached by a plain address.
+    pub fn new(socket_addr: SocketAddr, public: bool, job_key: Vec<u8>) -> io::Result<Self> {
+        let instance_id = InstanceId::MIN | u64::from_ne_bytes(random()?);
+        let address = Address::full(socket_addr, instance_id, random()?);
+        Ok(Self { address, instance_id, public, job_key })
     }
 
     /// Records the place that a transport has bound.
-    pub fn settle_at(&mut self, place: SocketAddr) {
-        self.address = Address::full(place, self.incarnation, *self.address.token());
+    pub fn set_socket_addr(&mut self, socket_addr: SocketAddr) {
+        self.address = Address::full(socket_addr, self.instance_id, *self.address.token());
     }
 
     /// The endpoint's full address.
@@ -39,9 +39,9 @@ impl Identity {
         &self.address
     }
 
-    /// The endpoint's incarnation.
-    pub fn incarnation(&self) -> Incarnation {
-        self.incarnation
+    /// The endpoint's instance.
+    pub fn instance_id(&self) -> InstanceId {
+        self.instance_id
     }
 
     /// Whether a plain address reaches it.
@@ -55,11 +55,11 @@ impl Identity {
         Secret(hasher.update(peer.token()).update(&self.job_key).finalize().into())
     }
 
-    /// What a caller must prove who asked for `incarnation`, or for a plain address.
+    /// What a caller must prove who asked for `instance_id`, or for a plain address.
     /// `None` if this endpoint does not answer to that.
-    pub fn secret_demanded(&self, incarnation: Option<Incarnation>) -> Option<Secret> {
-        match incarnation {
-            Some(asked) => (asked == self.incarnation).then(|| self.secret_for(&self.address)),
+    pub fn secret_demanded(&self, instance_id: Option<InstanceId>) -> Option<Secret> {
+        match instance_id {
+            Some(asked) => (asked == self.instance_id).then(|| self.secret_for(&self.address)),
             None => self.public.then(|| self.secret_for(&self.address.without_token())),
         }
     }

@@ -10,7 +10,7 @@ use weft_hmem::{Copier, Direction, Registration};
 
 /// A run of memory of one kind.
 #[derive(Clone, Debug)]
-pub struct Piece {
+pub struct Iov {
     /// Where it starts.
     pub address: usize,
     /// Its length in bytes.
@@ -31,7 +31,7 @@ pub struct Buffer {
 
 #[derive(Debug)]
 enum Layout {
-    Pieces(SmallVec<[Piece; 2]>),
+    Iovs(SmallVec<[Iov; 2]>),
     /// One run of host memory, at the buffer's address.
     Owned(SmallVec<[u8; 56]>),
 }
@@ -64,14 +64,14 @@ impl Buffer {
     /// # Safety
     ///
     /// As for [`Self::host`], and each piece's registration must describe it.
-    pub unsafe fn from_pieces(pieces: impl IntoIterator<Item = Piece>) -> Self {
-        let pieces: SmallVec<[Piece; 2]> = pieces.into_iter().filter(|p| p.len > 0).collect();
-        match pieces[..] {
+    pub unsafe fn from_iovs(iovs: impl IntoIterator<Item = Iov>) -> Self {
+        let iovs: SmallVec<[Iov; 2]> = iovs.into_iter().filter(|p| p.len > 0).collect();
+        match iovs[..] {
             [] => Self::default(),
-            [Piece { address, len, device: None }] => Self::laid_out(address, len, None),
-            [Piece { address, .. }, ..] => {
-                let len = pieces.iter().map(|piece| piece.len).sum();
-                Self::laid_out(address, len, Some(Box::new(Layout::Pieces(pieces))))
+            [Iov { address, len, device: None }] => Self::laid_out(address, len, None),
+            [Iov { address, .. }, ..] => {
+                let len = iovs.iter().map(|iov| iov.len).sum();
+                Self::laid_out(address, len, Some(Box::new(Layout::Iovs(iovs))))
             }
         }
     }
@@ -90,9 +90,9 @@ impl Buffer {
 
     /// The pieces, unless it is one run of host memory.
     #[inline(always)]
-    fn scattered(&self) -> Option<&[Piece]> {
+    fn scattered(&self) -> Option<&[Iov]> {
         match self.layout.as_deref() {
-            Some(Layout::Pieces(pieces)) => Some(pieces),
+            Some(Layout::Iovs(iovs)) => Some(iovs),
             _ => None,
         }
     }
@@ -111,7 +111,7 @@ impl Buffer {
     /// Whether the CPU may copy all of it.
     #[inline]
     pub fn is_host(&self) -> bool {
-        self.scattered().is_none_or(|pieces| pieces.iter().all(|piece| piece.device.is_none()))
+        self.scattered().is_none_or(|iovs| iovs.iter().all(|iov| iov.device.is_none()))
     }
 
     /// The address of the first byte.
@@ -122,29 +122,29 @@ impl Buffer {
 
     /// The rest of the piece that holds byte `offset`.
     #[inline]
-    pub fn piece_at(&self, mut offset: usize) -> Option<Piece> {
+    pub fn iov_at(&self, mut offset: usize) -> Option<Iov> {
         let rest = |address: usize, len: usize, device: &Option<_>, offset: usize| {
             let len = len.checked_sub(offset).filter(|&len| len > 0)?;
-            Some(Piece { address: address + offset, len, device: device.clone() })
+            Some(Iov { address: address + offset, len, device: device.clone() })
         };
         match self.scattered() {
             None => rest(self.address, self.len, &None, offset),
-            Some(pieces) => pieces.iter().find_map(|piece| {
-                let found = rest(piece.address, piece.len, &piece.device, offset);
-                offset = offset.saturating_sub(piece.len);
+            Some(iovs) => iovs.iter().find_map(|iov| {
+                let found = rest(iov.address, iov.len, &iov.device, offset);
+                offset = offset.saturating_sub(iov.len);
                 found
             }),
         }
     }
 
     /// The pieces of `len` bytes from `offset`, or of as many as there are.
-    pub fn pieces(&self, mut offset: usize, mut len: usize) -> impl Iterator<Item = Piece> {
+    pub fn iovs(&self, mut offset: usize, mut len: usize) -> impl Iterator<Item = Iov> {
         std::iter::from_fn(move || {
-            let mut piece = self.piece_at(offset).filter(|_| len > 0)?;
-            piece.len = piece.len.min(len);
-            offset += piece.len;
-            len -= piece.len;
-            Some(piece)
+            let mut iov = self.iov_at(offset).filter(|_| len > 0)?;
+            iov.len = iov.len.min(len);
+            offset += iov.len;
+            len -= iov.len;
+            Some(iov)
         })
     }
 
@@ -155,7 +155,7 @@ impl Buffer {
             Some(rest) => Self::laid_out(self.address + offset, len.min(rest), None),
             // Even an empty part has a place, which its completion names.
             None if len == 0 => {
-                Self::laid_out(self.piece_at(offset).map_or(0, |piece| piece.address), 0, None)
+                Self::laid_out(self.iov_at(offset).map_or(0, |iov| iov.address), 0, None)
             }
             None => Self::join(std::iter::once((self, offset, len))),
         }
@@ -165,10 +165,10 @@ impl Buffer {
     pub(crate) fn join<'a>(parts: impl Iterator<Item = (&'a Self, usize, usize)>) -> Self {
         let is_owned = |buffer: &Self| buffer.layout.is_some() && buffer.scattered().is_none();
         let borrowed = parts.filter(|(buffer, ..)| !is_owned(buffer));
-        let pieces = borrowed.flat_map(|(buffer, offset, len)| buffer.pieces(offset, len));
+        let iovs = borrowed.flat_map(|(buffer, offset, len)| buffer.iovs(offset, len));
         // SAFETY: the lender's promise covers every part. A multi-receive buffer is released
         // only after its parts, and closing a region takes its parts back.
-        unsafe { Self::from_pieces(pieces) }
+        unsafe { Self::from_iovs(iovs) }
     }
 
     /// All of it, if it is one run of host memory.
@@ -180,30 +180,30 @@ impl Buffer {
     /// Up to `len` bytes from `offset`, if that byte is in host memory.
     #[inline]
     pub fn bytes_at(&self, offset: usize, len: usize) -> Option<&[u8]> {
-        let piece = self.piece_at(offset).filter(|piece| piece.device.is_none())?;
-        let start = ptr::with_exposed_provenance(piece.address);
+        let iov = self.iov_at(offset).filter(|iov| iov.device.is_none())?;
+        let start = ptr::with_exposed_provenance(iov.address);
         // SAFETY: the piece is host memory within what the lender promised.
-        Some(unsafe { slice::from_raw_parts(start, piece.len.min(len)) })
+        Some(unsafe { slice::from_raw_parts(start, iov.len.min(len)) })
     }
 
     /// Up to `len` bytes from `offset` to be filled, if that byte is in host memory.
     pub(crate) fn bytes_at_mut(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
-        let piece = self.piece_at(offset).filter(|piece| piece.device.is_none())?;
-        let start = ptr::with_exposed_provenance_mut(piece.address);
+        let iov = self.iov_at(offset).filter(|iov| iov.device.is_none())?;
+        let start = ptr::with_exposed_provenance_mut(iov.address);
         // SAFETY: the piece is host memory that the lender has left to us alone.
-        Some(unsafe { slice::from_raw_parts_mut(start, piece.len.min(len)) })
+        Some(unsafe { slice::from_raw_parts_mut(start, iov.len.min(len)) })
     }
 
     /// Whether this is one borrowed run of host memory with room for `len` bytes.
     #[inline(always)]
-    pub(crate) fn takes_at_once(&self, len: usize) -> bool {
+    pub(crate) fn can_copy_in(&self, len: usize) -> bool {
         self.layout.is_none() && len <= self.len
     }
 
-    /// Copies in a whole message, if the buffer [takes it at once](Self::takes_at_once).
+    /// Copies in a whole message, if the buffer [takes it at once](Self::can_copy_in).
     #[inline(always)]
-    pub(crate) fn fill_at_once(&self, bytes: &[u8]) {
-        if self.takes_at_once(bytes.len()) {
+    pub(crate) fn copy_in(&self, bytes: &[u8]) {
+        if self.can_copy_in(bytes.len()) {
             // SAFETY: the lender has left this much host memory to us alone.
             unsafe { copy_bytes(bytes, ptr::with_exposed_provenance_mut(self.address)) };
         }
@@ -217,7 +217,7 @@ impl Buffer {
         offset: usize,
         mut host: &mut [u8],
     ) -> Result<(), weft_hmem::Error> {
-        for Piece { address, len, device } in self.pieces(offset, host.len()) {
+        for Iov { address, len, device } in self.iovs(offset, host.len()) {
             let part;
             (part, host) = host.split_at_mut(len);
             let (ours, theirs) = (part.as_mut_ptr(), ptr::with_exposed_provenance_mut(address));

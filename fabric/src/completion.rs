@@ -78,7 +78,7 @@ impl Completion {
 
 /// The end of an operation that failed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct ErrorEntry {
     /// The operation, and how far it got.
     pub completion: Completion,
     /// Why.
@@ -89,7 +89,7 @@ pub struct Fault {
     pub peer: Option<Address>,
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for ErrorEntry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.peer {
             Some(peer) => write!(f, "{peer}: {}", self.cause),
@@ -98,12 +98,12 @@ impl fmt::Display for Fault {
     }
 }
 
-impl std::error::Error for Fault {}
+impl std::error::Error for ErrorEntry {}
 
 /// Entries that have been read are kept up to this many, so that they need not be moved.
 const SPARE: usize = 127;
 
-/// Grows rather than overflows. Faults keep their place among the successes.
+/// Grows rather than overflows. Error entries keep their place among the successes.
 #[derive(Default)]
 pub(crate) struct CompletionQueue {
     /// Those before `next` have been read.
@@ -112,7 +112,7 @@ pub(crate) struct CompletionQueue {
     /// Until `next` passes this, it is not worth dropping them.
     spare: usize,
     /// Each fault with the number of successes ever pushed before it.
-    faults: VecDeque<(u64, Fault)>,
+    errors: VecDeque<(u64, ErrorEntry)>,
     /// The successes that came before those in the vector.
     dropped: u64,
     pub sleepers: Sleepers,
@@ -127,25 +127,25 @@ impl CompletionQueue {
         self.sleepers.wake();
     }
 
-    pub fn push_fault(&mut self, fault: Fault) {
-        self.faults.push_back((self.dropped + self.successes.len() as u64, fault));
+    pub fn push_error(&mut self, entry: ErrorEntry) {
+        self.errors.push_back((self.dropped + self.successes.len() as u64, entry));
         self.sleepers.wake();
     }
 
     #[inline(always)]
     pub fn len(&self) -> usize {
-        self.successes.len() - self.next + self.faults.len()
+        self.successes.len() - self.next + self.errors.len()
     }
 
     #[inline(always)]
-    pub fn fault_is_next(&self) -> bool {
-        self.faults.front().is_some_and(|(place, _)| *place == self.dropped + self.next as u64)
+    pub fn error_is_next(&self) -> bool {
+        self.errors.front().is_some_and(|(place, _)| *place == self.dropped + self.next as u64)
     }
 
     /// Hands `each` up to `most` of the successes that are next, and counts them.
     #[inline(always)]
     pub fn pop(&mut self, most: usize, mut each: impl FnMut(Completion)) -> usize {
-        let end = match self.faults.front() {
+        let end = match self.errors.front() {
             Some((place, _)) => (place - self.dropped) as usize,
             None => self.successes.len(),
         };
@@ -171,9 +171,9 @@ impl CompletionQueue {
         self.spare = SPARE.max(self.successes.len() / 2);
     }
 
-    /// The next entry, if it is a fault.
-    pub fn pop_fault(&mut self) -> Option<Fault> {
-        self.fault_is_next().then(|| self.faults.pop_front()).flatten().map(|(_, fault)| fault)
+    /// The next entry, if it is an error entry.
+    pub fn pop_error(&mut self) -> Option<ErrorEntry> {
+        self.error_is_next().then(|| self.errors.pop_front()).flatten().map(|(_, entry)| entry)
     }
 }
 

@@ -33,13 +33,13 @@ pub mod stream;
 pub mod transport;
 
 pub use av::Addr;
-pub use buffer::{Buffer, Piece, copy_bytes};
-pub use completion::{Completion, CompletionFlags, Fault};
+pub use buffer::{Buffer, Iov, copy_bytes};
+pub use completion::{Completion, CompletionFlags, ErrorEntry};
 pub use counter::{Count, Event};
 pub use error::{Cause, Error, Result};
 pub use operation::{
-    Action, Header, INJECT_LIMIT, IOV_LIMIT, Level, Operation, Options, Probe, Receive, Selector,
-    Span, Spans,
+    Action, CompletionLevel, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags, Operation, Probe, Receive,
+    RmaIov, RmaIovs, Selector,
 };
 pub use region::{Access, Key, RegionSpec};
 pub use weft_hmem as hmem;

@@ -10,7 +10,7 @@ use crate::{Addr, Buffer, CompletionFlags};
 /// The most bytes that an injected operation carries.
 pub const INJECT_LIMIT: usize = 4096;
 
-/// The most pieces in a buffer or a region, and the most spans in an operation.
+/// The most pieces in a buffer or a region, and the most RMA iovs in an operation.
 pub const IOV_LIMIT: usize = 4;
 
 /// What a message says about itself.
@@ -24,7 +24,7 @@ pub struct Header {
 
 /// How far a send must have got before it completes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Level {
+pub enum CompletionLevel {
     /// The buffer may be reused.
     #[default]
     Inject,
@@ -41,7 +41,7 @@ pub enum Level {
     Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned,
 )]
 #[repr(C)]
-pub struct Span {
+pub struct RmaIov {
     /// An offset into the region or a virtual address, whichever the target's domain uses.
     pub address: U64,
     /// The length in bytes.
@@ -50,20 +50,22 @@ pub struct Span {
     pub key: U64,
 }
 
-impl Span {
+impl RmaIov {
     /// `len` bytes at `address` of the region with `key`.
     pub fn new(address: u64, len: usize, key: u64) -> Self {
         Self { address: address.into(), len: (len as u64).into(), key: key.into() }
     }
 
-    /// The length of all `spans` together, unless it overflows.
-    pub fn total(spans: &[Self]) -> Option<usize> {
-        spans.iter().try_fold(0usize, |sum, span| sum.checked_add(span.len.get().try_into().ok()?))
+    /// The length of all `rma_iovs` together, unless it overflows.
+    pub fn total(rma_iovs: &[Self]) -> Option<usize> {
+        rma_iovs
+            .iter()
+            .try_fold(0usize, |sum, rma_iov| sum.checked_add(rma_iov.len.get().try_into().ok()?))
     }
 }
 
 /// The ranges that one operation touches.
-pub type Spans = SmallVec<[Span; 1]>;
+pub type RmaIovs = SmallVec<[RmaIov; 1]>;
 
 /// What an operation does at its destination.
 #[derive(Debug)]
@@ -73,24 +75,24 @@ pub enum Action {
         /// Its tag and data.
         header: Header,
         /// When the send completes.
-        level: Level,
+        level: CompletionLevel,
     },
     /// Copies the buffer into the peer's memory. Completes once it is there.
     Write {
         /// Where to.
-        spans: Spans,
+        rma_iovs: RmaIovs,
         /// A value that gives the target a completion.
         data: Option<u64>,
     },
     /// Fills the buffer from the peer's memory.
     Read {
         /// Where from.
-        spans: Spans,
+        rma_iovs: RmaIovs,
     },
     /// Changes the peer's memory element by element. A fetch puts the old values in the buffer.
     Atomic {
         /// Where.
-        spans: Spans,
+        rma_iovs: RmaIovs,
         /// The operation and the type of the elements.
         atomic: Atomic,
         /// The operands, then the values to compare with.
@@ -123,7 +125,7 @@ impl Action {
 bitflags::bitflags! {
     /// How an operation is carried out and reported.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Options: u8 {
+    pub struct OpFlags: u8 {
         /// Success yields a completion. Failure always does.
         const REPORT = 1;
         /// The source buffer may be reused as soon as the call returns.
@@ -147,7 +149,7 @@ pub struct Operation {
     /// An opaque value that comes back in the completion.
     pub context: usize,
     /// How.
-    pub options: Options,
+    pub options: OpFlags,
 }
 
 /// Which messages a receive or a probe accepts.
@@ -169,7 +171,7 @@ pub struct Receive {
     /// An opaque value that comes back in the completion.
     pub context: usize,
     /// How.
-    pub options: Options,
+    pub options: OpFlags,
 }
 
 /// What a probe does with the message it finds.

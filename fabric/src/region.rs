@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::domain::CounterId;
-use crate::{Buffer, Cause, Error, IOV_LIMIT, Result, Span, auth};
+use crate::{Buffer, Cause, Error, IOV_LIMIT, Result, RmaIov, auth};
 
 bitflags::bitflags! {
     /// What peers may do to a region.
@@ -74,33 +74,37 @@ impl Regions {
         self.0.values().any(|region| region.counter == Some(counter))
     }
 
-    /// The memory behind all of a peer's `spans`, or none of it.
+    /// The memory behind all of a peer's `rma_iovs`, or none of it.
     #[inline]
-    pub fn resolve(&self, spans: &[Span], access: Access) -> Result<Buffer, Cause> {
-        match spans {
-            [span] if span.len != 0 => {
-                let (memory, offset, len) = self.locate(span, access).ok_or(Cause::Denied)?;
+    pub fn resolve(&self, rma_iovs: &[RmaIov], access: Access) -> Result<Buffer, Cause> {
+        match rma_iovs {
+            [rma_iov] if rma_iov.len != 0 => {
+                let (memory, offset, len) = self.locate(rma_iov, access).ok_or(Cause::Denied)?;
                 Ok(memory.part(offset, len))
             }
-            _ => self.resolve_several(spans, access),
+            _ => self.resolve_several(rma_iovs, access),
         }
     }
 
-    fn resolve_several(&self, spans: &[Span], access: Access) -> Result<Buffer, Cause> {
-        if spans.len() > IOV_LIMIT || Span::total(spans).is_none() {
+    fn resolve_several(&self, rma_iovs: &[RmaIov], access: Access) -> Result<Buffer, Cause> {
+        if rma_iovs.len() > IOV_LIMIT || RmaIov::total(rma_iovs).is_none() {
             return Err(Cause::Denied);
         }
-        // An empty span touches nothing, and callers use it to send data alone, with any key.
-        let parts = spans.iter().filter(|span| span.len != 0).map(|span| self.locate(span, access));
+        // An empty RMA iov touches nothing, and callers use it to send data alone, with any key.
+        let parts = rma_iovs
+            .iter()
+            .filter(|rma_iov| rma_iov.len != 0)
+            .map(|rma_iov| self.locate(rma_iov, access));
         let parts: Option<SmallVec<[_; IOV_LIMIT]>> = parts.collect();
         Ok(Buffer::join(parts.ok_or(Cause::Denied)?.into_iter()))
     }
 
     #[inline]
-    fn locate(&self, span: &Span, access: Access) -> Option<(&Buffer, usize, usize)> {
-        let RegionSpec { memory, base, access: allowed, .. } = &self.0.get(&span.key.get())?.spec;
-        let offset = usize::try_from(span.address.get().checked_sub(*base)?).ok()?;
-        let len = span.len.get() as usize;
+    fn locate(&self, rma_iov: &RmaIov, access: Access) -> Option<(&Buffer, usize, usize)> {
+        let RegionSpec { memory, base, access: allowed, .. } =
+            &self.0.get(&rma_iov.key.get())?.spec;
+        let offset = usize::try_from(rma_iov.address.get().checked_sub(*base)?).ok()?;
+        let len = rma_iov.len.get() as usize;
         let permitted = allowed.contains(access) && offset.checked_add(len)? <= memory.len();
         permitted.then_some((memory, offset, len))
     }

@@ -3,7 +3,7 @@
 //! The core calls a [`Transport`]; the transport answers through the [`Core`] it is handed.
 //!
 //! Work that outlasts a call is a *transfer*. A transport gets a [`TransferId`] from
-//! [`Transport::start`], [`Core::announce`] or [`Core::lease`], and gives it back with exactly one
+//! [`Transport::start`], [`Core::receive_rts`] or [`Core::open_rma_target`], and gives it back with exactly one
 //! [`Core::finish`], after which it must not touch the buffer. When a link fails, the transport
 //! finishes the link's transfers and then calls [`Core::link_closed`].
 
@@ -62,7 +62,7 @@ bitflags::bitflags! {
         const WORKED = 1;
         /// Peers are owed something that could not leave yet, so another pass must follow even
         /// if the application makes no further call.
-        const OWING = 1 << 1;
+        const TX_PENDING = 1 << 1;
     }
 }
 
@@ -82,10 +82,10 @@ pub trait Transport: Send {
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause>;
 
     /// Takes a whole message by copying it, or declines if it is too long or there is no room.
-    /// A transport that holds it back must call [`Core::remind`].
+    /// A transport that holds it back must call [`Core::schedule_progress`].
     fn inject(&mut self, core: &mut Core, link: Link, header: &Header, payload: &[u8]) -> bool;
 
-    /// Takes a small write by copying it, and later calls [`Core::put_landed`]. If it declines,
+    /// Takes a small write by copying it, and later calls [`Core::complete_put`]. If it declines,
     /// the write comes again through [`Self::start`].
     fn put(&mut self, _core: &mut Core, _link: Link, _put: &Put) -> bool {
         false
@@ -105,7 +105,7 @@ pub trait Transport: Send {
     fn progress(&mut self, core: &mut Core) -> Progress;
 
     /// Like [`Self::progress`], but looks at every descriptor.
-    fn attend(&mut self, core: &mut Core) -> Progress;
+    fn full_poll(&mut self, core: &mut Core) -> Progress;
 
     /// Prepares for sleep on [`Descriptors::wake`]. False if there is work to do first.
     fn arm(&mut self, core: &mut Core) -> bool;
@@ -118,7 +118,7 @@ pub trait Transport: Send {
 
     /// The process is exiting: sees to it that what was reported sent still arrives, without
     /// touching any buffer or GPU library. Other calls may follow.
-    fn depart(&mut self) {}
+    fn flush_at_exit(&mut self) {}
 
     /// Lets go of every buffer, and sees to it that what was reported sent still arrives.
     /// Transfers need not be finished, and no other call follows.

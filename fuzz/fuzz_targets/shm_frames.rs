@@ -35,7 +35,7 @@ struct Rings {
 }
 
 impl Wire for Rings {
-    type Pipe = Outlet;
+    type Pipe = TxHalf;
     type Mischief = Scribble;
 
     fn new(peer: PeerId, link: Link) -> Self {
@@ -43,19 +43,19 @@ impl Wire for Rings {
             (UnixStream::pair().unwrap(), Segment::create().unwrap());
         near_end.set_nonblocking(true).unwrap();
         let credentials = Credentials { user: 0, pid: NO_PROCESS };
-        let greeted = Greeted { segment: Segment::attach(&file).unwrap(), credentials };
+        let established = Established { segment: Segment::attach(&file).unwrap(), credentials };
         let connection =
-            Connection::new(Fd::new(near_end.into()), greeted, peer, link, Policy::From(0));
+            Connection::new(Fd::new(near_end.into()), established, peer, link, Policy::From(0));
         let (producer, consumer) = (Producer::new(theirs.ours), Consumer::new(theirs.theirs));
         Self { connection, file: file.into(), _far_end, producer, consumer }
     }
 
-    fn channel(&mut self) -> &mut Channel<Outlet> {
+    fn channel(&mut self) -> &mut Channel<TxHalf> {
         &mut self.connection.channel
     }
 
     fn serve(&mut self, core: &mut Core) -> Result<(), Cause> {
-        while let Some(most) = self.connection.look() {
+        while let Some(most) = self.connection.poll() {
             self.connection.receive(core, most)?;
         }
         self.connection.advance(core).map(drop)

@@ -11,7 +11,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, *};
 use weft_fabric::os::Fd;
 use weft_fuzz::{Tampering, identity};
-use weft_shm::fuzzing::Greeter;
+use weft_shm::fuzzing::Handshake;
 
 #[derive(Arbitrary, Debug, PartialEq)]
 enum Attachment {
@@ -24,7 +24,7 @@ enum Attachment {
 }
 
 /// The hello with which `client` calls `server`, and its segment.
-fn overhear(client: &Greeter, server: &Greeter) -> (Vec<u8>, OwnedFd) {
+fn overhear(client: &Handshake, server: &Handshake) -> (Vec<u8>, OwnedFd) {
     let listener = server.bind(server.identity.address()).unwrap();
     listen(&listener, 1).unwrap();
     let _call = client.call(server.identity.address()).unwrap();
@@ -49,8 +49,9 @@ fn file_of(len: u64, seals: SealFlags) -> OwnedFd {
 
 libfuzzer_sys::fuzz_target!(|input: ([bool; 2], Tampering, Attachment)| {
     let (job_keys, tampering, attachment) = input;
-    let greeter = |key| Greeter { identity: identity(false, key), any_user: false, alone: true };
-    let [client, server] = job_keys.map(greeter);
+    let handshake =
+        |key| Handshake { identity: identity(false, key), any_user: false, alone: true };
+    let [client, server] = job_keys.map(handshake);
     let (hello, segment) = overhear(&client, &server);
     let (len, seals) =
         (fs::fstat(&segment).unwrap().st_size as u64, fs::fcntl_get_seals(&segment).unwrap());

@@ -12,7 +12,7 @@ use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId};
 use weft_fuzz::rig::{self, Wire};
 use weft_fuzz::script::{Number, Step};
-use weft_tcp::fuzzing::{Connection, Outlet, SCRATCH};
+use weft_tcp::fuzzing::{Connection, SCRATCH, TxHalf};
 
 #[derive(Arbitrary, Debug)]
 enum Mischief {
@@ -30,7 +30,7 @@ struct Stream {
 }
 
 impl Wire for Stream {
-    type Pipe = Outlet;
+    type Pipe = TxHalf;
     type Mischief = Mischief;
 
     fn new(peer: PeerId, link: Link) -> Self {
@@ -41,7 +41,7 @@ impl Wire for Stream {
         Self { connection, scratch, far_end, on_the_way, per_read: usize::MAX }
     }
 
-    fn channel(&mut self) -> &mut Channel<Outlet> {
+    fn channel(&mut self) -> &mut Channel<TxHalf> {
         &mut self.connection.channel
     }
 

@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use arbitrary::Arbitrary;
 use weft_fabric::address::Address;
 use weft_fabric::os::Fd;
-use weft_fabric::stream::fuzzing::{Answer, Answered, Call, Line};
+use weft_fabric::stream::fuzzing::{Answer, Answered, Call, HandshakeSocket};
 use weft_fuzz::{Tampering, identity};
 
 #[derive(Arbitrary, Debug)]
@@ -27,10 +27,10 @@ struct Tap {
     heard: Vec<u8>,
 }
 
-fn tapped_line() -> (Line, Tap) {
+fn tapped_line() -> (HandshakeSocket, Tap) {
     let (theirs, socket) = UnixStream::pair().unwrap();
     theirs.set_nonblocking(true).and(socket.set_nonblocking(true)).unwrap();
-    let line = Line::new(Fd::new(theirs.into()), *b"weft tcp v1\0");
+    let line = HandshakeSocket::new(Fd::new(theirs.into()), *b"weft tcp v1\0");
     (line, Tap { socket, said: Vec::new(), heard: Vec::new() })
 }
 
@@ -46,7 +46,7 @@ libfuzzer_sys::fuzz_target!(|meeting: Meeting| {
     let Meeting { public, with_token, job_keys, turns } = meeting;
     let (client, server) = (identity(false, job_keys[0]), identity(public, job_keys[1]));
     let target =
-        if with_token { *server.address() } else { Address::plain(server.address().place()) };
+        if with_token { *server.address() } else { Address::plain(server.address().socket_addr()) };
     let belongs = job_keys[0] == job_keys[1] && (with_token || public);
     let ((mut calling, mut caller), (mut answering, mut answerer)) = (tapped_line(), tapped_line());
     let (mut call, mut answer) =
@@ -65,8 +65,8 @@ libfuzzer_sys::fuzz_target!(|meeting: Meeting| {
         relay(&mut answerer, &mut caller, back);
         match call.advance(&mut calling) {
             Ok(None) => {}
-            Ok(Some(Answered::Accepted(incarnation))) => {
-                assert!(admitted && incarnation == server.incarnation());
+            Ok(Some(Answered::Accepted(instance_id))) => {
+                assert!(admitted && instance_id == server.instance_id());
                 return assert!(caller.heard.starts_with(&answerer.said));
             }
             Ok(Some(Answered::Yield)) => panic!("nobody asked the caller to yield"),

@@ -14,7 +14,7 @@ use weft_fabric::settings::Settings;
 use weft_fabric::transport::*;
 use weft_fabric::*;
 
-use crate::script::{Call, Step, span};
+use crate::script::{Call, Step, rma_iov};
 
 /// Both ends of a transport's connection.
 pub trait Wire: Send + 'static {
@@ -83,7 +83,7 @@ impl<W: Wire> Transport for OneLink<W> {
         Progress::WORKED
     }
 
-    fn attend(&mut self, _: &mut Core) -> Progress {
+    fn full_poll(&mut self, _: &mut Core) -> Progress {
         Progress::empty()
     }
 
@@ -179,13 +179,13 @@ impl Program {
             let (memory, _) = self.pending.entry(self.contexts).or_insert((vec![0; len], multi));
             (lend(memory), self.contexts)
         };
-        let (endpoint, to, mut options) = (self.endpoint, self.peer, Options::REPORT);
+        let (endpoint, to, mut options) = (self.endpoint, self.peer, OpFlags::REPORT);
         let selector =
             |from, tag: Option<bool>| Selector { from, tag: tag.map(u64::from), ignore: !1 };
         let (action, len) = match *call {
             Call::Receive { tag, len, directed, multi } => {
                 let (buffer, context) = new_buffer(len.size(), multi);
-                options.set(Options::MULTI, multi);
+                options.set(OpFlags::MULTI, multi);
                 let selector = selector(if directed { to } else { Addr::UNSPECIFIED }, tag);
                 return state
                     .receive(endpoint, selector, Receive { buffer, context, options })
@@ -208,8 +208,13 @@ impl Program {
                 return self.region = None;
             }
             Call::Send { len, level, fence } => {
-                options.set(Options::FENCE, fence);
-                let levels = [Level::Inject, Level::Transmit, Level::Delivery, Level::Match];
+                options.set(OpFlags::FENCE, fence);
+                let levels = [
+                    CompletionLevel::Inject,
+                    CompletionLevel::Transmit,
+                    CompletionLevel::Delivery,
+                    CompletionLevel::Match,
+                ];
                 (
                     Action::Send {
                         header: Header::default(),
@@ -218,13 +223,15 @@ impl Program {
                     len.size(),
                 )
             }
-            Call::Write(len) => (Action::Write { spans: span(len.size()), data: None }, len.size()),
-            Call::Read(len) => (Action::Read { spans: span(len.size()) }, len.size()),
+            Call::Write(len) => {
+                (Action::Write { rma_iovs: rma_iov(len.size()), data: None }, len.size())
+            }
+            Call::Read(len) => (Action::Read { rma_iovs: rma_iov(len.size()) }, len.size()),
             Call::Add { fetch } => {
                 let atomic = Atomic::new(Datatype::ALL[0], Op::Sum, fetch).unwrap();
                 let operands = [1; 8].into();
                 (
-                    Action::Atomic { spans: span(8), atomic, operands, data: None },
+                    Action::Atomic { rma_iovs: rma_iov(8), atomic, operands, data: None },
                     8 * usize::from(fetch),
                 )
             }
@@ -243,8 +250,8 @@ impl Program {
             {
                 Polled::Read(0) => return,
                 Polled::Read(_) => {}
-                Polled::Fault => ended
-                    .push(self.domain.enter().unwrap().take_fault(self.queue).unwrap().completion),
+                Polled::Error => ended
+                    .push(self.domain.enter().unwrap().take_error(self.queue).unwrap().completion),
             }
             for Completion { context, flags, len, .. } in ended {
                 if ![NO_CONTEXT, CLAIM].contains(&context) {

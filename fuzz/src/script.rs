@@ -1,7 +1,7 @@
 //! What the fuzzer chooses: the frames of a hostile peer, between the calls of an honest program.
 
 use arbitrary::Arbitrary;
-use weft_fabric::Span;
+use weft_fabric::RmaIov;
 use weft_fabric::channel::Frame;
 
 /// Small values, which name real flows and regions, are as likely as wild ones.
@@ -38,9 +38,9 @@ pub enum Payload {
     Request {
         key: Number,
         len: Number,
-        pushed: Number,
+        eager_len: Number,
         receipt: u8,
-        spans: Vec<[Number; 3]>,
+        rma_iovs: Vec<[Number; 3]>,
         offer: Vec<Number>,
         first: Number,
     },
@@ -55,11 +55,11 @@ impl Payload {
             Self::Bytes(bytes) => bytes.clone(),
             Self::Filler(len) => vec![1; len.size()],
             Self::Words(numbers) => words(numbers),
-            Self::Request { key, len, pushed, receipt, spans, offer, first } => [
-                words(&[*key, *len, *pushed]),
+            Self::Request { key, len, eager_len, receipt, rma_iovs, offer, first } => [
+                words(&[*key, *len, *eager_len]),
                 (8 * offer.len() as u16).to_le_bytes().into(),
-                vec![spans.len() as u8, receipt % 4],
-                words(spans.as_flattened()),
+                vec![rma_iovs.len() as u8, receipt % 4],
+                words(rma_iovs.as_flattened()),
                 words(offer),
                 vec![1; first.size()],
             ]
@@ -107,6 +107,6 @@ pub enum Call {
     CloseRegion,
 }
 
-pub fn span(len: usize) -> weft_fabric::Spans {
-    [Span::new(0, len, 0)].into()
+pub fn rma_iov(len: usize) -> weft_fabric::RmaIovs {
+    [RmaIov::new(0, len, 0)].into()
 }

@@ -96,7 +96,8 @@ impl Av {
         let mut inserted = 0;
         for (index, address) in addresses.enumerate() {
             let addr = address.and_then(|address| {
-                let is_somewhere = address.incarnation().is_some() || address.place().port() != 0;
+                let is_somewhere =
+                    address.instance_id().is_some() || address.socket_addr().port() != 0;
                 require(is_somewhere, FI_EADDRNOTAVAIL, "an address has no port")?;
                 weft_fabric::os::require_memory()?;
                 Ok(state.insert_address(self.id, address))

@@ -167,7 +167,7 @@ fn outcome(polled: Polled) -> Result<usize> {
     match polled {
         Polled::Read(0) => Err(Errno(FI_EAGAIN)),
         Polled::Read(count) => Ok(count),
-        Polled::Fault => Err(Errno(FI_EAVAIL)),
+        Polled::Error => Err(Errno(FI_EAVAIL)),
     }
 }
 
@@ -212,11 +212,11 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         let cq: &Cq = body(cq);
         require(!out.is_null(), FI_EINVAL, "the error entry is NULL")?;
         let mut state = cq.parent.core.enter()?;
-        let fault = state.take_fault(cq.id).ok_or(Errno(FI_EAGAIN))?;
+        let error = state.take_error(cq.id).ok_or(Errno(FI_EAGAIN))?;
         let fi_cq_tagged_entry { op_context, flags, len, buf, data, tag } =
-            entry_of(&fault.completion);
+            entry_of(&error.completion);
         let (olen, err, src_addr) =
-            (fault.excess, errno_of(fault.cause), fault.completion.source.0);
+            (error.excess, errno_of(error.cause), error.completion.source.0);
         let mut entry = fi_cq_err_entry {
             op_context,
             flags,
@@ -243,7 +243,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
         if has_buffer {
             entry.err_data = (*out).err_data;
         }
-        if has_text(fault.cause) {
+        if has_text(error.cause) {
             let ours = cq.error_text.get().cast();
             let room = if has_buffer && entry.err_data != ours {
                 (*out).err_data_size
@@ -251,7 +251,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
                 ERROR_TEXT_LIMIT
             };
             entry.err_data = if has_buffer { entry.err_data } else { ours };
-            entry.err_data_size = put_text(&fault.to_string(), entry.err_data.cast(), room);
+            entry.err_data_size = put_text(&error.to_string(), entry.err_data.cast(), room);
         }
         ptr::copy((&raw const entry).cast::<u8>(), out.cast(), entry_len);
         Ok(1)

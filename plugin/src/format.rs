@@ -14,7 +14,7 @@ use crate::boundary::{Errno, Result, array, given, require};
 /// One of libfabric's address formats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// Opaque, and complete with incarnation and token.
+    /// Opaque, and complete with instance and token.
     Native,
     /// A plain host and port, of either family.
     Socket,
@@ -59,7 +59,7 @@ impl Format {
         if self == Self::Efa {
             return RawAddress::of(address).unwrap_or_default().to_bytes().to_vec();
         }
-        let socket = SockAddr::from(address.place());
+        let socket = SockAddr::from(address.socket_addr());
         // SAFETY: a socket address is that many initialised bytes.
         unsafe { std::slice::from_raw_parts(socket.as_ptr().cast(), socket.len() as usize) }
             .to_vec()
@@ -141,6 +141,6 @@ pub fn resolve(
         }
         libc::freeaddrinfo(list);
     }
-    let places = places.iter().map(Address::place).filter(|place| format.admits(&place.ip()));
+    let places = places.iter().map(Address::socket_addr).filter(|place| format.admits(&place.ip()));
     places.min_by_key(SocketAddr::is_ipv6).ok_or(Errno(FI_EADDRNOTAVAIL))
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use libfabric_sys::*;
 use weft_fabric::hmem::{Iface, Registration};
-use weft_fabric::{Access, Buffer, Error, IOV_LIMIT, Key, Piece, RegionSpec};
+use weft_fabric::{Access, Buffer, Error, IOV_LIMIT, Iov, Key, RegionSpec};
 
 use crate::boundary::{Errno, Result, array, given, put, put_bytes, refuse, require, status};
 use crate::cntr::Cntr;
@@ -208,25 +208,25 @@ unsafe extern "C" fn regattr(
         require(claimed.is_some() || !is_device, FI_ENOSYS, "device memory needs FI_HMEM")?;
 
         let config = parent.core.settings().hmem();
-        let pieces = segments.iter().map(|segment| {
+        let iovs = segments.iter().map(|segment| {
             let (address, len) = (segment.iov_base.expose_provenance(), segment.iov_len);
             let memory =
                 claimed.map(|iface| Registration::new(address, len, iface, &config)).transpose()?;
-            Ok(Piece {
+            Ok(Iov {
                 address,
                 len,
                 device: memory.filter(|memory| !memory.is_host()).map(Arc::new),
             })
         });
-        let pieces = pieces.collect::<weft_fabric::Result<Vec<Piece>>>()?;
-        let devices = pieces.iter().filter_map(|piece| piece.device.clone()).collect();
+        let iovs = iovs.collect::<weft_fabric::Result<Vec<Iov>>>()?;
+        let devices = iovs.iter().filter_map(|iov| iov.device.clone()).collect();
         let mut descriptor = Box::new(Descriptor { itself: ptr::null(), devices });
         descriptor.itself = &raw const *descriptor;
 
         let mut access = Access::empty();
         access.set(Access::READ, (*attr).access & FI_REMOTE_READ != 0);
         access.set(Access::WRITE, (*attr).access & FI_REMOTE_WRITE != 0);
-        let base = match pieces.first() {
+        let base = match iovs.first() {
             Some(first) if domain.mr_mode & FI_MR_VIRT_ADDR != 0 => first.address as u64,
             _ => (*attr).offset,
         };
@@ -234,7 +234,7 @@ unsafe extern "C" fn regattr(
         let key =
             if domain.mr_mode & FI_MR_PROV_KEY != 0 { Key::Random } else { Key::Chosen(requested) };
         // Local registrations need no key, and Open MPI gives them all the same.
-        let spec = RegionSpec { memory: Buffer::from_pieces(pieces), base, access, key };
+        let spec = RegionSpec { memory: Buffer::from_iovs(iovs), base, access, key };
         let region =
             (!access.is_empty()).then(|| parent.core.control()?.open_region(spec)).transpose()?;
 

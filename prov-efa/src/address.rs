@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use weft_fabric::address::{Address, Incarnation};
+use weft_fabric::address::{Address, InstanceId};
 
 /// A queue pair of a card.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -44,23 +44,23 @@ impl RawAddress {
 
     /// The raw address that `address` was made from, if any.
     pub fn of(address: &Address) -> Option<Self> {
-        let incarnation = address.incarnation()?.get();
-        let gid = in_ipv6(address.place().ip()).octets();
-        let station = Station { gid, qpn: address.place().port() };
-        let raw = Self { station, connid: (incarnation >> 32) as u32 };
+        let instance_id = address.instance_id()?.get();
+        let gid = in_ipv6(address.socket_addr().ip()).octets();
+        let station = Station { gid, qpn: address.socket_addr().port() };
+        let raw = Self { station, connid: (instance_id >> 32) as u32 };
         (Address::from(raw) == *address).then_some(raw)
     }
 }
 
-/// The incarnation must differ between any two endpoints, so the station is folded into it. It is
+/// The instance must differ between any two endpoints, so the station is folded into it. It is
 /// even, which that of a Weft address never is.
 impl From<RawAddress> for Address {
     fn from(RawAddress { station: Station { gid, qpn }, connid }: RawAddress) -> Self {
         let mix = |sum: u32, &byte: &u8| sum.wrapping_mul(257).wrapping_add(byte.into());
         let folded = gid.iter().chain(&qpn.to_be_bytes()).fold(0, mix);
         let number = u64::from(connid) << 32 | u64::from(folded << 2 | 2);
-        let incarnation = Incarnation::new(number).expect("a bit is set");
-        Self::full(SocketAddr::new(Ipv6Addr::from(gid).into(), qpn), incarnation, [0; _])
+        let instance_id = InstanceId::new(number).expect("a bit is set");
+        Self::full(SocketAddr::new(Ipv6Addr::from(gid).into(), qpn), instance_id, [0; _])
     }
 }
 

@@ -8,7 +8,7 @@ use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 use socket2::SockRef;
 use weft_fabric::Cause;
 use weft_fabric::os::Fd;
-use weft_fabric::stream::linger::Outflow;
+use weft_fabric::stream::linger::TxBuffer;
 use weft_fabric::stream::{Protocol, bytes_read};
 
 use crate::device::Route;
@@ -80,7 +80,7 @@ impl Line {
         })
     }
 
-    /// Queues a note, to leave at the next [`Outflow::push`].
+    /// Queues a note, to leave at the next [`TxBuffer::push`].
     pub fn queue(&mut self, note: Note, body: &[u8]) {
         self.outgoing.push(note as u8);
         self.outgoing.extend((body.len() as u16).to_le_bytes());
@@ -147,7 +147,7 @@ impl Line {
     }
 }
 
-impl Outflow for Line {
+impl TxBuffer for Line {
     fn socket(&self) -> &Fd {
         &self.socket
     }

@@ -6,18 +6,18 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
-use weft_fabric::channel::{Channel, Fetch, Frame, Kind, Limits, Offer, Pipe};
+use weft_fabric::channel::{Channel, Fetch, Frame, Kind, Limits, Pipe, RemoteDescriptor};
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
-use weft_fabric::{Cause, Level};
+use weft_fabric::{Cause, CompletionLevel};
 
-use crate::cross_copy::{CrossCopy, MIDDLING, Policy};
+use crate::cma::{Cma, MID_SIZE, Policy};
 use crate::gpu::{self, Gpu};
-use crate::greeting::{self, Greeted};
+use crate::handshake::{self, Established};
 use crate::ring::{Consumer, Producer, Refusal};
 use crate::segment::{Half, Segment};
 
-/// The values of `Notices::asleep`.
+/// The values of `ControlFlags::asleep`.
 const FOR_FRAMES: u32 = 1;
 const FOR_ROOM_TOO: u32 = 2;
 
@@ -34,11 +34,11 @@ const LONG_WRITE: usize = 6 << 10;
 const COPIES_PER_PASS: usize = 8;
 
 /// The sending half.
-pub struct Outlet {
+pub struct TxHalf {
     ring: Producer<Half>,
     pub segment: Segment,
     pub socket: Fd,
-    pub cross_copy: CrossCopy,
+    pub cma: Cma,
     pub gpu: Gpu,
     /// Whether a frame found no room since the last sleep.
     was_full: bool,
@@ -50,7 +50,7 @@ pub struct Connection {
     ring: Consumer<Half>,
     /// Whether the last look found a frame.
     in_burst: bool,
-    pub channel: Channel<Outlet>,
+    pub channel: Channel<TxHalf>,
 }
 
 /// Wakes the peer if it sleeps for at least `reason`.
@@ -60,19 +60,19 @@ fn notify(segment: &Segment, socket: &Fd, reason: u32) {
     fn ring_if_asleep(segment: &Segment, socket: &Fd, reason: u32) {
         // Pairs with the fence in `Shm::arm`.
         fence(SeqCst);
-        let asleep = &segment.theirs.notices().asleep;
+        let asleep = &segment.theirs.flags().asleep;
         if asleep.load(Relaxed) >= reason && asleep.swap(0, Relaxed) != 0 {
             // A socket that is full has rung already.
             let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
         }
     }
     compiler_fence(SeqCst);
-    if segment.theirs.notices().only_polls.load(Relaxed) == 0 {
+    if segment.theirs.flags().only_polls.load(Relaxed) == 0 {
         ring_if_asleep(segment, socket, reason);
     }
 }
 
-impl Outlet {
+impl TxHalf {
     #[cold]
     fn refused(&mut self, refusal: Refusal) {
         self.was_full = true;
@@ -82,24 +82,24 @@ impl Outlet {
     }
 }
 
-impl Pipe for Outlet {
+impl Pipe for TxHalf {
     const LIMITS: Limits = Limits {
-        whole: 8 << 10,
+        eager: 8 << 10,
         chunk: 8 << 10,
-        pushed: MIDDLING.end,
+        eager_len: MID_SIZE.end,
         window: 1 << 20,
         // What is in the ring outlives its sender.
-        receipt_from: Level::Delivery,
+        receipt_from: CompletionLevel::Delivery,
     };
 
     #[inline(always)]
     fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool {
         let is_bulk = frame.is(Kind::Data) && frame.payload_len() > 1024;
-        let is_long = !frame.is(Kind::Message) && frame.payload_len() >= LONG_WRITE;
-        let start = (is_long && self.cross_copy.gauge.wants_timing()).then(Instant::now);
+        let is_long = !frame.is(Kind::Eager) && frame.payload_len() >= LONG_WRITE;
+        let start = (is_long && self.cma.estimator.wants_timing()).then(Instant::now);
         let written = self.ring.write(frame, parts, if is_bulk { HEADROOM } else { 0 });
         if let (Some(start), Ok(())) = (start, written) {
-            self.cross_copy.gauge.record(frame.payload_len(), start.elapsed());
+            self.cma.estimator.record(frame.payload_len(), start.elapsed());
         }
         match written {
             Ok(()) => notify(&self.segment, &self.socket, FOR_FRAMES),
@@ -108,8 +108,8 @@ impl Pipe for Outlet {
         written.is_ok()
     }
 
-    fn offer(&mut self, core: &mut Core, transfer: TransferId) -> Offer {
-        let host = self.cross_copy.offer(&self.segment, core.buffer(transfer));
+    fn offer(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
+        let host = self.cma.offer(&self.segment, core.buffer(transfer));
         host.or_else(|| self.gpu.offer(core, transfer)).unwrap_or_default()
     }
 
@@ -117,37 +117,43 @@ impl Pipe for Outlet {
         if self.gpu.take(core, (fetch.key, fetch.sink), fetch.offer, fetch.len) {
             return true;
         }
-        let Self { ring, segment, socket, cross_copy, .. } = self;
-        cross_copy.take(segment, fetch, core.buffer(fetch.sink), |frame, request| {
+        let Self { ring, segment, socket, cma, .. } = self;
+        cma.take(segment, fetch, core.buffer(fetch.sink), |frame, request| {
             let written = ring.write(frame, [&[], request], 0).is_ok();
             notify(segment, socket, FOR_FRAMES);
             written
         })
     }
 
-    fn withdraw(&mut self, _core: &mut Core, key: u64) {
+    fn invalidate(&mut self, _core: &mut Core, key: u64) {
         if !self.gpu.abandon(key) {
             let peer_is_gone = self.failure == Some(Cause::Disconnected);
-            self.cross_copy.withdraw(&self.segment, Some(key), peer_is_gone);
+            self.cma.invalidate(&self.segment, Some(key), peer_is_gone);
             self.gpu.wait_for_own_readers();
         }
     }
 }
 
 impl Connection {
-    pub fn new(socket: Fd, greeted: Greeted, peer: PeerId, link: Link, policy: Policy) -> Self {
-        let Greeted { segment, credentials } = greeted;
+    pub fn new(
+        socket: Fd,
+        established: Established,
+        peer: PeerId,
+        link: Link,
+        policy: Policy,
+    ) -> Self {
+        let Established { segment, credentials } = established;
         let ring = Consumer::new(segment.theirs.clone());
-        let outlet = Outlet {
+        let tx = TxHalf {
             ring: Producer::new(segment.ours.clone()),
-            cross_copy: CrossCopy::new(&segment, credentials.pid, policy),
+            cma: Cma::new(&segment, credentials.pid, policy),
             gpu: Gpu::new(credentials.pid),
             segment,
             socket,
             was_full: false,
             failure: None,
         };
-        Self { ring, in_burst: false, channel: Channel::new(outlet, peer, link) }
+        Self { ring, in_burst: false, channel: Channel::new(tx, peer, link) }
     }
 
     #[inline(always)]
@@ -159,7 +165,7 @@ impl Connection {
     ///
     /// A frame that ends a silence is handed over alone, since looking behind it may be a miss.
     #[inline(always)]
-    pub fn look(&mut self) -> Option<usize> {
+    pub fn poll(&mut self) -> Option<usize> {
         let was_in_burst = std::mem::replace(&mut self.in_burst, self.ring.is_ready());
         self.in_burst.then_some(if was_in_burst { FRAMES_PER_PASS } else { 1 })
     }
@@ -167,11 +173,8 @@ impl Connection {
     /// Whether a pass is needed even if nothing arrives.
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        let outlet = &self.channel.pipe;
-        self.channel.has_work()
-            || !outlet.cross_copy.is_idle()
-            || outlet.gpu.has_work()
-            || outlet.failure.is_some()
+        let tx = &self.channel.pipe;
+        self.channel.has_work() || !tx.cma.is_idle() || tx.gpu.has_work() || tx.failure.is_some()
     }
 
     /// Takes in the frames that have come, or the `most` that this pass is to.
@@ -181,9 +184,9 @@ impl Connection {
         for _ in 0..most {
             let size = self.ring.read(
                 #[inline(always)]
-                |frame, payload| match frame.is(Kind::Own) {
+                |frame, payload| match frame.is(Kind::Transport) {
                     true if gpu::is_notice(payload) => gpu::receive(channel, core, frame, payload),
-                    true => channel.pipe.cross_copy.request_help(frame, payload),
+                    true => channel.pipe.cma.receive_put_request(frame, payload),
                     false => channel.receive(core, frame, payload),
                 },
             )?;
@@ -205,7 +208,7 @@ impl Connection {
     pub fn advance(&mut self, core: &mut Core) -> Result<Progress, Cause> {
         let mut progress = Progress::empty();
         for _ in 0..COPIES_PER_PASS {
-            if self.channel.pipe.cross_copy.is_idle() || !self.cross_copy(core) {
+            if self.channel.pipe.cma.is_idle() || !self.cma(core) {
                 break;
             }
             progress = Progress::WORKED;
@@ -220,11 +223,11 @@ impl Connection {
     }
 
     /// Makes one copy between the processes, and ends those that are over. False if there was neither.
-    fn cross_copy(&mut self, core: &mut Core) -> bool {
-        let Outlet { cross_copy, segment, .. } = &mut self.channel.pipe;
-        let mut worked = cross_copy.read_step(core, segment) || self.help(core);
-        while let Outlet { cross_copy, segment, .. } = &mut self.channel.pipe
-            && let Some((key, success)) = cross_copy.next_ended(segment)
+    fn cma(&mut self, core: &mut Core) -> bool {
+        let TxHalf { cma, segment, .. } = &mut self.channel.pipe;
+        let mut worked = cma.read_step(core, segment) || self.help(core);
+        while let TxHalf { cma, segment, .. } = &mut self.channel.pipe
+            && let Some((key, success)) = cma.next_ended(segment)
         {
             self.channel.taken(core, key, success);
             worked = true;
@@ -233,20 +236,20 @@ impl Connection {
     }
 
     fn help(&mut self, core: &Core) -> bool {
-        let Some(key) = self.channel.pipe.cross_copy.next_to_help() else { return false };
+        let Some(key) = self.channel.pipe.cma.next_put() else { return false };
         let source = self.channel.offered(key).map(|transfer| core.buffer(transfer));
-        let Outlet { cross_copy, segment, socket, .. } = &mut self.channel.pipe;
-        cross_copy.write_step(segment, source);
+        let TxHalf { cma, segment, socket, .. } = &mut self.channel.pipe;
+        cma.write_step(segment, source);
         notify(segment, socket, FOR_FRAMES);
         true
     }
 
     /// Empties the socket. Fails once the peer has hung up or refused us.
-    pub fn hear_bells(&mut self) -> Result<(), Cause> {
-        let Outlet { gpu, socket, .. } = &mut self.channel.pipe;
+    pub fn drain_doorbell(&mut self) -> Result<(), Cause> {
+        let TxHalf { gpu, socket, .. } = &mut self.channel.pipe;
         for _ in 0..FRAMES_PER_PASS {
             match gpu.hear(socket) {
-                Ok(Some(byte)) => greeting::refusal(byte).map_or(Ok(()), Err)?,
+                Ok(Some(byte)) => handshake::refusal(byte).map_or(Ok(()), Err)?,
                 // A reset comes before what the peer sent last, which may be its reason.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
                 Err(Errno::AGAIN) => break,
@@ -258,19 +261,19 @@ impl Connection {
 
     /// Tells the peer whether it must check for a sleeper after each frame.
     pub fn set_only_polls(&self, only_polls: bool) {
-        self.channel.pipe.segment.ours.notices().only_polls.store(only_polls.into(), SeqCst);
+        self.channel.pipe.segment.ours.flags().only_polls.store(only_polls.into(), SeqCst);
     }
 
     pub fn fall_asleep(&mut self) {
-        let outlet = &mut self.channel.pipe;
-        let reason = if std::mem::take(&mut outlet.was_full) { FOR_ROOM_TOO } else { FOR_FRAMES };
-        outlet.segment.ours.notices().asleep.fetch_max(reason, Relaxed);
+        let tx = &mut self.channel.pipe;
+        let reason = if std::mem::take(&mut tx.was_full) { FOR_ROOM_TOO } else { FOR_FRAMES };
+        tx.segment.ours.flags().asleep.fetch_max(reason, Relaxed);
     }
 
     /// Takes every buffer back from the peer.
-    pub fn withdraw_all(&mut self) {
-        let Outlet { cross_copy, segment, gpu, .. } = &mut self.channel.pipe;
-        cross_copy.withdraw(segment, None, false);
+    pub fn invalidate_all(&mut self) {
+        let TxHalf { cma, segment, gpu, .. } = &mut self.channel.pipe;
+        cma.invalidate(segment, None, false);
         gpu.wait_for_own_readers();
     }
 }

@@ -7,33 +7,33 @@
 #![deny(unsafe_code)]
 #![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
+mod active_set;
+mod cma;
 mod connection;
-mod cross_copy;
 mod gpu;
-mod greeting;
+mod handshake;
 mod ring;
-mod roster;
 mod segment;
 mod transport;
 
-use cross_copy::{MIDDLING, Policy};
+use cma::{MID_SIZE, Policy};
 pub use transport::Shm;
 
-/// The paths that host messages take, each with the least length that takes it.
+/// The paths that host messages get, each with the least length that takes it.
 pub fn paths(
     settings: &weft_fabric::settings::Settings,
     may_cross_copy: bool,
 ) -> Vec<(usize, &'static str)> {
-    let whole = <connection::Outlet as weft_fabric::channel::Pipe>::LIMITS.whole;
+    let whole = <connection::TxHalf as weft_fabric::channel::Pipe>::LIMITS.eager;
     let (ring, straight) =
         ("pipelined through the ring", "copied once, by both processes together");
     let longer = match Policy::of(settings) {
         Policy::From(from) if may_cross_copy && from <= whole + 1 => vec![(whole + 1, straight)],
         Policy::From(from) if may_cross_copy => vec![(whole + 1, ring), (from, straight)],
-        Policy::Gauged if may_cross_copy => {
+        Policy::Estimated if may_cross_copy => {
             vec![
                 (whole + 1, "through the ring or copied once, as is quicker"),
-                (MIDDLING.end, straight),
+                (MID_SIZE.end, straight),
             ]
         }
         _ => vec![(whole + 1, ring)],
@@ -44,9 +44,9 @@ pub fn paths(
 /// What the fuzz targets drive.
 #[cfg(fuzzing)]
 pub mod fuzzing {
-    pub use crate::connection::{Connection, Outlet};
-    pub use crate::cross_copy::{Credentials, Policy};
-    pub use crate::greeting::{Greeted, Greeter};
+    pub use crate::cma::{Credentials, Policy};
+    pub use crate::connection::{Connection, TxHalf};
+    pub use crate::handshake::{Established, Handshake};
     pub use crate::ring::{Consumer, Producer};
     pub use crate::segment::{Half, Segment};
 }

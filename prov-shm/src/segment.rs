@@ -28,40 +28,40 @@ const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlag
 
 /// Keeps what it holds off its neighbours' cache lines, and off the lines prefetched with those.
 #[repr(C, align(128))]
-pub struct Apart<T>(pub T);
+pub struct CachePadded<T>(pub T);
 
 /// The start of a half.
 #[repr(C)]
 pub struct Control {
     /// How far the peer has read this side's ring.
-    consumed: Apart<AtomicUsize>,
-    pub notices: Apart<Notices>,
+    consumed: CachePadded<AtomicUsize>,
+    pub flags: CachePadded<ControlFlags>,
     /// The `iovec` by which the peer writes into this side's memory.
-    pub target: Apart<[AtomicUsize; 2]>,
+    pub target: CachePadded<[AtomicUsize; 2]>,
 }
 
 /// What a side tells its peer, seldom enough that reading it is free.
 #[repr(C)]
-pub struct Notices {
+pub struct ControlFlags {
     /// Zero if this side may sleep, so that the peer must fence before it looks at `asleep`.
     pub only_polls: AtomicU32,
     /// What this side sleeps for. The peer clears it and rings.
     pub asleep: AtomicU32,
     /// Changes whenever this side takes an offered buffer back.
-    pub withdrawals: AtomicU32,
+    pub invalidations: AtomicU32,
     /// This side cannot read the peer's memory, so offers are of no use.
     pub cannot_read: AtomicU32,
     /// The peer must not write into this side's memory any more.
-    pub barred: AtomicU32,
+    pub writes_disabled: AtomicU32,
     /// This side's call crossed one from the peer, and one of the two has taken the other's.
-    pub yielded: AtomicU32,
+    pub lost_tie_break: AtomicU32,
 }
 
 /// The state of one copy that both sides work on.
 #[repr(C, align(64))]
 pub struct Slot {
     pub claims: AtomicU64,
-    pub helped: AtomicU64,
+    pub put_chunks: AtomicU64,
 }
 
 /// One side's half of a segment.
@@ -147,8 +147,8 @@ impl Half {
     }
 
     #[inline(always)]
-    pub fn notices(&self) -> &Notices {
-        &self.control().notices.0
+    pub fn flags(&self) -> &ControlFlags {
+        &self.control().flags.0
     }
 
     pub fn reserve_slots(&self) -> bool {

@@ -16,18 +16,18 @@ use weft_fabric::transport::{
 };
 use weft_fabric::{Cause, Header};
 
+use crate::active_set::ActiveSet;
+use crate::cma::Policy;
 use crate::connection::{Connection, FRAMES_PER_PASS};
-use crate::cross_copy::Policy;
 use crate::gpu;
-use crate::greeting::{self, Greeted, Greeter, Setback};
-use crate::roster::Roster;
+use crate::handshake::{self, Established, Handshake, HandshakeError};
 use crate::segment::Segment;
 
-/// Passes between looks at the descriptors. The attendant serves them meanwhile.
-const PASSES_PER_LOOK: u32 = 4096;
+/// Passes between looks at the descriptors. The progress thread serves them meanwhile.
+const POLLS_PER_EPOLL: u32 = 4096;
 
 /// A caller sends its hello straight after connecting.
-const HELLO_PATIENCE: Duration = Duration::from_secs(5);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Far longer than any store stays unseen by other cores.
 const STORE_DRAIN: Duration = Duration::from_micros(200);
@@ -36,19 +36,19 @@ const STORE_DRAIN: Duration = Duration::from_micros(200);
 const LOOKS_AWAKE: u32 = 32;
 
 /// The token of the listeners and of callers that have not been greeted.
-const DOOR: u64 = 1 << 32;
+const ACCEPTOR: u64 = 1 << 32;
 
 /// Shared memory, for the peers on this host.
 pub struct Shm {
     connections: Slab<Connection>,
-    roster: Roster,
+    active_set: ActiveSet,
     passes: u32,
     poller: Poller,
-    greeter: Greeter,
+    handshake: Handshake,
     listeners: Vec<Listener>,
     /// Accepted sockets, with the time by which their hello must come.
-    callers: Vec<(Fd, Instant)>,
-    hello_patience: Duration,
+    pending: Vec<(Fd, Instant)>,
+    hello_timeout: Duration,
     /// While peers must check for a sleeper: the looks until they are told that they need not.
     looks_until_awake: Option<u32>,
     policy: Policy,
@@ -64,13 +64,13 @@ impl Shm {
 
     /// Listens as `identity`. If that is public and has no port, it is given one.
     pub fn alone(identity: &mut Identity, settings: &Settings) -> io::Result<Self> {
-        let place = identity.address().place();
-        let needs_port = identity.is_public() && place.port() == 0;
+        let socket_addr = identity.address().socket_addr();
+        let needs_port = identity.is_public() && socket_addr.port() == 0;
         let mut attempts = 0..100;
         loop {
             if needs_port {
                 let port = u16::from_ne_bytes(auth::random()?) | 0x8000;
-                identity.settle_at(SocketAddr::new(place.ip(), port));
+                identity.set_socket_addr(SocketAddr::new(socket_addr.ip(), port));
             }
             match Self::open(identity, settings, true) {
                 Err(error)
@@ -84,19 +84,20 @@ impl Shm {
 
     fn open(identity: &Identity, settings: &Settings, alone: bool) -> io::Result<Self> {
         let poller = Poller::new()?;
-        let greeter = Greeter { identity: identity.clone(), any_user: settings.any_user, alone };
-        let plain = identity.is_public().then(|| Address::plain(identity.address().place()));
+        let handshake =
+            Handshake { identity: identity.clone(), any_user: settings.any_user, alone };
+        let plain = identity.is_public().then(|| Address::plain(identity.address().socket_addr()));
         let names = [*identity.address()].into_iter().chain(plain);
-        let listeners = names.map(|name| Listener::new(greeter.bind(&name)?, &poller, DOOR));
+        let listeners = names.map(|name| Listener::new(handshake.bind(&name)?, &poller, ACCEPTOR));
         Ok(Self {
             listeners: listeners.collect::<io::Result<_>>()?,
             connections: Slab::new(),
-            roster: Roster::default(),
+            active_set: ActiveSet::default(),
             passes: 0,
             poller,
-            greeter,
-            callers: Vec::new(),
-            hello_patience: HELLO_PATIENCE.min(settings.timeout),
+            handshake,
+            pending: Vec::new(),
+            hello_timeout: HELLO_TIMEOUT.min(settings.timeout),
             looks_until_awake: None,
             policy: Policy::of(settings),
             past: Default::default(),
@@ -107,14 +108,14 @@ impl Shm {
         Link { reach: Reach::Local, index: self.connections.vacant_key() as u32 }
     }
 
-    fn add(&mut self, socket: Fd, greeted: Greeted, peer: PeerId) -> Link {
+    fn add(&mut self, socket: Fd, established: Established, peer: PeerId) -> Link {
         let link = self.next_link();
         let watched = self.poller.watch_traffic(&socket, link.index.into(), false);
-        let mut connection = Connection::new(socket, greeted, peer, link, self.policy);
+        let mut connection = Connection::new(socket, established, peer, link, self.policy);
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
         connection.set_only_polls(self.looks_until_awake.is_none());
         self.connections.insert(connection);
-        self.roster.add(link.index);
+        self.active_set.add(link.index);
         link
     }
 
@@ -123,71 +124,72 @@ impl Shm {
     ///
     /// At least one side finds the other's call here. The first to say so takes that connection.
     fn settle_crossing(&mut self, core: &mut Core, peer: PeerId, called: &Segment) {
-        self.answer_door(core);
+        self.accept_pending(core);
         let Some(Link { index, .. }) = core.route(peer) else { return };
         let answered = &self.connections[index as usize].channel.pipe.segment;
-        let is_lower = Some(self.greeter.identity.incarnation()) < core.incarnation(peer);
+        let is_lower = Some(self.handshake.identity.instance_id()) < core.instance_id(peer);
         let half = if is_lower { &called.ours } else { &answered.theirs };
-        if half.notices().yielded.swap(1, SeqCst) != 0 {
+        if half.flags().lost_tie_break.swap(1, SeqCst) != 0 {
             core.forget_route(peer);
         }
     }
 
     /// Accepts and greets whoever has called. True if that opened a connection.
-    fn answer_door(&mut self, core: &mut Core) -> bool {
+    fn accept_pending(&mut self, core: &mut Core) -> bool {
         let (now, before) = (Instant::now(), self.connections.len());
-        for (socket, deadline) in std::mem::take(&mut self.callers) {
-            self.greet(core, socket, now, deadline);
+        for (socket, deadline) in std::mem::take(&mut self.pending) {
+            self.complete_handshake(core, socket, now, deadline);
         }
         // One at a time, since a greeting needs a descriptor that further callers would use up.
         for position in 0..self.listeners.len() {
             while let Some(socket) = self.listeners[position].accept(&mut self.poller) {
-                self.greet(core, socket, now, now + self.hello_patience);
+                self.complete_handshake(core, socket, now, now + self.hello_timeout);
             }
         }
         self.connections.len() > before
     }
 
-    fn greet(&mut self, core: &mut Core, socket: Fd, now: Instant, deadline: Instant) {
-        match self.greeter.answer(&socket) {
-            Ok((name, greeted)) => {
+    fn complete_handshake(&mut self, core: &mut Core, socket: Fd, now: Instant, deadline: Instant) {
+        match self.handshake.answer(&socket) {
+            Ok((name, established)) => {
                 let peer = core.link_opened(name, self.next_link());
-                self.add(socket, greeted, peer);
+                self.add(socket, established, peer);
             }
-            Err(Setback::Early) if now < deadline => {
-                let _ = self.poller.watch_setup(&socket, DOOR, false);
+            Err(HandshakeError::Early) if now < deadline => {
+                let _ = self.poller.watch_setup(&socket, ACCEPTOR, false);
                 self.poller.set_alarm(deadline - now);
-                self.callers.push((socket, deadline));
+                self.pending.push((socket, deadline));
             }
-            Err(Setback::Early) => log::warn!("dropped a local caller that said nothing"),
-            Err(Setback::Short) => {
+            Err(HandshakeError::Early) => log::warn!("dropped a local caller that said nothing"),
+            Err(HandshakeError::Short) => {
                 core.fell_back("delayed_connections", "out of descriptors or memory");
                 self.poller.ignore(&socket);
                 self.poller.set_alarm(Listener::REST);
-                self.callers.push((socket, deadline));
+                self.pending.push((socket, deadline));
             }
-            Err(Setback::Failed(cause)) => {
+            Err(HandshakeError::Failed(cause)) => {
                 log::warn!("dropped a local caller: {cause}");
-                greeting::refuse(&socket, cause);
+                handshake::refuse(&socket, cause);
             }
         }
     }
 
     #[inline(never)]
-    fn look_at_descriptors(&mut self, core: &mut Core) -> Progress {
+    fn poll_descriptors(&mut self, core: &mut Core) -> Progress {
         let (ready, alarmed) = self.poller.poll();
         // A peer that hangs up may have a second connection waiting, with its last messages.
-        let at_door = alarmed || ready.iter().any(|ready| ready.token == DOOR || ready.hung_up);
-        let mut worked = at_door && self.answer_door(core);
+        let may_accept =
+            alarmed || ready.iter().any(|ready| ready.token == ACCEPTOR || ready.hung_up);
+        let mut worked = may_accept && self.accept_pending(core);
         if alarmed {
             self.tend_gpu(core);
         }
         for index in
-            ready.iter().filter(|ready| ready.token != DOOR).map(|ready| ready.token as u32)
+            ready.iter().filter(|ready| ready.token != ACCEPTOR).map(|ready| ready.token as u32)
         {
             worked = true;
-            self.roster.mark_used(index);
-            if let Err(cause) = self.connections[index as usize].hear_bells() {
+            self.active_set.mark_used(index);
+            if let Err(cause) = self.connections[index as usize].drain_doorbell() {
                 self.hang_up(core, index, cause);
             }
         }
@@ -200,7 +202,7 @@ impl Shm {
         if self.looks_until_awake == Some(0) {
             self.connections.iter().for_each(|(_, connection)| connection.set_only_polls(true));
         }
-        self.looks_until_awake = self.looks_until_awake.and_then(|looks| looks.checked_sub(1));
+        self.looks_until_awake = self.looks_until_awake.and_then(|polls| polls.checked_sub(1));
     }
 
     /// Lets go of GPU memory that is no longer shared, and comes back while any is.
@@ -210,7 +212,7 @@ impl Shm {
         for (index, connection) in &mut self.connections {
             shares |= connection.channel.pipe.gpu.recall_unused();
             if connection.channel.pipe.gpu.has_work() {
-                self.roster.mark_used(index as u32);
+                self.active_set.mark_used(index as u32);
             }
         }
         if shares {
@@ -233,25 +235,25 @@ impl Shm {
     #[cold]
     fn disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
         let mut connection = self.connections.remove(index as usize);
-        self.roster.remove(index);
+        self.active_set.remove(index);
         self.poller.ignore(&connection.channel.pipe.socket);
         connection.channel.close(core, cause);
         if connection.channel.pipe.gpu.close(core) {
             self.poller.set_alarm(Duration::ZERO);
         }
         self.past.0 += connection.channel.traffic;
-        self.past.1 += connection.channel.pipe.cross_copy.bytes_copied;
+        self.past.1 += connection.channel.pipe.cma.bytes_copied;
     }
 
     #[inline(always)]
     fn poll_hot(&mut self, core: &mut Core) -> Progress {
         let (mut progress, mut position) = (Progress::empty(), 0);
-        while let Some(&index) = self.roster.hot.get(position) {
+        while let Some(&index) = self.active_set.hot.get(position) {
             position += 1;
             let connection = &mut self.connections[index as usize];
-            if let Some(most) = connection.look() {
+            if let Some(most) = connection.poll() {
                 progress |= Progress::WORKED;
-                self.roster.mark_used(index);
+                self.active_set.mark_used(index);
                 if let Err(cause) = connection.receive(core, most) {
                     self.disconnect(core, index, cause);
                     continue;
@@ -278,7 +280,7 @@ impl Shm {
 
     #[inline(always)]
     fn use_link(&mut self, link: Link) -> &mut Connection {
-        self.roster.mark_used(link.index);
+        self.active_set.mark_used(link.index);
         &mut self.connections[link.index as usize]
     }
 
@@ -290,8 +292,8 @@ impl Shm {
     ) {
         let connection = self.use_link(link);
         call(connection, core);
-        if connection.channel.is_owing() {
-            core.remind();
+        if connection.channel.has_tx_pending() {
+            core.schedule_progress();
         }
     }
 }
@@ -299,17 +301,17 @@ impl Shm {
 impl Transport for Shm {
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
         // The peer may have called first, and may even have left its messages and gone.
-        self.answer_door(core);
+        self.accept_pending(core);
         if let Some(link) = core.route(peer) {
             return Ok(link);
         }
-        match self.greeter.call(&core.address(peer)) {
-            Ok((socket, greeted)) => {
-                self.settle_crossing(core, peer, &greeted.segment);
-                Ok(self.add(socket, greeted, peer))
+        match self.handshake.call(&core.address(peer)) {
+            Ok((socket, established)) => {
+                self.settle_crossing(core, peer, &established.segment);
+                Ok(self.add(socket, established, peer))
             }
             Err(cause) => {
-                self.answer_door(core);
+                self.accept_pending(core);
                 core.route(peer).ok_or(cause)
             }
         }
@@ -339,21 +341,21 @@ impl Transport for Shm {
     #[inline(always)]
     fn progress(&mut self, core: &mut Core) -> Progress {
         let connections = &self.connections;
-        self.roster.check_cold(|index| connections[index as usize].has_frames());
+        self.active_set.check_cold(|index| connections[index as usize].has_frames());
         self.passes = self.passes.wrapping_add(1);
-        if !self.passes.is_multiple_of(PASSES_PER_LOOK) {
+        if !self.passes.is_multiple_of(POLLS_PER_EPOLL) {
             return self.poll_hot(core);
         }
-        self.roster.cool(|index| connections[index as usize].has_work());
+        self.active_set.cool(|index| connections[index as usize].has_work());
         self.count_look_awake();
-        self.attend(core)
+        self.full_poll(core)
     }
 
     #[inline(never)]
-    fn attend(&mut self, core: &mut Core) -> Progress {
-        let progress = self.look_at_descriptors(core);
+    fn full_poll(&mut self, core: &mut Core) -> Progress {
+        let progress = self.poll_descriptors(core);
         let connections = &self.connections;
-        self.roster.check_all_cold(|index| connections[index as usize].has_frames());
+        self.active_set.check_all_cold(|index| connections[index as usize].has_frames());
         progress | self.poll_hot(core)
     }
 
@@ -377,7 +379,7 @@ impl Transport for Shm {
         let (mut traffic, mut cross_copied) = self.past;
         for (_, connection) in &self.connections {
             traffic += connection.channel.traffic;
-            cross_copied += connection.channel.pipe.cross_copy.bytes_copied;
+            cross_copied += connection.channel.pipe.cma.bytes_copied;
         }
         report("shm_operations", traffic.operations);
         report("shm_bytes_sent", traffic.bytes_sent);
@@ -386,6 +388,6 @@ impl Transport for Shm {
     }
 
     fn close(&mut self, _core: &mut Core) {
-        self.connections.iter_mut().for_each(|(_, connection)| connection.withdraw_all());
+        self.connections.iter_mut().for_each(|(_, connection)| connection.invalidate_all());
     }
 }

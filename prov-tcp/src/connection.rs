@@ -11,10 +11,10 @@ use weft_fabric::stream::bytes_read;
 use weft_fabric::transport::{Core, Link, PeerId, Progress};
 use zerocopy::FromBytes;
 
-use crate::outlet::{COPY_LIMIT, Outlet, WireFrame};
+use crate::tx::{COPY_LIMIT, TxHalf, WireFrame};
 
 /// The longest payload of any frame but [`Kind::Data`].
-const LONGEST_WHOLE: usize = Outlet::LIMITS.whole + REQUEST_LIMIT;
+const LONGEST_WHOLE: usize = TxHalf::LIMITS.eager + REQUEST_LIMIT;
 
 /// The size of the buffer that all connections read into.
 pub const SCRATCH: usize = 64 << 10;
@@ -30,7 +30,7 @@ const BURST_GAP: Duration = Duration::from_micros(10);
 const LONGEST_HOLD: Duration = Duration::from_micros(100);
 
 pub struct Connection {
-    pub channel: Channel<Outlet>,
+    pub channel: Channel<TxHalf>,
     /// The start of a frame whose end has not come.
     partial: Vec<u8>,
     /// What is still to come of a [`Kind::Data`] frame.
@@ -56,7 +56,7 @@ pub enum Read {
 
 impl Connection {
     pub fn new(socket: Fd, peer: PeerId, link: Link) -> Self {
-        let channel = Channel::new(Outlet::new(socket), peer, link);
+        let channel = Channel::new(TxHalf::new(socket), peer, link);
         Self {
             channel,
             partial: Vec::new(),
@@ -73,7 +73,7 @@ impl Connection {
     pub fn post(
         &mut self,
         core: &mut Core,
-        call: impl FnOnce(&mut Channel<Outlet>, &mut Core) -> bool,
+        call: impl FnOnce(&mut Channel<TxHalf>, &mut Core) -> bool,
     ) -> bool {
         let (now, sends) = (Instant::now(), self.channel.pipe.sends);
         if !call(&mut self.channel, core) {
@@ -95,8 +95,8 @@ impl Connection {
             let now = Instant::now();
             self.burst = Some((now, now));
         }
-        if self.channel.pipe.has_pending() || self.channel.is_owing() {
-            core.remind();
+        if self.channel.pipe.has_pending() || self.channel.has_tx_pending() {
+            core.schedule_progress();
         }
         true
     }
@@ -113,7 +113,10 @@ impl Connection {
             if self.channel.has_work() { self.channel.advance(core) } else { Progress::empty() };
         flushed |= !self.channel.pipe.is_blocked() && self.channel.pipe.flush();
         progress.set(Progress::WORKED, flushed || progress.contains(Progress::WORKED));
-        progress.set(Progress::OWING, self.channel.pipe.has_pending() || self.channel.is_owing());
+        progress.set(
+            Progress::TX_PENDING,
+            self.channel.pipe.has_pending() || self.channel.has_tx_pending(),
+        );
         progress
     }
 

@@ -6,18 +6,18 @@
 #![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
 mod connection;
-mod outlet;
 mod transport;
+mod tx;
 
 pub use transport::Tcp;
 
-/// The paths that host messages take, each with the least length that takes it.
+/// The paths that host messages get, each with the least length that takes it.
 pub const PATHS: [(usize, &str); 3] = {
-    let limits = <outlet::Outlet as weft_fabric::channel::Pipe>::LIMITS;
+    let limits = <tx::TxHalf as weft_fabric::channel::Pipe>::LIMITS;
     [
         (0, "one frame, batched with its neighbours"),
-        (limits.whole + 1, "sent at once as credit allows, and received in place"),
-        (limits.pushed + 1, "the start at once, the rest when its receive is posted"),
+        (limits.eager + 1, "sent at once as credit allows, and received in place"),
+        (limits.eager_len + 1, "the start at once, the rest when its receive is posted"),
     ]
 };
 
@@ -25,5 +25,5 @@ pub const PATHS: [(usize, &str); 3] = {
 #[cfg(fuzzing)]
 pub mod fuzzing {
     pub use crate::connection::{Connection, SCRATCH};
-    pub use crate::outlet::Outlet;
+    pub use crate::tx::TxHalf;
 }

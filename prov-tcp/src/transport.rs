@@ -7,21 +7,21 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use weft_fabric::auth::Identity;
 use weft_fabric::channel::{Channel, Traffic};
-use weft_fabric::os::{Cadence, Fd, Poller};
+use weft_fabric::os::{Fd, PollInterval, Poller};
 use weft_fabric::settings::Settings;
-use weft_fabric::stream::{self, Admitted, DOOR, Dial, Door, Protocol, linger};
+use weft_fabric::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector, Protocol, linger};
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 
 use crate::connection::{Connection, Read, SCRATCH};
-use crate::outlet::Outlet;
+use crate::tx::TxHalf;
 
 /// Names the layout of every frame.
 const PROTOCOL: Protocol = *b"weft tcp v1\0";
 
-/// Reads in a row that one connection gets from a pass, and from the attendant's rare visit.
+/// Reads in a row that one connection gets from a pass, and from the progress thread's rare visit.
 const READS_PER_PASS: usize = 16;
 const READS_PER_VISIT: usize = 256;
 
@@ -30,7 +30,7 @@ const PASSES_AMONG_OTHERS: u32 = 3;
 const PASSES_ALONE: u32 = 64;
 
 enum Slot {
-    Dialing(Box<Dial>),
+    Connecting(Box<Connector>),
     Open(Box<Connection>),
 }
 
@@ -39,40 +39,40 @@ pub struct Tcp {
     links: Slab<Slot>,
     /// The connection that spoke last. Reading it directly saves the call to epoll.
     hot: Option<u32>,
-    epoll: Cadence,
+    epoll: PollInterval,
     /// The connections that have something to send.
     unfinished: Vec<u32>,
     scratch: Box<[u8]>,
     poller: Poller,
-    door: Door,
+    acceptor: Acceptor,
     identity: Identity,
     timeout: Duration,
-    next_checkup: Instant,
+    next_keepalive: Instant,
     /// The traffic of closed connections.
     past: Traffic,
 }
 
 impl Tcp {
-    /// Listens at `place`, and settles `identity` at the port that this got.
+    /// Listens at `socket_addr`, and settles `identity` at the port that this got.
     pub fn open(
         identity: &mut Identity,
-        place: SocketAddr,
+        socket_addr: SocketAddr,
         settings: &Settings,
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
-        let (door, port) = Door::open(PROTOCOL, place, &poller, settings.timeout)?;
-        identity.settle_at(SocketAddr::new(identity.address().place().ip(), port));
+        let (acceptor, port) = Acceptor::open(PROTOCOL, socket_addr, &poller, settings.timeout)?;
+        identity.set_socket_addr(SocketAddr::new(identity.address().socket_addr().ip(), port));
         Ok(Self {
             links: Slab::new(),
             hot: None,
-            epoll: Cadence::default(),
+            epoll: PollInterval::default(),
             unfinished: Vec::new(),
             scratch: vec![0; SCRATCH].into(),
             poller,
-            door,
+            acceptor,
             identity: identity.clone(),
             timeout: settings.timeout,
-            next_checkup: Instant::now(),
+            next_keepalive: Instant::now(),
             past: Traffic::default(),
         })
     }
@@ -80,7 +80,7 @@ impl Tcp {
     fn connections(&mut self) -> impl Iterator<Item = (u32, &mut Connection)> {
         self.links.iter_mut().filter_map(|(index, slot)| match slot {
             Slot::Open(connection) => Some((index as u32, &mut **connection)),
-            Slot::Dialing(_) => None,
+            Slot::Connecting(_) => None,
         })
     }
 
@@ -90,7 +90,7 @@ impl Tcp {
         &mut self,
         core: &mut Core,
         link: Link,
-        call: impl FnOnce(&mut Channel<Outlet>, &mut Core) -> bool,
+        call: impl FnOnce(&mut Channel<TxHalf>, &mut Core) -> bool,
     ) -> bool {
         let Slot::Open(connection) = &mut self.links[link.index as usize] else { return false };
         let accepted = connection.post(core, call);
@@ -107,7 +107,7 @@ impl Tcp {
             Some(dialing) => *dialing = slot,
             None => drop(self.links.insert(slot)),
         }
-        self.poller.set_alarm(stream::checkup_period(self.timeout));
+        self.poller.set_alarm(stream::keepalive_period(self.timeout));
         if watched.is_err() {
             self.disconnect(core, index, Cause::Resources);
         }
@@ -118,7 +118,9 @@ impl Tcp {
         self.hot.take_if(|hot| *hot == index);
         self.unfinished.retain(|&other| other != index);
         match self.links.remove(index as usize) {
-            Slot::Dialing(dial) => core.link_closed(dial.peer, Link::network(index), cause),
+            Slot::Connecting(connector) => {
+                core.link_closed(connector.peer, Link::network(index), cause)
+            }
             Slot::Open(mut connection) => {
                 self.poller.ignore(&connection.channel.pipe.socket);
                 connection.channel.close(core, cause);
@@ -127,12 +129,12 @@ impl Tcp {
         }
     }
 
-    fn advance_dial(&mut self, core: &mut Core, index: u32) {
-        let Some(Slot::Dialing(dial)) = self.links.get_mut(index as usize) else { return };
-        let peer = dial.peer;
-        match dial.advance(&mut self.poller, &self.identity) {
-            Ok(Some((socket, incarnation))) => {
-                core.identify(peer, incarnation);
+    fn advance_connector(&mut self, core: &mut Core, index: u32) {
+        let Some(Slot::Connecting(connector)) = self.links.get_mut(index as usize) else { return };
+        let peer = connector.peer;
+        match connector.advance(&mut self.poller, &self.identity) {
+            Ok(Some((socket, instance_id))) => {
+                core.identify(peer, instance_id);
                 self.open_connection(core, index, socket, peer);
             }
             Ok(None) => {}
@@ -140,25 +142,30 @@ impl Tcp {
         }
     }
 
-    fn admit_caller(&mut self, core: &mut Core) -> Option<Admitted> {
-        let dial_at = |index| match &self.links[index as usize] {
-            Slot::Dialing(dial) => Some(&**dial),
+    fn accept_next(&mut self, core: &mut Core) -> Option<Accepted> {
+        let connector_at = |index| match &self.links[index as usize] {
+            Slot::Connecting(connector) => Some(&**connector),
             Slot::Open(_) => None,
         };
-        self.door.admit(core, &self.identity, dial_at, self.links.vacant_key() as u32)
+        self.acceptor.accept_authenticated(
+            core,
+            &self.identity,
+            connector_at,
+            self.links.vacant_key() as u32,
+        )
     }
 
     fn on_alarm(&mut self, core: &mut Core) {
-        self.door.expire(&mut self.poller, &self.identity);
+        self.acceptor.expire(&mut self.poller, &self.identity);
         let now = Instant::now();
-        let is_checkup = now >= self.next_checkup;
-        if is_checkup {
-            self.next_checkup = now + stream::checkup_period(self.timeout);
+        let is_keepalive = now >= self.next_keepalive;
+        if is_keepalive {
+            self.next_keepalive = now + stream::keepalive_period(self.timeout);
         }
         for index in self.links.iter().map(|(index, _)| index as u32).collect::<Vec<_>>() {
             match &mut self.links[index as usize] {
-                Slot::Dialing(_) => self.advance_dial(core, index),
-                Slot::Open(connection) if is_checkup => {
+                Slot::Connecting(_) => self.advance_connector(core, index),
+                Slot::Open(connection) if is_keepalive => {
                     connection.channel.pipe.trim();
                     if stream::has_timed_out(&connection.channel.pipe.socket, self.timeout) {
                         self.disconnect(core, index, Cause::TimedOut);
@@ -168,7 +175,7 @@ impl Tcp {
             }
         }
         if !self.links.is_empty() {
-            self.poller.set_alarm(self.next_checkup - now);
+            self.poller.set_alarm(self.next_keepalive - now);
         }
     }
 
@@ -202,8 +209,8 @@ impl Tcp {
         worked
     }
 
-    fn look_at_descriptors(&mut self, core: &mut Core, reads: usize) -> bool {
-        let is_alone = self.links.len() == 1 && !self.door.has_callers();
+    fn poll_descriptors(&mut self, core: &mut Core, reads: usize) -> bool {
+        let is_alone = self.links.len() == 1 && !self.acceptor.has_pending();
         self.epoll.skip(if is_alone { PASSES_ALONE } else { PASSES_AMONG_OTHERS });
         let (ready, alarmed) = self.poller.poll();
         let before = self.links.len();
@@ -211,10 +218,10 @@ impl Tcp {
         for ready in ready {
             let index = ready.token as u32;
             match self.links.get(index as usize) {
-                _ if ready.token >= DOOR => {
-                    self.door.serve(ready.token, &mut self.poller, &self.identity)
+                _ if ready.token >= ACCEPTOR => {
+                    self.acceptor.serve(ready.token, &mut self.poller, &self.identity)
                 }
-                Some(Slot::Dialing(_)) => self.advance_dial(core, index),
+                Some(Slot::Connecting(_)) => self.advance_connector(core, index),
                 _ => {
                     worked |=
                         self.read(core, index, if ready.hung_up { READS_PER_VISIT } else { reads });
@@ -226,7 +233,7 @@ impl Tcp {
         if alarmed {
             self.on_alarm(core);
         }
-        while let Some(Admitted { index, peer, socket }) = self.admit_caller(core) {
+        while let Some(Accepted { index, peer, socket }) = self.accept_next(core) {
             self.open_connection(core, index, socket, peer);
         }
         worked || self.links.len() != before
@@ -265,10 +272,11 @@ impl Tcp {
 impl Transport for Tcp {
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
         let index = self.links.vacant_key() as u32;
-        let mut dial = Dial::new(PROTOCOL, peer, core.address(peer), index.into(), self.timeout);
+        let mut connector =
+            Connector::new(PROTOCOL, peer, core.address(peer), index.into(), self.timeout);
         // A first step cannot be the last: it neither succeeds nor gives up.
-        dial.advance(&mut self.poller, &self.identity)?;
-        self.links.insert(Slot::Dialing(Box::new(dial)));
+        connector.advance(&mut self.poller, &self.identity)?;
+        self.links.insert(Slot::Connecting(Box::new(connector)));
         self.epoll.skip(0);
         Ok(Link::network(index))
     }
@@ -304,12 +312,12 @@ impl Transport for Tcp {
     fn progress(&mut self, core: &mut Core) -> Progress {
         self.pass(core, |tcp, core| match tcp.hot {
             Some(hot) if !tcp.epoll.is_due() => tcp.read(core, hot, READS_PER_PASS),
-            _ => tcp.look_at_descriptors(core, READS_PER_PASS),
+            _ => tcp.poll_descriptors(core, READS_PER_PASS),
         })
     }
 
-    fn attend(&mut self, core: &mut Core) -> Progress {
-        self.pass(core, |tcp, core| tcp.look_at_descriptors(core, READS_PER_VISIT))
+    fn full_poll(&mut self, core: &mut Core) -> Progress {
+        self.pass(core, |tcp, core| tcp.poll_descriptors(core, READS_PER_VISIT))
     }
 
     fn arm(&mut self, _core: &mut Core) -> bool {
@@ -341,15 +349,15 @@ impl Transport for Tcp {
         report("tcp_bytes_received", traffic.bytes_received);
     }
 
-    fn depart(&mut self) {
+    fn flush_at_exit(&mut self) {
         linger::wait_for_delivery(self.connections().map(|(_, c)| &mut c.channel.pipe).collect());
     }
 
     fn close(&mut self, _core: &mut Core) {
-        let outlets = self.links.drain().filter_map(|slot| match slot {
+        let buffers = self.links.drain().filter_map(|slot| match slot {
             Slot::Open(connection) => Some(connection.channel.pipe),
-            Slot::Dialing(_) => None,
+            Slot::Connecting(_) => None,
         });
-        linger::close(outlets.collect(), self.timeout);
+        linger::close(buffers.collect(), self.timeout);
     }
 }

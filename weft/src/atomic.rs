@@ -101,7 +101,7 @@ impl Endpoint {
         let Some(atomic) = Atomic::new(T::DATATYPE, op, true) else {
             return invalid("bitwise atomics need an integer type", old);
         };
-        self.access(at, old, |spans| Action::Atomic { spans, atomic, operands, data: None })
+        self.access(at, old, |rma_iovs| Action::Atomic { rma_iovs, atomic, operands, data: None })
     }
 }
 

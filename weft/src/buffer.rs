@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use weft_fabric::hmem::cudarc::driver::{CudaSlice, DeviceSlice};
 use weft_fabric::hmem::{self, Registration};
-use weft_fabric::{Buffer as Memory, Piece, Result};
+use weft_fabric::{Buffer as Memory, Iov, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Memory that can be sent: [`Bytes`], [`BytesMut`], or a [`Vec`] or [`CudaSlice`] of plain data.
@@ -73,6 +73,6 @@ impl<T> Lend for CudaSlice<T> {
         let (address, len) = (hmem::settle(self)?, DeviceSlice::num_bytes(self));
         let device = Registration::detect(address, len)?.map(Arc::new);
         // SAFETY: no stream is using the slice, and the caller lets none start.
-        Ok(unsafe { Memory::from_pieces([Piece { address, len, device }]) })
+        Ok(unsafe { Memory::from_iovs([Iov { address, len, device }]) })
     }
 }

@@ -9,8 +9,8 @@ use weft_fabric::domain::{AvId, Domain, EndpointId, QueueId, State, Threading, W
 use weft_fabric::endpoint::EndpointSpec;
 use weft_fabric::settings::Settings;
 
-use crate::ledger::{Entry, Ledger, Loan};
-use crate::{Address, Buffer, Error, Failed, Peer, Provider, Site};
+use crate::requests::{Entry, Request, RequestTable};
+use crate::{Address, BindConfig, Buffer, Error, Failed, Peer, Provider};
 
 /// One end of any number of conversations.
 ///
@@ -25,9 +25,9 @@ use crate::{Address, Buffer, Error, Failed, Peer, Provider, Site};
 /// A method that takes a [`Pending`](crate::Pending), [`Claimed`](crate::Claimed) or
 /// [`Region`](crate::Region) panics if that came from another endpoint.
 pub struct Endpoint {
-    /// Before `ledger`, so that the core lets go of every buffer before any is freed.
+    /// Before `requests`, so that the core lets go of every buffer before any is freed.
     pub(crate) domain: Domain,
-    pub(crate) ledger: Ledger,
+    pub(crate) requests: RequestTable,
     pub(crate) id: EndpointId,
     pub(crate) queue: QueueId,
     pub(crate) descriptor: WaitObject,
@@ -72,9 +72,10 @@ impl Builder {
 
     fn open_on(self, provider: Provider) -> weft_fabric::Result<Endpoint> {
         let settings = Settings::from_env()?;
-        let place = (provider.default_ip(&settings, |_| true)?, 0).into();
-        let site = Site { place, public: false, job_key: None, shared_memory: true };
-        let (transport, address) = provider.open(&site, &settings)?;
+        let socket_addr = (provider.default_ip(&settings, |_| true)?, 0).into();
+        let bind_config =
+            BindConfig { socket_addr, public: false, job_key: None, shared_memory: true };
+        let (transport, address) = provider.open(&bind_config, &settings)?;
 
         // SAFETY: the domain is entered only by methods that have the endpoint as `&mut`.
         let threading = unsafe { Threading::serialized() };
@@ -88,9 +89,9 @@ impl Builder {
             ..Default::default()
         };
         let id = domain.open_endpoint(spec, transport)?;
-        let (ledger, descriptor) = (Ledger::default(), WaitObject::new()?);
+        let (requests, descriptor) = (RequestTable::default(), WaitObject::new()?);
         let address = Address(address);
-        Ok(Endpoint { domain, ledger, id, queue, descriptor, av, address, provider })
+        Ok(Endpoint { domain, requests, id, queue, descriptor, av, address, provider })
     }
 }
 
@@ -157,12 +158,12 @@ impl Endpoint {
         &mut self,
         call: impl FnOnce(&mut State, EndpointId) -> weft_fabric::Result<()>,
     ) -> Result<(), Error> {
-        let Self { domain, ledger, id, .. } = self;
+        let Self { domain, requests, id, .. } = self;
         let result = domain.call(
             #[inline(always)]
             |state| {
-                if ledger.has_dropped_loans() {
-                    ledger.collect_dropped(state, *id);
+                if requests.has_dropped() {
+                    requests.collect_dropped(state, *id);
                 }
                 call(state, *id)
             },
@@ -178,20 +179,20 @@ impl Endpoint {
         entry: Entry,
         mut buffer: B,
         post: impl FnOnce(&mut State, EndpointId, Memory, usize) -> weft_fabric::Result<()>,
-    ) -> Result<Loan<B>, Failed<B>> {
-        // SAFETY: the buffer goes straight into a loan, which ends only once the core is done.
+    ) -> Result<Request<B>, Failed<B>> {
+        // SAFETY: the buffer goes straight into a request, which ends only once the core is done.
         let memory = match unsafe { buffer.lend() } {
             Ok(memory) => memory,
             Err(error) => return Err(Failed { error: Error::refused(error), buffer }),
         };
-        let loan = self.ledger.open(entry, buffer);
-        let context = self.ledger.context(&loan);
+        let request = self.requests.open(entry, buffer);
+        let context = self.requests.context(&request);
         match self.call(
             #[inline(always)]
             |state, id| post(state, id, memory, context),
         ) {
-            Ok(()) => Ok(loan),
-            Err(error) => Err(Failed { error, buffer: self.ledger.close(loan).1 }),
+            Ok(()) => Ok(request),
+            Err(error) => Err(Failed { error, buffer: self.requests.close(request).1 }),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use weft_fabric::{Cause, Fault};
+use weft_fabric::{Cause, ErrorEntry};
 
 use crate::Message;
 
@@ -68,10 +68,10 @@ impl Error {
         }
     }
 
-    pub(crate) fn of_fault(fault: &Fault) -> Self {
-        let part = Message::of(&fault.completion);
-        match fault.cause {
-            Cause::Truncated => Self::Truncated(Message { len: part.len + fault.excess, ..part }),
+    pub(crate) fn of_entry(entry: &ErrorEntry) -> Self {
+        let part = Message::of(&entry.completion);
+        match entry.cause {
+            Cause::Truncated => Self::Truncated(Message { len: part.len + entry.excess, ..part }),
             cause => Self::caused_by(cause),
         }
     }

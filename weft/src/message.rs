@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-use weft_fabric::{Addr, Cause, Completion, Header, Level, Options, Probe, Receive, Selector};
+use weft_fabric::{
+    Addr, Cause, Completion, CompletionLevel, Header, OpFlags, Probe, Receive, Selector,
+};
 
-use crate::ledger::{Entry, Loan};
+use crate::requests::{Entry, Request};
 use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Peer, Pending};
 
 /// Which messages a receive accepts.
@@ -58,7 +60,7 @@ pub type Receiving<B> = Pending<B, (B, Message)>;
 /// A message that is set aside for [`Endpoint::receive_claimed`]. Dropping it discards the message.
 #[must_use = "dropping it discards the message"]
 pub struct Claimed {
-    loan: Loan<()>,
+    request: Request<()>,
     message: Message,
 }
 
@@ -87,15 +89,23 @@ impl Endpoint {
         buffer: B,
     ) -> Result<Pending<B>, Failed<B>> {
         let header = Header { tag: Some(tag), data: None };
-        let loan = self.lend(
+        let request = self.lend(
             Entry::Transfer,
             buffer,
             #[inline(always)]
             |state, id, memory, context| {
-                state.send(id, to.0, header, Level::Inject, memory, context, Options::REPORT)
+                state.send(
+                    id,
+                    to.0,
+                    header,
+                    CompletionLevel::Inject,
+                    memory,
+                    context,
+                    OpFlags::REPORT,
+                )
             },
         );
-        loan.map(Pending::of_buffer)
+        request.map(Pending::of_buffer)
     }
 
     /// Starts to receive the oldest message that `filter` accepts.
@@ -105,36 +115,36 @@ impl Endpoint {
         filter: Filter,
         buffer: B,
     ) -> Result<Receiving<B>, Failed<B>> {
-        let loan = self.lend(
+        let request = self.lend(
             Entry::Receive,
             buffer,
             #[inline(always)]
             |state, id, buffer, context| {
-                state.receive(id, filter.0, Receive { buffer, context, options: Options::REPORT })
+                state.receive(id, filter.0, Receive { buffer, context, options: OpFlags::REPORT })
             },
         );
-        loan.map(Pending::of_message)
+        request.map(Pending::of_message)
     }
 
     /// Cancels a receive that has no message yet, so that it fails with [`Error::Cancelled`].
     /// Returns false if it is too late for that.
     pub fn cancel<B: BufferMut>(&mut self, receiving: &Receiving<B>) -> bool {
-        let context = self.ledger.context(&receiving.loan);
+        let context = self.requests.context(&receiving.request);
         self.call(|state, id| state.cancel(id, context)).is_ok()
     }
 
     /// Describes the oldest message that has arrived and that `filter` accepts, and leaves it.
     pub fn peek(&mut self, filter: Filter) -> Result<Option<Message>, Error> {
-        let Some((loan, message)) = self.probe(filter, Probe::Peek)? else { return Ok(None) };
-        self.ledger.close(loan);
+        let Some((request, message)) = self.probe(filter, Probe::Peek)? else { return Ok(None) };
+        self.requests.close(request);
         Ok(Some(message))
     }
 
     /// Like [`peek`](Self::peek), but sets the message aside, so that no other receive takes it.
     pub fn claim(&mut self, filter: Filter) -> Result<Option<Claimed>, Error> {
-        let Some((loan, message)) = self.probe(filter, Probe::Claim)? else { return Ok(None) };
-        self.ledger.replace(&loan, Entry::Claim);
-        Ok(Some(Claimed { loan, message }))
+        let Some((request, message)) = self.probe(filter, Probe::Claim)? else { return Ok(None) };
+        self.requests.replace(&request, Entry::Claim);
+        Ok(Some(Claimed { request, message }))
     }
 
     /// Starts to receive a message that was claimed.
@@ -143,29 +153,29 @@ impl Endpoint {
         claimed: Claimed,
         buffer: B,
     ) -> Result<Receiving<B>, Failed<B>> {
-        let context = self.ledger.context(&claimed.loan);
-        let loan = self.lend(Entry::Transfer, buffer, |state, id, buffer, _| {
-            state.receive_claimed(id, Receive { buffer, context, options: Options::REPORT })
+        let context = self.requests.context(&claimed.request);
+        let request = self.lend(Entry::Transfer, buffer, |state, id, buffer, _| {
+            state.receive_claimed(id, Receive { buffer, context, options: OpFlags::REPORT })
         });
         // The core completes it under the claim's context.
-        Ok(Pending::of_message(self.ledger.take_over(claimed.loan, loan?)))
+        Ok(Pending::of_message(self.requests.take_over(claimed.request, request?)))
     }
 
     fn probe(
         &mut self,
         filter: Filter,
         probe: Probe,
-    ) -> Result<Option<(Loan<()>, Message)>, Error> {
-        let loan = self.ledger.open(Entry::Probe, ());
-        let context = self.ledger.context(&loan);
+    ) -> Result<Option<(Request<()>, Message)>, Error> {
+        let request = self.requests.open(Entry::Probe, ());
+        let context = self.requests.context(&request);
         let asked = self.call(|state, id| state.probe(id, filter.0, probe, context));
         let answered = asked.and_then(|()| self.drive(context, None));
-        if let Some(message) = self.ledger.found(context) {
-            return Ok(Some((loan, message)));
+        if let Some(message) = self.requests.found(context) {
+            return Ok(Some((request, message)));
         }
-        match self.ledger.close(loan).0 {
-            Entry::Done(Err(fault)) if fault.cause != Cause::NoMessage => {
-                Err(Error::of_fault(&fault))
+        match self.requests.close(request).0 {
+            Entry::Done(Err(entry)) if entry.cause != Cause::NoMessage => {
+                Err(Error::of_entry(&entry))
             }
             _ => answered.map(|_| None),
         }

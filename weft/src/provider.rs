@@ -31,9 +31,9 @@ pub enum Provider {
 
 /// Where and for whom an endpoint listens.
 #[derive(Clone, Debug)]
-pub struct Site {
+pub struct BindConfig {
     /// Port 0 is any port. An unspecified host is every interface that `FI_WEFT_IFACE` allows.
-    pub place: SocketAddr,
+    pub socket_addr: SocketAddr,
     /// Whether a plain host and port reaches it, without the token in its address.
     pub public: bool,
     /// The job key, in place of `FI_WEFT_AUTH_KEY`.
@@ -62,7 +62,7 @@ impl Provider {
     }
 }
 
-/// For the plugin. Like [`Site`], these are no part of the API, and may change in any release.
+/// For the plugin. Like [`BindConfig`], these are no part of the API, and may change in any release.
 #[doc(hidden)]
 impl Provider {
     /// Whether it reaches other hosts.
@@ -85,26 +85,35 @@ impl Provider {
     }
 
     /// Opens its transports for a new endpoint, and returns the address of that.
-    pub fn open(self, site: &Site, settings: &Settings) -> Result<(Box<dyn Transport>, Address)> {
-        let mut advertised = site.place;
+    pub fn open(
+        self,
+        bind_config: &BindConfig,
+        settings: &Settings,
+    ) -> Result<(Box<dyn Transport>, Address)> {
+        let mut advertised = bind_config.socket_addr;
         if advertised.ip().is_unspecified() {
-            advertised
-                .set_ip(self.default_ip(settings, |ip| ip.is_ipv4() == site.place.is_ipv4())?);
+            advertised.set_ip(
+                self.default_ip(settings, |ip| ip.is_ipv4() == bind_config.socket_addr.is_ipv4())?,
+            );
         }
-        let bound = if settings.iface.is_some() { advertised } else { site.place };
-        let job_key = site.job_key.clone().or_else(|| settings.auth_key.clone().map(Into::into));
-        let mut identity = Identity::new(advertised, site.public, job_key.unwrap_or_default())?;
+        let bound = if settings.iface.is_some() { advertised } else { bind_config.socket_addr };
+        let job_key =
+            bind_config.job_key.clone().or_else(|| settings.auth_key.clone().map(Into::into));
+        let mut identity =
+            Identity::new(advertised, bind_config.public, job_key.unwrap_or_default())?;
 
         let prefers_efa = settings.net == Network::Efa;
         let transport: Box<dyn Transport> = match self {
-            Self::Shm if site.shared_memory => Box::new(Shm::alone(&mut identity, settings)?),
+            Self::Shm if bind_config.shared_memory => {
+                Box::new(Shm::alone(&mut identity, settings)?)
+            }
             Self::Shm => return Err(Error::Unsupported("weft_shm without shared memory")),
-            Self::Weft if prefers_efa && site.shared_memory => {
+            Self::Weft if prefers_efa && bind_config.shared_memory => {
                 with_shm(Efa::open(&mut identity, bound, settings)?, &identity, settings)
             }
             Self::Weft if prefers_efa => Box::new(Efa::open(&mut identity, bound, settings)?),
             Self::Efa => Box::new(Efa::open(&mut identity, bound, settings)?),
-            Self::Weft if site.shared_memory => {
+            Self::Weft if bind_config.shared_memory => {
                 with_shm(Tcp::open(&mut identity, bound, settings)?, &identity, settings)
             }
             Self::Weft | Self::Tcp => Box::new(Tcp::open(&mut identity, bound, settings)?),

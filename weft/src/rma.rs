@@ -4,10 +4,10 @@
 use std::ops::Range;
 use std::{fmt, ptr};
 
-use weft_fabric::{Action, Key, Operation, Options, RegionSpec, Span, Spans};
+use weft_fabric::{Action, Key, OpFlags, Operation, RegionSpec, RmaIov, RmaIovs};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::ledger::{Entry, Loan};
+use crate::requests::{Entry, Request};
 use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Peer, Pending};
 
 /// What peers may do to a region.
@@ -26,7 +26,7 @@ pub enum Access {
 /// Dropping it closes it at the endpoint's next call.
 #[must_use = "dropping it closes the region"]
 pub struct Region<B: BufferMut> {
-    loan: Loan<B>,
+    request: Request<B>,
     key: u64,
     addresses: Range<usize>,
 }
@@ -79,23 +79,23 @@ impl Endpoint {
             Access::ReadWrite => weft_fabric::Access::all(),
         };
         let (mut key, mut addresses) = (0, 0..0);
-        let loan = self.lend(Entry::Transfer, buffer, |state, _, memory, _| {
+        let request = self.lend(Entry::Transfer, buffer, |state, _, memory, _| {
             addresses = memory.address()..memory.address() + memory.len();
             key = state.open_region(RegionSpec { memory, base: 0, access, key: Key::Random })?;
             Ok(())
         })?;
-        self.ledger.replace(&loan, Entry::Region { key });
-        Ok(Region { loan, key, addresses })
+        self.requests.replace(&request, Entry::Region { key });
+        Ok(Region { request, key, addresses })
     }
 
     /// Takes a region's buffer back. Accesses that are under way fail.
     pub fn close_region<B: BufferMut>(&mut self, region: Region<B>) -> B {
-        self.ledger.assert_owns(&region.loan);
+        self.requests.assert_owns(&region.request);
         // This fails only in a forked child, whose copy of the buffer no peer can reach.
         if let Ok(mut state) = self.domain.enter() {
             state.close_region(region.key);
         }
-        self.ledger.close(region.loan).1
+        self.requests.close(region.request).1
     }
 
     /// Fills `into` from `offset` bytes into a region of this endpoint. A peer's write that is
@@ -109,7 +109,7 @@ impl Endpoint {
     where
         T: FromBytes + IntoBytes + Immutable + Send + 'static,
     {
-        self.ledger.assert_owns(&region.loan);
+        self.requests.assert_owns(&region.request);
         let into = into.as_mut_bytes();
         let from = ptr::with_exposed_provenance(region.locate(offset, into.len())?);
         let _locked = self.domain.enter().map_err(Error::refused)?;
@@ -128,7 +128,7 @@ impl Endpoint {
     where
         T: FromBytes + IntoBytes + Immutable + Send + 'static,
     {
-        self.ledger.assert_owns(&region.loan);
+        self.requests.assert_owns(&region.request);
         let from = from.as_bytes();
         let to = ptr::with_exposed_provenance_mut(region.locate(offset, from.len())?);
         let _locked = self.domain.enter().map_err(Error::refused)?;
@@ -139,25 +139,25 @@ impl Endpoint {
 
     /// Starts to copy all of `buffer` into a peer's region. It completes once the bytes are there.
     pub fn write<B: Buffer>(&mut self, to: Remote, buffer: B) -> Result<Pending<B>, Failed<B>> {
-        self.access(to, buffer, |spans| Action::Write { spans, data: None })
+        self.access(to, buffer, |rma_iovs| Action::Write { rma_iovs, data: None })
     }
 
     /// Starts to fill all of `buffer` from a peer's region.
     pub fn read<B: BufferMut>(&mut self, from: Remote, buffer: B) -> Result<Pending<B>, Failed<B>> {
-        self.access(from, buffer, |spans| Action::Read { spans })
+        self.access(from, buffer, |rma_iovs| Action::Read { rma_iovs })
     }
 
     pub(crate) fn access<B: Buffer>(
         &mut self,
         Remote { peer, key, offset }: Remote,
         buffer: B,
-        action: impl FnOnce(Spans) -> Action,
+        action: impl FnOnce(RmaIovs) -> Action,
     ) -> Result<Pending<B>, Failed<B>> {
-        let loan = self.lend(Entry::Transfer, buffer, |state, id, buffer, context| {
-            let action = action([Span::new(offset, buffer.len(), key)].into());
-            let options = Options::REPORT;
+        let request = self.lend(Entry::Transfer, buffer, |state, id, buffer, context| {
+            let action = action([RmaIov::new(offset, buffer.len(), key)].into());
+            let options = OpFlags::REPORT;
             state.post(id, Operation { to: peer.0, action, buffer, context, options })
         });
-        loan.map(Pending::of_buffer)
+        request.map(Pending::of_buffer)
     }
 }

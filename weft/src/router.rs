@@ -1,6 +1,6 @@
 //! One transport made of two: shared memory where it connects, the network for the rest.
 
-use weft_fabric::os::Cadence;
+use weft_fabric::os::PollInterval;
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
@@ -13,7 +13,7 @@ pub struct Router<L, N> {
     local: L,
     network: N,
     /// Polling the network is a system call, so the longer it is silent, the rarer that gets.
-    cadence: Cadence,
+    poll_interval: PollInterval,
     silent_polls: u32,
 }
 
@@ -22,20 +22,20 @@ macro_rules! routed {
     ($self:ident, $link:expr, $method:ident($($argument:expr),*)) => {
         match $link.reach {
             Reach::Local => $self.local.$method($($argument),*),
-            Reach::Network => $self.stir_network().$method($($argument),*),
+            Reach::Network => $self.use_network().$method($($argument),*),
         }
     };
 }
 
 impl<L: Transport, N: Transport> Router<L, N> {
     pub fn new(local: L, network: N) -> Self {
-        Self { local, network, cadence: Cadence::default(), silent_polls: 0 }
+        Self { local, network, poll_interval: PollInterval::default(), silent_polls: 0 }
     }
 
     #[inline]
-    fn stir_network(&mut self) -> &mut N {
+    fn use_network(&mut self) -> &mut N {
         self.silent_polls = 0;
-        self.cadence.skip(0);
+        self.poll_interval.skip(0);
         &mut self.network
     }
 
@@ -44,7 +44,7 @@ impl<L: Transport, N: Transport> Router<L, N> {
         let progress = self.network.progress(core);
         self.silent_polls =
             if progress.is_empty() { LONGEST_SKIP.min(self.silent_polls + 1) } else { 0 };
-        self.cadence.skip(LONGEST_SKIP.min((self.silent_polls / 8).pow(2)));
+        self.poll_interval.skip(LONGEST_SKIP.min((self.silent_polls / 8).pow(2)));
         progress
     }
 }
@@ -58,7 +58,7 @@ impl<L: Transport, N: Transport> Transport for Router<L, N> {
                     format_args!("shared memory did not connect: {cause}"),
                 );
             }
-            self.stir_network().connect(core, peer)
+            self.use_network().connect(core, peer)
         })
     }
 
@@ -84,20 +84,20 @@ impl<L: Transport, N: Transport> Transport for Router<L, N> {
 
     fn progress(&mut self, core: &mut Core) -> Progress {
         let progress = self.local.progress(core);
-        if self.cadence.is_due() { progress | self.poll_network(core) } else { progress }
+        if self.poll_interval.is_due() { progress | self.poll_network(core) } else { progress }
     }
 
-    fn attend(&mut self, core: &mut Core) -> Progress {
-        let network = self.network.attend(core);
+    fn full_poll(&mut self, core: &mut Core) -> Progress {
+        let network = self.network.full_poll(core);
         if !network.is_empty() {
-            self.stir_network();
+            self.use_network();
         }
-        network | self.local.attend(core)
+        network | self.local.full_poll(core)
     }
 
     fn arm(&mut self, core: &mut Core) -> bool {
         // Whoever wakes up must find the reason on its first pass.
-        self.cadence.skip(0);
+        self.poll_interval.skip(0);
         self.local.arm(core) && self.network.arm(core)
     }
 
@@ -113,9 +113,9 @@ impl<L: Transport, N: Transport> Transport for Router<L, N> {
         self.network.counters(report);
     }
 
-    fn depart(&mut self) {
-        self.local.depart();
-        self.network.depart();
+    fn flush_at_exit(&mut self) {
+        self.local.flush_at_exit();
+        self.network.flush_at_exit();
     }
 
     fn close(&mut self, core: &mut Core) {

@@ -6,14 +6,14 @@ use std::{fmt, thread};
 
 use weft_fabric::domain::{Polled, Source};
 
-use crate::ledger::{Entry, Loan};
+use crate::requests::{Entry, Request};
 use crate::{Buffer, Endpoint, Error, Failed, Message};
 
 /// A wait looks this often before it reads a clock, which would delay a prompt answer.
-const QUICK_LOOKS: u32 = 128;
+const QUICK_POLLS: u32 = 128;
 
 /// How long a wait pauses when it cannot get the descriptor that it would sleep on.
-const NAP: Duration = Duration::from_millis(1);
+const RETRY_DELAY: Duration = Duration::from_millis(1);
 
 /// An operation under way. It owns its buffer `B`, and [`Endpoint::wait`] turns it into a `T`.
 ///
@@ -21,21 +21,21 @@ const NAP: Duration = Duration::from_millis(1);
 /// by then. Any other operation goes on. The endpoint frees the buffer afterwards.
 #[must_use = "wait for it to get the buffer back, and to learn whether it worked"]
 pub struct Pending<B: Buffer, T = B> {
-    pub(crate) loan: Loan<B>,
+    pub(crate) request: Request<B>,
     output: fn(B, Message) -> T,
 }
 
 impl<B: Buffer> Pending<B> {
     #[inline]
-    pub(crate) fn of_buffer(loan: Loan<B>) -> Self {
-        Self { loan, output: |buffer, _| buffer }
+    pub(crate) fn of_buffer(request: Request<B>) -> Self {
+        Self { request, output: |buffer, _| buffer }
     }
 }
 
 impl<B: Buffer> Pending<B, (B, Message)> {
     #[inline]
-    pub(crate) fn of_message(loan: Loan<B>) -> Self {
-        Self { loan, output: |buffer, message| (buffer, message) }
+    pub(crate) fn of_message(request: Request<B>) -> Self {
+        Self { request, output: |buffer, message| (buffer, message) }
     }
 }
 
@@ -49,12 +49,12 @@ impl Endpoint {
     /// Waits for an operation to end, and gives its buffer back. It polls briefly, then sleeps.
     #[inline(always)]
     pub fn wait<B: Buffer, T>(&mut self, pending: Pending<B, T>) -> Result<T, Failed<B>> {
-        let driven = self.drive(self.ledger.context(&pending.loan), None);
+        let driven = self.drive(self.requests.context(&pending.request), None);
         // This fails only in a forked child, whose copy of the buffer nothing else can touch.
-        let (entry, buffer) = self.ledger.close(pending.loan);
+        let (entry, buffer) = self.requests.close(pending.request);
         match (entry, driven) {
             (Entry::Done(Ok(message)), _) => Ok((pending.output)(buffer, message)),
-            (Entry::Done(Err(fault)), _) => Err(Failed { error: Error::of_fault(&fault), buffer }),
+            (Entry::Done(Err(entry)), _) => Err(Failed { error: Error::of_entry(&entry), buffer }),
             (_, Err(error)) => Err(Failed { error, buffer }),
             _ => unreachable!("a wait with no deadline ends with its operation"),
         }
@@ -69,18 +69,18 @@ impl Endpoint {
         timeout: Duration,
     ) -> bool {
         let deadline = Instant::now().checked_add(timeout);
-        self.drive(self.ledger.context(&pending.loan), deadline).unwrap_or(true)
+        self.drive(self.requests.context(&pending.request), deadline).unwrap_or(true)
     }
 
     /// Whether an operation is known to have ended. This makes no [`progress`](Self::progress).
     #[inline]
     pub fn is_done<B: Buffer, T>(&self, pending: &Pending<B, T>) -> bool {
-        self.ledger.is_done(self.ledger.context(&pending.loan))
+        self.requests.is_done(self.requests.context(&pending.request))
     }
 
     /// Advances every transfer and serves peers' accesses to regions, without waiting.
     pub fn progress(&mut self) -> Result<(), Error> {
-        while self.look(usize::MAX)? == Polled::Fault {}
+        while self.poll(usize::MAX)? == Polled::Error {}
         Ok(())
     }
 
@@ -89,7 +89,7 @@ impl Endpoint {
     pub fn sleep(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         self.progress()?;
-        while !std::mem::take(&mut self.ledger.has_news) && self.doze(deadline)? {}
+        while !std::mem::take(&mut self.requests.has_news) && self.block(deadline)? {}
         Ok(())
     }
 
@@ -100,7 +100,7 @@ impl Endpoint {
     /// sleeper only if a receive is posted for it.
     pub fn prepare_to_sleep(&mut self) -> Result<bool, Error> {
         self.progress()?;
-        if std::mem::take(&mut self.ledger.has_news) {
+        if std::mem::take(&mut self.requests.has_news) {
             return Ok(false);
         }
         self.domain.try_wait(Source::Queue(self.queue), &self.descriptor).map_err(Error::refused)
@@ -113,50 +113,50 @@ impl Endpoint {
         context: usize,
         deadline: Option<Instant>,
     ) -> Result<bool, Error> {
-        let mut looks = if deadline.is_some() { 0 } else { QUICK_LOOKS };
-        while !self.ledger.is_done(context) {
-            if looks > 0 {
-                looks -= 1;
-                self.look(1)?;
-            } else if !self.doze(deadline)? {
+        let mut polls = if deadline.is_some() { 0 } else { QUICK_POLLS };
+        while !self.requests.is_done(context) {
+            if polls > 0 {
+                polls -= 1;
+                self.poll(1)?;
+            } else if !self.block(deadline)? {
                 break;
             }
         }
-        Ok(self.ledger.is_done(context))
+        Ok(self.requests.is_done(context))
     }
 
     #[inline]
-    fn look(&mut self, most: usize) -> Result<Polled, Error> {
+    fn poll(&mut self, most: usize) -> Result<Polled, Error> {
         self.see_to_dropped_handles()?;
-        let polled = self.domain.read(self.queue, most, |done| self.ledger.succeed(done));
-        self.note_fault(polled.map_err(Error::refused)?)
+        let polled = self.domain.read(self.queue, most, |done| self.requests.succeed(done));
+        self.take_error(polled.map_err(Error::refused)?)
     }
 
     /// Sleeps until something has ended. False once the deadline has passed.
     #[inline(never)]
-    fn doze(&mut self, deadline: Option<Instant>) -> Result<bool, Error> {
+    fn block(&mut self, deadline: Option<Instant>) -> Result<bool, Error> {
         self.see_to_dropped_handles()?;
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let each = |done| self.ledger.succeed(done);
+        let each = |done| self.requests.succeed(done);
         match self.domain.read_blocking(self.queue, usize::MAX, timeout, || false, each) {
-            Ok(polled) => _ = self.note_fault(polled)?,
+            Ok(polled) => _ = self.take_error(polled)?,
             Err(error) if self.domain.is_inherited() => return Err(Error::refused(error)),
             // Giving up would hand back a buffer that is still in use.
-            Err(_) => thread::sleep(NAP),
+            Err(_) => thread::sleep(RETRY_DELAY),
         }
         Ok(deadline.is_none_or(|deadline| Instant::now() < deadline))
     }
 
     #[inline]
     fn see_to_dropped_handles(&mut self) -> Result<(), Error> {
-        if self.ledger.has_dropped_loans() { self.call(|_, _| Ok(())) } else { Ok(()) }
+        if self.requests.has_dropped() { self.call(|_, _| Ok(())) } else { Ok(()) }
     }
 
     #[inline]
-    fn note_fault(&mut self, polled: Polled) -> Result<Polled, Error> {
-        if polled == Polled::Fault {
-            let fault = self.domain.enter().map_err(Error::refused)?.take_fault(self.queue);
-            fault.into_iter().for_each(|fault| self.ledger.fail(fault));
+    fn take_error(&mut self, polled: Polled) -> Result<Polled, Error> {
+        if polled == Polled::Error {
+            let entry = self.domain.enter().map_err(Error::refused)?.take_error(self.queue);
+            entry.into_iter().for_each(|entry| self.requests.fail(entry));
         }
         Ok(polled)
     }

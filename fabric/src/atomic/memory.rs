@@ -35,10 +35,10 @@ pub(crate) fn apply(
 
     let native = size <= 8
         && target.is_host()
-        && target.pieces(0, len).all(|piece| (piece.address | piece.len) % size == 0);
+        && target.iovs(0, len).all(|iov| (iov.address | iov.len) % size == 0);
     if native {
         let addresses =
-            target.pieces(0, len).flat_map(|p| (p.address..p.address + p.len).step_by(size));
+            target.iovs(0, len).flat_map(|p| (p.address..p.address + p.len).step_by(size));
         for (index, (address, old)) in addresses.zip(old.chunks_exact_mut(size)).enumerate() {
             // SAFETY: the element is aligned host memory within a region that is open.
             unsafe { exchange(address, old, |element| change(index * size, element)) };

@@ -163,11 +163,12 @@ impl Atomic {
         }
     }
 
-    /// The length of the target, if `spans` hold whole elements, within the limit, and agree
+    /// The length of the target, if `rma_iovs` hold whole elements, within the limit, and agree
     /// with the length of the operands.
-    pub fn target_len(self, spans: &[crate::Span], operands_len: usize) -> Option<usize> {
-        let whole = spans.iter().all(|span| span.len.get() % self.datatype.size() as u64 == 0);
-        crate::Span::total(spans)
+    pub fn target_len(self, rma_iovs: &[crate::RmaIov], operands_len: usize) -> Option<usize> {
+        let whole =
+            rma_iovs.iter().all(|rma_iov| rma_iov.len.get() % self.datatype.size() as u64 == 0);
+        crate::RmaIov::total(rma_iovs)
             .filter(|&len| whole && len <= ATOMIC_LIMIT && operands_len == self.operands_len(len))
     }
 }

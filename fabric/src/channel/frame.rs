@@ -5,16 +5,16 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::credit::Grant;
-use crate::{Cause, Header, IOV_LIMIT, Span, Spans};
+use crate::{Cause, Header, IOV_LIMIT, RmaIov, RmaIovs};
 
 /// What a frame is for. `key` is the sender's number for a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Kind {
     /// Tag, data; a whole message.
-    Message = 1,
+    Eager = 1,
     /// Tag, data; a request that begins a message.
-    Announce,
+    Rts,
     /// 0, data; a request to write.
     Write,
     /// 0, 0; a request to read.
@@ -24,15 +24,15 @@ pub enum Kind {
     /// Key, offset; bytes.
     Data,
     /// Key, 0; the transport's description of where to fetch what was asked for.
-    Offer,
+    RemoteDescriptor,
     /// Key, end: send the bytes up to there.
-    Pull,
+    Cts,
     /// Key, status: the flow is over.
-    Done,
+    Fin,
     /// Bytes granted, the window they belong to.
     Credit,
     /// For the transport's own use.
-    Own,
+    Transport,
     /// Address, data; a key and the bytes of a small write.
     Put,
     /// Count, status: so many more puts succeeded, and unless the status is 0 the next failed.
@@ -41,12 +41,26 @@ pub enum Kind {
 
 const KINDS: [Kind; 13] = {
     use Kind::*;
-    [Message, Announce, Write, Read, Atomic, Data, Offer, Pull, Done, Credit, Own, Put, Applied]
+    [
+        Eager,
+        Rts,
+        Write,
+        Read,
+        Atomic,
+        Data,
+        RemoteDescriptor,
+        Cts,
+        Fin,
+        Credit,
+        Transport,
+        Put,
+        Applied,
+    ]
 };
 
 const TAGGED: u32 = 1 << 4;
 const HAS_DATA: u32 = 1 << 5;
-const TIGHT: u32 = 1 << 6;
+const CONGESTED: u32 = 1 << 6;
 const LEN_SHIFT: u32 = 8;
 
 /// The fixed part of a frame.
@@ -72,14 +86,14 @@ impl Frame {
         frame
     }
 
-    pub(super) fn credit(Grant { bytes, window, tight }: Grant) -> Self {
+    pub(super) fn credit(Grant { bytes, window, congested }: Grant) -> Self {
         let mut frame = Self::new(Kind::Credit, [bytes as u64, window as u64], 0);
-        frame.descriptor |= if tight { TIGHT } else { 0 };
+        frame.descriptor |= if congested { CONGESTED } else { 0 };
         frame
     }
 
-    pub(super) fn done(key: u64, outcome: Result<(), Cause>) -> Self {
-        Self::new(Kind::Done, [key, status(outcome)], 0)
+    pub(super) fn fin(key: u64, outcome: Result<(), Cause>) -> Self {
+        Self::new(Kind::Fin, [key, status(outcome)], 0)
     }
 
     pub(super) fn applied(count: u64, next: Result<(), Cause>) -> Self {
@@ -134,7 +148,7 @@ impl Frame {
 
     pub(super) fn grant(&self) -> Grant {
         let [bytes, window] = self.words.map(|word| word as usize);
-        Grant { bytes, window, tight: self.descriptor & TIGHT != 0 }
+        Grant { bytes, window, congested: self.descriptor & CONGESTED != 0 }
     }
 }
 
@@ -161,15 +175,15 @@ pub(super) enum Receipt {
     OnMatch,
 }
 
-/// What opens a flow. On the wire: the fixed fields, the spans, the offer, the first bytes.
+/// What opens a flow. On the wire: the fixed fields, the RMA iovs, the offer, the first bytes.
 #[derive(Debug)]
 pub(super) struct Request<'a> {
     pub key: u64,
     pub len: usize,
     /// The bytes that are sent without being asked for.
-    pub pushed: usize,
+    pub eager_len: usize,
     pub receipt: Receipt,
-    pub spans: Spans,
+    pub rma_iovs: RmaIovs,
     pub offer: &'a [u8],
 }
 
@@ -178,30 +192,31 @@ pub(super) struct Request<'a> {
 struct Fixed {
     key: U64,
     len: U64,
-    pushed: U64,
+    eager_len: U64,
     offer_len: zerocopy::little_endian::U16,
-    span_count: u8,
+    rma_iov_count: u8,
     receipt: u8,
 }
 
 /// The longest offer that a transport may make.
-pub const OFFER_LIMIT: usize = 2048;
+pub const DESCRIPTOR_LIMIT: usize = 2048;
 
 /// The most that a request adds to the bytes it carries.
-pub const REQUEST_LIMIT: usize = size_of::<Fixed>() + IOV_LIMIT * size_of::<Span>() + OFFER_LIMIT;
+pub const REQUEST_LIMIT: usize =
+    size_of::<Fixed>() + IOV_LIMIT * size_of::<RmaIov>() + DESCRIPTOR_LIMIT;
 
 impl<'a> Request<'a> {
     pub fn encode(&self) -> SmallVec<[u8; 192]> {
         let fixed = Fixed {
             key: self.key.into(),
             len: (self.len as u64).into(),
-            pushed: (self.pushed as u64).into(),
+            eager_len: (self.eager_len as u64).into(),
             offer_len: (self.offer.len() as u16).into(),
-            span_count: self.spans.len() as u8,
+            rma_iov_count: self.rma_iovs.len() as u8,
             receipt: self.receipt as u8,
         };
         let mut bytes = SmallVec::from_slice(fixed.as_bytes());
-        bytes.extend_from_slice(self.spans.as_bytes());
+        bytes.extend_from_slice(self.rma_iovs.as_bytes());
         bytes.extend_from_slice(self.offer);
         bytes
     }
@@ -209,20 +224,20 @@ impl<'a> Request<'a> {
     /// The request, under the receiver's key, and the bytes that follow it.
     pub fn parse(payload: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let (fixed, rest) = Fixed::read_from_prefix(payload).ok()?;
-        let (spans, rest) =
-            <[Span]>::ref_from_prefix_with_elems(rest, fixed.span_count.into()).ok()?;
+        let (rma_iovs, rest) =
+            <[RmaIov]>::ref_from_prefix_with_elems(rest, fixed.rma_iov_count.into()).ok()?;
         let (offer, rest) = rest.split_at_checked(fixed.offer_len.get().into())?;
         let receipts = [Receipt::IfHeld, Receipt::OnDelivery, Receipt::OnMatch];
         let request = Self {
             key: mirror(fixed.key.get()),
             len: fixed.len.get().try_into().ok()?,
-            pushed: fixed.pushed.get().try_into().ok()?,
+            eager_len: fixed.eager_len.get().try_into().ok()?,
             receipt: *receipts.get(usize::from(fixed.receipt))?,
-            spans: Spans::from_slice(spans),
+            rma_iovs: RmaIovs::from_slice(rma_iovs),
             offer,
         };
-        let within_limits = spans.len() <= IOV_LIMIT && offer.len() <= OFFER_LIMIT;
-        let consistent = request.key % 2 == 1 && request.pushed <= request.len;
+        let within_limits = rma_iovs.len() <= IOV_LIMIT && offer.len() <= DESCRIPTOR_LIMIT;
+        let consistent = request.key % 2 == 1 && request.eager_len <= request.len;
         (within_limits && consistent).then_some((request, rest))
     }
 }

@@ -18,20 +18,20 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-pub use frame::{Frame, Kind, OFFER_LIMIT, REQUEST_LIMIT};
+pub use frame::{DESCRIPTOR_LIMIT, Frame, Kind, REQUEST_LIMIT};
 
-use crate::credit::{Allowance, Ledger};
+use crate::credit::{RxCredits, TxCredits};
 use crate::transport::{Core, Envelope, Link, Origin, PeerId, Progress, PutReceipt, TransferId};
-use crate::{Cause, Header, Level};
+use crate::{Cause, CompletionLevel, Header};
 
 /// The most reads, writes and atomics that one side has under way on a channel.
 const ONE_SIDED_LIMIT: usize = 1024;
 
 /// Up to this, a message costs its receiver less to hold whole than to hold announced.
-const ALWAYS_WHOLE: usize = Envelope::ANNOUNCED_OVERHEAD - Envelope::WHOLE_OVERHEAD;
+const ALWAYS_EAGER: usize = Envelope::RTS_OVERHEAD - Envelope::EAGER_OVERHEAD;
 
 /// A transport's description of where a flow's bytes can be fetched. Empty means none.
-pub type Offer = SmallVec<[u8; 80]>;
+pub type RemoteDescriptor = SmallVec<[u8; 80]>;
 
 /// An offer that is to be taken.
 pub struct Fetch<'a> {
@@ -50,15 +50,15 @@ pub struct Fetch<'a> {
 /// The sizes at which a pipe works best.
 pub struct Limits {
     /// The longest message, or start of one, in a single frame. At least 8 KiB, at most 32 KiB.
-    pub whole: usize,
+    pub eager: usize,
     /// The longest payload of a [`Kind::Data`] frame.
     pub chunk: usize,
     /// The most bytes of a message that are sent before it is matched.
-    pub pushed: usize,
+    pub eager_len: usize,
     /// The widest window of credit.
     pub window: usize,
     /// The lowest level of completion that a written frame has not reached yet.
-    pub receipt_from: Level,
+    pub receipt_from: CompletionLevel,
 }
 
 /// The sending half of a connection.
@@ -71,8 +71,8 @@ pub trait Pipe {
     fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool;
 
     /// Describes the buffer of `transfer`, if the peer should fetch it rather than be sent it.
-    fn offer(&mut self, _core: &mut Core, _transfer: TransferId) -> Offer {
-        Offer::new()
+    fn offer(&mut self, _core: &mut Core, _transfer: TransferId) -> RemoteDescriptor {
+        RemoteDescriptor::new()
     }
 
     /// Begins fetching an offer, and later calls [`Channel::taken`]. False if it cannot, and the
@@ -83,7 +83,7 @@ pub trait Pipe {
 
     /// A flow that was offered or is being taken has failed. On return the peer must have lost
     /// its access to the buffer.
-    fn withdraw(&mut self, _core: &mut Core, _key: u64) {}
+    fn invalidate(&mut self, _core: &mut Core, _key: u64) {}
 }
 
 /// Payload bytes and operations, for the counters.
@@ -113,8 +113,8 @@ pub struct Channel<P> {
     pub traffic: Traffic,
     peer: PeerId,
     link: Link,
-    allowance: Allowance,
-    ledger: Ledger,
+    tx_credits: TxCredits,
+    rx_credits: RxCredits,
     /// Whether any of the lists below may have an entry.
     busy: bool,
     flows: HashMap<u64, Flow>,
@@ -171,8 +171,8 @@ impl<P: Pipe> Channel<P> {
             traffic: Traffic::default(),
             peer,
             link,
-            allowance: Default::default(),
-            ledger: Default::default(),
+            tx_credits: Default::default(),
+            rx_credits: Default::default(),
             busy: false,
             flows: HashMap::default(),
             next_key: 0,
@@ -196,21 +196,21 @@ impl<P: Pipe> Channel<P> {
     /// See [`Transport::inject`](crate::transport::Transport::inject).
     #[inline(always)]
     pub fn inject(&mut self, header: Header, payload: &[u8]) -> bool {
-        self.may_send_whole(payload.len()) && self.send_whole(header, payload)
+        self.may_send_eager(payload.len()) && self.send_eager(header, payload)
     }
 
     #[inline(always)]
-    fn may_send_whole(&self, len: usize) -> bool {
-        len <= ALWAYS_WHOLE || (len <= P::LIMITS.whole && !self.allowance.is_tight())
+    fn may_send_eager(&self, len: usize) -> bool {
+        len <= ALWAYS_EAGER || (len <= P::LIMITS.eager && !self.tx_credits.is_congested())
     }
 
     #[inline(always)]
-    fn send_whole(&mut self, header: Header, payload: &[u8]) -> bool {
-        let cost = Envelope::WHOLE_OVERHEAD + payload.len();
-        let frame = Frame::with_header(Kind::Message, header, payload.len());
-        let sent = self.allowance.covers(cost) && self.pipe.write(frame, [&[], payload]);
+    fn send_eager(&mut self, header: Header, payload: &[u8]) -> bool {
+        let cost = Envelope::EAGER_OVERHEAD + payload.len();
+        let frame = Frame::with_header(Kind::Eager, header, payload.len());
+        let sent = self.tx_credits.covers(cost) && self.pipe.write(frame, [&[], payload]);
         if sent {
-            self.allowance.spend(cost);
+            self.tx_credits.spend(cost);
             self.traffic.bytes_sent += payload.len() as u64;
             self.traffic.operations += 1;
         }
@@ -220,12 +220,12 @@ impl<P: Pipe> Channel<P> {
     /// Acts on the next frame from the peer. After an error the channel must be closed.
     #[inline(always)]
     pub fn receive(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
-        if !frame.is(Kind::Message) {
+        if !frame.is(Kind::Eager) {
             return self.receive_for_flow(core, frame, payload);
         }
-        self.ledger.charge(Envelope::WHOLE_OVERHEAD + payload.len())?;
+        self.rx_credits.charge(Envelope::EAGER_OVERHEAD + payload.len())?;
         self.traffic.bytes_received += payload.len() as u64;
-        core.deliver(self.peer, frame.header(), payload);
+        core.receive_eager(self.peer, frame.header(), payload);
         Ok(())
     }
 
@@ -237,22 +237,22 @@ impl<P: Pipe> Channel<P> {
         payload: &[u8],
     ) -> Result<(), Cause> {
         match frame.kind().ok_or(Cause::Protocol)? {
-            kind @ (Kind::Announce | Kind::Write | Kind::Read | Kind::Atomic) => {
+            kind @ (Kind::Rts | Kind::Write | Kind::Read | Kind::Atomic) => {
                 self.serve(core, kind, frame, payload)?;
             }
             Kind::Data => self.receive_data(core, frame, payload)?,
-            Kind::Offer => self.receive_offer(core, frame.key(), payload)?,
-            Kind::Pull => self.receive_pull(core, frame.key(), frame.words[1] as usize)?,
-            Kind::Done => self.receive_done(core, frame.key(), frame.outcome())?,
+            Kind::RemoteDescriptor => self.receive_offer(core, frame.key(), payload)?,
+            Kind::Cts => self.receive_cts(core, frame.key(), frame.words[1] as usize)?,
+            Kind::Fin => self.receive_fin(core, frame.key(), frame.outcome())?,
             Kind::Put => self.receive_put(core, frame, payload)?,
             Kind::Applied => self.receive_applied(core, frame)?,
-            Kind::Credit => self.allowance.top_up(frame.grant()),
-            Kind::Message | Kind::Own => return Err(Cause::Protocol),
+            Kind::Credit => self.tx_credits.top_up(frame.grant()),
+            Kind::Eager | Kind::Transport => return Err(Cause::Protocol),
         }
         Ok(())
     }
 
-    fn receive_done(
+    fn receive_fin(
         &mut self,
         core: &mut Core,
         key: u64,
@@ -270,7 +270,7 @@ impl<P: Pipe> Channel<P> {
     /// Whether [`Self::advance`] has anything to try.
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.busy || self.ledger.is_due()
+        self.busy || self.rx_credits.is_due()
     }
 
     /// Sends what is waiting, as far as the pipe takes it.
@@ -285,25 +285,25 @@ impl<P: Pipe> Channel<P> {
             worked = true;
         }
         // Credit waits behind answers, so a peer that does not read cannot make those pile up.
-        if self.ledger.is_due() && self.outbox.is_empty() {
+        if self.rx_credits.is_due() && self.outbox.is_empty() {
             let send = |grant| self.pipe.write(Frame::credit(grant), [&[], &[]]);
-            self.ledger.settle(core, self.peer, P::LIMITS.window, send);
+            self.rx_credits.grant(core, self.peer, P::LIMITS.window, send);
         }
         self.acknowledge_puts();
         worked |= self.acknowledge_landed(core);
         worked |= self.push(core);
         let is_moving =
             !(self.pushing.is_empty() && self.staged.is_empty() && self.landing.is_empty());
-        self.busy = is_moving || self.is_owing();
+        self.busy = is_moving || self.has_tx_pending();
 
         let mut progress = Progress::empty();
         progress.set(Progress::WORKED, worked);
-        progress.set(Progress::OWING, self.is_owing());
+        progress.set(Progress::TX_PENDING, self.has_tx_pending());
         progress
     }
 
     /// Whether answers wait for room, so that a pass is needed even if the application makes no call.
-    pub fn is_owing(&self) -> bool {
+    pub fn has_tx_pending(&self) -> bool {
         !self.outbox.is_empty() || self.puts_applied > 0
     }
 
@@ -318,7 +318,7 @@ impl<P: Pipe> Channel<P> {
         for key in std::mem::take(&mut self.landing) {
             self.end_flow(core, key, Ok(()));
         }
-        self.puts.drain(..).for_each(|receipt| core.put_landed(self.peer, receipt, Err(cause)));
+        self.puts.drain(..).for_each(|receipt| core.complete_put(self.peer, receipt, Err(cause)));
         let mut keys: Vec<u64> = self.flows.keys().copied().collect();
         keys.sort_unstable();
         keys.into_iter().for_each(|key| self.end_flow(core, key, Err(cause)));
@@ -342,10 +342,10 @@ impl<P: Pipe> Channel<P> {
         self.offers -= usize::from(flow.is_offered());
         let is_shared = match &flow.end {
             End::Source(source) => source.offered && outcome.is_err(),
-            End::Sink(sink) => sink.is_taking(),
+            End::Sink(sink) => sink.is_getting(),
         };
         if is_shared {
-            self.pipe.withdraw(core, key);
+            self.pipe.invalidate(core, key);
         }
         core.finish(flow.transfer, outcome);
     }
@@ -355,7 +355,7 @@ impl<P: Pipe> Channel<P> {
         if let Some(flow) = self.flows.get(&key) {
             let one_sided = flow.one_sided;
             self.end_flow(core, key, Err(cause));
-            self.answer(Frame::done(key, Err(cause)), &[], one_sided && key % 2 == 1);
+            self.answer(Frame::fin(key, Err(cause)), &[], one_sided && key % 2 == 1);
         }
     }
 

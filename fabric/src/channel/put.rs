@@ -5,7 +5,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Channel, Frame, Kind, ONE_SIDED_LIMIT, Pipe};
 use crate::transport::{Core, Put};
-use crate::{Cause, Header, Span};
+use crate::{Cause, Header, RmaIov};
 
 impl<P: Pipe> Channel<P> {
     /// See [`Transport::put`](crate::transport::Transport::put).
@@ -30,9 +30,9 @@ impl<P: Pipe> Channel<P> {
         payload: &[u8],
     ) -> Result<(), Cause> {
         let (key, bytes) = U64::read_from_prefix(payload).map_err(|_| Cause::Protocol)?;
-        let span = Span::new(frame.words[0], bytes.len(), key.get());
+        let rma_iov = RmaIov::new(frame.words[0], bytes.len(), key.get());
         self.traffic.bytes_received += bytes.len() as u64;
-        match core.apply_put(self.peer, span, frame.header().data, bytes) {
+        match core.apply_put(self.peer, rma_iov, frame.header().data, bytes) {
             Ok(()) => (self.puts_applied, self.busy) = (self.puts_applied + 1, true),
             Err(_) if self.one_sided[1] > 2 * ONE_SIDED_LIMIT => return Err(Cause::Protocol),
             failure => {
@@ -55,7 +55,7 @@ impl<P: Pipe> Channel<P> {
     pub(super) fn receive_applied(&mut self, core: &mut Core, frame: Frame) -> Result<(), Cause> {
         let successes = (0..frame.words[0]).map(|_| Ok(()));
         for outcome in successes.chain(frame.outcome().err().map(Err)) {
-            core.put_landed(self.peer, self.puts.pop_front().ok_or(Cause::Protocol)?, outcome);
+            core.complete_put(self.peer, self.puts.pop_front().ok_or(Cause::Protocol)?, outcome);
         }
         Ok(())
     }

@@ -3,10 +3,10 @@
 use super::frame::{Receipt, Request};
 use super::sink::Sink;
 use super::source::Source;
-use super::{Channel, End, Flow, Frame, Kind, Limits, ONE_SIDED_LIMIT, Offer, Pipe};
+use super::{Channel, End, Flow, Frame, Kind, Limits, ONE_SIDED_LIMIT, Pipe, RemoteDescriptor};
 use crate::atomic::{Atomic, Datatype, Op};
 use crate::transport::{Busy, Core, Envelope, TransferId};
-use crate::{Access, Action, Cause, Header, Level, Span, Spans};
+use crate::{Access, Action, Cause, CompletionLevel, Header, RmaIov, RmaIovs};
 
 impl<P: Pipe> Channel<P> {
     /// See [`Transport::start`](crate::transport::Transport::start).
@@ -15,20 +15,20 @@ impl<P: Pipe> Channel<P> {
         match core.action(transfer) {
             &Action::Send { header, level } => self.start_send(core, transfer, header, level),
             _ if self.one_sided[0].max(self.puts.len()) >= ONE_SIDED_LIMIT => Err(Busy),
-            Action::Write { spans, data } => {
-                let (mut request, data) = (self.request(len, spans.clone()), *data);
+            Action::Write { rma_iovs, data } => {
+                let (mut request, data) = (self.request(len, rma_iovs.clone()), *data);
                 let offer = self.offer_unless_injected(core, transfer);
-                request.pushed = if offer.is_empty() { len } else { 0 };
+                request.eager_len = if offer.is_empty() { len } else { 0 };
                 let request = Request { offer: &offer, ..request };
                 self.open_source(core, transfer, Kind::Write, Header { tag: None, data }, &request)
             }
-            Action::Read { spans } => {
-                let request = self.request(len, spans.clone()).encode();
+            Action::Read { rma_iovs } => {
+                let request = self.request(len, rma_iovs.clone()).encode();
                 let frame = Frame::new(Kind::Read, [0; 2], request.len());
                 self.open_query(transfer, len, frame, [&request, &[]])
             }
-            Action::Atomic { spans, atomic, operands, data } => {
-                let request = self.request(0, spans.clone()).encode();
+            Action::Atomic { rma_iovs, atomic, operands, data } => {
+                let request = self.request(0, rma_iovs.clone()).encode();
                 let header = Header { tag: Some(pack(*atomic)), data: *data };
                 let frame =
                     Frame::with_header(Kind::Atomic, header, request.len() + operands.len());
@@ -37,19 +37,23 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    fn request(&self, len: usize, spans: Spans) -> Request<'static> {
+    fn request(&self, len: usize, rma_iovs: RmaIovs) -> Request<'static> {
         Request {
             key: self.next_key,
             len,
-            pushed: 0,
+            eager_len: 0,
             receipt: Receipt::OnDelivery,
-            spans,
+            rma_iovs,
             offer: &[],
         }
     }
 
-    fn offer_unless_injected(&mut self, core: &mut Core, transfer: TransferId) -> Offer {
-        if core.is_injected(transfer) { Offer::new() } else { self.pipe.offer(core, transfer) }
+    fn offer_unless_injected(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
+        if core.is_injected(transfer) {
+            RemoteDescriptor::new()
+        } else {
+            self.pipe.offer(core, transfer)
+        }
     }
 
     fn start_send(
@@ -57,34 +61,38 @@ impl<P: Pipe> Channel<P> {
         core: &mut Core,
         transfer: TransferId,
         header: Header,
-        level: Level,
+        level: CompletionLevel,
     ) -> Result<(), Busy> {
         let receipt = match level {
-            Level::Match => Receipt::OnMatch,
+            CompletionLevel::Match => Receipt::OnMatch,
             _ if level >= P::LIMITS.receipt_from => Receipt::OnDelivery,
             _ => Receipt::IfHeld,
         };
         let len = core.buffer(transfer).len();
-        let is_small = core.is_injected(transfer) || self.may_send_whole(len);
+        let is_small = core.is_injected(transfer) || self.may_send_eager(len);
         if let (true, Receipt::IfHeld, Some(bytes)) =
             (is_small, receipt, core.buffer(transfer).as_bytes())
         {
-            self.send_whole(header, bytes).then_some(()).ok_or(Busy)?;
+            self.send_eager(header, bytes).then_some(()).ok_or(Busy)?;
             core.finish(transfer, Ok(()));
             return Ok(());
         }
 
-        let offer = if is_small { Offer::new() } else { self.pipe.offer(core, transfer) };
-        let pushed = match () {
+        let offer =
+            if is_small { RemoteDescriptor::new() } else { self.pipe.offer(core, transfer) };
+        let eager_len = match () {
             _ if is_small => len,
-            _ if offer.is_empty() => len.min(P::LIMITS.pushed).min(self.allowance.most_pushed()),
+            _ if offer.is_empty() => {
+                len.min(P::LIMITS.eager_len).min(self.tx_credits.eager_limit())
+            }
             _ => 0,
         };
-        let cost = Envelope::ANNOUNCED_OVERHEAD + pushed;
-        self.allowance.covers(cost).then_some(()).ok_or(Busy)?;
-        let request = Request { pushed, receipt, offer: &offer, ..self.request(len, Spans::new()) };
-        self.open_source(core, transfer, Kind::Announce, header, &request)?;
-        self.allowance.spend(cost);
+        let cost = Envelope::RTS_OVERHEAD + eager_len;
+        self.tx_credits.covers(cost).then_some(()).ok_or(Busy)?;
+        let request =
+            Request { eager_len, receipt, offer: &offer, ..self.request(len, RmaIovs::new()) };
+        self.open_source(core, transfer, Kind::Rts, header, &request)?;
+        self.tx_credits.spend(cost);
         Ok(())
     }
 
@@ -98,8 +106,9 @@ impl<P: Pipe> Channel<P> {
         request: &Request,
     ) -> Result<(), Busy> {
         // A pipe that has longer chunks than this frame copies less of a payload that is left whole.
-        let Limits { whole, chunk, .. } = P::LIMITS;
-        let room = if request.pushed.min(chunk) <= whole { request.pushed.min(whole) } else { 0 };
+        let Limits { eager, chunk, .. } = P::LIMITS;
+        let room =
+            if request.eager_len.min(chunk) <= eager { request.eager_len.min(eager) } else { 0 };
         let first = core.buffer(transfer).bytes_at(0, room).unwrap_or_default();
         let encoded = request.encode();
         let frame = Frame::with_header(kind, header, encoded.len() + first.len());
@@ -107,8 +116,8 @@ impl<P: Pipe> Channel<P> {
         let key = self.send_request(frame, [&encoded, first])?;
         self.traffic.bytes_sent += request.len as u64;
 
-        let awaits_done = request.receipt != Receipt::IfHeld || request.pushed < request.len;
-        let source = Source::new(sent, request.pushed, awaits_done, !request.offer.is_empty());
+        let awaits_fin = request.receipt != Receipt::IfHeld || request.eager_len < request.len;
+        let source = Source::new(sent, request.eager_len, awaits_fin, !request.offer.is_empty());
         let one_sided = kind == Kind::Write;
         self.open_flow(
             key,
@@ -150,38 +159,47 @@ impl<P: Pipe> Channel<P> {
         payload: &[u8],
     ) -> Result<(), Cause> {
         let (request, bytes) = Request::parse(payload).ok_or(Cause::Protocol)?;
-        let Request { key, len, pushed, .. } = request;
+        let Request { key, len, eager_len, .. } = request;
         if self.flows.contains_key(&key) || self.one_sided[1] > 2 * ONE_SIDED_LIMIT {
             return Err(Cause::Protocol);
         }
         let header = frame.header();
-        if kind == Kind::Announce {
-            self.ledger.charge(Envelope::ANNOUNCED_OVERHEAD.saturating_add(pushed))?;
-            let arrival =
-                core.announce(Envelope { peer: self.peer, header, len }, pushed, self.origin(key));
+        if kind == Kind::Rts {
+            self.rx_credits.charge(Envelope::RTS_OVERHEAD.saturating_add(eager_len))?;
+            let arrival = core.receive_rts(
+                Envelope { peer: self.peer, header, len },
+                eager_len,
+                self.origin(key),
+            );
             return self.open_sink(core, arrival.transfer, kind, arrival.matched, &request, bytes);
         }
         if kind == Kind::Atomic {
             let atomic = header.tag.and_then(unpack).ok_or(Cause::Protocol)?;
-            match core.apply_atomic(self.peer, atomic, &request.spans, bytes, header.data) {
+            match core.apply_atomic(self.peer, atomic, &request.rma_iovs, bytes, header.data) {
                 Ok(old) if atomic.fetches() && !old.is_empty() => {
                     self.answer(Frame::new(Kind::Data, [key, 0], old.len()), &old, true);
                 }
-                outcome => self.answer(Frame::done(key, outcome.map(drop)), &[], true),
+                outcome => self.answer(Frame::fin(key, outcome.map(drop)), &[], true),
             }
             return Ok(());
         }
 
-        if Span::total(&request.spans) != Some(len) {
+        if RmaIov::total(&request.rma_iovs) != Some(len) {
             return Err(Cause::Protocol);
         }
         let access = if kind == Kind::Write { Access::WRITE } else { Access::READ };
-        match core.lease(self.peer, self.origin(key), &request.spans, access, header.data) {
-            Ok(lease) if kind == Kind::Write => {
-                self.open_sink(core, lease, kind, true, &request, bytes)?
+        match core.open_rma_target(
+            self.peer,
+            self.origin(key),
+            &request.rma_iovs,
+            access,
+            header.data,
+        ) {
+            Ok(open_rma_target) if kind == Kind::Write => {
+                self.open_sink(core, open_rma_target, kind, true, &request, bytes)?
             }
-            Ok(lease) => self.serve_read(core, key, lease, len),
-            Err(cause) => self.answer(Frame::done(key, Err(cause)), &[], true),
+            Ok(open_rma_target) => self.serve_read(core, key, open_rma_target, len),
+            Err(cause) => self.answer(Frame::fin(key, Err(cause)), &[], true),
         }
         Ok(())
     }
@@ -191,9 +209,9 @@ impl<P: Pipe> Channel<P> {
         let offer = self.pipe.offer(core, transfer);
         let offered = !offer.is_empty();
         if offered {
-            self.answer(Frame::new(Kind::Offer, [key, 0], offer.len()), &offer, true);
+            self.answer(Frame::new(Kind::RemoteDescriptor, [key, 0], offer.len()), &offer, true);
         } else if len == 0 {
-            self.answer(Frame::done(key, Ok(())), &[], true);
+            self.answer(Frame::fin(key, Ok(())), &[], true);
         }
         let source = Source::new(0, if offered { 0 } else { len }, offered, offered);
         self.open_flow(key, Flow { transfer, len, one_sided: true, end: End::Source(source) });

@@ -9,7 +9,7 @@ pub(super) struct Sink {
     received: usize,
     /// How far the source has been allowed to send.
     goal: usize,
-    sends_done: bool,
+    sends_fin: bool,
     phase: Phase,
 }
 
@@ -17,7 +17,7 @@ enum Phase {
     /// A message waits for its receive, with the offer that came with it.
     Unmatched(Box<[u8]>),
     /// The transport is fetching this many bytes of an offer.
-    Taking(usize),
+    Getting(usize),
     /// The flow ends when the goal is reached.
     Receiving,
     /// All is here, but not yet in GPU memory.
@@ -26,11 +26,11 @@ enum Phase {
 
 impl Sink {
     pub fn awaiting_answer(len: usize) -> Self {
-        Self { received: 0, goal: len, sends_done: false, phase: Phase::Receiving }
+        Self { received: 0, goal: len, sends_fin: false, phase: Phase::Receiving }
     }
 
-    pub fn is_taking(&self) -> bool {
-        matches!(self.phase, Phase::Taking(_))
+    pub fn is_getting(&self) -> bool {
+        matches!(self.phase, Phase::Getting(_))
     }
 }
 
@@ -51,15 +51,15 @@ impl<P: Pipe> Channel<P> {
         request: &Request,
         first: &[u8],
     ) -> Result<(), Cause> {
-        let &Request { key, len, pushed, receipt, offer, .. } = request;
-        let is_held = pushed < len || receipt == Receipt::OnMatch;
+        let &Request { key, len, eager_len, receipt, offer, .. } = request;
+        let is_held = eager_len < len || receipt == Receipt::OnMatch;
         let phase =
             if is_held && !matched { Phase::Unmatched(offer.into()) } else { Phase::Receiving };
-        let sends_done = is_held || receipt == Receipt::OnDelivery;
-        let sink = Sink { received: first.len(), goal: pushed, sends_done, phase };
+        let sends_fin = is_held || receipt == Receipt::OnDelivery;
+        let sink = Sink { received: first.len(), goal: eager_len, sends_fin, phase };
         let one_sided = kind == Kind::Write;
         self.open_flow(key, Flow { transfer, len, one_sided, end: End::Sink(sink) });
-        if first.len() > pushed {
+        if first.len() > eager_len {
             return Err(Cause::Protocol);
         }
         if is_held && matched {
@@ -91,9 +91,9 @@ impl<P: Pipe> Channel<P> {
             Some((
                 _,
                 _,
-                sink @ Sink { received: 0, sends_done: false, phase: Phase::Receiving, .. },
+                sink @ Sink { received: 0, sends_fin: false, phase: Phase::Receiving, .. },
             )) if key.is_multiple_of(2) => {
-                (sink.goal, sink.sends_done) = (0, true);
+                (sink.goal, sink.sends_fin) = (0, true);
                 self.ask_for_rest(core, key, offer);
                 Ok(())
             }
@@ -112,7 +112,7 @@ impl<P: Pipe> Channel<P> {
         let fetch = Fetch { key, sink: transfer, offer, len: wanted, is_mutual: self.offers > 0 };
         let taking = goal == 0 && !offer.is_empty() && self.pipe.take(core, &fetch);
         match self.sink(key) {
-            Some((_, _, sink)) if taking => sink.phase = Phase::Taking(wanted),
+            Some((_, _, sink)) if taking => sink.phase = Phase::Getting(wanted),
             _ => self.pull(key, wanted),
         }
     }
@@ -120,14 +120,14 @@ impl<P: Pipe> Channel<P> {
     fn pull(&mut self, key: u64, wanted: usize) {
         if let Some((_, _, sink)) = self.sink(key) {
             (sink.goal, sink.phase) = (wanted, Phase::Receiving);
-            self.answer(Frame::new(Kind::Pull, [key, wanted as u64], 0), &[], false);
+            self.answer(Frame::new(Kind::Cts, [key, wanted as u64], 0), &[], false);
         }
     }
 
     /// The transport has fetched what it [took](Pipe::take) or, without `success`, has given up.
     pub fn taken(&mut self, core: &mut Core, key: u64, success: bool) {
         let Some((_, _, sink)) = self.sink(key) else { return };
-        let Phase::Taking(wanted) = sink.phase else { return };
+        let Phase::Getting(wanted) = sink.phase else { return };
         if success {
             sink.phase = Phase::Receiving;
             self.traffic.bytes_received += wanted as u64;
@@ -187,18 +187,18 @@ impl<P: Pipe> Channel<P> {
     }
 
     fn end_if_landed(&mut self, core: &mut Core, key: u64) -> bool {
-        let Some(&Flow { transfer, one_sided, end: End::Sink(Sink { sends_done, .. }), .. }) =
+        let Some(&Flow { transfer, one_sided, end: End::Sink(Sink { sends_fin, .. }), .. }) =
             self.flows.get(&key)
         else {
             return true;
         };
-        let owed = core.landed(transfer).filter(|_| sends_done);
-        if sends_done && owed.is_none() {
+        let owed = core.landed(transfer).filter(|_| sends_fin);
+        if sends_fin && owed.is_none() {
             return false;
         }
         self.end_flow(core, key, Ok(()));
         if let Some(outcome) = owed {
-            self.answer(Frame::done(key, outcome), &[], one_sided && key % 2 == 1);
+            self.answer(Frame::fin(key, outcome), &[], one_sided && key % 2 == 1);
         }
         true
     }

@@ -17,14 +17,14 @@ pub(super) struct Source {
     written: usize,
     /// How far the sink expects bytes.
     goal: usize,
-    awaits_done: bool,
+    awaits_fin: bool,
     /// Whether the peer has been told where the buffer is.
     pub offered: bool,
 }
 
 impl Source {
-    pub fn new(written: usize, goal: usize, awaits_done: bool, offered: bool) -> Self {
-        Self { issued: written, written, goal, awaits_done, offered }
+    pub fn new(written: usize, goal: usize, awaits_fin: bool, offered: bool) -> Self {
+        Self { issued: written, written, goal, awaits_fin, offered }
     }
 }
 
@@ -50,7 +50,7 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    pub(super) fn receive_pull(
+    pub(super) fn receive_cts(
         &mut self,
         core: &mut Core,
         key: u64,
@@ -169,7 +169,7 @@ impl<P: Pipe> Channel<P> {
     fn count_written(&mut self, core: &mut Core, key: u64, len: usize) {
         let Some((_, source)) = self.source(key) else { return };
         source.written += len;
-        if source.written == source.goal && !source.awaits_done {
+        if source.written == source.goal && !source.awaits_fin {
             self.end_flow(core, key, Ok(()));
         }
     }

@@ -1,8 +1,8 @@
 //! A lock that costs its usual user no atomic read-modify-write.
 //!
 //! Under `FI_THREAD_DOMAIN` the application makes one data call at a time, so those calls need
-//! only be kept apart from rare *intruders*: control calls and the attendant. The usual user
-//! announces itself with a plain store. An intruder pays for both: it has the kernel run a memory
+//! only be kept apart from rare *intruders*: control calls and the progress thread. The usual user
+//! announces itself with a plain store. An non-owner pays for both: it has the kernel run a memory
 //! barrier on every thread of the process, which turns the pair into Dekker's algorithm.
 #![allow(unsafe_code)]
 

@@ -3,9 +3,9 @@
 //! Data calls go through [`Domain::enter`] and all others through [`Domain::control`]. Both give
 //! the [`State`], whose methods name objects by id. An id that was closed is a bug, and panics.
 
-mod attendant;
 mod lock;
 mod objects;
+mod progress_thread;
 mod transfer;
 mod wait;
 
@@ -15,10 +15,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use slab::Slab;
 
-use attendant::Attendant;
-pub(crate) use attendant::Watch;
 use lock::Lock;
 pub use lock::{Guard, Threading};
+pub(crate) use progress_thread::ProgressState;
+use progress_thread::ProgressThread;
 pub use transfer::Polled;
 pub(crate) use wait::Sleepers;
 pub use wait::{Source, WaitObject};
@@ -52,7 +52,7 @@ crate::id! {
 
 /// Endpoints, and the queues, counters, address vectors and regions that they share.
 pub struct Domain {
-    attendant: Mutex<Option<Attendant>>,
+    progress_thread: Mutex<Option<ProgressThread>>,
     lock: Arc<Lock<State>>,
     settings: Settings,
     automatic_progress: bool,
@@ -64,7 +64,7 @@ pub struct Domain {
 pub struct State {
     endpoints: Slab<Endpoint>,
     resources: Resources,
-    pacing: transfer::Pacing,
+    yield_backoff: transfer::YieldBackoff,
 }
 
 /// What endpoints share.
@@ -81,7 +81,7 @@ impl Domain {
     pub fn new(settings: Settings, threading: Threading, automatic_progress: bool) -> Self {
         crate::os::watch_process();
         Self {
-            attendant: Mutex::new(None),
+            progress_thread: Mutex::new(None),
             lock: Arc::new(Lock::new(State::default(), threading)),
             settings,
             automatic_progress,
@@ -124,13 +124,13 @@ impl Domain {
     ) -> Result<EndpointId> {
         let av = spec.av.ok_or(Error::NoAddressVector)?;
         let mut state = self.control()?;
-        let mut attendant = self.attendant.lock();
-        let attendant = match &mut *attendant {
+        let mut progress_thread = self.progress_thread.lock();
+        let progress_thread = match &mut *progress_thread {
             Some(running) => running,
-            none => none.insert(Attendant::start(self.lock.clone())?),
+            none => none.insert(ProgressThread::start(self.lock.clone())?),
         };
         let id = EndpointId::new(state.endpoints.vacant_key());
-        let watch = attendant.watch(id, transport.descriptors(), self.automatic_progress);
+        let watch = progress_thread.watch(id, transport.descriptors(), self.automatic_progress);
         state.endpoints.insert(Endpoint::new(spec, av, transport, watch, &self.settings));
         state.rebind(id);
         Ok(id)
@@ -144,8 +144,8 @@ impl Domain {
             let line = format!("weft: pid={} {}\n", std::process::id(), state.counters_text(id));
             let _ = std::io::stderr().write_all(line.as_bytes());
         }
-        if let Some(attendant) = &*self.attendant.lock() {
-            attendant.unwatch(id);
+        if let Some(progress_thread) = &*self.progress_thread.lock() {
+            progress_thread.unwatch(id);
         }
         let endpoint = state.endpoints.remove(id.index());
         state.rebind(id);

@@ -6,8 +6,8 @@ use super::{CounterId, Domain, EndpointId, Guard, QueueId, Source, State};
 use crate::atomic::Atomic;
 use crate::transport::{Progress, Put};
 use crate::{
-    Action, Addr, Buffer, Completion, Count, Error, Fault, Header, INJECT_LIMIT, Level, Operation,
-    Options, Probe, Receive, Result, Selector,
+    Action, Addr, Buffer, Completion, CompletionLevel, Count, Error, ErrorEntry, Header,
+    INJECT_LIMIT, OpFlags, Operation, Probe, Receive, Result, Selector,
 };
 
 /// A reader that finds completions waiting skips progress, but not more often than this in a row.
@@ -25,13 +25,13 @@ const SWITCH: std::ops::Range<Duration> = Duration::from_micros(1)..Duration::fr
 pub enum Polled {
     /// This many completions, which may be none.
     Read(usize),
-    /// A fault is next; take it with [`State::take_fault`].
-    Fault,
+    /// An error entry is next; take it with [`State::take_error`].
+    Error,
 }
 
 /// Keeps pollers from starving posters when there are more of both than cores.
 #[derive(Default)]
-pub(super) struct Pacing {
+pub(super) struct YieldBackoff {
     skips: u32,
     idle_passes: u32,
     patience: u32,
@@ -47,14 +47,15 @@ impl State {
         endpoint: EndpointId,
         to: Addr,
         header: Header,
-        level: Level,
+        level: CompletionLevel,
         buffer: Buffer,
         context: usize,
-        options: Options,
+        options: OpFlags,
     ) -> Result<()> {
-        let sent = buffer.as_bytes().filter(|_| level == Level::Inject).is_some_and(|payload| {
-            self.send_at_once(endpoint, to, &header, payload, context, options)
-        });
+        let sent =
+            buffer.as_bytes().filter(|_| level == CompletionLevel::Inject).is_some_and(|payload| {
+                self.send_at_once(endpoint, to, &header, payload, context, options)
+            });
         if sent {
             return Ok(());
         }
@@ -62,7 +63,7 @@ impl State {
         self.post(endpoint, Operation { to, action, buffer, context, options })
     }
 
-    /// The usual case of [`Self::send`] at [`Level::Inject`]: copies a small message out and
+    /// The usual case of [`Self::send`] at [`CompletionLevel::Inject`]: copies a small message out and
     /// completes it. False if anything stands in the way, and then nothing has happened.
     #[inline(always)]
     pub fn send_at_once(
@@ -72,10 +73,10 @@ impl State {
         header: &Header,
         payload: &[u8],
         context: usize,
-        options: Options,
+        options: OpFlags,
     ) -> bool {
         let (endpoint, resources) = (&mut self.endpoints[endpoint.index()], &mut self.resources);
-        (payload.len() <= INJECT_LIMIT || !options.contains(Options::INJECT))
+        (payload.len() <= INJECT_LIMIT || !options.contains(OpFlags::INJECT))
             && endpoint.send_at_once(resources, to, header, payload, context, options)
     }
 
@@ -127,7 +128,7 @@ impl State {
         self.endpoints[endpoint.index()].receive_at_once(selector, receive)
     }
 
-    /// Looks for a message that has arrived. The answer is a completion or a fault.
+    /// Looks for a message that has arrived. The answer is a completion or an error entry.
     pub fn probe(
         &mut self,
         endpoint: EndpointId,
@@ -148,14 +149,14 @@ impl State {
         self.endpoints[endpoint.index()].discard_claimed(&mut self.resources, context)
     }
 
-    /// Cancels a receive that has no message yet. It ends in a fault.
+    /// Cancels a receive that has no message yet. It ends in an error entry.
     pub fn cancel(&mut self, endpoint: EndpointId, context: usize) -> Result<()> {
         self.endpoints[endpoint.index()].cancel(&mut self.resources, context)
     }
 
-    /// Takes the next entry of a queue if it is a fault.
-    pub fn take_fault(&mut self, queue: QueueId) -> Option<Fault> {
-        self.resources.queues[queue.index()].pop_fault()
+    /// Takes the next entry of a queue if it is an error entry.
+    pub fn take_error(&mut self, queue: QueueId) -> Option<ErrorEntry> {
+        self.resources.queues[queue.index()].pop_error()
     }
 
     #[inline(always)]
@@ -189,7 +190,7 @@ impl State {
     pub(super) fn pop(&mut self, id: QueueId, most: usize, each: impl FnMut(Completion)) -> Polled {
         let queue = &mut self.resources.queues[id.index()];
         let count = queue.pop(most, each);
-        if count == 0 && queue.fault_is_next() { Polled::Fault } else { Polled::Read(count) }
+        if count == 0 && queue.error_is_next() { Polled::Error } else { Polled::Read(count) }
     }
 }
 
@@ -203,19 +204,19 @@ impl Domain {
         each: impl FnMut(Completion),
     ) -> Result<Polled> {
         let mut state = self.enter()?;
-        let State { resources, pacing, .. } = &mut *state;
+        let State { resources, yield_backoff, .. } = &mut *state;
         let waiting = &mut resources.queues[queue.index()];
         if (1..=waiting.len()).contains(&most)
-            && pacing.skips < MOST_SKIPS
-            && !waiting.fault_is_next()
+            && yield_backoff.skips < MOST_SKIPS
+            && !waiting.error_is_next()
         {
-            (pacing.skips, pacing.idle_passes) = (pacing.skips + 1, 0);
+            (yield_backoff.skips, yield_backoff.idle_passes) = (yield_backoff.skips + 1, 0);
             return Ok(Polled::Read(waiting.pop(most, each)));
         }
-        pacing.skips = 0;
+        yield_backoff.skips = 0;
         let worked = state.progress(Source::Queue(queue)).contains(Progress::WORKED);
         let polled = state.pop(queue, most, each);
-        // A fault counts as idle, since that is all that a caller who peeks in a loop sees.
+        // An error entry counts as idle, since that is all that a caller who peeks in a loop sees.
         self.pace(state, !worked && !matches!(polled, Polled::Read(1..)));
         Ok(polled)
     }
@@ -242,9 +243,9 @@ impl Domain {
 
     #[inline(always)]
     pub(super) fn pace(&self, mut state: Guard<State>, idle: bool) {
-        let pacing = &mut state.pacing;
-        pacing.idle_passes = if idle { pacing.idle_passes + 1 } else { 0 };
-        if pacing.idle_passes > pacing.patience {
+        let yield_backoff = &mut state.yield_backoff;
+        yield_backoff.idle_passes = if idle { yield_backoff.idle_passes + 1 } else { 0 };
+        if yield_backoff.idle_passes > yield_backoff.patience {
             drop(state);
             self.offer_core();
         }
@@ -256,7 +257,8 @@ impl Domain {
         std::thread::yield_now();
         let preemptions = SWITCH.contains(&start.elapsed()).then(crate::os::preemptions);
         if let Ok(mut state) = self.enter() {
-            let Pacing { idle_passes, patience, preemptions: known, .. } = &mut state.pacing;
+            let YieldBackoff { idle_passes, patience, preemptions: known, .. } =
+                &mut state.yield_backoff;
             // A busy kernel can take as long without running anyone else.
             let was_taken = preemptions.is_some_and(|now| std::mem::replace(known, now) != now);
             let next = if was_taken { *patience / 8 } else { *patience * 4 };

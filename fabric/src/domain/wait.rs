@@ -184,14 +184,14 @@ impl Domain {
         &self,
         source: Source,
         timeout: Option<Duration>,
-        mut look: impl FnMut(&mut State) -> Option<T>,
+        mut poll: impl FnMut(&mut State) -> Option<T>,
     ) -> Result<Option<T>> {
         let mut last_activity = Instant::now();
         let deadline = timeout.and_then(|timeout| last_activity.checked_add(timeout));
         loop {
             let mut state = self.enter()?;
             let worked = state.progress(source).contains(Progress::WORKED);
-            if let Some(found) = look(&mut state) {
+            if let Some(found) = poll(&mut state) {
                 return Ok(Some(found));
             }
             let now = Instant::now();

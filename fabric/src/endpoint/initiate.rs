@@ -12,7 +12,7 @@ use crate::domain::Resources;
 use crate::transport::{Busy, Link, Progress, Transport};
 use crate::{
     Action, Addr, Buffer, Cause, Completion, CompletionFlags, Error, Event, Header, INJECT_LIMIT,
-    IOV_LIMIT, Operation, Options, Result, Span, os,
+    IOV_LIMIT, OpFlags, Operation, Result, RmaIov, os,
 };
 
 /// The most operations that wait for one peer before the caller is told to try again.
@@ -47,9 +47,9 @@ impl Backlog {
     }
 
     #[inline]
-    fn must_wait(&self, options: Options, strict_order: bool) -> bool {
+    fn must_wait(&self, options: OpFlags, strict_order: bool) -> bool {
         (strict_order && self.released[1] > 0)
-            || (options.contains(Options::FENCE) && self.released != [0, 0])
+            || (options.contains(OpFlags::FENCE) && self.released != [0, 0])
     }
 
     pub fn completed(&mut self, action: &Action) {
@@ -67,7 +67,7 @@ pub struct Put<'a> {
     pub data: Option<u64>,
     /// At most [`INJECT_LIMIT`] bytes.
     pub bytes: &'a [u8],
-    /// What to hand to [`Core::put_landed`].
+    /// What to hand to [`Core::complete_put`].
     pub receipt: PutReceipt,
 }
 
@@ -77,30 +77,30 @@ pub struct PutReceipt {
     /// The value that comes back in the completion.
     pub context: usize,
     /// How it is reported.
-    pub options: Options,
+    pub options: OpFlags,
 }
 
 impl<'a> Put<'a> {
     #[inline]
     fn of(operation: &'a Operation) -> Option<Self> {
         let &Operation { ref action, ref buffer, context, options, .. } = operation;
-        let &Action::Write { ref spans, data } = action else { return None };
-        let ([span], Some(bytes)) = (&spans[..], buffer.as_bytes()) else { return None };
-        let (key, address) = (span.key.get(), span.address.get());
+        let &Action::Write { ref rma_iovs, data } = action else { return None };
+        let ([rma_iov], Some(bytes)) = (&rma_iovs[..], buffer.as_bytes()) else { return None };
+        let (key, address) = (rma_iov.key.get(), rma_iov.address.get());
         let put = Self { key, address, data, bytes, receipt: PutReceipt { context, options } };
-        (span.len == bytes.len() as u64).then_some(put)
+        (rma_iov.len == bytes.len() as u64).then_some(put)
     }
 }
 
 impl Endpoint {
     /// The way to a peer, if an operation need not wait for any other.
     #[inline(always)]
-    fn clear_route(&self, to: Addr, options: Options) -> Option<(PeerId, Link)> {
+    fn clear_route(&self, to: Addr, options: OpFlags) -> Option<(PeerId, Link)> {
         let id = self.state.peers.known(to)?;
         let Peer { route, backlog, .. } = &self.state.peers[id];
         let in_the_way = backlog.listed
             || backlog.must_wait(options, self.state.spec.strict_order)
-            || (options.contains(Options::REPORT) && os::memory_was_short());
+            || (options.contains(OpFlags::REPORT) && os::memory_was_short());
         route.filter(|_| !in_the_way).map(|link| (id, link))
     }
 
@@ -115,7 +115,7 @@ impl Endpoint {
         let sent = transport.put(&mut core, link, put);
         if sent {
             core.endpoint.peers[peer].backlog.released[1] += 1;
-            self.stir();
+            self.notify();
         }
         sent
     }
@@ -129,7 +129,7 @@ impl Endpoint {
         header: &Header,
         payload: &[u8],
         context: usize,
-        options: Options,
+        options: OpFlags,
     ) -> bool {
         let Some((_, link)) = self.clear_route(to, options) else { return false };
         let (mut core, transport) = self.split(domain);
@@ -152,7 +152,7 @@ impl Endpoint {
             // A caller may retry without ever polling.
             self.progress(domain);
         }
-        self.stir();
+        self.notify();
         result
     }
 
@@ -175,24 +175,24 @@ impl Endpoint {
 }
 
 fn validate(Operation { action, buffer, options, .. }: &Operation) -> Result<()> {
-    let (spans, consistent) = match action {
+    let (rma_iovs, consistent) = match action {
         Action::Send { .. } => (&[][..], true),
-        Action::Write { spans, .. } | Action::Read { spans } => {
-            (&spans[..], Span::total(spans) == Some(buffer.len()))
+        Action::Write { rma_iovs, .. } | Action::Read { rma_iovs } => {
+            (&rma_iovs[..], RmaIov::total(rma_iovs) == Some(buffer.len()))
         }
-        Action::Atomic { spans, .. } if Span::total(spans) > Some(ATOMIC_LIMIT) => {
+        Action::Atomic { rma_iovs, .. } if RmaIov::total(rma_iovs) > Some(ATOMIC_LIMIT) => {
             return Err(Error::TooLong(ATOMIC_LIMIT));
         }
-        Action::Atomic { spans, atomic, operands, .. } => {
-            let len = atomic.target_len(spans, operands.len());
-            (&spans[..], len.is_some_and(|len| !atomic.fetches() || len == buffer.len()))
+        Action::Atomic { rma_iovs, atomic, operands, .. } => {
+            let len = atomic.target_len(rma_iovs, operands.len());
+            (&rma_iovs[..], len.is_some_and(|len| !atomic.fetches() || len == buffer.len()))
         }
     };
-    if spans.len() > IOV_LIMIT {
+    if rma_iovs.len() > IOV_LIMIT {
         Err(Error::Invalid("too many remote ranges"))
     } else if !consistent {
         Err(Error::Invalid("the local and remote lengths differ"))
-    } else if options.contains(Options::INJECT) && is_source(action) && buffer.len() > INJECT_LIMIT
+    } else if options.contains(OpFlags::INJECT) && is_source(action) && buffer.len() > INJECT_LIMIT
     {
         Err(Error::TooLong(INJECT_LIMIT))
     } else {
@@ -207,7 +207,7 @@ fn is_source(action: &Action) -> bool {
 impl Core<'_> {
     /// The target has applied or refused a [`Put`], or the link has failed.
     #[inline]
-    pub fn put_landed(&mut self, peer: PeerId, receipt: PutReceipt, outcome: Result<(), Cause>) {
+    pub fn complete_put(&mut self, peer: PeerId, receipt: PutReceipt, outcome: Result<(), Cause>) {
         self.endpoint.peers[peer].backlog.released[1] -= 1;
         let completion =
             Completion::new(receipt.context, CompletionFlags::RMA | CompletionFlags::WRITE);
@@ -242,9 +242,9 @@ impl Core<'_> {
         let Operation { to, action, mut buffer, context, options } = operation;
         let peer = self.peer_at(to)?;
         // Its caller may make no further call, so it must not be left in the backlog.
-        let now_or_never = options.contains(Options::INJECT) && !options.contains(Options::REPORT);
+        let now_or_never = options.contains(OpFlags::INJECT) && !options.contains(OpFlags::REPORT);
         // Calling again in silence would answer an inject's every retry with `Again`.
-        if now_or_never && let Some(cause) = self.endpoint.peers[peer].setback.take() {
+        if now_or_never && let Some(cause) = self.endpoint.peers[peer].connect_error.take() {
             return Err(cause.into());
         }
         let link = match self.route_to(transport, peer) {
@@ -268,7 +268,7 @@ impl Core<'_> {
             return Err(Error::Again);
         }
 
-        if options.contains(Options::INJECT) && is_source(&action) {
+        if options.contains(OpFlags::INJECT) && is_source(&action) {
             let mut copy = Buffer::owned(buffer.len());
             let bytes = copy.bytes_at_mut(0, buffer.len()).unwrap_or_default();
             buffer.copy_now(&mut self.endpoint.staging.copier, Direction::FromDevice, 0, bytes)?;

@@ -23,7 +23,7 @@ pub use receive::{Arrival, Envelope};
 pub use staging::{Arena, Staged};
 pub use transfer::TransferId;
 
-use crate::domain::{AvId, CounterId, QueueId, Resources, Sleepers, Watch};
+use crate::domain::{AvId, CounterId, ProgressState, QueueId, Resources, Sleepers};
 use crate::os::{self, Waker};
 use crate::settings::Settings;
 use crate::transport::{Progress, Transport};
@@ -77,7 +77,7 @@ struct EndpointState {
     transfers: Slab<transfer::Transfer>,
     matching: receive::Matching,
     staging: staging::Staging,
-    watch: Arc<Watch>,
+    watch: Arc<ProgressState>,
     fallbacks: BTreeMap<&'static str, u64>,
 }
 
@@ -91,8 +91,8 @@ impl Core<'_> {
     /// Asks for a pass of progress within about a millisecond, whether or not the application
     /// makes another call.
     #[inline]
-    pub fn remind(&self) {
-        self.endpoint.watch.remind();
+    pub fn schedule_progress(&self) {
+        self.endpoint.watch.schedule_progress();
     }
 
     /// Counts the use of a slower path under `name`, and says why the first time.
@@ -111,7 +111,7 @@ impl Endpoint {
         spec: EndpointSpec,
         av: AvId,
         transport: Box<dyn Transport>,
-        watch: Arc<Watch>,
+        watch: Arc<ProgressState>,
         settings: &Settings,
     ) -> Self {
         let state = EndpointState {
@@ -136,7 +136,7 @@ impl Endpoint {
         &mut self.state.spec
     }
 
-    pub fn watch(&self) -> &Arc<Watch> {
+    pub fn watch(&self) -> &Arc<ProgressState> {
         &self.state.watch
     }
 
@@ -149,7 +149,7 @@ impl Endpoint {
     #[inline(always)]
     pub fn progress(&mut self, domain: &mut Resources) -> Progress {
         let progress = self.pass(domain, |transport, core| transport.progress(core));
-        self.state.watch.visited(progress.contains(Progress::OWING));
+        self.state.watch.visited(progress.contains(Progress::TX_PENDING));
         if !self.sleepers.is_empty() {
             self.keep_armed(domain);
         }
@@ -157,7 +157,7 @@ impl Endpoint {
     }
 
     /// One pass of progress that looks at every descriptor.
-    pub fn attend(&mut self, domain: &mut Resources) -> Progress {
+    pub fn full_poll(&mut self, domain: &mut Resources) -> Progress {
         let progress = self.thorough_pass(domain);
         self.keep_armed(domain);
         progress
@@ -166,8 +166,8 @@ impl Endpoint {
     /// Nothing announces that memory is back, so while it is short another pass is owed.
     fn thorough_pass(&mut self, domain: &mut Resources) -> Progress {
         let was_short = os::require_memory().is_err();
-        let progress = self.pass(domain, |transport, core| transport.attend(core));
-        if was_short || os::memory_was_short() { progress | Progress::OWING } else { progress }
+        let progress = self.pass(domain, |transport, core| transport.full_poll(core));
+        if was_short || os::memory_was_short() { progress | Progress::TX_PENDING } else { progress }
     }
 
     #[inline(always)]
@@ -193,7 +193,7 @@ impl Endpoint {
         }
         // What happened just before the transport was armed has raised no descriptor.
         let progress = self.thorough_pass(domain);
-        if progress.contains(Progress::OWING) {
+        if progress.contains(Progress::TX_PENDING) {
             self.state.watch.owe();
         }
         !progress.contains(Progress::WORKED) && self.state.staging.is_idle()
@@ -214,11 +214,11 @@ impl Endpoint {
 
     /// After a call that may have left work which no descriptor will announce.
     #[inline]
-    fn stir(&mut self) {
+    fn notify(&mut self) {
         if !self.sleepers.is_empty() {
             self.sleepers.wake();
         }
-        self.state.watch.stir();
+        self.state.watch.notify();
     }
 
     pub fn counters(&self) -> Vec<(&'static str, u64)> {
@@ -230,8 +230,8 @@ impl Endpoint {
         counters
     }
 
-    pub fn depart(&mut self) {
-        self.transport.depart();
+    pub fn flush_at_exit(&mut self) {
+        self.transport.flush_at_exit();
     }
 
     /// Drops all work in flight without completions, as fi_endpoint(3) asks.

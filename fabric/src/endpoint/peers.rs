@@ -8,7 +8,7 @@ use slab::Slab;
 
 use super::initiate::Backlog;
 use super::{Core, Endpoint};
-use crate::address::{Address, Incarnation};
+use crate::address::{Address, InstanceId};
 use crate::domain::Resources;
 use crate::transport::Link;
 use crate::{Addr, Cause, Result};
@@ -22,23 +22,23 @@ pub(super) struct Peer {
     /// As it was inserted, or else as the peer introduced itself.
     pub address: Address,
     /// Who last answered at the address.
-    incarnation: Option<Incarnation>,
+    instance_id: Option<InstanceId>,
     /// Its number in the address vector.
     pub source: Addr,
     /// The link that carries all that is initiated here, which keeps messages in order.
     pub route: Option<Link>,
     /// Open links. A peer that connected at the same moment as we did may have two.
     links: u32,
-    /// Why this incarnation is beyond reach.
+    /// Why this instance is beyond reach.
     pub failure: Option<Cause>,
     /// Whether an inject was told to try again, and nobody has answered since.
     pub is_awaited: bool,
     /// Why the link that an inject waited for failed, until the next inject has been told.
-    pub setback: Option<Cause>,
+    pub connect_error: Option<Cause>,
     /// Address vector entries, transfers and waiting messages that name it.
     holds: u32,
     /// The memory that its unexpected messages take up.
-    pub stashed: usize,
+    pub unexpected_bytes: usize,
     pub backlog: Backlog,
 }
 
@@ -51,7 +51,7 @@ impl Peer {
     /// Whether a link is needed to learn of its death. Behind a plain address there may be
     /// nobody yet.
     pub fn is_unwatched(&self) -> bool {
-        self.links == 0 && self.address.incarnation().is_some()
+        self.links == 0 && self.address.instance_id().is_some()
     }
 }
 
@@ -59,8 +59,8 @@ impl Peer {
 pub(super) struct Peers {
     entries: Slab<Peer>,
     by_addr: Vec<Option<PeerId>>,
-    by_incarnation: HashMap<Incarnation, PeerId>,
-    by_place: HashMap<SocketAddr, PeerId>,
+    by_instance_id: HashMap<InstanceId, PeerId>,
+    by_socket_addr: HashMap<SocketAddr, PeerId>,
     links: usize,
 }
 
@@ -102,61 +102,64 @@ impl Peers {
     pub fn add_link(&mut self, id: PeerId, link: Link) {
         self.links += 1;
         self[id].links += 1;
-        (self[id].failure, self[id].setback) = (None, None);
+        (self[id].failure, self[id].connect_error) = (None, None);
         self[id].route.get_or_insert(link);
     }
 
     fn add(&mut self, address: Address) -> PeerId {
         let id = PeerId::new(self.entries.insert(Peer {
             address,
-            incarnation: None,
+            instance_id: None,
             source: Addr::UNSPECIFIED,
             route: None,
             links: 0,
             failure: None,
             is_awaited: false,
-            setback: None,
+            connect_error: None,
             holds: 0,
-            stashed: 0,
+            unexpected_bytes: 0,
             backlog: Backlog::default(),
         }));
-        self.set_incarnation(id, address.incarnation());
+        self.set_instance_id(id, address.instance_id());
         // A plain address keeps its place, so that whoever listens there next is the same entry.
-        if self.plain_at(address.place()).is_none() {
-            self.by_place.insert(address.place(), id);
+        if self.plain_at(address.socket_addr()).is_none() {
+            self.by_socket_addr.insert(address.socket_addr(), id);
         }
         id
     }
 
     #[cold]
     fn remove(&mut self, id: PeerId) {
-        self.set_incarnation(id, None);
-        let place = self.entries.remove(id.index()).address.place();
-        if self.by_place.get(&place) == Some(&id) {
-            self.by_place.remove(&place);
+        self.set_instance_id(id, None);
+        let socket_addr = self.entries.remove(id.index()).address.socket_addr();
+        if self.by_socket_addr.get(&socket_addr) == Some(&id) {
+            self.by_socket_addr.remove(&socket_addr);
         }
     }
 
-    fn set_incarnation(&mut self, id: PeerId, incarnation: Option<Incarnation>) {
-        if let Some(old) = std::mem::replace(&mut self[id].incarnation, incarnation)
-            && self.by_incarnation.get(&old) == Some(&id)
+    fn set_instance_id(&mut self, id: PeerId, instance_id: Option<InstanceId>) {
+        if let Some(old) = std::mem::replace(&mut self[id].instance_id, instance_id)
+            && self.by_instance_id.get(&old) == Some(&id)
         {
-            self.by_incarnation.remove(&old);
+            self.by_instance_id.remove(&old);
         }
-        if let Some(new) = incarnation {
-            self.by_incarnation.entry(new).or_insert(id);
+        if let Some(new) = instance_id {
+            self.by_instance_id.entry(new).or_insert(id);
         }
     }
 
-    fn plain_at(&self, place: SocketAddr) -> Option<PeerId> {
-        self.by_place.get(&place).copied().filter(|&id| self[id].address.incarnation().is_none())
+    fn plain_at(&self, socket_addr: SocketAddr) -> Option<PeerId> {
+        self.by_socket_addr
+            .get(&socket_addr)
+            .copied()
+            .filter(|&id| self[id].address.instance_id().is_none())
     }
 
     /// The entry that an inserted address stands for.
     fn behind(&self, address: &Address) -> Option<PeerId> {
-        match address.incarnation() {
-            Some(incarnation) => self.by_incarnation.get(&incarnation).copied(),
-            None => self.by_place.get(&address.place()).copied(),
+        match address.instance_id() {
+            Some(instance_id) => self.by_instance_id.get(&instance_id).copied(),
+            None => self.by_socket_addr.get(&address.socket_addr()).copied(),
         }
     }
 
@@ -166,8 +169,8 @@ impl Peers {
         let peer = &mut self[id];
         if peer.source == Addr::UNSPECIFIED {
             peer.source = addr;
-            peer.failure = peer.failure.filter(|_| address.incarnation().is_some());
-            if peer.address.place() == address.place() {
+            peer.failure = peer.failure.filter(|_| address.instance_id().is_some());
+            if peer.address.socket_addr() == address.socket_addr() {
                 peer.address = address;
             }
         }
@@ -209,12 +212,12 @@ impl Core<'_> {
     /// The peer that introduces itself as `name`, if it is known.
     pub fn peer_named(&self, name: &Address) -> Option<PeerId> {
         let peers = &self.endpoint.peers;
-        peers.behind(name).or_else(|| peers.plain_at(name.place()))
+        peers.behind(name).or_else(|| peers.plain_at(name.socket_addr()))
     }
 
     /// Which life of `peer` was last heard from.
-    pub fn incarnation(&self, peer: PeerId) -> Option<Incarnation> {
-        self.endpoint.peers[peer].incarnation
+    pub fn instance_id(&self, peer: PeerId) -> Option<InstanceId> {
+        self.endpoint.peers[peer].instance_id
     }
 
     /// Has the link that is being connected replace a route that nothing has taken yet.
@@ -223,24 +226,24 @@ impl Core<'_> {
     }
 
     /// Records who answered when `peer` was called.
-    pub fn identify(&mut self, peer: PeerId, incarnation: Incarnation) {
+    pub fn identify(&mut self, peer: PeerId, instance_id: InstanceId) {
         self.endpoint.peers[peer].is_awaited = false;
-        self.endpoint.peers.set_incarnation(peer, Some(incarnation));
+        self.endpoint.peers.set_instance_id(peer, Some(instance_id));
     }
 
     /// A peer that introduces itself as `name` has opened `link`.
     pub fn link_opened(&mut self, name: Address, link: Link) -> PeerId {
         let av = &self.domain.avs[self.endpoint.av.index()];
-        let inserted = av.find(&name).or_else(|| av.find(&Address::plain(name.place())));
+        let inserted = av.find(&name).or_else(|| av.find(&Address::plain(name.socket_addr())));
         let peer = inserted.and_then(|addr| self.peer_at(addr).ok());
         let peer = peer.or_else(|| self.peer_named(&name));
         let peers = &mut self.endpoint.peers;
         let peer = peer.unwrap_or_else(|| peers.add(name.without_token()));
-        if peers[peer].incarnation.is_some_and(|known| Some(known) != name.incarnation()) {
+        if peers[peer].instance_id.is_some_and(|known| Some(known) != name.instance_id()) {
             // A restart behind a plain address, seen before the old link was found dead.
             peers[peer].route = None;
         }
-        peers.set_incarnation(peer, name.incarnation());
+        peers.set_instance_id(peer, name.instance_id());
         peers.add_link(peer, link);
         peer
     }
@@ -257,9 +260,9 @@ impl Core<'_> {
         if was_route {
             entry.route = None;
             // Reconnecting in silence could leave a hole in the stream of messages.
-            let is_final = entry.address.incarnation().is_some() && cause != Cause::Resources;
+            let is_final = entry.address.instance_id().is_some() && cause != Cause::Resources;
             entry.failure = is_final.then_some(cause);
-            entry.setback = std::mem::take(&mut entry.is_awaited).then_some(cause);
+            entry.connect_error = std::mem::take(&mut entry.is_awaited).then_some(cause);
             self.fail_backlog(peer, cause);
         }
         self.drop_broken_messages(peer);
@@ -289,7 +292,7 @@ impl Endpoint {
             core.fail_directed_receives(peer, Cause::Canceled);
             core.endpoint.peers[peer].source = Addr::UNSPECIFIED;
             core.endpoint.peers[peer].failure = None;
-            core.endpoint.peers[peer].setback = None;
+            core.endpoint.peers[peer].connect_error = None;
         }
         core.endpoint.peers.release(peer);
     }

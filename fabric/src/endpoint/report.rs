@@ -3,12 +3,12 @@
 use super::{Core, PeerId};
 use crate::completion::CompletionQueue;
 use crate::counter::Counter;
-use crate::{Cause, Completion, Event, Fault, Options};
+use crate::{Cause, Completion, ErrorEntry, Event, OpFlags};
 
 impl Core<'_> {
     #[inline(always)]
-    pub(super) fn succeed(&mut self, completion: Completion, event: Event, options: Options) {
-        if options.contains(Options::REPORT) {
+    pub(super) fn succeed(&mut self, completion: Completion, event: Event, options: OpFlags) {
+        if options.contains(OpFlags::REPORT) {
             self.enqueue(completion, event);
         }
         if let Some(counter) = self.counter(event) {
@@ -38,10 +38,10 @@ impl Core<'_> {
     ) {
         let event = Event::of(completion.flags);
         let peer = peer.map(|peer| self.address(peer).without_token());
-        let fault = Fault { completion, cause, excess, peer };
+        let entry = ErrorEntry { completion, cause, excess, peer };
         match self.queue(event) {
-            Some(queue) => queue.push_fault(fault),
-            None => log::warn!("{fault}"),
+            Some(queue) => queue.push_error(entry),
+            None => log::warn!("{entry}"),
         }
         if let Some(counter) = self.counter(event).filter(|_| cause != Cause::NoMessage) {
             counter.add_error();

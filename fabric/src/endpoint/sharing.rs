@@ -20,7 +20,7 @@ impl Core<'_> {
 
     /// The GPU that holds the start of a transfer's buffer, if IPC could serve that memory.
     pub fn gpu_of(&self, id: TransferId) -> Option<GpuUuid> {
-        let memory = self.buffer(id).piece_at(0)?.device?;
+        let memory = self.buffer(id).iov_at(0)?.device?;
         (memory.is_resident() && self.endpoint.staging.copier.may_call_gpu())
             .then(|| memory.gpu_uuid())?
     }
@@ -37,10 +37,10 @@ impl Core<'_> {
         let traffic = if *inflow >= STREAM { Traffic::Stream } else { Traffic::Exchange };
         *inflow = inflow.saturating_add(len);
         prefers_ipc(len, ours == gpu, traffic)
-            && self.buffer(sink).pieces(0, len).all(|piece| piece.device.is_some())
+            && self.buffer(sink).iovs(0, len).all(|iov| iov.device.is_some())
     }
 
-    /// Starts copying what the peer with this incarnation has exported to `offset`, dropping what
+    /// Starts copying what the peer with this instance has exported to `offset`, dropping what
     /// does not fit. An error means that it cannot be imported; a failed copy shows in the outcome.
     pub fn fetch(
         &mut self,
@@ -51,16 +51,16 @@ impl Core<'_> {
     ) -> Result<(), Error> {
         let mut done = 0;
         while done < export.size()
-            && let Some(piece) = self.buffer(id).piece_at(offset + done)
+            && let Some(iov) = self.buffer(id).iov_at(offset + done)
         {
-            let (into, len) = (piece.device.as_deref(), piece.len.min(export.size() - done));
+            let (into, len) = (iov.device.as_deref(), iov.len.min(export.size() - done));
             let staging = &mut self.endpoint.staging;
             let import = staging.copier.import(peer, export, descriptor, into)?;
             let no_memory = BlockMemory::Pageable(Vec::new());
             let key = staging.blocks.insert(Block::new(id, no_memory, 0, false));
             // SAFETY: no operation completes under a queued copy.
             let queued = unsafe {
-                staging.copier.copy_from_peer(&import, done, into, piece.address, len, key as u64)
+                staging.copier.copy_from_peer(&import, done, into, iov.address, len, key as u64)
             };
             self.note_copy(key, queued.map(|()| Copied::Queued));
             self.endpoint.staging.free_if_unused(key);

@@ -14,7 +14,7 @@ use super::{Core, TransferId};
 use crate::os::Mapping;
 use crate::settings::Settings;
 use crate::transport::Progress;
-use crate::{Cause, Piece};
+use crate::{Cause, Iov};
 
 /// Blocks start at multiples of this, which copy engines like.
 const ALIGNMENT: usize = 256;
@@ -156,7 +156,7 @@ impl Core<'_> {
     /// Starts bringing up to `len` bytes at `offset`, which is in GPU memory, to the host.
     /// Returns how many it will be.
     pub fn stage(&mut self, id: TransferId, offset: usize, len: usize) -> (Staged, usize) {
-        let len = self.buffer(id).piece_at(offset).map_or(0, |piece| piece.len.min(len));
+        let len = self.buffer(id).iov_at(offset).map_or(0, |iov| iov.len.min(len));
         let key = self.open_block(id, len, true);
         self.copy_block(key, offset, Direction::FromDevice);
         (Staged(key), len)
@@ -246,9 +246,9 @@ impl Core<'_> {
     fn copy_block(&mut self, key: usize, offset: usize, direction: Direction) {
         let Block { transfer: id, len, .. } = self.endpoint.staging.blocks[key];
         let mut done = 0;
-        while let Some(piece) = self.buffer(id).piece_at(offset + done).filter(|_| done < len) {
-            let Piece { address, device, .. } = piece;
-            let part = piece.len.min(len - done);
+        while let Some(iov) = self.buffer(id).iov_at(offset + done).filter(|_| done < len) {
+            let Iov { address, device, .. } = iov;
+            let part = iov.len.min(len - done);
             let arena = self.endpoint.staging.blocks[key].arena().map(|(arena, _)| arena);
             let device = device.filter(|_| arena.is_some());
             if let Some((arena, near)) = arena.zip(device.as_ref())
@@ -291,7 +291,7 @@ impl Core<'_> {
             }
             Err(cause) => {
                 block.outcome = Err(cause);
-                transfer.spoil(cause);
+                transfer.set_error(cause);
             }
         }
     }
@@ -309,8 +309,9 @@ impl Core<'_> {
     fn collect_copies(&mut self, wait: bool) -> Progress {
         let mut ended = SmallVec::<[_; 8]>::new();
         let copier = &mut self.endpoint.staging.copier;
-        let note =
-            |ticket, result: Result<(), weft_hmem::Error>| ended.push((ticket as usize, result));
+        let note = |receive_context, result: Result<(), weft_hmem::Error>| {
+            ended.push((receive_context as usize, result))
+        };
         if wait {
             copier.drain(note)
         } else {

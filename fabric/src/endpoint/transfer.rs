@@ -3,9 +3,9 @@
 use weft_hmem::Direction;
 
 use super::receive::Incoming;
-use super::target::Lease;
+use super::target::RmaTarget;
 use super::{Core, PeerId};
-use crate::{Action, Buffer, Cause, Completion, Event, Options};
+use crate::{Action, Buffer, Cause, Completion, Event, OpFlags};
 
 crate::id! {
     /// A transfer that a transport holds, until it calls [`Core::finish`].
@@ -25,13 +25,13 @@ pub(super) struct Transfer {
 }
 
 pub(super) enum Role {
-    Initiator { action: Action, context: usize, options: Options },
+    Initiator { action: Action, context: usize, options: OpFlags },
     Message(Incoming),
-    Target(Lease),
+    Target(RmaTarget),
 }
 
 impl Transfer {
-    pub fn spoil(&mut self, cause: Cause) {
+    pub fn set_error(&mut self, cause: Cause) {
         self.outcome = self.outcome.and(Err(cause));
     }
 }
@@ -63,7 +63,7 @@ impl Core<'_> {
     /// Whether it is a small operation that must leave whole, because its caller may go away.
     pub fn is_injected(&self, id: TransferId) -> bool {
         let role = &self.endpoint.transfers[id.index()].role;
-        matches!(role, Role::Initiator { options, .. } if options.contains(Options::INJECT))
+        matches!(role, Role::Initiator { options, .. } if options.contains(OpFlags::INJECT))
     }
 
     /// The transfer's local memory. That of a message is empty until it is matched, and may be
@@ -110,7 +110,7 @@ impl Core<'_> {
         if let Some(window) = transfer.buffer.bytes_at_mut(offset, len) {
             return Some(write(window));
         }
-        let len = len.min(transfer.buffer.piece_at(offset)?.len);
+        let len = len.min(transfer.buffer.iov_at(offset)?.len);
         Some(self.fill_device(id, offset, len, write))
     }
 
@@ -158,8 +158,8 @@ impl Core<'_> {
                 }
             }
             Role::Message(incoming) => self.complete_message(incoming, &buffer, outcome),
-            Role::Target(lease) if outcome.is_ok() => {
-                self.report_access(peer, &buffer, &lease.visit)
+            Role::Target(open_rma_target) if outcome.is_ok() => {
+                self.report_access(peer, &buffer, &open_rma_target.record)
             }
             Role::Target(_) => {}
         }

@@ -60,15 +60,15 @@ fn new_piece() -> io::Result<*mut u8> {
 }
 
 /// False if there was no piece.
-fn give_up(piece: *mut u8) -> bool {
-    if piece.addr() & IS_BLOCK != 0 {
+fn give_up(iov: *mut u8) -> bool {
+    if iov.addr() & IS_BLOCK != 0 {
         // SAFETY: whoever takes a piece out of its slot owns it, and nothing points into it.
-        unsafe { System.dealloc(piece.wrapping_sub(IS_BLOCK), PIECE) };
-    } else if !piece.is_null() {
+        unsafe { System.dealloc(iov.wrapping_sub(IS_BLOCK), PIECE) };
+    } else if !iov.is_null() {
         // SAFETY: likewise.
-        let _ = unsafe { mm::munmap(piece.cast(), PIECE.size()) };
+        let _ = unsafe { mm::munmap(iov.cast(), PIECE.size()) };
     }
-    !piece.is_null()
+    !iov.is_null()
 }
 
 #[inline]

@@ -1,23 +1,23 @@
 //! What transports and domains need of the operating system, in forms that are safe inside
 //! another program's process: across `fork`, at `exit`, and under its signal handlers.
 
-mod cadence;
 mod fd;
 mod interface;
 mod listener;
 mod mapping;
 mod memory;
+mod poll_interval;
 mod poller;
 mod process;
 mod waker;
 
-pub use cadence::Cadence;
 pub use fd::Fd;
 pub use interface::{Interface, interfaces, is_local, local_ip};
 pub use listener::Listener;
 pub use mapping::Mapping;
 pub(crate) use memory::memory_was_short;
 pub use memory::{Allocator, fill_reserve, require_memory};
+pub use poll_interval::PollInterval;
 pub use poller::{Poller, Readiness};
 pub use process::{ExitDelay, spawn};
 pub(crate) use process::{at_exit, forks, is_exiting, preemptions, watch_process};

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
 /// The longest that `exit` waits for accepted bytes to leave.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static EXIT_DELAYS: AtomicUsize = AtomicUsize::new(0);
@@ -63,7 +63,7 @@ pub(crate) fn watch_process() {
         if let Ok(hooks) = EXIT_HOOKS.try_lock() {
             hooks.iter().for_each(|hook| drop(std::panic::catch_unwind(hook)));
         }
-        let deadline = Instant::now() + EXIT_PATIENCE;
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         while EXIT_DELAYS.load(SeqCst) > 0 && Instant::now() < deadline {
             thread::sleep(Duration::from_micros(200));
         }

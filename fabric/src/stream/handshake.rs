@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::socket::bytes_read;
 use crate::Cause;
-use crate::address::{Address, Incarnation};
+use crate::address::{Address, InstanceId};
 use crate::auth::{self, Identity, Secret};
 use crate::os::{Fd, cause_of};
 
@@ -28,7 +28,7 @@ const GO_ON: u8 = 0;
 /// Both sides are calling, and the answerer's own call is the one to keep.
 const YIELD: u8 = 1;
 const REJECTED: u8 = 2;
-/// The incarnation that was called is not here any more.
+/// The instance that was called is not here any more.
 const STALE: u8 = 3;
 
 type Nonce = [u8; 16];
@@ -39,7 +39,7 @@ type Proof = [u8; 32];
 struct Hello {
     protocol: Protocol,
     from: [u8; Address::LEN],
-    /// The incarnation called, or zeros for a plain address.
+    /// The instance called, or zeros for a plain address.
     to: [u8; 8],
     nonce: Nonce,
 }
@@ -56,19 +56,19 @@ struct Challenge {
 #[repr(C)]
 struct Verdict {
     status: u8,
-    incarnation: [u8; 8],
+    instance_id: [u8; 8],
     proof: Proof,
 }
 
 /// A socket, and the part of the next message that has come.
-pub struct Line {
+pub struct HandshakeSocket {
     pub socket: Fd,
     protocol: Protocol,
     bytes: [u8; size_of::<Hello>()],
     len: usize,
 }
 
-impl Line {
+impl HandshakeSocket {
     pub fn new(socket: Fd, protocol: Protocol) -> Self {
         Self { socket, protocol, bytes: [0; _], len: 0 }
     }
@@ -117,8 +117,8 @@ impl Transcript {
         [self.hello.as_bytes(), &self.challenge]
     }
 
-    fn of_answerer<'a>(&'a self, status: &'a [u8; 1], incarnation: &'a [u8; 8]) -> [&'a [u8]; 4] {
-        [self.hello.as_bytes(), &self.challenge, status, incarnation]
+    fn of_answerer<'a>(&'a self, status: &'a [u8; 1], instance_id: &'a [u8; 8]) -> [&'a [u8]; 4] {
+        [self.hello.as_bytes(), &self.challenge, status, instance_id]
     }
 }
 
@@ -142,40 +142,46 @@ pub struct Call {
 
 /// How a call was answered.
 pub enum Answered {
-    Accepted(Incarnation),
+    Accepted(InstanceId),
     /// The answerer is calling us, and that connection is the one to use.
     Yield,
 }
 
 impl Call {
-    pub fn begin(line: &Line, identity: &Identity, to: &Address) -> Result<Self, Cause> {
+    pub fn begin(
+        stream: &HandshakeSocket,
+        identity: &Identity,
+        to: &Address,
+    ) -> Result<Self, Cause> {
         let hello = Hello {
-            protocol: line.protocol,
+            protocol: stream.protocol,
             from: identity.address().without_token().to_bytes(),
-            to: to.incarnation().map_or(0, Incarnation::get).to_le_bytes(),
+            to: to.instance_id().map_or(0, InstanceId::get).to_le_bytes(),
             nonce: nonce()?,
         };
-        line.send(&hello)?;
+        stream.send(&hello)?;
         let transcript = Transcript { secret: identity.secret_for(to), hello, challenge: [0; _] };
         Ok(Self { transcript, challenged: false })
     }
 
-    pub fn advance(&mut self, line: &mut Line) -> Result<Option<Answered>, Cause> {
+    pub fn advance(&mut self, stream: &mut HandshakeSocket) -> Result<Option<Answered>, Cause> {
         let transcript = &mut self.transcript;
         if !self.challenged {
-            let Some(Challenge { status, nonce, .. }) = line.receive_first()? else {
+            let Some(Challenge { status, nonce, .. }) = stream.receive_first()? else {
                 return Ok(None);
             };
             (status == GO_ON).then_some(()).ok_or(refusal(status))?;
             (transcript.challenge, self.challenged) = (nonce, true);
-            line.send(&transcript.secret.prove(&transcript.of_caller()))?;
+            stream.send(&transcript.secret.prove(&transcript.of_caller()))?;
         }
-        let Some(Verdict { status, incarnation, proof }) = line.receive()? else { return Ok(None) };
+        let Some(Verdict { status, instance_id, proof }) = stream.receive()? else {
+            return Ok(None);
+        };
         let is_genuine =
-            transcript.secret.verify(&transcript.of_answerer(&[status], &incarnation), &proof);
-        match (status, Incarnation::new(u64::from_le_bytes(incarnation))) {
+            transcript.secret.verify(&transcript.of_answerer(&[status], &instance_id), &proof);
+        match (status, InstanceId::new(u64::from_le_bytes(instance_id))) {
             _ if !is_genuine => Err(Cause::Rejected),
-            (GO_ON, Some(incarnation)) => Ok(Some(Answered::Accepted(incarnation))),
+            (GO_ON, Some(instance_id)) => Ok(Some(Answered::Accepted(instance_id))),
             (YIELD, _) => Ok(Some(Answered::Yield)),
             _ => Err(Cause::Protocol),
         }
@@ -191,48 +197,61 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn advance(&mut self, line: &mut Line, identity: &Identity) -> Result<(), Cause> {
-        let Some(transcript) = &self.transcript else { return self.challenge(line, identity) };
-        let Some(proof) = line.receive::<Proof>()? else { return Ok(()) };
+    pub fn advance(
+        &mut self,
+        stream: &mut HandshakeSocket,
+        identity: &Identity,
+    ) -> Result<(), Cause> {
+        let Some(transcript) = &self.transcript else { return self.challenge(stream, identity) };
+        let Some(proof) = stream.receive::<Proof>()? else { return Ok(()) };
         if self.caller.is_some() {
             return Err(Cause::Protocol);
         }
         if !transcript.secret.verify(&transcript.of_caller(), &proof) {
-            line.send(&Verdict { status: REJECTED, incarnation: [0; _], proof: [0; _] })?;
+            stream.send(&Verdict { status: REJECTED, instance_id: [0; _], proof: [0; _] })?;
             return Err(Cause::Rejected);
         }
         let name = Address::from_bytes(&transcript.hello.from).ok();
         self.caller =
-            Some(name.filter(|name| name.incarnation().is_some()).ok_or(Cause::Protocol)?);
+            Some(name.filter(|name| name.instance_id().is_some()).ok_or(Cause::Protocol)?);
         Ok(())
     }
 
-    fn challenge(&mut self, line: &mut Line, identity: &Identity) -> Result<(), Cause> {
-        let reply = |line: &Line, status, nonce| {
-            line.send(&Challenge { protocol: line.protocol, status, nonce })
+    fn challenge(
+        &mut self,
+        stream: &mut HandshakeSocket,
+        identity: &Identity,
+    ) -> Result<(), Cause> {
+        let reply = |stream: &HandshakeSocket, status, nonce| {
+            stream.send(&Challenge { protocol: stream.protocol, status, nonce })
         };
-        let hello: Hello = match line.receive_first() {
+        let hello: Hello = match stream.receive_first() {
             Ok(Some(hello)) => hello,
             Ok(None) => return Ok(()),
-            Err(Cause::Version) => return reply(line, REJECTED, [0; _]).and(Err(Cause::Version)),
+            Err(Cause::Version) => return reply(stream, REJECTED, [0; _]).and(Err(Cause::Version)),
             Err(cause) => return Err(cause),
         };
-        let called = Incarnation::new(u64::from_le_bytes(hello.to));
+        let called = InstanceId::new(u64::from_le_bytes(hello.to));
         let Some(secret) = identity.secret_demanded(called) else {
             let status = if called.is_some() { STALE } else { REJECTED };
-            return reply(line, status, [0; _]).and(Err(Cause::Rejected));
+            return reply(stream, status, [0; _]).and(Err(Cause::Rejected));
         };
         let challenge = nonce()?;
         self.transcript = Some(Transcript { secret, hello, challenge });
-        reply(line, GO_ON, challenge)
+        reply(stream, GO_ON, challenge)
     }
 
     /// Tells a proven caller that its connection is accepted or, with `keep` false, is to yield.
-    pub fn conclude(&self, line: &Line, identity: &Identity, keep: bool) -> Result<(), Cause> {
+    pub fn conclude(
+        &self,
+        stream: &HandshakeSocket,
+        identity: &Identity,
+        keep: bool,
+    ) -> Result<(), Cause> {
         let transcript = self.transcript.as_ref().ok_or(Cause::Protocol)?;
         let status = if keep { GO_ON } else { YIELD };
-        let incarnation = identity.incarnation().get().to_le_bytes();
-        let proof = transcript.secret.prove(&transcript.of_answerer(&[status], &incarnation));
-        line.send(&Verdict { status, incarnation, proof })
+        let instance_id = identity.instance_id().get().to_le_bytes();
+        let proof = transcript.secret.prove(&transcript.of_answerer(&[status], &instance_id));
+        stream.send(&Verdict { status, instance_id, proof })
     }
 }

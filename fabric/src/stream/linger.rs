@@ -15,10 +15,10 @@ use crate::os::{self, ExitDelay, Fd};
 const PAUSE: Duration = Duration::from_micros(500);
 
 /// The longest that `exit` waits for the connections of one endpoint that was never closed.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A connection, and what it has yet to send.
-pub trait Outflow: Send + 'static {
+pub trait TxBuffer: Send + 'static {
     /// The connection.
     fn socket(&self) -> &Fd;
 
@@ -29,17 +29,17 @@ pub trait Outflow: Send + 'static {
     fn has_pending(&self) -> bool;
 }
 
-/// Closes `outlets`, in the background if need be, giving their peers `patience` to take the rest.
-pub fn close(mut outlets: Vec<impl Outflow>, patience: Duration) {
-    outlets.retain_mut(|outlet| !is_settled(outlet) && end_stream(outlet));
-    if outlets.is_empty() {
+/// Closes `buffers`, in the background if need be, giving their peers `timeout` to take the rest.
+pub fn close(mut buffers: Vec<impl TxBuffer>, timeout: Duration) {
+    buffers.retain_mut(|tx| !is_settled(tx) && end_stream(tx));
+    if buffers.is_empty() {
         return;
     }
-    let (delay, deadline) = (ExitDelay::begin(), Instant::now() + patience);
+    let (delay, deadline) = (ExitDelay::begin(), Instant::now() + timeout);
     let spawned = os::spawn("weft-linger", move || {
-        while !outlets.is_empty() && Instant::now() < deadline {
+        while !buffers.is_empty() && Instant::now() < deadline {
             thread::sleep(PAUSE);
-            outlets.retain_mut(|outlet| !is_settled(outlet) && end_stream(outlet));
+            buffers.retain_mut(|tx| !is_settled(tx) && end_stream(tx));
         }
         drop(delay);
     });
@@ -51,26 +51,26 @@ pub fn close(mut outlets: Vec<impl Outflow>, patience: Duration) {
 }
 
 /// Waits until the peers' hosts have all that was sent. The connections stay usable.
-pub fn wait_for_delivery(mut outlets: Vec<&mut impl Outflow>) {
-    let deadline = Instant::now() + EXIT_PATIENCE;
+pub fn wait_for_delivery(mut buffers: Vec<&mut impl TxBuffer>) {
+    let deadline = Instant::now() + EXIT_TIMEOUT;
     while Instant::now() < deadline {
-        outlets.retain_mut(|outlet| !is_settled(*outlet) && !socket::is_over(outlet.socket()));
-        if outlets.is_empty() {
+        buffers.retain_mut(|tx| !is_settled(*tx) && !socket::is_over(tx.socket()));
+        if buffers.is_empty() {
             break;
         }
         thread::sleep(PAUSE);
     }
 }
 
-fn is_settled(outlet: &mut impl Outflow) -> bool {
-    !outlet.push() || (!outlet.has_pending() && socket::is_delivered(outlet.socket()))
+fn is_settled(tx: &mut impl TxBuffer) -> bool {
+    !tx.push() || (!tx.has_pending() && socket::is_delivered(tx.socket()))
 }
 
 /// Tells the peer that nothing follows, and drops what it sends. False once it has closed too.
-fn end_stream(outlet: &impl Outflow) -> bool {
-    if !outlet.has_pending() {
-        let _ = net::shutdown(outlet.socket(), Shutdown::Write);
+fn end_stream(tx: &impl TxBuffer) -> bool {
+    if !tx.has_pending() {
+        let _ = net::shutdown(tx.socket(), Shutdown::Write);
     }
-    let dropped = net::recv(outlet.socket(), &mut [0; 16 << 10], RecvFlags::empty());
+    let dropped = net::recv(tx.socket(), &mut [0; 16 << 10], RecvFlags::empty());
     matches!(dropped, Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR))
 }

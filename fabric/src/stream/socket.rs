@@ -15,23 +15,23 @@ use crate::os::{Fd, cause_of};
 /// Linux 6.15 and later.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
 
-fn open(place: SocketAddr) -> io::Result<Socket> {
-    Socket::new(Domain::for_address(place), Type::STREAM.nonblocking(), None)
+fn open(socket_addr: SocketAddr) -> io::Result<Socket> {
+    Socket::new(Domain::for_address(socket_addr), Type::STREAM.nonblocking(), None)
 }
 
-/// A socket bound to `place`, and the port that it got.
-pub fn bind(place: SocketAddr) -> io::Result<(OwnedFd, u16)> {
-    let socket = open(place)?;
+/// A socket bound to `socket_addr`, and the port that it got.
+pub fn bind(socket_addr: SocketAddr) -> io::Result<(OwnedFd, u16)> {
+    let socket = open(socket_addr)?;
     socket.set_reuse_address(true)?;
-    socket.bind(&place.into())?;
+    socket.bind(&socket_addr.into())?;
     let port = socket.local_addr()?.as_socket().map_or(0, |bound| bound.port());
     Ok((socket.into(), port))
 }
 
 /// A socket that has begun to connect.
-pub fn connect(place: SocketAddr) -> io::Result<Fd> {
-    let socket = Fd::new(OwnedFd::from(open(place)?));
-    match SockRef::from(&socket).connect(&place.into()) {
+pub fn connect(socket_addr: SocketAddr) -> io::Result<Fd> {
+    let socket = Fd::new(OwnedFd::from(open(socket_addr)?));
+    match SockRef::from(&socket).connect(&socket_addr.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),
     }
@@ -66,13 +66,13 @@ pub fn bytes_read(read: Result<usize, Errno>) -> Result<Option<usize>, Cause> {
 }
 
 /// How often to ask whether an open connection [has timed out](has_timed_out).
-pub fn checkup_period(timeout: Duration) -> Duration {
+pub fn keepalive_period(timeout: Duration) -> Duration {
     Duration::from_secs(1).min(timeout / 8)
 }
 
-/// Whether the peer's host will have been silent for over `timeout` by the next checkup.
+/// Whether the peer's host will have been silent for over `timeout` by the next keepalive check.
 pub fn has_timed_out(socket: &Fd, timeout: Duration) -> bool {
-    silence(socket) + checkup_period(timeout) > timeout
+    silence(socket) + keepalive_period(timeout) > timeout
 }
 
 /// How long the peer's host has ignored what we sent. `TCP_USER_TIMEOUT` would not do: it also

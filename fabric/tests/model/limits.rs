@@ -1,19 +1,19 @@
 //! What a peer that never reads can make a channel hold.
 
 use weft_fabric::channel::{Channel, Frame, Kind, Limits, Pipe};
-use weft_fabric::{Cause, Level};
+use weft_fabric::{Cause, CompletionLevel};
 
-use crate::puppet::{Stage, link};
+use crate::mock::{Stage, link};
 
 struct FullPipe;
 
 impl Pipe for FullPipe {
     const LIMITS: Limits = Limits {
-        whole: 8 << 10,
+        eager: 8 << 10,
         chunk: 8 << 10,
-        pushed: 8 << 10,
+        eager_len: 8 << 10,
         window: 64 << 10,
-        receipt_from: Level::Transmit,
+        receipt_from: CompletionLevel::Transmit,
     };
 
     fn write(&mut self, _: Frame, _: [&[u8]; 2]) -> bool {
@@ -28,7 +28,7 @@ fn answers_to_writes_with_no_range_do_not_pile_up() {
     let outcome = stage.as_transport(move |core| {
         let mut channel = Channel::new(FullPipe, peer, link(0));
         (0..4096u64).try_for_each(|number| {
-            // A key, then no bytes, offer or span, and a receipt on delivery.
+            // A key, then no bytes, offer or RMA iov, and a receipt on delivery.
             let request = [&(2 * number).to_le_bytes()[..], &[0; 19], &[1]].concat();
             let frame = Frame::new(Kind::Write, [0; 2], request.len());
             channel.receive(core, frame, &request).map_err(|cause| (number, cause))

@@ -1,14 +1,14 @@
 //! Drives a whole endpoint from both sides, and checks each step against a model made of lists.
 
 mod limits;
-mod puppet;
+mod mock;
 mod world;
 
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use weft_fabric::Probe;
-use world::{PEERS, Wish, World};
+use world::{PEERS, Selection, World};
 
 #[derive(Clone, Debug)]
 enum Step {
@@ -21,8 +21,8 @@ enum Step {
     },
     /// More bytes of an announced message come.
     Feed(Index, usize),
-    Post(Wish, usize),
-    Probe(Wish, Probe),
+    Post(Selection, usize),
+    Probe(Selection, Probe),
     ReceiveClaimed(Index, usize),
     Cancel(Index),
     Send {
@@ -37,15 +37,15 @@ enum Step {
 fn step() -> impl Strategy<Value = Step> {
     let (peer, len, index) = (0..PEERS, 0..100usize, any::<Index>);
     let tag = prop::option::weighted(0.8, 0..4u64);
-    let wish = (prop::option::of(peer.clone()), tag.clone(), 0..4u64)
-        .prop_map(|(from, tag, ignore)| Wish { from, tag, ignore });
+    let selection = (prop::option::of(peer.clone()), tag.clone(), 0..4u64)
+        .prop_map(|(from, tag, ignore)| Selection { from, tag, ignore });
     let probe = prop::sample::select(&[Probe::Peek, Probe::Claim, Probe::Discard]);
     prop_oneof![
         60 => (peer.clone(), tag, len.clone(), prop::option::of(0..150usize))
             .prop_map(|(peer, tag, len, early)| Step::Arrive { peer, tag, len, early }),
         80 => (index(), 1..50usize).prop_map(|(which, len)| Step::Feed(which, len)),
-        50 => (wish.clone(), len.clone()).prop_map(|(wish, len)| Step::Post(wish, len)),
-        15 => (wish, probe).prop_map(|(wish, probe)| Step::Probe(wish, probe)),
+        50 => (selection.clone(), len.clone()).prop_map(|(selection, len)| Step::Post(selection, len)),
+        15 => (selection, probe).prop_map(|(selection, probe)| Step::Probe(selection, probe)),
         6 => (index(), len).prop_map(|(which, len)| Step::ReceiveClaimed(which, len)),
         6 => index().prop_map(Step::Cancel),
         20 => (peer.clone(), prop::bool::weighted(0.2)).prop_map(|(peer, fence)| Step::Send { peer, fence }),
@@ -61,8 +61,8 @@ fn play(steps: impl IntoIterator<Item = Step>) -> World {
         match step {
             Step::Arrive { peer, tag, len, early } => world.arrive(peer, tag, len, early),
             Step::Feed(which, len) => world.feed(which, len),
-            Step::Post(wish, len) => world.post(wish, len),
-            Step::Probe(wish, probe) => world.probe(wish, probe),
+            Step::Post(selection, len) => world.post(selection, len),
+            Step::Probe(selection, probe) => world.probe(selection, probe),
             Step::ReceiveClaimed(which, len) => world.receive_claimed(which, len),
             Step::Cancel(which) => world.cancel(which),
             Step::Send { peer, fence } => world.send(peer, fence),
@@ -90,7 +90,7 @@ proptest! {
         let world = play([
             Step::Arrive { peer: 0, tag: Some(1), len: 80, early: Some(early) },
             Step::Feed(only, before),
-            Step::Post(Wish { from: None, tag: Some(1), ignore: 0 }, room),
+            Step::Post(Selection { from: None, tag: Some(1), ignore: 0 }, room),
             Step::Feed(only, 80),
         ]);
         prop_assert_eq!(world.bytes_checked, room.min(80));

@@ -6,7 +6,7 @@ use proptest::sample::Index;
 use weft_fabric::transport::{Envelope, Origin, TransferId};
 use weft_fabric::*;
 
-use crate::puppet::{Stage, link};
+use crate::mock::{Stage, link};
 
 pub const PEERS: usize = 3;
 const UNTOUCHED: u8 = 0xff;
@@ -14,13 +14,13 @@ const LOST: Cause = Cause::Disconnected;
 
 /// Which messages a receive accepts.
 #[derive(Clone, Copy, Debug)]
-pub struct Wish {
+pub struct Selection {
     pub from: Option<usize>,
     pub tag: Option<u64>,
     pub ignore: u64,
 }
 
-impl Wish {
+impl Selection {
     fn accepts(self, message: &Message) -> bool {
         let bits = |tag: Option<u64>| tag.map(|tag| tag | self.ignore);
         self.from.is_none_or(|from| from == message.peer) && bits(self.tag) == bits(message.tag)
@@ -62,7 +62,7 @@ pub struct World {
     messages: Vec<Message>,
     waiting: Vec<usize>,
     claimed: Vec<(usize, usize)>,
-    posted: Vec<(usize, Wish)>,
+    posted: Vec<(usize, Selection)>,
     sends: Vec<Send>,
     lost: [bool; PEERS],
     expected: Vec<Outcome>,
@@ -97,7 +97,7 @@ impl World {
         let memory = self.buffers.entry(context).or_insert(vec![UNTOUCHED; len]);
         // SAFETY: the memory is left alone until the receive completes, and outlives the endpoint.
         let buffer = unsafe { Buffer::host(memory.as_mut_ptr(), len) };
-        Receive { buffer, context, options: Options::REPORT }
+        Receive { buffer, context, options: OpFlags::REPORT }
     }
 
     /// Gives a message its receive, or with `None` discards it.
@@ -135,13 +135,14 @@ impl World {
         let origin = Origin { link: link(peer), handle: number as u64 };
         let arrival = self.stage.as_transport(move |core| {
             if early.is_none() {
-                core.deliver(envelope.peer, header, &payload);
+                core.receive_eager(envelope.peer, header, &payload);
             }
-            early.map(|early| core.announce(envelope, early, origin))
+            early.map(|early| core.receive_rts(envelope, early, origin))
         });
         let coming = arrival.zip(early).map(|(arrival, early)| (arrival.transfer, 0, early));
         let message = Message { peer, tag, bytes, coming, is_broken: false, receive: None };
-        let receive = self.posted.extract_if(.., |(_, wish)| wish.accepts(&message)).next();
+        let receive =
+            self.posted.extract_if(.., |(_, selection)| selection.accepts(&message)).next();
         assert!(arrival.is_none_or(|arrival| arrival.matched == receive.is_some()));
         self.messages.push(message);
         match receive {
@@ -168,32 +169,34 @@ impl World {
         self.expect_if_over(number);
     }
 
-    fn oldest_waiting(&self, wish: Wish) -> Option<usize> {
-        self.waiting.iter().position(|&number| wish.accepts(&self.messages[number]))
+    fn oldest_waiting(&self, selection: Selection) -> Option<usize> {
+        self.waiting.iter().position(|&number| selection.accepts(&self.messages[number]))
     }
 
-    fn is_in_vain(&self, wish: Wish) -> bool {
-        wish.from.is_some_and(|peer| self.lost[peer])
+    fn is_in_vain(&self, selection: Selection) -> bool {
+        selection.from.is_some_and(|peer| self.lost[peer])
     }
 
-    pub fn post(&mut self, wish: Wish, len: usize) {
+    pub fn post(&mut self, selection: Selection, len: usize) {
         let context = self.context();
         let receive = self.receive(context, len);
-        self.stage.as_program(|state, id| state.receive(id, wish.selector(), receive)).unwrap();
-        match self.oldest_waiting(wish).map(|position| self.waiting.remove(position)) {
+        self.stage
+            .as_program(|state, id| state.receive(id, selection.selector(), receive))
+            .unwrap();
+        match self.oldest_waiting(selection).map(|position| self.waiting.remove(position)) {
             Some(number) => self.pair(number, Some(context), true),
-            None if self.is_in_vain(wish) => self.expected.push((context, Some(LOST), None)),
-            None => self.posted.push((context, wish)),
+            None if self.is_in_vain(selection) => self.expected.push((context, Some(LOST), None)),
+            None => self.posted.push((context, selection)),
         }
     }
 
-    pub fn probe(&mut self, wish: Wish, probe: Probe) {
+    pub fn probe(&mut self, selection: Selection, probe: Probe) {
         let context = self.context();
         self.stage
-            .as_program(|state, id| state.probe(id, wish.selector(), probe, context))
+            .as_program(|state, id| state.probe(id, selection.selector(), probe, context))
             .unwrap();
-        let Some(position) = self.oldest_waiting(wish) else {
-            let cause = if self.is_in_vain(wish) { LOST } else { Cause::NoMessage };
+        let Some(position) = self.oldest_waiting(selection) else {
+            let cause = if self.is_in_vain(selection) { LOST } else { Cause::NoMessage };
             return self.expected.push((context, Some(cause), None));
         };
         let number = self.waiting[position];
@@ -227,11 +230,11 @@ impl World {
     pub fn send(&mut self, peer: usize, fence: bool) {
         let context = self.context();
         let (to, header) = (Addr(peer as u64), Header { tag: None, data: Some(context as u64) });
-        let options = if fence { Options::REPORT | Options::FENCE } else { Options::REPORT };
+        let options = if fence { OpFlags::REPORT | OpFlags::FENCE } else { OpFlags::REPORT };
         let buffer = Buffer::default();
         self.stage
             .as_program(|state, id| {
-                state.send(id, to, header, Level::Inject, buffer, context, options)
+                state.send(id, to, header, CompletionLevel::Inject, buffer, context, options)
             })
             .unwrap();
         match self.lost[peer] {
@@ -249,7 +252,7 @@ impl World {
     }
 
     pub fn set_busy(&mut self, is_busy: bool) {
-        self.stage.strings().is_busy = is_busy;
+        self.stage.mock_state().is_busy = is_busy;
     }
 
     pub fn lose(&mut self, peer: usize) {
@@ -270,7 +273,7 @@ impl World {
             transfers.extend(send.transfer);
             self.expected.push((send.context, Some(LOST), None));
         }
-        let directed = self.posted.extract_if(.., |(_, wish)| wish.from == Some(peer));
+        let directed = self.posted.extract_if(.., |(_, selection)| selection.from == Some(peer));
         self.expected.extend(directed.map(|(context, _)| (context, Some(LOST), None)));
         let id = self.stage.peers[peer];
         self.stage.as_transport(move |core| {
@@ -302,7 +305,7 @@ impl World {
                 self.bytes_checked += len;
             }
         }
-        let resumed = std::mem::take(&mut self.stage.strings().resumed);
+        let resumed = std::mem::take(&mut self.stage.mock_state().resumed);
         assert_eq!(resumed, std::mem::take(&mut self.expected_resumes));
         self.compare_sends();
         let is_empty = self.stage.as_transport(|core| core.unexpected_usage().0 == 0);
@@ -311,21 +314,21 @@ impl World {
 
     /// Sends start in order, as soon as there is room and no fence has an earlier send before it.
     fn compare_sends(&mut self) {
-        let mut strings = self.stage.strings();
+        let mut mock_state = self.stage.mock_state();
         for peer in 0..PEERS {
             let sends = self.sends.iter_mut().filter(|send| send.peer == peer).enumerate();
             let free = sends.take_while(|(position, send)| *position == 0 || !send.fence);
             let mut last = 0;
             for (_, send) in free.filter(|(_, send)| send.transfer.is_none()) {
                 let found =
-                    strings.started.iter().position(|&(data, _)| data == send.context as u64);
-                assert_eq!(found.is_none(), strings.is_busy);
+                    mock_state.started.iter().position(|&(data, _)| data == send.context as u64);
+                assert_eq!(found.is_none(), mock_state.is_busy);
                 let Some(position) = found else { break };
                 assert!(std::mem::replace(&mut last, position) <= position, "sends were reordered");
-                send.transfer = Some(strings.started.remove(position).1);
+                send.transfer = Some(mock_state.started.remove(position).1);
             }
         }
-        assert!(strings.started.is_empty(), "a send passed a fence");
+        assert!(mock_state.started.is_empty(), "a send passed a fence");
     }
 }
 

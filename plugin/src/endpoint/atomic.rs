@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use libfabric_sys::*;
 use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic, Datatype, Op};
-use weft_fabric::{Action, Buffer, Span};
+use weft_fabric::{Action, Buffer, RmaIov};
 
 use super::message::{Context, Desc, In, Out, slots};
 use super::{Endpoint, INJECTED, checked};
@@ -70,8 +70,8 @@ impl Endpoint {
         let (operands, compare, result) = (buffer(operands)?, buffer(compare)?, buffer(result)?);
         // SAFETY: the caller vouches for it.
         let remote = unsafe { array(msg.rma_iov, msg.rma_iov_count) }?;
-        let spans =
-            remote.iter().map(|ioc| Span::new(ioc.addr, bytes(ioc.count), ioc.key)).collect();
+        let rma_iovs =
+            remote.iter().map(|ioc| RmaIov::new(ioc.addr, bytes(ioc.count), ioc.key)).collect();
 
         let mut gathered = Box::default();
         self.call(|state, id| {
@@ -79,7 +79,7 @@ impl Endpoint {
         })?;
         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
         self.post(
-            Action::Atomic { spans, atomic, operands: gathered, data },
+            Action::Atomic { rma_iovs, atomic, operands: gathered, data },
             result,
             msg.addr,
             flags,

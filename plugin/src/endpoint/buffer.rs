@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use arrayvec::ArrayVec;
 use libfabric_sys::*;
-use weft_fabric::{Buffer, IOV_LIMIT, Piece};
+use weft_fabric::{Buffer, IOV_LIMIT, Iov};
 
 use crate::boundary::{Result, array, require};
 use crate::domain::Domain;
@@ -99,7 +99,7 @@ impl Memory {
         descriptors: *const *mut c_void,
     ) -> Result<Buffer> {
         require(runs.len() <= IOV_LIMIT, FI_EINVAL, "too many iovecs")?;
-        let (mut pieces, mut total) = (ArrayVec::<Piece, IOV_LIMIT>::new(), 0usize);
+        let (mut iovs, mut total) = (ArrayVec::<Iov, IOV_LIMIT>::new(), 0usize);
         for (index, (start, len)) in runs.enumerate() {
             total = total.saturating_add(len);
             require(total <= MESSAGE_LIMIT, FI_EMSGSIZE, "the buffer is too long")?;
@@ -116,9 +116,9 @@ impl Memory {
                     Descriptor::device_of(descriptor, address, len, self.is_described())?
                 };
             }
-            pieces.push(Piece { address, len, device });
+            iovs.push(Iov { address, len, device });
         }
         // SAFETY: the caller vouches for the memory.
-        Ok(unsafe { Buffer::from_pieces(pieces) })
+        Ok(unsafe { Buffer::from_iovs(iovs) })
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use libfabric_sys::*;
-use weft_fabric::{Addr, Buffer, Header, Level, Probe, Receive, Selector};
+use weft_fabric::{Addr, Buffer, CompletionLevel, Header, Probe, Receive, Selector};
 
 use super::{Endpoint, INJECTED, checked};
 use crate::boundary::{Errno, Result, given, posted};
@@ -89,10 +89,10 @@ impl Endpoint {
         context: *mut c_void,
     ) -> Result {
         let level = match flags & LEVELS {
-            0 => Level::Inject,
-            FI_TRANSMIT_COMPLETE => Level::Transmit,
-            levels if levels & FI_MATCH_COMPLETE == 0 => Level::Delivery,
-            _ => Level::Match,
+            0 => CompletionLevel::Inject,
+            FI_TRANSMIT_COMPLETE => CompletionLevel::Transmit,
+            levels if levels & FI_MATCH_COMPLETE == 0 => CompletionLevel::Delivery,
+            _ => CompletionLevel::Match,
         };
         let (options, context) = (self.transmit.options(flags), context.expose_provenance());
         self.call(|state, id| state.send(id, Addr(to), header, level, buffer, context, options))

@@ -11,12 +11,12 @@ use std::ffi::{c_int, c_void};
 use std::net::SocketAddr;
 
 use libfabric_sys::*;
-use weft::{Provider, Site};
+use weft::{BindConfig, Provider};
 use weft_fabric::address::Address;
 use weft_fabric::domain::{EndpointId, State};
 use weft_fabric::endpoint::EndpointSpec;
 use weft_fabric::transport::Transport;
-use weft_fabric::{Event, Options};
+use weft_fabric::{Event, OpFlags};
 
 pub use atomic::query as query_atomic;
 pub use options::OPT_COUNTERS;
@@ -45,7 +45,7 @@ pub struct Endpoint {
     spec: EndpointSpec,
     provider: Provider,
     format: Format,
-    site: Site,
+    bind_config: BindConfig,
     /// Its name, from when that is first needed. Its transport, from then until it is enabled.
     address: Option<Address>,
     transport: Option<Box<dyn Transport>>,
@@ -62,15 +62,15 @@ struct Side {
 
 impl Side {
     #[inline(always)]
-    fn options(self, flags: u64) -> Options {
-        let mut options = Options::empty();
+    fn options(self, flags: u64) -> OpFlags {
+        let mut options = OpFlags::empty();
         options.set(
-            Options::REPORT,
+            OpFlags::REPORT,
             (flags | self.always) & FI_COMPLETION != 0 && flags & SILENT == 0,
         );
-        options.set(Options::INJECT, flags & FI_INJECT != 0);
-        options.set(Options::FENCE, flags & FI_FENCE != 0);
-        options.set(Options::MULTI, flags & FI_MULTI_RECV != 0);
+        options.set(OpFlags::INJECT, flags & FI_INJECT != 0);
+        options.set(OpFlags::FENCE, flags & FI_FENCE != 0);
+        options.set(OpFlags::MULTI, flags & FI_MULTI_RECV != 0);
         options
     }
 }
@@ -108,17 +108,17 @@ impl Endpoint {
         let opened = match self.format {
             Format::Efa => weft_efa::Efa::open_raw(settings)
                 .map(|(efa, address)| (Box::new(efa) as _, address)),
-            _ => self.provider.open(&self.site, settings),
+            _ => self.provider.open(&self.bind_config, settings),
         };
         let (transport, address) = opened.inspect_err(provider::announce)?;
         self.transport = Some(transport);
         Ok(*self.address.insert(address))
     }
 
-    fn listen_at(&mut self, place: SocketAddr) {
+    fn listen_at(&mut self, socket_addr: SocketAddr) {
         // Those who name a port, or give out socket addresses, mean to be reached by them.
-        self.site.public = place.port() != 0 || self.format != Format::Native;
-        self.site.place = place;
+        self.bind_config.public = socket_addr.port() != 0 || self.format != Format::Native;
+        self.bind_config.socket_addr = socket_addr;
     }
 
     fn enable(&mut self) -> Result {
@@ -257,8 +257,8 @@ pub unsafe extern "C" fn open(
         )?;
         require(tx_ctx_cnt.max(rx_ctx_cnt) <= 1, FI_ENOSYS, "shared contexts are not supported")?;
 
-        let place = match info.source {
-            Some(source) => source.place(),
+        let socket_addr = match info.source {
+            Some(source) => source.socket_addr(),
             None => (
                 domain
                     .provider
@@ -286,12 +286,12 @@ pub unsafe extern "C" fn open(
             spec: EndpointSpec { strict_order, ..Default::default() },
             provider: domain.provider,
             format: domain.format,
-            site: Site { place, public: false, job_key, shared_memory: true },
+            bind_config: BindConfig { socket_addr, public: false, job_key, shared_memory: true },
             address: None,
             transport: None,
             bound: Vec::new(),
         };
-        endpoint.listen_at(place);
+        endpoint.listen_at(socket_addr);
         let head = fid_ep {
             fid: fid_of::<Endpoint>(context),
             ops: table(&options::OPS),
@@ -325,7 +325,7 @@ unsafe extern "C" fn setname(endpoint: fid_t, name: *mut c_void, len: usize) -> 
         let (endpoint, name): (&mut Endpoint, _) =
             unsafe { (body_mut(endpoint), array(name.cast(), len)?) };
         require(endpoint.id.is_none(), FI_EOPBADSTATE, "set the name before fi_enable")?;
-        endpoint.listen_at(format::decode(name)?.place());
+        endpoint.listen_at(format::decode(name)?.socket_addr());
         (endpoint.address, endpoint.transport) = (None, None);
         Ok(())
     })

@@ -61,7 +61,7 @@ unsafe extern "C" fn getopt(
             _ if level != FI_OPT_ENDPOINT => return Err(Errno(FI_ENOPROTOOPT)),
             FI_OPT_MIN_MULTI_RECV => endpoint.spec.min_multi_receive.to_ne_bytes().to_vec(),
             FI_OPT_CUDA_API_PERMITTED => vec![endpoint.spec.gpu_calls.into()],
-            FI_OPT_SHARED_MEMORY_PERMITTED => vec![endpoint.site.shared_memory.into()],
+            FI_OPT_SHARED_MEMORY_PERMITTED => vec![endpoint.bind_config.shared_memory.into()],
             OPT_COUNTERS => {
                 let id = endpoint.id.ok_or(Errno(FI_EOPBADSTATE))?;
                 (endpoint.parent.core.control()?.counters_text(id) + "\0").into_bytes()
@@ -136,13 +136,13 @@ impl Endpoint {
     fn permit_shared_memory(&mut self, permitted: bool) -> Result {
         let is_possible = permitted || self.provider != Provider::Shm;
         require(is_possible, FI_EOPNOTSUPP, "weft_shm has nothing but shared memory")?;
-        let is_in_time = self.address.is_none() || permitted == self.site.shared_memory;
+        let is_in_time = self.address.is_none() || permitted == self.bind_config.shared_memory;
         require(
             is_in_time,
             FI_EOPBADSTATE,
             "set FI_OPT_SHARED_MEMORY_PERMITTED before fi_getname and fi_enable",
         )?;
-        self.site.shared_memory = permitted;
+        self.bind_config.shared_memory = permitted;
         Ok(())
     }
 }

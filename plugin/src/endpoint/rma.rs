@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use libfabric_sys::*;
 use weft_fabric::transport::{Put, PutReceipt};
-use weft_fabric::{Action, Addr, Buffer, Operation, Span, Spans};
+use weft_fabric::{Action, Addr, Buffer, Operation, RmaIov, RmaIovs};
 
 use super::message::{Context, Desc, In, Out, slots};
 use super::{Endpoint, INJECTED, checked};
@@ -33,9 +33,9 @@ impl Endpoint {
         [address, key]: [u64; 2],
         context: Context,
     ) -> Result {
-        let spans = Spans::from_buf([Span::new(address, buffer.len(), key)]);
+        let rma_iovs = RmaIovs::from_buf([RmaIov::new(address, buffer.len(), key)]);
         self.post(
-            Action::Read { spans },
+            Action::Read { rma_iovs },
             buffer,
             from,
             self.transmit.defaults & !FI_INJECT,
@@ -63,8 +63,8 @@ impl Endpoint {
                 return Ok(());
             }
         }
-        let spans = Spans::from_buf([Span::new(address, buffer.len(), key)]);
-        self.post(Action::Write { spans, data }, buffer, to, flags, context)
+        let rma_iovs = RmaIovs::from_buf([RmaIov::new(address, buffer.len(), key)]);
+        self.post(Action::Write { rma_iovs, data }, buffer, to, flags, context)
     }
 
     /// # Safety
@@ -74,7 +74,7 @@ impl Endpoint {
         &self,
         msg: &fi_msg_rma,
         flags: u64,
-        action: impl FnOnce(Spans) -> Action,
+        action: impl FnOnce(RmaIovs) -> Action,
     ) -> Result {
         // SAFETY: the caller vouches for it.
         let (buffer, remote) = unsafe {
@@ -83,8 +83,8 @@ impl Endpoint {
                 array(msg.rma_iov, msg.rma_iov_count)?,
             )
         };
-        let spans = remote.iter().map(|iov| Span::new(iov.addr, iov.len, iov.key)).collect();
-        self.post(action(spans), buffer, msg.addr, checked(flags)?, msg.context)
+        let rma_iovs = remote.iter().map(|iov| RmaIov::new(iov.addr, iov.len, iov.key)).collect();
+        self.post(action(rma_iovs), buffer, msg.addr, checked(flags)?, msg.context)
     }
 }
 
@@ -117,7 +117,7 @@ slots! {
     }
 
     fn readmsg(ep, msg: *const fi_msg_rma, flags: u64) {
-        ep.post_described(given(msg)?, flags & !FI_INJECT, |spans| Action::Read { spans })
+        ep.post_described(given(msg)?, flags & !FI_INJECT, |rma_iovs| Action::Read { rma_iovs })
     }
 
     fn write(
@@ -139,7 +139,7 @@ slots! {
     fn writemsg(ep, msg: *const fi_msg_rma, flags: u64) {
         let msg = given(msg)?;
         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
-        ep.post_described(msg, flags, |spans| Action::Write { spans, data })
+        ep.post_described(msg, flags, |rma_iovs| Action::Write { rma_iovs, data })
     }
 
     fn inject(ep, start: In, len: usize, to: fi_addr_t, address: u64, key: u64) {

@@ -71,7 +71,7 @@ fn place(
     hints: &Attributes,
 ) -> Result<(SocketAddr, Option<Address>)> {
     let (mut source, mut destination) =
-        (hints.source.map(|source| source.place()), hints.destination);
+        (hints.source.map(|source| source.socket_addr()), hints.destination);
     if node.is_some() || service.is_some() {
         let numeric = if flags & FI_NUMERICHOST != 0 { libc::AI_NUMERICHOST } else { 0 };
         if flags & FI_SOURCE != 0 {
@@ -81,7 +81,7 @@ fn place(
         }
     }
 
-    let far_ip = destination.map(|destination| destination.place().ip());
+    let far_ip = destination.map(|destination| destination.socket_addr().ip());
     offer_if(provider.has_network() || far_ip.is_none_or(os::is_local), "remote destination")?;
     offer_if(source.is_none_or(|source| os::is_local(source.ip())), "source on another host")?;
     let ip = match (source, far_ip) {

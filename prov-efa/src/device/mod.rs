@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
-use weft_fabric::{Access, Cause, Span, Spans};
+use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 
 use crate::address::{RawAddress, Station};
 
@@ -176,10 +176,10 @@ pub trait Device: Send {
     fn reaches(&mut self, core: &Core, transfer: TransferId, access: Access) -> bool;
 
     /// Lets the peer read a buffer that the device [reaches](Self::reaches).
-    fn expose(&mut self, core: &mut Core, link: u32, transfer: TransferId) -> Option<Spans>;
+    fn expose(&mut self, core: &mut Core, link: u32, transfer: TransferId) -> Option<RmaIovs>;
 
     /// Starts reading `sources` at the peer into a buffer that the device reaches.
-    fn read(&mut self, core: &mut Core, link: u32, sources: &[Span], into: Destination);
+    fn read(&mut self, core: &mut Core, link: u32, sources: &[RmaIov], into: Destination);
 
     /// Has the device put `bytes` into GPU memory that it reaches. False if it cannot now.
     fn read_local(&mut self, _core: &mut Core, _link: u32, _bytes: &[u8], _: Destination) -> bool {

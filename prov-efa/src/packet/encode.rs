@@ -1,7 +1,7 @@
 //! From a [`Body`] to the bytes that precede its payload.
 
 use bytes::BufMut;
-use weft_fabric::{Span, Spans};
+use weft_fabric::{RmaIov, RmaIovs};
 use zerocopy::IntoBytes;
 
 use super::kind::*;
@@ -43,8 +43,8 @@ impl Writer<'_> {
         self
     }
 
-    fn spans(&mut self, spans: &[Span]) -> &mut Self {
-        self.out.put_slice(spans.as_bytes());
+    fn rma_iovs(&mut self, rma_iovs: &[RmaIov]) -> &mut Self {
+        self.out.put_slice(rma_iovs.as_bytes());
         self
     }
 
@@ -84,20 +84,22 @@ impl Writer<'_> {
     fn body(&mut self, body: &Body, payload: usize) -> u8 {
         let (kind, _) = match *body {
             Body::Message(ref message) => return self.message(message),
-            Body::Write { ref spans, data, ref form } => return self.write(spans, data, form),
-            Body::Read { ref spans, recv_id, window, short } => {
-                let len = Span::total(spans).unwrap_or(0);
-                self.u32s([count(spans)])
+            Body::Write { ref rma_iovs, data, ref form } => {
+                return self.write(rma_iovs, data, form);
+            }
+            Body::Read { ref rma_iovs, recv_id, window, short } => {
+                let len = RmaIov::total(rma_iovs).unwrap_or(0);
+                self.u32s([count(rma_iovs)])
                     .size(len)
                     .u32s([recv_id, window])
-                    .spans(spans)
+                    .rma_iovs(rma_iovs)
                     .options(None);
                 return if short { SHORT_READ } else { LONG_CTS_READ };
             }
-            Body::Atomic { msg_id, ref spans, data, atomic, reply_to } => {
+            Body::Atomic { msg_id, ref rma_iovs, data, atomic, reply_to } => {
                 let (datatype, op) = (atomic.datatype() as u32, atomic.op() as u32);
-                self.u32s([msg_id, count(spans), datatype, op, reply_to.unwrap_or(0)]);
-                self.flag(flag::ATOMIC, true).spans(spans).options(data);
+                self.u32s([msg_id, count(rma_iovs), datatype, op, reply_to.unwrap_or(0)]);
+                self.flag(flag::ATOMIC, true).rma_iovs(rma_iovs).options(data);
                 return match reply_to {
                     _ if atomic.op().compares() => COMPARE_ATOMIC,
                     _ if atomic.fetches() => FETCH_ATOMIC,
@@ -139,7 +141,11 @@ impl Writer<'_> {
             }
             Body::Credit(grant) => (
                 CREDIT,
-                self.connid().u32s([grant.bytes as u32, grant.window as u32, grant.tight.into()]),
+                self.connid().u32s([
+                    grant.bytes as u32,
+                    grant.window as u32,
+                    grant.congested.into(),
+                ]),
             ),
         };
         kind
@@ -167,7 +173,7 @@ impl Writer<'_> {
 
     fn sources(&mut self, form: &Form) {
         if let Form::LongRead { sources, .. } | Form::RuntRead { sources, .. } = form {
-            self.spans(sources);
+            self.rma_iovs(sources);
         }
     }
 
@@ -194,8 +200,8 @@ impl Writer<'_> {
         untagged + u8::from(header.tag.is_some())
     }
 
-    fn write(&mut self, spans: &Spans, data: Option<u64>, form: &Form) -> u8 {
-        self.u32s([count(spans)]).form(form).spans(spans).options(data);
+    fn write(&mut self, rma_iovs: &RmaIovs, data: Option<u64>, form: &Form) -> u8 {
+        self.u32s([count(rma_iovs)]).form(form).rma_iovs(rma_iovs).options(data);
         self.sources(form);
         match form {
             Form::Eager { receipt: None } => EAGER_WRITE,
@@ -208,6 +214,6 @@ impl Writer<'_> {
     }
 }
 
-fn count(spans: &[Span]) -> u32 {
-    spans.len() as u32
+fn count(rma_iovs: &[RmaIov]) -> u32 {
+    rma_iovs.len() as u32
 }

@@ -8,7 +8,7 @@ mod parse;
 #[cfg(test)]
 mod tests;
 
-use weft_fabric::Spans;
+use weft_fabric::RmaIovs;
 use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic};
 use weft_fabric::credit::Grant;
 
@@ -135,13 +135,13 @@ pub enum Body {
     Message(Message),
     /// The form is never medium or runt-read.
     Write {
-        spans: Spans,
+        rma_iovs: RmaIovs,
         data: Option<u64>,
         form: Form,
     },
     /// A `short` read is answered by one packet.
     Read {
-        spans: Spans,
+        rma_iovs: RmaIovs,
         recv_id: u32,
         window: u32,
         short: bool,
@@ -149,7 +149,7 @@ pub enum Body {
     /// `reply_to` is for the old values or, unless it fetches, for a receipt.
     Atomic {
         msg_id: u32,
-        spans: Spans,
+        rma_iovs: RmaIovs,
         data: Option<u64>,
         atomic: Atomic,
         reply_to: Option<u32>,
@@ -218,9 +218,9 @@ pub enum Form {
     /// The first in this packet, and the rest as the receiver allows.
     LongCts { len: usize, send_id: u32, receipt: bool },
     /// The receiver reads them.
-    LongRead { len: usize, send_id: u32, sources: Spans },
+    LongRead { len: usize, send_id: u32, sources: RmaIovs },
     /// The first `runt` as for medium, and the receiver reads the rest.
-    RuntRead { len: usize, send_id: u32, sources: Spans, offset: usize, runt: usize },
+    RuntRead { len: usize, send_id: u32, sources: RmaIovs, offset: usize, runt: usize },
 }
 
 impl Form {

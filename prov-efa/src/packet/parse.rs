@@ -2,7 +2,7 @@
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::credit::Grant;
-use weft_fabric::{Header, IOV_LIMIT, Span, Spans};
+use weft_fabric::{Header, IOV_LIMIT, RmaIov, RmaIovs};
 use zerocopy::FromBytes;
 
 use super::kind::*;
@@ -81,7 +81,7 @@ impl Reader<'_> {
         Some(())
     }
 
-    fn spans(&mut self, count: u32) -> Option<Spans> {
+    fn rma_iovs(&mut self, count: u32) -> Option<RmaIovs> {
         (count as usize <= IOV_LIMIT).then_some(())?;
         (0..count).map(|_| self.take()).collect()
     }
@@ -141,8 +141,8 @@ impl Reader<'_> {
             }
             CREDIT => {
                 self.connid()?;
-                let (bytes, window, tight) = (self.u32()?, self.u32()?, self.u32()? != 0);
-                Body::Credit(Grant { bytes: bytes as usize, window: window as usize, tight })
+                let (bytes, window, congested) = (self.u32()?, self.u32()?, self.u32()? != 0);
+                Body::Credit(Grant { bytes: bytes as usize, window: window as usize, congested })
             }
             _ => return None,
         })
@@ -193,8 +193,8 @@ impl Reader<'_> {
     #[inline]
     fn complete(&mut self, form: &mut Form, count: u32) -> Option<()> {
         if let Form::LongRead { len, sources, .. } | Form::RuntRead { len, sources, .. } = form {
-            *sources = self.spans(count)?;
-            (Span::total(sources) == Some(*len)).then_some(())?;
+            *sources = self.rma_iovs(count)?;
+            (RmaIov::total(sources) == Some(*len)).then_some(())?;
         }
         let payload = self.rest.len();
         let pushed = form.pushed(payload);
@@ -212,7 +212,7 @@ impl Reader<'_> {
                 (Form::Medium { len: self.size()?, offset: self.size()?, receipt }, 0)
             }
             _ => {
-                let ((len, send_id, count), sources) = (self.long()?, Spans::new());
+                let ((len, send_id, count), sources) = (self.long()?, RmaIovs::new());
                 let form = match kind {
                     LONG_READ => Form::LongRead { len, send_id, sources },
                     RUNT_READ => {
@@ -232,23 +232,23 @@ impl Reader<'_> {
     }
 
     fn write(&mut self, kind: u8) -> Option<Body> {
-        let span_count = self.u32()?;
+        let rma_iov_count = self.u32()?;
         let (mut form, count) = match kind {
             EAGER_WRITE => (Form::Eager { receipt: None }, 0),
             DC_EAGER_WRITE => (Form::Eager { receipt: Some(self.padded()?) }, 0),
             _ => match (self.long()?, kind) {
                 ((len, send_id, count), LONG_READ_WRITE) => {
-                    (Form::LongRead { len, send_id, sources: Spans::new() }, count)
+                    (Form::LongRead { len, send_id, sources: RmaIovs::new() }, count)
                 }
                 ((len, send_id, _), _) => {
                     (Form::LongCts { len, send_id, receipt: kind == DC_LONG_CTS_WRITE }, 0)
                 }
             },
         };
-        let (spans, data) = (self.spans(span_count)?, self.options()?);
+        let (rma_iovs, data) = (self.rma_iovs(rma_iov_count)?, self.options()?);
         self.complete(&mut form, count)?;
-        (Span::total(&spans)? == form.len(self.rest.len())).then_some(Body::Write {
-            spans,
+        (RmaIov::total(&rma_iovs)? == form.len(self.rest.len())).then_some(Body::Write {
+            rma_iovs,
             data,
             form,
         })
@@ -256,10 +256,10 @@ impl Reader<'_> {
 
     fn read(&mut self, short: bool) -> Option<Body> {
         let (count, (len, recv_id, window)) = (self.u32()?, self.long()?);
-        let spans = self.spans(count)?;
+        let rma_iovs = self.rma_iovs(count)?;
         self.options()?;
-        let is_sound = Span::total(&spans)? == len && (window > 0 || len == 0);
-        is_sound.then_some(Body::Read { spans, recv_id, window, short })
+        let is_sound = RmaIov::total(&rma_iovs)? == len && (window > 0 || len == 0);
+        is_sound.then_some(Body::Read { rma_iovs, recv_id, window, short })
     }
 
     fn atomic(&mut self, kind: u8) -> Option<Body> {
@@ -267,17 +267,17 @@ impl Reader<'_> {
         let (datatype, op) = (Datatype::from_number(self.u32()?)?, Op::from_number(self.u32()?)?);
         let atomic = Atomic::new(datatype, op, matches!(kind, FETCH_ATOMIC | COMPARE_ATOMIC))?;
         let reply_to = Some(self.u32()?).filter(|_| kind != WRITE_ATOMIC);
-        let (spans, data) = (self.spans(count)?, self.options()?);
+        let (rma_iovs, data) = (self.rma_iovs(count)?, self.options()?);
         if op == Op::Read {
             // libfabric sends operands even here.
             self.rest = &[];
         }
         let operands =
-            atomic.operands_len(Span::total(&spans).filter(|&len| len <= u32::MAX as usize)?);
+            atomic.operands_len(RmaIov::total(&rma_iovs).filter(|&len| len <= u32::MAX as usize)?);
         self.payload_of(operands)?;
         (op.compares() == (kind == COMPARE_ATOMIC)).then_some(Body::Atomic {
             msg_id,
-            spans,
+            rma_iovs,
             data,
             atomic,
             reply_to,

@@ -1,10 +1,10 @@
 use weft_fabric::atomic::{Datatype, Op};
-use weft_fabric::{Header, Span};
+use weft_fabric::{Header, RmaIov};
 
 use super::*;
 
-fn spans(len: usize) -> Spans {
-    [Span::new(1, len, 2)].into()
+fn rma_iovs(len: usize) -> RmaIovs {
+    [RmaIov::new(1, len, 2)].into()
 }
 
 fn message(tag: Option<u64>, form: Form) -> Body {
@@ -24,10 +24,10 @@ fn catalogue() -> Vec<(Body, u8, usize, usize)> {
     let (send_id, recv_id, len, receipt) = (3, 4, 16, Some(3));
     let atomic = |op, fetches, reply_to| {
         let atomic = Atomic::new(Datatype::U64, op, fetches).unwrap();
-        Body::Atomic { msg_id: 5, spans: spans(8), data: None, atomic, reply_to }
+        Body::Atomic { msg_id: 5, rma_iovs: rma_iovs(8), data: None, atomic, reply_to }
     };
-    let write = |form| Body::Write { spans: spans(len), data: None, form };
-    let long_read = Form::LongRead { len, send_id, sources: spans(len) };
+    let write = |form| Body::Write { rma_iovs: rma_iovs(len), data: None, form };
+    let long_read = Form::LongRead { len, send_id, sources: rma_iovs(len) };
     let mut all = vec![
         (Body::Cts { send_id, recv_id, window: 9, of_read: true }, 3, 24, 0),
         (Body::Data { recv_id, offset: 9 }, 4, 24, 8),
@@ -38,14 +38,14 @@ fn catalogue() -> Vec<(Body, u8, usize, usize)> {
         (Body::Receipt { send_id, msg_id: 5 }, 10, 16, 0),
         (Body::ReadNack { send_id, recv_id }, 11, 16, 0),
         (Body::PeerError { id: 3, errno: 13 }, 12, 20, 0),
-        (Body::Credit(Grant { bytes: 1, window: 2, tight: true }), 63, 20, 0),
+        (Body::Credit(Grant { bytes: 1, window: 2, congested: true }), 63, 20, 0),
         (write(Form::Eager { receipt: None }), 70, 32, len),
         (write(Form::Eager { receipt }), 139, 40, len),
         (write(Form::LongCts { len, send_id, receipt: false }), 71, 48, 8),
         (write(Form::LongCts { len, send_id, receipt: true }), 140, 48, 8),
         (write(long_read.clone()), 130, 72, 0),
-        (Body::Read { spans: spans(len), recv_id, window: 16, short: true }, 72, 48, 0),
-        (Body::Read { spans: spans(len), recv_id, window: 8, short: false }, 73, 48, 0),
+        (Body::Read { rma_iovs: rma_iovs(len), recv_id, window: 16, short: true }, 72, 48, 0),
+        (Body::Read { rma_iovs: rma_iovs(len), recv_id, window: 8, short: false }, 73, 48, 0),
         (atomic(Op::Sum, false, None), 74, 48, 8),
         (atomic(Op::Sum, true, receipt), 75, 48, 8),
         (atomic(Op::SwapIfEqual, true, receipt), 76, 48, 16),
@@ -59,7 +59,7 @@ fn catalogue() -> Vec<(Body, u8, usize, usize)> {
         (Form::Eager { receipt }, 133, 16, 8),
         (Form::Medium { len, offset: 8, receipt }, 135, 32, 8),
         (Form::LongCts { len, send_id, receipt: true }, 137, 24, 8),
-        (Form::RuntRead { len, send_id, sources: spans(len), offset: 4, runt: 12 }, 145, 64, 8),
+        (Form::RuntRead { len, send_id, sources: rma_iovs(len), offset: 4, runt: 12 }, 145, 64, 8),
     ] {
         all.push((message(None, form.clone()), kind, size, payload));
         all.push((message(Some(6), form), kind + 1, size + 8, payload));
@@ -94,25 +94,34 @@ fn every_packet_parses_to_what_was_encoded() {
 
 #[test]
 fn a_packet_that_disagrees_with_itself_is_refused() {
-    let five_spans = std::iter::repeat_n(Span::new(0, 1, 0), 5).collect();
+    let five_spans = std::iter::repeat_n(RmaIov::new(0, 1, 0), 5).collect();
     let eager = Form::Eager { receipt: None };
     let sum = Atomic::new(Datatype::U64, Op::Sum, false).unwrap();
     for (body, payload) in [
         (message(None, Form::Medium { len: 16, offset: 9, receipt: None }), 8),
         (message(None, Form::Medium { len: 16, offset: usize::MAX, receipt: None }), 8),
         (message(None, Form::LongCts { len: 7, send_id: 0, receipt: false }), 8),
-        (message(None, Form::LongRead { len: 16, send_id: 0, sources: spans(15) }), 0),
+        (message(None, Form::LongRead { len: 16, send_id: 0, sources: rma_iovs(15) }), 0),
         (
             message(
                 None,
-                Form::RuntRead { len: 16, send_id: 0, sources: spans(16), offset: 0, runt: 17 },
+                Form::RuntRead { len: 16, send_id: 0, sources: rma_iovs(16), offset: 0, runt: 17 },
             ),
             8,
         ),
-        (Body::Write { spans: spans(9), data: None, form: eager.clone() }, 8),
-        (Body::Write { spans: five_spans, data: None, form: eager }, 5),
-        (Body::Read { spans: spans(8), recv_id: 0, window: 0, short: true }, 0),
-        (Body::Atomic { msg_id: 0, spans: spans(8), data: None, atomic: sum, reply_to: None }, 16),
+        (Body::Write { rma_iovs: rma_iovs(9), data: None, form: eager.clone() }, 8),
+        (Body::Write { rma_iovs: five_spans, data: None, form: eager }, 5),
+        (Body::Read { rma_iovs: rma_iovs(8), recv_id: 0, window: 0, short: true }, 0),
+        (
+            Body::Atomic {
+                msg_id: 0,
+                rma_iovs: rma_iovs(8),
+                data: None,
+                atomic: sum,
+                reply_to: None,
+            },
+            16,
+        ),
         (Body::Cts { send_id: 0, recv_id: 0, window: 0, of_read: false }, 0),
     ] {
         assert!(Packet::parse(&encode(&body, Sender::Unnamed, payload)).is_none(), "{body:?}");

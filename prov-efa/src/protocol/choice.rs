@@ -6,7 +6,7 @@ use weft_fabric::transport::Envelope;
 use crate::packet::Features;
 
 /// A message this short costs its receiver no more than the announcement of a long one.
-const ALWAYS_WHOLE: usize = Envelope::ANNOUNCED_OVERHEAD - Envelope::WHOLE_OVERHEAD;
+const ALWAYS_EAGER: usize = Envelope::RTS_OVERHEAD - Envelope::EAGER_OVERHEAD;
 
 /// Runts end at a multiple of this, so that the read after them starts aligned.
 const RUNT_ALIGNMENT: usize = 64;
@@ -82,7 +82,7 @@ pub struct Circumstances {
     pub thresholds: Thresholds,
     pub capacity: Capacity,
     /// The most bytes that the peer takes unasked.
-    pub most_pushed: usize,
+    pub eager_limit: usize,
     /// Whether the message must leave whole, because its sender may make no further call.
     pub injected: bool,
     /// Whether the peer can read the buffer.
@@ -94,16 +94,16 @@ pub struct Circumstances {
 impl Circumstances {
     /// Whether `len` bytes may all be sent unasked.
     #[inline]
-    pub fn may_push(len: usize, most_pushed: usize) -> bool {
-        len <= ALWAYS_WHOLE.max(most_pushed)
+    pub fn may_push(len: usize, eager_limit: usize) -> bool {
+        len <= ALWAYS_EAGER.max(eager_limit)
     }
 
     /// The first protocol that fits.
     pub fn choose(&self, len: usize) -> Method {
         let must_push = self.injected && len <= INJECT_LIMIT;
-        let may_push = must_push || Self::may_push(len, self.most_pushed);
+        let may_push = must_push || Self::may_push(len, self.eager_limit);
         if self.readable && !must_push && len >= self.thresholds.min_read {
-            let room = self.runt_room.min(self.most_pushed);
+            let room = self.runt_room.min(self.eager_limit);
             match if len <= room { len } else { room - room % RUNT_ALIGNMENT } {
                 0 => Method::LongRead,
                 runt => Method::RuntRead(runt),
@@ -113,7 +113,7 @@ impl Circumstances {
         } else if must_push || (may_push && len <= self.thresholds.max_medium) {
             Method::Medium
         } else {
-            Method::LongCts(self.capacity.segment.min(self.most_pushed))
+            Method::LongCts(self.capacity.segment.min(self.eager_limit))
         }
     }
 }
@@ -124,11 +124,11 @@ mod tests {
     use super::*;
 
     fn on_a_card(thresholds: Thresholds) -> Circumstances {
-        let (most_pushed, runt_room) = (usize::MAX, thresholds.runt_budget);
+        let (eager_limit, runt_room) = (usize::MAX, thresholds.runt_budget);
         Circumstances {
             thresholds,
             capacity: Capacity { packet: 8736, segment: 8736 },
-            most_pushed,
+            eager_limit,
             injected: false,
             readable: true,
             runt_room,
@@ -156,8 +156,8 @@ mod tests {
 
     #[test]
     fn a_tight_receiver_gets_only_what_is_tiny_or_injected() {
-        let tight = Circumstances { most_pushed: 0, ..on_a_card(Rules::default().host) };
-        assert_eq!([8, 4096].map(|len| tight.choose(len)), [Eager, LongCts(0)]);
-        assert_eq!(Circumstances { injected: true, ..tight }.choose(4096), Eager);
+        let congested = Circumstances { eager_limit: 0, ..on_a_card(Rules::default().host) };
+        assert_eq!([8, 4096].map(|len| congested.choose(len)), [Eager, LongCts(0)]);
+        assert_eq!(Circumstances { injected: true, ..congested }.choose(4096), Eager);
     }
 }

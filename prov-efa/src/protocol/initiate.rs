@@ -2,7 +2,7 @@
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::transport::{Busy, Envelope, TransferId};
-use weft_fabric::{Access, Action, Cause, Header, Level, Spans};
+use weft_fabric::{Access, Action, Cause, CompletionLevel, Header, RmaIovs};
 
 use super::choice::{Capacity, Circumstances, Method, Thresholds};
 use super::flow::{End, Flow, Purpose};
@@ -22,8 +22,8 @@ const BACKLOG_LIMIT: usize = 256 << 10;
 #[inline]
 pub fn cost(form: &Form, payload: usize) -> usize {
     match form {
-        Form::Eager { receipt: None } => Envelope::WHOLE_OVERHEAD + payload,
-        _ => Envelope::ANNOUNCED_OVERHEAD + form.pushed(payload),
+        Form::Eager { receipt: None } => Envelope::EAGER_OVERHEAD + payload,
+        _ => Envelope::RTS_OVERHEAD + form.pushed(payload),
     }
 }
 
@@ -36,20 +36,20 @@ impl Peer {
     }
 
     #[inline]
-    fn most_pushed(&self) -> usize {
-        if self.is_metered() { self.allowance.most_pushed() } else { usize::MAX }
+    fn eager_limit(&self) -> usize {
+        if self.is_metered() { self.tx_credits.eager_limit() } else { usize::MAX }
     }
 
     #[inline]
     fn can_afford(&self, cost: usize) -> bool {
-        !self.is_metered() || self.allowance.covers(cost)
+        !self.is_metered() || self.tx_credits.covers(cost)
     }
 
     /// Pays for a message, and gives it its id.
     #[inline]
     fn pay_and_number(&mut self, cost: usize) -> u32 {
         if self.is_metered() {
-            self.allowance.spend(cost);
+            self.tx_credits.spend(cost);
         }
         self.has_asked = true;
         let msg_id = self.next_msg_id;
@@ -63,7 +63,7 @@ impl Peer {
         let (form, len) = (Form::Eager { receipt: None }, payload.len());
         let cost = cost(&form, len);
         let fits = len + LONGEST_HEADER <= self.path.mtu
-            && Circumstances::may_push(len, self.most_pushed());
+            && Circumstances::may_push(len, self.eager_limit());
         if !(fits && self.has_room(cx) && self.can_afford(cost)) {
             return false;
         }
@@ -79,8 +79,10 @@ impl Peer {
     pub fn start(&mut self, cx: &mut Context, transfer: TransferId) -> Result<(), Busy> {
         self.has_room(cx).then_some(()).ok_or(Busy)?;
         let action = cx.core.action(transfer);
-        let needs_features =
-            !matches!(action, Action::Send { level: Level::Inject | Level::Transmit, .. });
+        let needs_features = !matches!(
+            action,
+            Action::Send { level: CompletionLevel::Inject | CompletionLevel::Transmit, .. }
+        );
         if needs_features && self.standing != Standing::Acquainted {
             if !self.has_asked {
                 self.probe(cx);
@@ -90,18 +92,18 @@ impl Peer {
         let started = match *action {
             Action::Send { header, level } => self.start_send(cx, transfer, header, level)?,
             _ if self.our_one_sided >= ONE_SIDED_LIMIT => return Err(Busy),
-            Action::Write { ref spans, data } => {
-                let spans = spans.clone();
-                self.start_write(cx, transfer, spans, data)
+            Action::Write { ref rma_iovs, data } => {
+                let rma_iovs = rma_iovs.clone();
+                self.start_write(cx, transfer, rma_iovs, data)
             }
-            Action::Read { ref spans } => {
-                let spans = spans.clone();
-                self.start_read(cx, transfer, spans);
+            Action::Read { ref rma_iovs } => {
+                let rma_iovs = rma_iovs.clone();
+                self.start_read(cx, transfer, rma_iovs);
                 Ok(())
             }
-            Action::Atomic { ref spans, atomic, ref operands, data } => {
-                let (spans, operands) = (spans.clone(), cx.common.pool.copy_of(operands));
-                let started = self.start_atomic(cx, transfer, spans, data, atomic, &operands);
+            Action::Atomic { ref rma_iovs, atomic, ref operands, data } => {
+                let (rma_iovs, operands) = (rma_iovs.clone(), cx.common.pool.copy_of(operands));
+                let started = self.start_atomic(cx, transfer, rma_iovs, data, atomic, &operands);
                 cx.common.pool.give(operands);
                 started
             }
@@ -170,18 +172,18 @@ impl Peer {
         cx: &mut Context,
         transfer: TransferId,
         header: Header,
-        level: Level,
+        level: CompletionLevel,
     ) -> Result<Result<(), Cause>, Busy> {
         let len = cx.core.buffer(transfer).len();
         let (thresholds, readable) = self.survey(cx, transfer);
-        let wants_receipt = level >= Level::Delivery;
+        let wants_receipt = level >= CompletionLevel::Delivery;
         // A runt hides the round trip of a lone read. Among others it only costs a copy.
         let may_runt =
             !wants_receipt && cx.common.offers == 0 && self.features.contains(Features::RUNT);
         let circumstances = Circumstances {
             thresholds,
             capacity: self.capacity(),
-            most_pushed: self.most_pushed(),
+            eager_limit: self.eager_limit(),
             injected: cx.core.is_injected(transfer),
             readable,
             runt_room: if may_runt { thresholds.runt_budget } else { 0 },
@@ -191,7 +193,7 @@ impl Peer {
         let lent = is_read(method) || (readable && !cx.core.buffer(transfer).is_host());
         let send_id = self.new_id();
         let receipt = wants_receipt.then_some(send_id);
-        let form = |method, sources: &Spans, offset| match method {
+        let form = |method, sources: &RmaIovs, offset| match method {
             Method::Eager => Form::Eager { receipt },
             Method::Medium => Form::Medium { len, offset, receipt },
             Method::LongCts(_) => Form::LongCts { len, send_id, receipt: wants_receipt },
@@ -207,8 +209,8 @@ impl Peer {
             Method::LongRead => 0,
             Method::RuntRead(runt) => runt,
         };
-        let mut sources = Spans::new();
-        let price = |method| cost(&form(method, &Spans::new(), 0), pushed(method));
+        let mut sources = RmaIovs::new();
+        let price = |method| cost(&form(method, &RmaIovs::new(), 0), pushed(method));
         if is_read(method) && self.can_afford(price(method)) {
             match cx.device.expose(cx.core, self.index, transfer) {
                 Some(exposed) => sources = exposed,
@@ -226,9 +228,9 @@ impl Peer {
         let is_offer = is_read(method) && pushed < len;
         let ending =
             if wants_receipt || is_offer { Ending::Confirmed } else { Ending::Acknowledged };
-        let ticket = (level == Level::Transmit).then_some(send_id);
+        let ticket = (level == CompletionLevel::Transmit).then_some(send_id);
         let (msg_id, receipt_when_held) =
-            (self.next_msg_id, level == Level::Delivery && self.is_weft());
+            (self.next_msg_id, level == CompletionLevel::Delivery && self.is_weft());
         let Capacity { packet, segment } = circumstances.capacity;
         let most = if method == Method::Eager { packet } else { segment };
         let packets = self.push(cx, transfer, pushed, most, ticket, |offset| {
@@ -254,7 +256,7 @@ impl Peer {
         &mut self,
         cx: &mut Context,
         transfer: TransferId,
-        spans: Spans,
+        rma_iovs: RmaIovs,
         data: Option<u64>,
     ) -> Result<(), Cause> {
         let len = cx.core.buffer(transfer).len();
@@ -269,7 +271,7 @@ impl Peer {
                 (Method::LongCts(segment), segment, Form::LongCts { len, send_id, receipt: true })
             }
         };
-        let body = Body::Write { spans, data, form };
+        let body = Body::Write { rma_iovs, data, form };
         self.push(cx, transfer, pushed, packet, None, |_| body.clone())?;
         cx.common.counters.count_sent(method, len);
         let mut source = Source::new(pushed, Ending::Confirmed, 0);
@@ -284,10 +286,10 @@ impl Peer {
         Ok(())
     }
 
-    fn start_read(&mut self, cx: &mut Context, transfer: TransferId, spans: Spans) {
+    fn start_read(&mut self, cx: &mut Context, transfer: TransferId, rma_iovs: RmaIovs) {
         let (len, recv_id) = (cx.core.buffer(transfer).len(), self.new_id());
         let (window, short) = (len.min(self.path.window), len + DATA_HEADER <= self.path.segment);
-        self.tell(cx, Body::Read { spans, recv_id, window: window as u32, short });
+        self.tell(cx, Body::Read { rma_iovs, recv_id, window: window as u32, short });
         self.open_flow(
             recv_id,
             Flow::new(transfer, len, Purpose::Ours, End::Sink(Sink::asking(window))),
@@ -298,7 +300,7 @@ impl Peer {
         &mut self,
         cx: &mut Context,
         transfer: TransferId,
-        spans: Spans,
+        rma_iovs: RmaIovs,
         data: Option<u64>,
         atomic: Atomic,
         operands: &[u8],
@@ -311,7 +313,7 @@ impl Peer {
         let (id, msg_id) = (self.new_id(), self.pay_and_number(0));
         self.send(
             cx,
-            &Body::Atomic { msg_id, spans, data, atomic, reply_to: Some(id) },
+            &Body::Atomic { msg_id, rma_iovs, data, atomic, reply_to: Some(id) },
             operands,
             None,
         );

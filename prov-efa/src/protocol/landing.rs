@@ -49,8 +49,7 @@ impl Context<'_, '_> {
         payload: Payload,
     ) -> bool {
         let Payload { bytes, into, is_last } = payload;
-        let memory =
-            self.core.buffer(into.transfer).piece_at(into.offset).and_then(|piece| piece.device);
+        let memory = self.core.buffer(into.transfer).iov_at(into.offset).and_then(|iov| iov.device);
         let has_gdrcopy = memory.is_some_and(|memory| !memory.hmem_data().is_null());
         if has_gdrcopy && is_last && *copying != Copying::LocalRead {
             self.common.counters.copies_at_once += 1;

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
-use weft_fabric::credit::{Allowance, Ledger};
+use weft_fabric::credit::{RxCredits, TxCredits};
 use weft_fabric::transport::{Link, PeerId, Progress};
-use weft_fabric::{Cause, Spans};
+use weft_fabric::{Cause, RmaIovs};
 
 use super::flow::Flow;
 use super::reorder::Reorder;
@@ -51,8 +51,8 @@ pub struct Peer {
     pub(super) has_asked: bool,
     pub(super) next_msg_id: u32,
     pub(super) reorder: Reorder,
-    pub(super) allowance: Allowance,
-    pub(super) ledger: Ledger,
+    pub(super) tx_credits: TxCredits,
+    pub(super) rx_credits: RxCredits,
     pub(super) flows: HashMap<u32, Flow>,
     pub(super) next_flow: u32,
     /// The sinks that more requests may be for, by message id.
@@ -91,8 +91,8 @@ impl Peer {
             has_asked: false,
             next_msg_id: rules.first_msg_id,
             reorder: Reorder::new(rules.first_msg_id),
-            allowance: Allowance::default(),
-            ledger: Ledger::default(),
+            tx_credits: TxCredits::default(),
+            rx_credits: RxCredits::default(),
             flows: HashMap::default(),
             next_flow: 0,
             unfinished: HashMap::default(),
@@ -184,7 +184,7 @@ impl Peer {
         if self.outstanding == 0 && !self.admitted {
             self.has_asked = true;
             let form = Form::Eager { receipt: None };
-            self.tell(cx, Body::Write { spans: Spans::new(), data: None, form });
+            self.tell(cx, Body::Write { rma_iovs: RmaIovs::new(), data: None, form });
         }
     }
 
@@ -234,9 +234,11 @@ impl Peer {
             Body::Message(Message { msg_id, .. }) | Body::Atomic { msg_id, .. } => {
                 self.receive_in_order(cx, msg_id, packet, bytes)
             }
-            Body::Write { spans, data, form } => self.serve_write(cx, &spans, data, &form, payload),
-            Body::Read { spans, recv_id, window, short } => {
-                self.serve_read(cx, &spans, recv_id, window, short)
+            Body::Write { rma_iovs, data, form } => {
+                self.serve_write(cx, &rma_iovs, data, &form, payload)
+            }
+            Body::Read { rma_iovs, recv_id, window, short } => {
+                self.serve_read(cx, &rma_iovs, recv_id, window, short)
             }
             Body::Cts { send_id, recv_id, window, .. } => self.cleared(send_id, recv_id, window),
             Body::Data { recv_id, offset } => self.receive_data(cx, recv_id, offset, payload),
@@ -251,7 +253,7 @@ impl Peer {
                 Ok(())
             }
             Body::Credit(grant) => {
-                self.allowance.top_up(grant);
+                self.tx_credits.top_up(grant);
                 Ok(())
             }
             Body::Handshake { mut features, device_version } => {
@@ -273,15 +275,15 @@ impl Peer {
     pub(super) fn has_work(&self) -> bool {
         !(self.pumping.is_empty() && self.landing.is_empty() && self.refused.is_empty())
             || self.backoff.until().is_some()
-            || (self.ledger.is_due() && self.is_weft())
+            || (self.rx_credits.is_due() && self.is_weft())
     }
 
     pub(super) fn advance(&mut self, cx: &mut Context) -> Progress {
         let mut worked = self.confirm_landed(cx);
-        if self.ledger.is_due() && self.is_weft() {
+        if self.rx_credits.is_due() && self.is_weft() {
             let mut granted = None;
-            self.ledger
-                .settle(cx.core, self.id, CREDIT_WINDOW, |grant| granted.replace(grant).is_none());
+            self.rx_credits
+                .grant(cx.core, self.id, CREDIT_WINDOW, |grant| granted.replace(grant).is_none());
             granted.into_iter().for_each(|grant| self.tell(cx, Body::Credit(grant)));
         }
         if self.backoff.until().is_none() || self.backoff.expire(cx.device.now()) {

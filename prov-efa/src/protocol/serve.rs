@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use weft_fabric::transport::{Envelope, Link, Origin};
-use weft_fabric::{Access, Cause, Span};
+use weft_fabric::{Access, Cause, RmaIov};
 
 use super::flow::{End, Flow, Purpose};
 use super::initiate::{ONE_SIDED_LIMIT, cost};
@@ -63,16 +63,16 @@ impl Peer {
 
     #[inline]
     fn serve_in_turn(&mut self, cx: &mut Context, packet: Packet) -> Result<(), Cause> {
-        let (spans, data, atomic, reply_to, msg_id) = match packet.body {
+        let (rma_iovs, data, atomic, reply_to, msg_id) = match packet.body {
             Body::Message(message) => return self.serve_message(cx, &message, packet.payload),
-            Body::Atomic { msg_id, spans, data, atomic, reply_to } => {
-                (spans, data, atomic, reply_to, msg_id)
+            Body::Atomic { msg_id, rma_iovs, data, atomic, reply_to } => {
+                (rma_iovs, data, atomic, reply_to, msg_id)
             }
             _ => unreachable!("nothing else has a message id"),
         };
         self.check_one_sided(cx)?;
-        let applied = match atomic.target_len(&spans, packet.payload.len()) {
-            Some(_) => cx.core.apply_atomic(self.id, atomic, &spans, packet.payload, data),
+        let applied = match atomic.target_len(&rma_iovs, packet.payload.len()) {
+            Some(_) => cx.core.apply_atomic(self.id, atomic, &rma_iovs, packet.payload, data),
             None => Err(Cause::Denied),
         };
         match (applied, reply_to) {
@@ -95,7 +95,7 @@ impl Peer {
     ) -> Result<(), Cause> {
         let Message { msg_id, header, ref form, receipt_when_held, .. } = *message;
         let (len, pushed) = (form.len(payload.len()), form.pushed(payload.len()));
-        let charged = self.ledger.charge(cost(form, payload.len()));
+        let charged = self.rx_credits.charge(cost(form, payload.len()));
         if self.is_weft() {
             charged?;
         } else {
@@ -103,12 +103,12 @@ impl Peer {
             (pushed <= UNASKED_LIMIT).then_some(()).ok_or(Cause::Protocol)?;
         }
         if let Form::Eager { receipt: None } = form {
-            cx.core.deliver(self.id, header, payload);
+            cx.core.receive_eager(self.id, header, payload);
             return Ok(());
         }
         let id = self.new_id();
         let arrival =
-            cx.core.announce(Envelope { peer: self.id, header, len }, pushed, self.origin(id));
+            cx.core.receive_rts(Envelope { peer: self.id, header, len }, pushed, self.origin(id));
         let mut sink = Sink::new(form, payload.len(), arrival.matched);
         sink.confirms_when_held = receipt_when_held;
         if form.segment().is_some() || matches!(form, Form::LongRead { .. }) {
@@ -148,20 +148,21 @@ impl Peer {
     pub(super) fn serve_write(
         &mut self,
         cx: &mut Context,
-        spans: &[Span],
+        rma_iovs: &[RmaIov],
         data: Option<u64>,
         form: &Form,
         payload: &[u8],
     ) -> Result<(), Cause> {
-        if spans.is_empty() && data.is_none() && waiting_source(form).is_none() {
+        if rma_iovs.is_empty() && data.is_none() && waiting_source(form).is_none() {
             return Ok(());
         }
         self.check_one_sided(cx)?;
         let id = self.new_id();
-        match cx.core.lease(self.id, self.origin(id), spans, Access::WRITE, data) {
-            Ok(lease) => {
+        match cx.core.open_rma_target(self.id, self.origin(id), rma_iovs, Access::WRITE, data) {
+            Ok(open_rma_target) => {
                 let sink = End::Sink(Sink::new(form, payload.len(), true));
-                let flow = Flow::new(lease, form.len(payload.len()), Purpose::Theirs, sink);
+                let flow =
+                    Flow::new(open_rma_target, form.len(payload.len()), Purpose::Theirs, sink);
                 self.open_flow(id, Flow { partner: waiting_source(form), ..flow });
                 self.receive_data(cx, id, 0, payload)
             }
@@ -175,22 +176,22 @@ impl Peer {
     pub(super) fn serve_read(
         &mut self,
         cx: &mut Context,
-        spans: &[Span],
+        rma_iovs: &[RmaIov],
         recv_id: u32,
         window: u32,
         short: bool,
     ) -> Result<(), Cause> {
         self.check_one_sided(cx)?;
         let id = self.new_id();
-        match cx.core.lease(self.id, self.origin(id), spans, Access::READ, None) {
-            Ok(lease) => {
-                let len = cx.core.buffer(lease).len();
+        match cx.core.open_rma_target(self.id, self.origin(id), rma_iovs, Access::READ, None) {
+            Ok(open_rma_target) => {
+                let len = cx.core.buffer(open_rma_target).len();
                 let source = End::Source(Source::responding(len.min(window as usize)));
                 self.open_flow(
                     id,
                     Flow {
                         partner: Some(recv_id),
-                        ..Flow::new(lease, len, Purpose::Theirs, source)
+                        ..Flow::new(open_rma_target, len, Purpose::Theirs, source)
                     },
                 );
                 cx.common.counters.bytes_sent += len as u64;

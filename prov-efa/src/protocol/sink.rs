@@ -1,6 +1,6 @@
 //! The end of a flow that wants the bytes.
 
-use weft_fabric::{Access, Cause, Span, Spans};
+use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 
 use super::flow::{End, Flow, Purpose};
 use super::landing::{Copying, Payload};
@@ -31,7 +31,7 @@ enum Rest {
     /// As they are cleared.
     Sent,
     /// They are to be read from these sources.
-    Offered(Spans),
+    Offered(RmaIovs),
     /// They are being read.
     Read,
     /// They cannot be read, and the source is to be told once its runt is in.
@@ -268,14 +268,15 @@ impl Peer {
     }
 }
 
-/// The parts of `spans` that hold the bytes `wanted` of them all.
-fn within(spans: &[Span], wanted: std::ops::Range<usize>) -> Spans {
+/// The parts of `rma_iovs` that hold the bytes `wanted` of them all.
+fn within(rma_iovs: &[RmaIov], wanted: std::ops::Range<usize>) -> RmaIovs {
     let mut start = 0;
-    let part = |span: &Span| {
-        let (from, to) = (wanted.start.max(start), wanted.end.min(start + span.len.get() as usize));
-        let address = span.address.get().wrapping_add((from - start) as u64);
-        start += span.len.get() as usize;
-        (from < to).then(|| Span::new(address, to - from, span.key.get()))
+    let part = |rma_iov: &RmaIov| {
+        let (from, to) =
+            (wanted.start.max(start), wanted.end.min(start + rma_iov.len.get() as usize));
+        let address = rma_iov.address.get().wrapping_add((from - start) as u64);
+        start += rma_iov.len.get() as usize;
+        (from < to).then(|| RmaIov::new(address, to - from, rma_iov.key.get()))
     };
-    spans.iter().filter_map(part).collect()
+    rma_iovs.iter().filter_map(part).collect()
 }

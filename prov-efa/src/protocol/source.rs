@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use weft_fabric::transport::{Staged, TransferId};
-use weft_fabric::{Action, Cause, Level};
+use weft_fabric::{Action, Cause, CompletionLevel};
 
 use super::flow::{End, Flow, Purpose};
 use super::{Context, Peer};
@@ -81,7 +81,7 @@ impl Source {
     fn stage_ahead(&mut self, cx: &mut Context, transfer: TransferId) {
         let mut start = self.chunks.back().map_or(self.sent, |chunk| chunk.bytes.end);
         while self.chunks.len() < CHUNKS_AHEAD
-            && cx.core.buffer(transfer).piece_at(start).is_some_and(|piece| piece.device.is_some())
+            && cx.core.buffer(transfer).iov_at(start).is_some_and(|iov| iov.device.is_some())
         {
             let (staged, len) = cx.core.stage(transfer, start, CHUNK);
             self.chunks.push_back(Chunk { staged, bytes: start..start + len });
@@ -149,10 +149,10 @@ impl Peer {
         let form = |receipt| Form::LongCts { len: flow.len, send_id, receipt };
         let body = match (cx.core.action(flow.transfer), flow.purpose) {
             (&Action::Send { header, level }, Purpose::Message(msg_id)) => {
-                if level < Level::Delivery {
+                if level < CompletionLevel::Delivery {
                     source.ending = Ending::Acknowledged;
                 }
-                let form = form(level >= Level::Delivery);
+                let form = form(level >= CompletionLevel::Delivery);
                 Body::Message(Message {
                     msg_id,
                     header,
@@ -161,8 +161,8 @@ impl Peer {
                     after_nack: true,
                 })
             }
-            (Action::Write { spans, data }, _) => {
-                Body::Write { spans: spans.clone(), data: *data, form: form(true) }
+            (Action::Write { rma_iovs, data }, _) => {
+                Body::Write { rma_iovs: rma_iovs.clone(), data: *data, form: form(true) }
             }
             _ => unreachable!("only sends and writes are offered"),
         };

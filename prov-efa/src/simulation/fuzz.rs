@@ -1,7 +1,7 @@
 //! What the fuzz targets do: play a peer that has been admitted, and says anything at all.
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
-use weft_fabric::{Action, Header, Level, Span};
+use weft_fabric::{Action, CompletionLevel, Header, RmaIov};
 use zerocopy::IntoBytes;
 
 use super::network::{Network, Weather};
@@ -22,9 +22,9 @@ const PLAIN_FEATURES: Features = Features::RDMA_READ
 
 /// Gives an endpoint the packets in `input`, each of which follows a byte with its length.
 pub fn packets(input: &[u8]) {
-    pieces(input).for_each(survives_encoding);
+    iovs(input).for_each(survives_encoding);
     // An endpoint costs far more than parsing, and would only drop these.
-    if pieces(input).all(|piece| Packet::parse(piece).is_none()) {
+    if iovs(input).all(|iov| Packet::parse(iov).is_none()) {
         return;
     }
     let world = World::simulated(2, Weather::default(), rules(), 1 << 20, 0);
@@ -49,9 +49,9 @@ pub fn datagrams(input: &[u8]) {
 
 /// A piece that starts with a small kind has one byte for each field of the header that is the
 /// sender's choice, so that a short input gets past it. Any other is a datagram as it stands.
-fn spell_out(piece: &[u8]) -> Vec<u8> {
-    let &[kind @ ..0x80, flags, sequence, stamp, ack, echo, ref content @ ..] = piece else {
-        return piece.into();
+fn spell_out(iov: &[u8]) -> Vec<u8> {
+    let &[kind @ ..0x80, flags, sequence, stamp, ack, echo, ref content @ ..] = iov else {
+        return iov.into();
     };
     let [sequence, stamp, ack, echo] =
         [sequence, stamp, ack, echo].map(|field| u32::from(field).into());
@@ -66,12 +66,12 @@ fn rules() -> Rules {
     rules
 }
 
-fn pieces(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+fn iovs(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (&len, rest) = input.split_first()?;
-        let piece;
-        (piece, input) = rest.split_at(rest.len().min(len.into()));
-        Some(piece)
+        let iov;
+        (iov, input) = rest.split_at(rest.len().min(len.into()));
+        Some(iov)
     })
 }
 
@@ -109,27 +109,27 @@ fn assail(mut world: World, input: &[u8], say: impl Fn(&mut World, &[u8])) {
     say(&mut world, &handshake);
     world.poll(0);
 
-    let spans = |len| [Span::new(0, len, 1)].into();
+    let rma_iovs = |len| [RmaIov::new(0, len, 1)].into();
     let send = |level| Action::Send { header: Header::default(), level };
     let atomic = Atomic::new(Datatype::U64, Op::Sum, true).expect("it is defined");
     for (action, len) in [
-        (Action::Read { spans: spans(100) }, 100),
-        (Action::Atomic { spans: spans(8), atomic, operands: [1; 8].into(), data: None }, 8),
-        (Action::Write { spans: spans(10_000), data: None }, 10_000),
-        (send(Level::Match), 8),
-        (send(Level::Inject), 30_000),
+        (Action::Read { rma_iovs: rma_iovs(100) }, 100),
+        (Action::Atomic { rma_iovs: rma_iovs(8), atomic, operands: [1; 8].into(), data: None }, 8),
+        (Action::Write { rma_iovs: rma_iovs(10_000), data: None }, 10_000),
+        (send(CompletionLevel::Match), 8),
+        (send(CompletionLevel::Inject), 30_000),
     ] {
         let buffer = buffer(&mut world, len);
         world.post(0, 1, action, buffer);
     }
-    for piece in pieces(input) {
-        match piece {
+    for iov in iovs(input) {
+        match iov {
             [0] => world.close_region(1),
             [1] => {
                 let buffer = buffer(&mut world, 50);
                 world.receive(1, 0, None, buffer);
             }
-            _ => say(&mut world, piece),
+            _ => say(&mut world, iov),
         }
         world.wait(1000);
         world.poll(0);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::hmem::testing::{self, BufferKind, Gpu};
 use weft_fabric::hmem::{Config, Iface, Registration};
-use weft_fabric::{Action, Buffer, Header, Level, Piece, Span};
+use weft_fabric::{Action, Buffer, CompletionLevel, Header, Iov, RmaIov};
 use weft_stand_ins::StandIn::{self, Cuda, CudaGdrcopy};
 
 use super::network::Weather;
@@ -33,7 +33,7 @@ impl Bench {
         for _ in 0..3 {
             let received = world.receive(0, 1, None, Buffer::default());
             let source = world.holding(vec![0; 20_000]);
-            let sent = world.post(0, 1, send(Level::Match), source);
+            let sent = world.post(0, 1, send(CompletionLevel::Match), source);
             world.finish([received, sent]);
         }
         Self { world, allocations: Vec::new(), gpu: Gpu::open(Iface::Cuda, 0).unwrap() }
@@ -48,7 +48,7 @@ impl Bench {
         ));
         self.allocations.push(allocation);
         // SAFETY: the allocation outlives the world.
-        unsafe { Buffer::from_pieces([Piece { address, len, device }]) }
+        unsafe { Buffer::from_iovs([Iov { address, len, device }]) }
     }
 
     /// Sends `len` bytes into GPU memory, from the host or from a GPU.
@@ -58,7 +58,7 @@ impl Bench {
         let sink = self.on_gpu(&vec![0; len]);
         let contexts = [
             self.world.receive(0, 1, None, sink),
-            self.world.post(0, 1, send(Level::Inject), source),
+            self.world.post(0, 1, send(CompletionLevel::Inject), source),
         ];
         self.world.finish(contexts);
         assert_eq!(contexts.map(|context| self.world.ended[&context].1), [Ok(()); 2]);
@@ -78,7 +78,7 @@ impl Bench {
     }
 }
 
-fn send(level: Level) -> Action {
+fn send(level: CompletionLevel) -> Action {
     Action::Send { header: Header::default(), level }
 }
 
@@ -128,7 +128,7 @@ fn a_fifth_receive_at_a_time_is_left_to_the_device() {
             let sink = bench.on_gpu(&vec![0; len]);
             contexts.push(bench.world.receive(0, 1, None, sink));
             let source = bench.world.holding(pattern(1, len));
-            contexts.push(bench.world.post(0, 1, send(Level::Inject), source));
+            contexts.push(bench.world.post(0, 1, send(CompletionLevel::Inject), source));
         }
         // Every request is in before any receive can go on.
         bench.world.poll(0);
@@ -169,8 +169,12 @@ fn an_atomic_on_gpu_memory_is_copied_out_and_back() {
         bench.world.open_region(region, 1);
         let (atomic, operands) =
             (Atomic::new(Datatype::U64, Op::Sum, false).unwrap(), 2u64.to_ne_bytes().into());
-        let action =
-            Action::Atomic { spans: [Span::new(0, 8, 1)].into(), atomic, operands, data: None };
+        let action = Action::Atomic {
+            rma_iovs: [RmaIov::new(0, 8, 1)].into(),
+            atomic,
+            operands,
+            data: None,
+        };
         let context = bench.world.post(0, 1, action, Buffer::default());
         bench.world.finish([context]);
         assert_eq!(bench.allocations[0].read(0, 8).unwrap(), 42u64.to_ne_bytes());

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
-use weft_fabric::{Action, Cause, Header, Level, Span};
+use weft_fabric::{Action, Cause, CompletionLevel, Header, RmaIov};
 
 use super::network::Weather;
 use super::pattern;
@@ -93,7 +93,13 @@ impl Traffic {
 
     fn send(&mut self, from: usize, to: usize, bytes: Vec<u8>, data: Option<u64>) {
         let header = Header { tag: self.world.random.bool().then_some(7), data };
-        let levels = [Level::Inject, Level::Inject, Level::Transmit, Level::Delivery, Level::Match];
+        let levels = [
+            CompletionLevel::Inject,
+            CompletionLevel::Inject,
+            CompletionLevel::Transmit,
+            CompletionLevel::Delivery,
+            CompletionLevel::Match,
+        ];
         let (level, source) =
             (levels[self.world.random.usize(..levels.len())], self.world.memory(bytes.clone()));
         self.post([from, to], Action::Send { header, level }, source, Ok(()), None);
@@ -138,12 +144,13 @@ impl Traffic {
             self.world.open_region(region, key);
         }
         let cut = self.world.random.usize(..=len);
-        let spans =
-            [Span::new(0, cut, key), Span::new(cut as u64, len - cut, key)].into_iter().collect();
+        let rma_iovs = [RmaIov::new(0, cut, key), RmaIov::new(cut as u64, len - cut, key)]
+            .into_iter()
+            .collect();
         let (action, local) = if writes {
-            (Action::Write { spans, data: None }, source)
+            (Action::Write { rma_iovs, data: None }, source)
         } else {
-            (Action::Read { spans }, sink)
+            (Action::Read { rma_iovs }, sink)
         };
         let (outcome, bytes) =
             if is_denied { (Err(Cause::Denied), vec![0; len]) } else { (Ok(()), bytes) };
@@ -155,9 +162,9 @@ impl Traffic {
         let (fetches, before) = (self.world.random.bool(), self.increments[from][to]);
         self.increments[from][to] += 1;
         let atomic = Atomic::new(Datatype::U64, Op::Sum, fetches).unwrap();
-        let spans = [Span::new(8 * (from * NODES + to) as u64, 8, 0)].into();
+        let rma_iovs = [RmaIov::new(8 * (from * NODES + to) as u64, 8, 0)].into();
         let action =
-            Action::Atomic { spans, atomic, operands: 1u64.to_ne_bytes().into(), data: None };
+            Action::Atomic { rma_iovs, atomic, operands: 1u64.to_ne_bytes().into(), data: None };
         let old = self.world.memory(vec![0xff; if fetches { 8 } else { 0 }]);
         self.post(
             [from, to],

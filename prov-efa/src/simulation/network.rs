@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
-use weft_fabric::{Access, Cause, Span, Spans};
+use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 
 use crate::address::{RawAddress, Station};
 use crate::device::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
@@ -244,7 +244,7 @@ impl Device for Simulated {
     }
 
     /// In two parts, as for a buffer of two pieces.
-    fn expose(&mut self, core: &mut Core, _link: u32, transfer: TransferId) -> Option<Spans> {
+    fn expose(&mut self, core: &mut Core, _link: u32, transfer: TransferId) -> Option<RmaIovs> {
         self.reaches(core, transfer, Access::READ).then_some(())?;
         let (len, key) = (core.buffer(transfer).len(), transfer.index() as u64);
         let mut bytes = vec![0; len];
@@ -252,20 +252,20 @@ impl Device for Simulated {
         self.network().nodes[self.node].exposed.insert(key, bytes);
         Some(
             [(0, len / 3), (len / 3, len - len / 3)]
-                .map(|(at, len)| Span::new(at as u64, len, key))
+                .map(|(at, len)| RmaIov::new(at as u64, len, key))
                 .into_iter()
                 .collect(),
         )
     }
 
-    fn read(&mut self, _core: &mut Core, link: u32, sources: &[Span], into: Destination) {
+    fn read(&mut self, _core: &mut Core, link: u32, sources: &[RmaIov], into: Destination) {
         let network = self.network();
         let exposed = &network.nodes[self.peers[&link]].exposed;
-        let part = |span: &Span| {
+        let part = |rma_iov: &RmaIov| {
             exposed
-                .get(&span.key.get())?
-                .get(span.address.get() as usize..)?
-                .get(..span.len.get() as usize)
+                .get(&rma_iov.key.get())?
+                .get(rma_iov.address.get() as usize..)?
+                .get(..rma_iov.len.get() as usize)
         };
         let bytes =
             sources.iter().map(part).collect::<Option<Vec<_>>>().map(|parts| parts.concat());

@@ -35,12 +35,12 @@ impl Relay {
             .iter_mut()
             .map(|device| (0..count as u32).filter_map(|link| introduce(device, link)).collect())
             .collect();
-        let door = |introductions: &Vec<Introduction>| {
+        let acceptor = |introductions: &Vec<Introduction>| {
             let socket = UdpSocket::bind(anywhere).expect("there is loopback");
             socket.set_nonblocking(true).expect("it is a socket");
             (socket, SocketAddr::new(anywhere.ip(), introductions[0].port.get()))
         };
-        let doors: Vec<_> = introductions.iter().map(door).collect();
+        let doors: Vec<_> = introductions.iter().map(acceptor).collect();
         let meet = |node: usize, device: &mut Udp, peer: usize| {
             let port = doors[peer].0.local_addr().expect("it is bound").port().into();
             let introduction = Introduction { port, ..introductions[peer][node] };

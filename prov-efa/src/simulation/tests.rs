@@ -1,6 +1,6 @@
 //! One situation to a test.
 
-use weft_fabric::{Action, Cause, Header, Level, Span};
+use weft_fabric::{Action, Cause, CompletionLevel, Header, RmaIov};
 
 use super::network::Weather;
 use super::world::{Medium, World};
@@ -17,7 +17,12 @@ fn pair(rules: Rules) -> World {
 fn send(world: &mut World, len: usize, seed: u64) -> usize {
     let memory = world.memory(pattern(seed, len));
     let buffer = world.buffer(memory);
-    world.post(0, 1, Action::Send { header: Header::default(), level: Level::Inject }, buffer)
+    world.post(
+        0,
+        1,
+        Action::Send { header: Header::default(), level: CompletionLevel::Inject },
+        buffer,
+    )
 }
 
 fn expect(world: &mut World, len: usize, seed: u64) {
@@ -36,11 +41,11 @@ fn access(world: &mut World, len: usize, writes: bool) -> usize {
     let [region, local] =
         [1, 2].map(|seed| world.memory(pattern(seed, len))).map(|memory| world.buffer(memory));
     world.open_region(region, 1);
-    let spans = [Span::new(0, len, 1)].into();
+    let rma_iovs = [RmaIov::new(0, len, 1)].into();
     world.post(
         0,
         1,
-        if writes { Action::Write { spans, data: None } } else { Action::Read { spans } },
+        if writes { Action::Write { rma_iovs, data: None } } else { Action::Read { rma_iovs } },
         local,
     )
 }

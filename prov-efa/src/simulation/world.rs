@@ -10,7 +10,7 @@ use weft_fabric::domain::{Domain, EndpointId, Polled, QueueId, Threading};
 use weft_fabric::endpoint::EndpointSpec;
 use weft_fabric::settings::Settings;
 use weft_fabric::{
-    Access, Action, Addr, Buffer, Cause, Completion, Key, Operation, Options, Piece, Receive,
+    Access, Action, Addr, Buffer, Cause, Completion, Iov, Key, OpFlags, Operation, Receive,
     RegionSpec, Selector,
 };
 
@@ -125,13 +125,13 @@ impl World {
     /// `memory` as one piece, or as two.
     pub fn buffer(&mut self, memory: Memory) -> Buffer {
         let cut = if self.random.bool() { 0 } else { self.random.usize(..=memory.len) };
-        let piece = |part: Range<usize>| Piece {
+        let iov = |part: Range<usize>| Iov {
             address: memory.address + part.start,
             len: part.len(),
             device: None,
         };
         // SAFETY: the world keeps the memory until its endpoints have closed.
-        unsafe { Buffer::from_pieces([0..cut, cut..memory.len].map(piece)) }
+        unsafe { Buffer::from_iovs([0..cut, cut..memory.len].map(iov)) }
     }
 
     pub fn holding(&mut self, bytes: Vec<u8>) -> Buffer {
@@ -155,7 +155,7 @@ impl World {
     pub fn post(&mut self, from: usize, to: usize, action: Action, buffer: Buffer) -> usize {
         self.contexts += 1;
         let (endpoint, to, context, options) =
-            (self.nodes[from].0, Addr(to as u64), self.contexts, Options::REPORT);
+            (self.nodes[from].0, Addr(to as u64), self.contexts, OpFlags::REPORT);
         let posted = self.domain.call(|state| match action {
             Action::Send { header, level } => {
                 state.send(endpoint, to, header, level, buffer, context, options)
@@ -169,7 +169,7 @@ impl World {
     pub fn receive(&mut self, from: usize, at: usize, tag: Option<u64>, buffer: Buffer) -> usize {
         self.contexts += 1;
         let selector = Selector { from: Addr(from as u64), tag, ignore: 0 };
-        let receive = Receive { buffer, context: self.contexts, options: Options::REPORT };
+        let receive = Receive { buffer, context: self.contexts, options: OpFlags::REPORT };
         self.domain
             .call(|state| state.receive(self.nodes[at].0, selector, receive))
             .expect("the address is known");
@@ -182,13 +182,13 @@ impl World {
             let is_first = ended.insert(completion.context, (completion, outcome)).is_none();
             assert!(is_first || completion.context == 0, "an operation has ended twice");
         };
-        if let Ok(Polled::Fault) =
+        if let Ok(Polled::Error) =
             self.domain.read(queue, usize::MAX, |completion| end(completion, Ok(())))
         {
-            while let Some(fault) =
-                self.domain.enter().ok().and_then(|mut state| state.take_fault(queue))
+            while let Some(entry) =
+                self.domain.enter().ok().and_then(|mut state| state.take_error(queue))
             {
-                end(fault.completion, Err(fault.cause));
+                end(entry.completion, Err(entry.cause));
             }
         }
     }

@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use weft_fabric::address::Address;
 use weft_fabric::auth::{self, Identity};
 use weft_fabric::os::{Fd, Poller, cause_of};
-use weft_fabric::stream::linger::{self, Outflow};
-use weft_fabric::stream::{self, Admitted, DOOR, Dial, Door};
+use weft_fabric::stream::linger::{self, TxBuffer};
+use weft_fabric::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector};
 use weft_fabric::transport::{Core, PeerId};
 use weft_fabric::{Cause, Result};
 
@@ -21,47 +21,47 @@ const NOTES_PER_VISIT: usize = 4096;
 
 /// The TCP side of an endpoint. Its tables are indexed by link.
 pub struct Admission {
-    door: Door,
+    acceptor: Acceptor,
     identity: Identity,
     timeout: Duration,
-    dials: HashMap<u32, Dial>,
+    connectors: HashMap<u32, Connector>,
     lines: HashMap<u32, Line>,
 }
 
 impl Admission {
     pub fn open(
         identity: &mut Identity,
-        place: SocketAddr,
+        socket_addr: SocketAddr,
         poller: &Poller,
         timeout: Duration,
     ) -> Result<Self> {
-        let (door, port) = Door::open(PROTOCOL, place, poller, timeout)?;
-        identity.settle_at(SocketAddr::new(identity.address().place().ip(), port));
-        let (dials, lines) = Default::default();
-        Ok(Self { door, identity: identity.clone(), timeout, dials, lines })
+        let (acceptor, port) = Acceptor::open(PROTOCOL, socket_addr, poller, timeout)?;
+        identity.set_socket_addr(SocketAddr::new(identity.address().socket_addr().ip(), port));
+        let (connectors, lines) = Default::default();
+        Ok(Self { acceptor, identity: identity.clone(), timeout, connectors, lines })
     }
 
     /// Whether no connection is being made.
     pub fn is_settled(&self) -> bool {
-        self.dials.is_empty() && !self.door.has_callers()
+        self.connectors.is_empty() && !self.acceptor.has_pending()
     }
 
-    pub fn dial(
+    pub fn connector(
         &mut self,
         index: u32,
         peer: PeerId,
         address: Address,
         poller: &mut Poller,
     ) -> Result<(), Cause> {
-        let mut dial = Dial::new(PROTOCOL, peer, address, index.into(), self.timeout);
+        let mut connector = Connector::new(PROTOCOL, peer, address, index.into(), self.timeout);
         // A first step cannot be the last: it neither succeeds nor gives up.
-        dial.advance(poller, &self.identity)?;
-        self.dials.insert(index, dial);
+        connector.advance(poller, &self.identity)?;
+        self.connectors.insert(index, connector);
         Ok(())
     }
 
     pub fn forget(&mut self, index: u32, poller: &Poller) {
-        self.dials.remove(&index);
+        self.connectors.remove(&index);
         if let Some(line) = self.lines.remove(&index) {
             poller.ignore(line.socket());
         }
@@ -90,10 +90,10 @@ impl Efa {
     /// Acts on a ready token.
     pub(super) fn serve(&mut self, core: &mut Core, token: u64) {
         let Some(admission) = &mut self.admission else { return };
-        if token >= DOOR {
-            admission.door.serve(token, &mut self.poller, &admission.identity);
-        } else if admission.dials.contains_key(&(token as u32)) {
-            self.advance_dial(core, token as u32);
+        if token >= ACCEPTOR {
+            admission.acceptor.serve(token, &mut self.poller, &admission.identity);
+        } else if admission.connectors.contains_key(&(token as u32)) {
+            self.advance_connector(core, token as u32);
         } else if let Err(cause) = self.listen(core, token as u32) {
             // What has arrived from the peer is still received.
             self.drain(core, PASSES_PER_VISIT);
@@ -106,17 +106,19 @@ impl Efa {
     /// Acts on the deadlines of callers and calls. True if a call has ended.
     pub(super) fn advance_calls(&mut self, core: &mut Core) -> bool {
         let Some(admission) = &mut self.admission else { return false };
-        admission.door.expire(&mut self.poller, &admission.identity);
-        let dials: Vec<u32> = admission.dials.keys().copied().collect();
-        dials.into_iter().filter(|&index| self.advance_dial(core, index)).count() > 0
+        admission.acceptor.expire(&mut self.poller, &admission.identity);
+        let connectors: Vec<u32> = admission.connectors.keys().copied().collect();
+        connectors.into_iter().filter(|&index| self.advance_connector(core, index)).count() > 0
     }
 
-    fn advance_dial(&mut self, core: &mut Core, index: u32) -> bool {
-        let Some(Admission { dials, identity, .. }) = &mut self.admission else { return false };
-        let Some(dial) = dials.get_mut(&index) else { return false };
-        match dial.advance(&mut self.poller, identity) {
-            Ok(Some((socket, incarnation))) => {
-                core.identify(dial.peer, incarnation);
+    fn advance_connector(&mut self, core: &mut Core, index: u32) -> bool {
+        let Some(Admission { connectors, identity, .. }) = &mut self.admission else {
+            return false;
+        };
+        let Some(connector) = connectors.get_mut(&index) else { return false };
+        match connector.advance(&mut self.poller, identity) {
+            Ok(Some((socket, instance_id))) => {
+                core.identify(connector.peer, instance_id);
                 self.open_line(core, index, socket);
             }
             Ok(None) => return false,
@@ -125,11 +127,15 @@ impl Efa {
         true
     }
 
-    pub(super) fn admit_callers(&mut self, core: &mut Core) -> bool {
+    pub(super) fn accept_pending(&mut self, core: &mut Core) -> bool {
         let (mut admitted, mut vacant) = (false, self.protocol.vacant());
-        while let Some(Admission { door, identity, dials, .. }) = &mut self.admission
-            && let Some(Admitted { index, peer, socket }) =
-                door.admit(core, identity, |index| dials.get(&index), vacant)
+        while let Some(Admission { acceptor, identity, connectors, .. }) = &mut self.admission
+            && let Some(Accepted { index, peer, socket }) = acceptor.accept_authenticated(
+                core,
+                identity,
+                |index| connectors.get(&index),
+                vacant,
+            )
         {
             if index == vacant {
                 self.protocol.add(peer);
@@ -141,7 +147,7 @@ impl Efa {
     }
 
     fn open_line(&mut self, core: &mut Core, index: u32, socket: Fd) {
-        self.poller.set_alarm(self.checkup_period());
+        self.poller.set_alarm(self.keepalive_period());
         if let Err(cause) = self.introduce(index, socket) {
             self.disconnect(core, index, cause);
         }
@@ -156,7 +162,7 @@ impl Efa {
             &[&connid[..], &self.device.introduce(index, line.route)?].concat(),
         );
         if let Some(admission) = &mut self.admission {
-            admission.dials.remove(&index);
+            admission.connectors.remove(&index);
             admission.lines.insert(index, line);
         }
         Ok(())
@@ -208,7 +214,7 @@ impl Efa {
 
     /// Gives up a link whose peer's host is silent, and asks after one whose device is.
     pub(super) fn check_line(&mut self, core: &mut Core, index: u32, now: Instant) {
-        let (period, timeout) = (self.checkup_period(), self.timeout);
+        let (period, timeout) = (self.keepalive_period(), self.timeout);
         let is_unanswered =
             self.device.unanswered_since(index).is_some_and(|since| since + period <= now);
         let Some(line) = self.line(index) else { return };

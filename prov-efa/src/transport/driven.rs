@@ -14,7 +14,7 @@ use super::Efa;
 use crate::device::{Device, Path};
 use crate::protocol::Rules;
 
-/// Ignores the attendant and the alarm, so that a seed decides all that happens.
+/// Ignores the progress thread and the alarm, so that a seed decides all that happens.
 pub struct Driven {
     efa: Efa,
     driver: ThreadId,
@@ -74,7 +74,7 @@ impl Transport for Driven {
         self.efa.pass(core) | Progress::WORKED
     }
 
-    fn attend(&mut self, _core: &mut Core) -> Progress {
+    fn full_poll(&mut self, _core: &mut Core) -> Progress {
         Progress::empty()
     }
 

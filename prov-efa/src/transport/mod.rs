@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use weft_fabric::address::Address;
 use weft_fabric::auth::{self, Identity};
-use weft_fabric::os::{Cadence, Poller};
+use weft_fabric::os::{PollInterval, Poller};
 use weft_fabric::settings::{EfaDevice, Settings};
-use weft_fabric::stream::{self, DOOR};
+use weft_fabric::stream::{self, ACCEPTOR};
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, TransferId, Transport,
 };
@@ -29,12 +29,12 @@ use burst::Burst;
 const NO_CARD: Error = Error::Unsupported("this host has no EFA card, or no libefa for it");
 
 /// The token of the device's descriptor. Links have those below it.
-const DEVICE: u64 = DOOR - 1;
+const DEVICE: u64 = ACCEPTOR - 1;
 
-/// Passes between looks at the TCP connections, whose events the attendant serves anyway.
-const PASSES_PER_LOOK: u32 = 1024;
+/// Passes between looks at the TCP connections, whose events the progress thread serves anyway.
+const POLLS_PER_EPOLL: u32 = 1024;
 
-/// The most passes in a row for a visit of the attendant, or to empty the device before a link ends.
+/// The most passes in a row for a visit of the progress thread, or to empty the device before a link ends.
 const PASSES_PER_VISIT: usize = 4096;
 
 /// While the application polls, timers need no alarm but one in case it stops.
@@ -50,30 +50,35 @@ pub struct Efa {
     inbox: Box<[u8]>,
     poller: Poller,
     /// When a pass looks at the poller.
-    look: Cadence,
+    look: PollInterval,
     /// Absent if peers come by raw address.
     admission: Option<Admission>,
     burst: Burst,
-    /// Whether the application has made a call since the attendant's last visit.
+    /// Whether the application has made a call since the progress thread's last visit.
     is_polled: bool,
-    next_checkup: Instant,
+    next_keepalive: Instant,
     timeout: Duration,
 }
 
 impl Efa {
-    /// Listens at `place`, and settles `identity` at the port that this got.
-    pub fn open(identity: &mut Identity, place: SocketAddr, settings: &Settings) -> Result<Self> {
+    /// Listens at `socket_addr`, and settles `identity` at the port that this got.
+    pub fn open(
+        identity: &mut Identity,
+        socket_addr: SocketAddr,
+        settings: &Settings,
+    ) -> Result<Self> {
         let poller = Poller::new()?;
-        let admission = Admission::open(identity, place, &poller, settings.timeout)?;
-        let place = SocketAddr::new(place.ip(), identity.address().place().port());
+        let admission = Admission::open(identity, socket_addr, &poller, settings.timeout)?;
+        let socket_addr =
+            SocketAddr::new(socket_addr.ip(), identity.address().socket_addr().port());
         let device: Box<dyn Device> = match settings.efa_device {
-            EfaDevice::Udp => Box::new(Udp::open(place)?),
+            EfaDevice::Udp => Box::new(Udp::open(socket_addr)?),
             EfaDevice::Card => Box::new(Card::open()?.ok_or(NO_CARD)?),
             EfaDevice::Auto => match Card::open()
                 .inspect_err(|error| log::warn!("UDP is used in place of the EFA card: {error}"))
             {
                 Ok(Some(card)) => Box::new(card),
-                _ => Box::new(Udp::open(place)?),
+                _ => Box::new(Udp::open(socket_addr)?),
             },
         };
         let seed = u64::from_ne_bytes(auth::random()?);
@@ -113,11 +118,11 @@ impl Efa {
             inbox: vec![0; device.profile().inbox].into(),
             device,
             poller,
-            look: Cadence::default(),
+            look: PollInterval::default(),
             admission,
             burst: Burst::new(now),
             is_polled: false,
-            next_checkup: now,
+            next_keepalive: now,
             timeout: settings.timeout,
         })
     }
@@ -178,7 +183,7 @@ impl Efa {
     fn after_post(&mut self, core: &mut Core, index: u32, len: usize) {
         self.is_polled = true;
         if self.burst.goes_on(index) && len <= INJECT_LIMIT {
-            core.remind()
+            core.schedule_progress()
         } else {
             self.flush(core)
         }
@@ -186,36 +191,36 @@ impl Efa {
 
     #[inline]
     fn flush(&mut self, core: &mut Core) {
-        if self.device.flush(core).contains(Progress::OWING) {
-            core.remind();
+        if self.device.flush(core).contains(Progress::TX_PENDING) {
+            core.schedule_progress();
         }
         self.poller.set_alarm(SPARE_ALARM);
     }
 
     /// Serves the TCP connections and the alarm. True if anything happened.
     #[inline(never)]
-    fn look_at_descriptors(&mut self, core: &mut Core) -> bool {
+    fn poll_descriptors(&mut self, core: &mut Core) -> bool {
         let is_settled = self.admission.as_ref().is_none_or(Admission::is_settled);
-        self.look.skip(if is_settled { PASSES_PER_LOOK } else { 0 });
+        self.look.skip(if is_settled { POLLS_PER_EPOLL } else { 0 });
         let (mut ready, alarmed) = self.poller.poll();
         ready.retain(|ready| ready.token != DEVICE);
         let mut worked = !ready.is_empty();
         ready.iter().for_each(|ready| self.serve(core, ready.token));
         if alarmed {
             worked |= self.advance_calls(core);
-            self.check_up(core);
+            self.keep_alive(core);
         }
-        worked | self.admit_callers(core)
+        worked | self.accept_pending(core)
     }
 
-    fn checkup_period(&self) -> Duration {
-        if self.admission.is_some() { stream::checkup_period(self.timeout) } else { PROBE_PERIOD }
+    fn keepalive_period(&self) -> Duration {
+        if self.admission.is_some() { stream::keepalive_period(self.timeout) } else { PROBE_PERIOD }
     }
 
-    fn check_up(&mut self, core: &mut Core) {
+    fn keep_alive(&mut self, core: &mut Core) {
         let now = Instant::now();
-        if now >= self.next_checkup {
-            self.next_checkup = now + self.checkup_period();
+        if now >= self.next_keepalive {
+            self.next_keepalive = now + self.keepalive_period();
             for index in self.protocol.links() {
                 match self.admission {
                     Some(_) => self.check_line(core, index, now),
@@ -224,7 +229,7 @@ impl Efa {
             }
         }
         if self.protocol.has_links() {
-            self.poller.set_alarm(self.next_checkup - now);
+            self.poller.set_alarm(self.next_keepalive - now);
         }
     }
 
@@ -247,14 +252,14 @@ impl Transport for Efa {
         let address = core.address(peer);
         let index = match (&mut self.admission, RawAddress::of(&address)) {
             (Some(admission), None) => {
-                admission.dial(self.protocol.vacant(), peer, address, &mut self.poller)?;
+                admission.connector(self.protocol.vacant(), peer, address, &mut self.poller)?;
                 self.look.skip(0);
                 self.protocol.add(peer)
             }
             (None, Some(raw)) => self.protocol.open_raw(&mut *self.device, raw, |_| peer)?,
             _ => return Err(Cause::Unreachable),
         };
-        self.poller.set_alarm(self.checkup_period());
+        self.poller.set_alarm(self.keepalive_period());
         Ok(Link::network(index))
     }
 
@@ -286,7 +291,7 @@ impl Transport for Efa {
 
     fn progress(&mut self, core: &mut Core) -> Progress {
         self.is_polled = true;
-        let looked = self.look.is_due() && self.look_at_descriptors(core);
+        let looked = self.look.is_due() && self.poll_descriptors(core);
         let progress = self.pass(core);
         if progress.contains(Progress::WORKED) {
             self.poller.set_alarm(SPARE_ALARM);
@@ -294,8 +299,8 @@ impl Transport for Efa {
         if looked { progress | Progress::WORKED } else { progress }
     }
 
-    fn attend(&mut self, core: &mut Core) -> Progress {
-        let looked = self.look_at_descriptors(core);
+    fn full_poll(&mut self, core: &mut Core) -> Progress {
+        let looked = self.poll_descriptors(core);
         let is_polled = std::mem::take(&mut self.is_polled);
         let progress = self.drain(core, if is_polled { 1 } else { 16 });
         if let Some(deadline) = self.deadline() {
@@ -321,7 +326,7 @@ impl Transport for Efa {
         self.device.counters(report);
     }
 
-    fn depart(&mut self) {
+    fn flush_at_exit(&mut self) {
         self.take_leave();
         if let Some(admission) = &mut self.admission {
             admission.wait_for_delivery();

@@ -1,4 +1,4 @@
-//! Descriptors on a connection's socket, among its bells. Each goes before the notice that uses it.
+//! Descriptors on a connection's socket, among its doorbells. Each goes before the notice that uses it.
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
@@ -18,8 +18,8 @@ pub const WINDOW: usize = 16;
 /// The byte that a descriptor comes with.
 const MARK: u8 = b'D';
 
-/// More bells than a socket holds.
-const BELL_LIMIT: usize = 4096;
+/// More doorbells than a socket holds.
+const DOORBELL_LIMIT: usize = 4096;
 
 pub fn send(socket: &Fd, descriptor: impl AsFd) -> Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -53,7 +53,7 @@ impl Inbox {
 
     /// The descriptor of the notice in hand, unless it was lost or never sent.
     pub fn next(&mut self, socket: &Fd) -> Option<Fd> {
-        for _ in 0..BELL_LIMIT {
+        for _ in 0..DOORBELL_LIMIT {
             if !self.0.is_empty()
                 || !matches!(self.hear(socket), Ok(Some(_)) | Err(Errno::INTR | Errno::CONNRESET))
             {

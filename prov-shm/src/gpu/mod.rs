@@ -14,13 +14,13 @@ use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
 
 use weft_fabric::Cause;
-use weft_fabric::channel::{Channel, Frame, Offer, Pipe};
+use weft_fabric::channel::{Channel, Frame, Pipe, RemoteDescriptor};
 use weft_fabric::hmem::GpuUuid;
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
 use zerocopy::IntoBytes;
 
-use crate::connection::Outlet;
+use crate::connection::TxHalf;
 use descriptors::Inbox;
 use notice::{GPU, Notice};
 use sink::Sink;
@@ -33,7 +33,7 @@ pub const TENDING: Duration = Duration::from_millis(50);
 const SLOTS: usize = u64::BITS as usize;
 const SLOT: usize = 64 << 10;
 
-/// A bit for each slot that `len` bytes from the start of `first` take, if they fit the arena.
+/// A bit for each slot that `len` bytes from the start of `first` get, if they fit the arena.
 fn slots_of(first: usize, len: usize) -> Option<u64> {
     let count = len.div_ceil(SLOT);
     (count > 0 && count <= SLOTS.saturating_sub(first))
@@ -65,13 +65,13 @@ impl Gpu {
     }
 
     /// `GPU`, and the UUID of the buffer's GPU if it might be exported.
-    pub fn offer(&self, core: &mut Core, transfer: TransferId) -> Option<Offer> {
+    pub fn offer(&self, core: &mut Core, transfer: TransferId) -> Option<RemoteDescriptor> {
         let buffer = core.buffer(transfer);
-        if buffer.is_host() || buffer.len() <= Outlet::LIMITS.whole {
+        if buffer.is_host() || buffer.len() <= TxHalf::LIMITS.eager {
             return None;
         }
         core.note_gpu_offer();
-        let mut offer = Offer::from_slice(GPU.as_bytes());
+        let mut offer = RemoteDescriptor::from_slice(GPU.as_bytes());
         offer.extend(core.gpu_of(transfer).into_iter().flatten());
         Some(offer)
     }
@@ -99,7 +99,7 @@ impl Gpu {
         self.sink.as_mut().is_some_and(|sink| sink.abandon(key))
     }
 
-    /// After a withdrawal: a peer in this process has no mapping to keep the memory alive, so it
+    /// After a invalidation: a peer in this process has no mapping to keep the memory alive, so it
     /// must finish the copy that it has begun.
     pub fn wait_for_own_readers(&self) {
         if self.is_same_process && self.source.is_some() {
@@ -134,14 +134,14 @@ pub fn is_notice(payload: &[u8]) -> bool {
 
 #[inline(never)]
 pub fn receive(
-    channel: &mut Channel<Outlet>,
+    channel: &mut Channel<TxHalf>,
     core: &mut Core,
     frame: Frame,
     payload: &[u8],
 ) -> Result<(), Cause> {
     let (key, peer) = (frame.key(), channel.peer());
     let offered = channel.offered(key);
-    let Outlet { gpu, socket, segment, .. } = &mut channel.pipe;
+    let TxHalf { gpu, socket, segment, .. } = &mut channel.pipe;
     gpu.has_work = true;
     match Notice::parse(payload).ok_or(Cause::Protocol)? {
         Notice::Ask { len, way } => match offered {
@@ -155,12 +155,12 @@ pub fn receive(
         }
         notice => {
             let has_descriptor =
-                matches!(notice, Notice::Arena | Notice::Piece { has_descriptor: true, .. });
+                matches!(notice, Notice::Arena | Notice::Iov { has_descriptor: true, .. });
             let descriptor = has_descriptor.then(|| gpu.inbox.next(socket));
             let from = sink::Peer {
                 id: peer,
                 is_same_process: gpu.is_same_process,
-                withdrawals: &segment.theirs.notices().withdrawals,
+                invalidations: &segment.theirs.flags().invalidations,
             };
             gpu.sink.as_mut().ok_or(Cause::Protocol)?.receive(core, &from, key, notice, descriptor)
         }
@@ -169,7 +169,7 @@ pub fn receive(
 
 /// Moves both ends along.
 #[inline(never)]
-pub fn advance(channel: &mut Channel<Outlet>, core: &mut Core) -> Progress {
+pub fn advance(channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
     let mut progress = Progress::empty();
     if let Some(mut sink) = channel.pipe.gpu.sink.take() {
         progress |= sink.advance(channel, core);

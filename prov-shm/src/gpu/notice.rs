@@ -1,4 +1,4 @@
-//! What the two ends of a GPU copy tell each other, as the payload of a [`Kind::Own`] frame.
+//! What the two ends of a GPU copy tell each other, as the payload of a [`Kind::Transport`] frame.
 
 use smallvec::SmallVec;
 use weft_fabric::channel::{Frame, Kind, Pipe};
@@ -6,7 +6,7 @@ use weft_fabric::hmem::Export;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::slots_of;
-use crate::connection::Outlet;
+use crate::connection::TxHalf;
 
 /// The first word of a notice, or of an offer, that concerns GPU memory.
 pub const GPU: usize = 2;
@@ -20,7 +20,7 @@ pub enum Way {
     Staged,
 }
 
-/// `Chunk`, `Piece` and `Skipped` each account for the next bytes of the flow that the frame names.
+/// `Chunk`, `Iov` and `Skipped` each account for the next bytes of the flow that the frame names.
 #[derive(Clone, Debug)]
 pub enum Notice {
     /// To the source: send the first `len` bytes of the flow.
@@ -31,8 +31,8 @@ pub enum Notice {
     Arena,
     /// The bytes are in the arena, from the start of this slot.
     Chunk { slot: usize, len: usize },
-    /// The bytes can be imported, for as long as the source's count of withdrawals stands.
-    Piece { export: Export, has_descriptor: bool, withdrawals: u32 },
+    /// The bytes can be imported, for as long as the source's count of invalidations stands.
+    Iov { export: Export, has_descriptor: bool, invalidations: u32 },
     /// The bytes must be pulled through the ring.
     Skipped { len: usize },
     /// The source no longer shares this allocation.
@@ -41,9 +41,9 @@ pub enum Notice {
 
 impl Notice {
     /// False if the ring has no room.
-    pub fn send(&self, outlet: &mut Outlet, key: u64) -> bool {
+    pub fn send(&self, tx: &mut TxHalf, key: u64) -> bool {
         let payload = self.encode();
-        outlet.write(Frame::new(Kind::Own, [key, 0], payload.len()), [&[], &payload])
+        tx.write(Frame::new(Kind::Transport, [key, 0], payload.len()), [&[], &payload])
     }
 
     fn encode(&self) -> SmallVec<[u8; 192]> {
@@ -52,15 +52,15 @@ impl Notice {
             Self::Release { slots, descriptors } => [1, slots, descriptors as u64],
             Self::Arena => [2, 0, 0],
             Self::Chunk { slot, len } => [3, slot as u64, len as u64],
-            Self::Piece { has_descriptor, withdrawals, .. } => {
-                [4, has_descriptor.into(), withdrawals.into()]
+            Self::Iov { has_descriptor, invalidations, .. } => {
+                [4, has_descriptor.into(), invalidations.into()]
             }
             Self::Skipped { len } => [5, len as u64, 0],
             Self::Forget { allocation } => [6, allocation, 0],
         };
         let mut bytes = SmallVec::from_slice(GPU.as_bytes());
         bytes.extend_from_slice(fields.as_bytes());
-        if let Self::Piece { export, .. } = self {
+        if let Self::Iov { export, .. } = self {
             bytes.extend_from_slice(&export.to_bytes());
         }
         bytes
@@ -81,7 +81,7 @@ impl Notice {
             4 => {
                 // Copied first, since the peer could change it between a check and its use.
                 let export = Export::from_bytes(&<[u8; Export::LEN]>::try_from(rest).ok()?).ok()?;
-                Self::Piece { export, has_descriptor: a != 0, withdrawals: b as u32 }
+                Self::Iov { export, has_descriptor: a != 0, invalidations: b as u32 }
             }
             5 => Self::Skipped { len: a },
             6 => Self::Forget { allocation: first },

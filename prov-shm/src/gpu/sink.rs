@@ -1,4 +1,4 @@
-//! The end that wants the bytes: it asks, copies what it is told of, and asks again after a setback.
+//! The end that wants the bytes: it asks, copies what it is told of, and asks again after a failure.
 
 use std::collections::VecDeque;
 use std::io;
@@ -15,7 +15,7 @@ use weft_fabric::transport::{Arena, Core, PeerId, Progress, Staged, TransferId};
 
 use super::notice::{Notice, Way};
 use super::{OWN_READERS, SLOT, SLOTS, slots_of};
-use crate::connection::Outlet;
+use crate::connection::TxHalf;
 use crate::segment::check_sealed;
 
 /// The most flows that have been asked for at once.
@@ -27,8 +27,8 @@ const DISTRUST: u32 = 256;
 #[derive(Default)]
 pub struct Sink {
     /// Flows that have yet to be asked for, and those that have been.
-    waiting: VecDeque<Take>,
-    asked: VecDeque<Take>,
+    waiting: VecDeque<Get>,
+    asked: VecDeque<Get>,
     arena: Option<Arc<Arena>>,
     /// Whether the source's arena could not be mapped.
     lacks_arena: bool,
@@ -39,17 +39,17 @@ pub struct Sink {
     descriptors: usize,
     distrust: u32,
     /// The name under which the source's memory is imported.
-    incarnation: Option<u64>,
+    instance_id: Option<u64>,
 }
 
 /// The source, as far as it is vouched for.
 pub struct Peer<'a> {
     pub id: PeerId,
     pub is_same_process: bool,
-    pub withdrawals: &'a AtomicU32,
+    pub invalidations: &'a AtomicU32,
 }
 
-struct Take {
+struct Get {
     key: u64,
     transfer: TransferId,
     len: usize,
@@ -58,8 +58,8 @@ struct Take {
     covered: usize,
     /// What to do once it has for all.
     next: Next,
-    /// The source's count of withdrawals when it made its first export.
-    withdrawals: Option<u32>,
+    /// The source's count of invalidations when it made its first export.
+    invalidations: Option<u32>,
 }
 
 /// From best to worst.
@@ -67,12 +67,12 @@ struct Take {
 enum Next {
     Finish,
     Ask(Way),
-    Pull,
+    Cts,
 }
 
-impl Take {
+impl Get {
     fn new(key: u64, transfer: TransferId, len: usize, way: Way) -> Self {
-        Self { key, transfer, len, way, covered: 0, next: Next::Finish, withdrawals: None }
+        Self { key, transfer, len, way, covered: 0, next: Next::Finish, invalidations: None }
     }
 
     /// Accounts for the next `len` bytes, and returns their offset.
@@ -87,10 +87,10 @@ impl Take {
     }
 
     /// Whether the source may have taken its memory back since it exported it.
-    fn is_withdrawn(&self, withdrawals: &AtomicU32) -> bool {
-        // Pairs with the increment in `withdraw_offers`.
+    fn is_invalidated(&self, invalidations: &AtomicU32) -> bool {
+        // Pairs with the increment in `invalidate_descriptors`.
         fence(SeqCst);
-        self.withdrawals.is_some_and(|then| then != withdrawals.load(Relaxed))
+        self.invalidations.is_some_and(|then| then != invalidations.load(Relaxed))
     }
 }
 
@@ -104,14 +104,14 @@ impl Sink {
         let way = if by_ipc && self.distrust == 0 { Way::Exported } else { Way::Staged };
         self.distrust = self.distrust.saturating_sub(by_ipc.into());
         let is_possible = way != Way::Staged || !self.lacks_arena;
-        self.waiting.extend(is_possible.then(|| Take::new(key, transfer, len, way)));
+        self.waiting.extend(is_possible.then(|| Get::new(key, transfer, len, way)));
         is_possible
     }
 
     pub fn abandon(&mut self, key: u64) -> bool {
-        [&mut self.asked, &mut self.waiting].into_iter().any(|takes| {
-            let position = takes.iter().position(|take| take.key == key);
-            position.and_then(|position| takes.remove(position)).is_some()
+        [&mut self.asked, &mut self.waiting].into_iter().any(|gets| {
+            let position = gets.iter().position(|get| get.key == key);
+            position.and_then(|position| gets.remove(position)).is_some()
         })
     }
 
@@ -126,21 +126,21 @@ impl Sink {
     ) -> Result<(), Cause> {
         self.descriptors += usize::from(descriptor.is_some());
         // No take means that the flow failed here while the frame was on its way.
-        let position = self.asked.iter().position(|take| take.key == key);
+        let position = self.asked.iter().position(|get| get.key == key);
         match (notice, position) {
             (Notice::Arena, _) => self.map_arena(core, descriptor.flatten())?,
             (Notice::Forget { allocation }, _) => {
                 let forget = |peer| core.copier().forget_allocation(peer, allocation);
-                self.incarnation.into_iter().for_each(forget);
+                self.instance_id.into_iter().for_each(forget);
             }
             (Notice::Chunk { slot, len }, _) => self.copy_chunk(core, position, slot, len)?,
-            (Notice::Piece { export, withdrawals, .. }, Some(position)) => {
-                self.asked[position].withdrawals.get_or_insert(withdrawals);
-                self.copy_piece(core, peer, position, &export, descriptor.flatten())?;
+            (Notice::Iov { export, invalidations, .. }, Some(position)) => {
+                self.asked[position].invalidations.get_or_insert(invalidations);
+                self.copy_iov(core, peer, position, &export, descriptor.flatten())?;
             }
             (Notice::Skipped { len }, Some(position)) => {
                 self.asked[position].cover(len)?;
-                self.asked[position].set_back(Next::Pull);
+                self.asked[position].set_back(Next::Cts);
             }
             _ => {}
         }
@@ -176,21 +176,21 @@ impl Sink {
     ) -> Result<(), Cause> {
         let is_free = |slots: &u64| self.copies.iter().all(|(busy, _)| busy & slots == 0);
         let slots = slots_of(slot, len).filter(is_free).ok_or(Cause::Protocol)?;
-        if let Some(take) = position.map(|position| &mut self.asked[position]) {
-            let part = (take.cover(len)?, len);
+        if let Some(get) = position.map(|position| &mut self.asked[position]) {
+            let part = (get.cover(len)?, len);
             if let Some(arena) = &self.arena {
                 let place = (arena, slot * SLOT);
-                let staged = core.stage_through(take.transfer, Direction::ToDevice, part, place);
+                let staged = core.stage_through(get.transfer, Direction::ToDevice, part, place);
                 self.copies.push_back((slots, staged));
                 return Ok(());
             }
-            take.set_back(Next::Pull);
+            get.set_back(Next::Cts);
         }
         self.free_slots |= slots;
         Ok(())
     }
 
-    fn copy_piece(
+    fn copy_iov(
         &mut self,
         core: &mut Core,
         peer: &Peer,
@@ -198,39 +198,39 @@ impl Sink {
         export: &Export,
         descriptor: Option<Fd>,
     ) -> Result<(), Cause> {
-        let take = &mut self.asked[position];
+        let get = &mut self.asked[position];
         // Another process must not have us read our own memory for it.
-        if take.way == Way::Staged || (export.is_own() && !peer.is_same_process) {
+        if get.way == Way::Staged || (export.is_own() && !peer.is_same_process) {
             return Err(Cause::Protocol);
         }
-        let offset = take.cover(export.size())?;
+        let offset = get.cover(export.size())?;
         let _reading =
             export.is_own().then(|| OWN_READERS.read().unwrap_or_else(PoisonError::into_inner));
-        let incarnation = core.address(peer.id).incarnation().map(|incarnation| incarnation.get());
+        let instance_id = core.address(peer.id).instance_id().map(|instance_id| instance_id.get());
         // A peer that is known by a plain address only gets a name for this connection.
-        let name = *self.incarnation.get_or_insert_with(|| incarnation.unwrap_or_else(fresh_name));
-        if take.next == Next::Ask(Way::Staged) || take.is_withdrawn(peer.withdrawals) {
-            take.set_back(Next::Ask(Way::Staged));
+        let name = *self.instance_id.get_or_insert_with(|| instance_id.unwrap_or_else(fresh_name));
+        if get.next == Next::Ask(Way::Staged) || get.is_invalidated(peer.invalidations) {
+            get.set_back(Next::Ask(Way::Staged));
             return Ok(());
         }
         let descriptor = descriptor.as_ref().map(AsFd::as_fd);
-        match core.fetch(take.transfer, offset, name, (export, descriptor)) {
+        match core.fetch(get.transfer, offset, name, (export, descriptor)) {
             Ok(()) => {}
-            Err(Error::NeedsDescriptor) if take.way == Way::Exported => {
-                take.set_back(Next::Ask(Way::ExportedAfresh));
+            Err(Error::NeedsDescriptor) if get.way == Way::Exported => {
+                get.set_back(Next::Ask(Way::ExportedAfresh));
             }
             Err(error) => {
                 if error == Error::NeedsDescriptor {
                     core.fell_back("fallback_gpu_descriptor", "out of descriptors");
                 }
                 self.distrust = if error == Error::Busy { 0 } else { DISTRUST };
-                take.set_back(Next::Ask(Way::Staged));
+                get.set_back(Next::Ask(Way::Staged));
             }
         }
         Ok(())
     }
 
-    pub fn advance(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> Progress {
+    pub fn advance(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
         let mut worked = self.end_landed(channel, core);
         while let Some((slots, staged)) =
             self.copies.pop_front_if(|(_, staged)| core.staged(staged).is_some())
@@ -239,15 +239,15 @@ impl Sink {
             self.free_slots |= slots;
         }
         let release = Notice::Release { slots: self.free_slots, descriptors: self.descriptors };
-        let mut is_owing = (self.free_slots, self.descriptors) != (0, 0);
-        if is_owing && release.send(&mut channel.pipe, 0) {
-            (self.free_slots, self.descriptors, is_owing, worked) = (0, 0, false, true);
+        let mut has_tx_pending = (self.free_slots, self.descriptors) != (0, 0);
+        if has_tx_pending && release.send(&mut channel.pipe, 0) {
+            (self.free_slots, self.descriptors, has_tx_pending, worked) = (0, 0, false, true);
         }
         while self.asked.len() < ASK_LIMIT
-            && let Some(&Take { key, len, way, .. }) = self.waiting.front()
+            && let Some(&Get { key, len, way, .. }) = self.waiting.front()
         {
             if !(Notice::Ask { len, way }).send(&mut channel.pipe, key) {
-                is_owing = true;
+                has_tx_pending = true;
                 break;
             }
             self.asked.extend(self.waiting.pop_front());
@@ -255,25 +255,25 @@ impl Sink {
         }
         let mut progress = Progress::empty();
         progress.set(Progress::WORKED, worked);
-        progress.set(Progress::OWING, is_owing);
+        progress.set(Progress::TX_PENDING, has_tx_pending);
         progress
     }
 
     /// Ends or repeats the oldest takes, as far as all of their copies have landed.
-    fn end_landed(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> bool {
+    fn end_landed(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> bool {
         let mut worked = false;
-        while let Some(mut take) = self
+        while let Some(mut get) = self
             .asked
-            .pop_front_if(|take| take.covered == take.len && core.landed(take.transfer).is_some())
+            .pop_front_if(|get| get.covered == get.len && core.landed(get.transfer).is_some())
         {
-            if take.is_withdrawn(&channel.pipe.segment.theirs.notices().withdrawals) {
-                take.set_back(Next::Ask(Way::Staged));
+            if get.is_invalidated(&channel.pipe.segment.theirs.flags().invalidations) {
+                get.set_back(Next::Ask(Way::Staged));
             }
-            match take.next {
+            match get.next {
                 Next::Ask(way) => {
-                    self.waiting.push_front(Take::new(take.key, take.transfer, take.len, way));
+                    self.waiting.push_front(Get::new(get.key, get.transfer, get.len, way));
                 }
-                next => channel.taken(core, take.key, next == Next::Finish),
+                next => channel.taken(core, get.key, next == Next::Finish),
             }
             worked = true;
         }
@@ -282,11 +282,11 @@ impl Sink {
 
     pub fn close(self, core: &mut Core) {
         self.copies.into_iter().for_each(|(_, staged)| core.unstage(staged));
-        self.incarnation.into_iter().for_each(|peer| core.copier().forget_peer(peer));
+        self.instance_id.into_iter().for_each(|peer| core.copier().forget_peer(peer));
     }
 }
 
-/// Incarnations are random, so a small number is none of them.
+/// Instance ids are random, so a small number is none of them.
 fn fresh_name() -> u64 {
     static LAST: AtomicU32 = AtomicU32::new(0);
     LAST.fetch_add(1, Relaxed).into()

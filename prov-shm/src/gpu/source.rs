@@ -15,7 +15,7 @@ use weft_fabric::transport::{Arena, Core, Progress, Staged, TransferId};
 
 use super::notice::{Notice, Way};
 use super::{SLOT, SLOTS, TENDING, descriptors, slots_of};
-use crate::connection::Outlet;
+use crate::connection::TxHalf;
 use crate::segment::sealed_file;
 
 /// Each chunk costs the GPU several microseconds beyond its bytes, which shorter ones do not repay.
@@ -42,7 +42,7 @@ struct Job {
     len: usize,
     issued: usize,
     way: Way,
-    /// What is exported and not yet issued, last first, and the count of withdrawals back then.
+    /// What is exported and not yet issued, last first, and the count of invalidations back then.
     exported: (Vec<Export>, u32),
 }
 
@@ -81,19 +81,19 @@ impl Source {
         Ok(())
     }
 
-    pub fn advance(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> Progress {
+    pub fn advance(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
         let mut progress = Progress::empty();
         // Telling the sink comes first, so that its copy overlaps our next.
         while self.send_next(channel, core) || self.issue_next(channel, core) {
             progress = Progress::WORKED;
         }
         let waits_for_room = self.outgoing.front().is_some_and(|next| next.staged.is_none());
-        progress.set(Progress::OWING, waits_for_room);
+        progress.set(Progress::TX_PENDING, waits_for_room);
         progress
     }
 
     /// False if the oldest notice cannot leave yet.
-    fn send_next(&mut self, channel: &mut Channel<Outlet>, core: &mut Core) -> bool {
+    fn send_next(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> bool {
         let Some(next) = self.outgoing.front_mut() else { return false };
         if let Some(staged) = &next.staged {
             let Some(failed) = core.staged(staged).map(|bytes| bytes.is_err()) else {
@@ -116,7 +116,7 @@ impl Source {
     }
 
     /// Prepares the next notice of the oldest job. False if that must wait for the sink.
-    fn issue_next(&mut self, channel: &Channel<Outlet>, core: &mut Core) -> bool {
+    fn issue_next(&mut self, channel: &Channel<TxHalf>, core: &mut Core) -> bool {
         // The bound is for a sink that asks and never reads.
         let has_room = self.outgoing.len() < 2 * SLOTS;
         let Some(mut job) = self.jobs.pop_front_if(|_| has_room) else { return false };
@@ -138,19 +138,19 @@ impl Source {
         &mut self,
         job: &mut Job,
         transfer: TransferId,
-        outlet: &Outlet,
+        tx: &TxHalf,
         core: &mut Core,
     ) -> Option<bool> {
         let way = std::mem::replace(&mut job.way, Way::Staged);
         (way != Way::Staged).then_some(())?;
-        let piece = core.buffer(transfer).piece_at(job.issued)?;
-        let memory = piece.device?;
+        let iov = core.buffer(transfer).iov_at(job.issued)?;
+        let memory = iov.device?;
         if job.exported.0.is_empty() {
-            let peer = if outlet.gpu.is_same_process { hmem::process_token() } else { 0 };
-            let len = piece.len.min(job.len - job.issued);
-            let mut exports = core.copier().export(&memory, piece.address, len, peer).ok()?;
+            let peer = if tx.gpu.is_same_process { hmem::process_token() } else { 0 };
+            let len = iov.len.min(job.len - job.issued);
+            let mut exports = core.copier().export(&memory, iov.address, len, peer).ok()?;
             exports.reverse();
-            job.exported = (exports, outlet.segment.ours.notices().withdrawals.load(Relaxed));
+            job.exported = (exports, tx.segment.ours.flags().invalidations.load(Relaxed));
         }
         let export = job.exported.0.last()?;
         let is_known = way == Way::Exported && self.shared.contains_key(&export.allocation());
@@ -160,32 +160,26 @@ impl Source {
                 job.way = way;
                 return Some(false);
             }
-            let sent = descriptors::send(&outlet.socket, core.copier().descriptor(export).ok()?);
+            let sent = descriptors::send(&tx.socket, core.copier().descriptor(export).ok()?);
             sent.map_err(|errno| core.fell_back("fallback_gpu_descriptor", errno)).ok()?;
             self.descriptors_in_flight += 1;
         }
-        let (export, withdrawals) = (job.exported.0.pop()?, job.exported.1);
+        let (export, invalidations) = (job.exported.0.pop()?, job.exported.1);
         let shared = Shared { registration: Arc::downgrade(&memory), last_use: Instant::now() };
         self.shared.insert(export.allocation(), shared);
         (job.way, job.issued) = (way, job.issued + export.size());
-        self.queue(job.key, Notice::Piece { export, has_descriptor, withdrawals }, None);
+        self.queue(job.key, Notice::Iov { export, has_descriptor, invalidations }, None);
         Some(true)
     }
 
     /// Issues one chunk.
-    fn stage(
-        &mut self,
-        job: &mut Job,
-        transfer: TransferId,
-        outlet: &Outlet,
-        core: &mut Core,
-    ) -> bool {
+    fn stage(&mut self, job: &mut Job, transfer: TransferId, tx: &TxHalf, core: &mut Core) -> bool {
         let left = job.len - job.issued;
         let Some(arena) = &self.arena else {
             if self.descriptors_in_flight == descriptors::WINDOW {
                 return false;
             }
-            if let Err(error) = self.open_arena(outlet) {
+            if let Err(error) = self.open_arena(tx) {
                 core.fell_back("fallback_gpu_ring", format_args!("no shared staging: {error}"));
                 job.issued = job.len;
                 self.queue(job.key, Notice::Skipped { len: left }, None);
@@ -206,12 +200,12 @@ impl Source {
     }
 
     #[cold]
-    fn open_arena(&mut self, outlet: &Outlet) -> io::Result<()> {
+    fn open_arena(&mut self, tx: &TxHalf) -> io::Result<()> {
         let file = sealed_file(SLOTS * SLOT)?;
         // Pages are reserved now, when their lack is still an error and not a SIGBUS.
         fs::fallocate(&file, FallocateFlags::empty(), 0, (SLOTS * SLOT) as u64)?;
         let memory = Mapping::shared(&file, SLOTS * SLOT)?;
-        descriptors::send(&outlet.socket, file)?;
+        descriptors::send(&tx.socket, file)?;
         self.descriptors_in_flight += 1;
         self.arena = Some(Arena::new(memory));
         self.queue(0, Notice::Arena, None);

@@ -3,7 +3,7 @@
 //! A frame starts on a cache line with its *mark*: a sequence number and the frame's descriptor,
 //! published by one store. So a message of up to 40 bytes costs the consumer one cache miss.
 //!
-//! A ring begins in a small area. Once that is too tight, the producer moves on to a
+//! A ring begins in a small area. Once that is too congested, the producer moves on to a
 //! large one for good, so that memory follows traffic. A *jump* mark tells where to continue.
 
 #[cfg(test)]
@@ -88,14 +88,14 @@ impl<M: Memory> Producer<M> {
             self.make_room(needed)?;
         }
         let (at, next) = (self.tail, self.tail + size);
-        self.spoil_lookalike(next);
+        self.clear_stale_header(next);
         self.memory.write(at + HEADER, parts[0]);
         self.memory.write(at + HEADER + parts[0].len(), parts[1]);
         self.memory.store(at + 8, frame.words[0], Relaxed);
         self.memory.store(at + 16, frame.words[1], Relaxed);
         self.publish(frame.descriptor, next);
         if !std::mem::replace(&mut self.in_burst, true) {
-            // The consumer may have taken the line that the next frame will check for a lookalike.
+            // The consumer may have taken the line that the next frame will check for a stale header.
             [LINE, 2 * LINE, size].into_iter().for_each(|size| self.memory.fetch(next + size));
         } else if next + BURST_AHEAD < self.free_until {
             self.memory.prepare(next + BURST_AHEAD);
@@ -114,7 +114,7 @@ impl<M: Memory> Producer<M> {
 
     /// The line where the next frame will go may hold old payload that looks like its mark.
     #[inline(always)]
-    fn spoil_lookalike(&self, next: usize) {
+    fn clear_stale_header(&self, next: usize) {
         let expected = self.sequence.wrapping_add(1);
         if (self.memory.load(next, Relaxed) >> 32) as u32 == expected {
             self.memory.store(next, u64::from(!expected) << 32, Relaxed);
@@ -157,7 +157,7 @@ impl<M: Memory> Producer<M> {
     }
 
     fn jump(&mut self, to: usize, free_until: usize) {
-        self.spoil_lookalike(to);
+        self.clear_stale_header(to);
         self.publish(if to == 0 { JUMP_TO_SMALL } else { JUMP_TO_LARGE }, to);
         self.free_until = free_until;
     }

@@ -1,6 +1,6 @@
 //! Multi-receive: one buffer that takes message after message.
 
-use super::{Envelope, Posting, Ticket};
+use super::{Envelope, PostedReceive, ReceiveContext};
 use crate::endpoint::Core;
 use crate::matcher::Pattern;
 use crate::transport::Transport;
@@ -22,14 +22,14 @@ impl Core<'_> {
         transport: &mut dyn Transport,
         side: usize,
         pattern: Pattern,
-        Posting { buffer, mut ticket }: Posting,
+        PostedReceive { buffer, mut receive_context }: PostedReceive,
     ) {
         let multi = Multi { buffer, used: 0, parts: 0, retired: false };
-        ticket.multi = self.endpoint.matching.multis.insert(multi) as u32;
+        receive_context.multi = self.endpoint.matching.multis.insert(multi) as u32;
         while let Some(position) = self.endpoint.matching.unexpected[side].find(pattern) {
             let queue = &mut self.endpoint.matching.unexpected[side].queue;
             let len = queue.get_mut(position).1.envelope.len;
-            let (part, retired) = self.carve(ticket, len);
+            let (part, retired) = self.carve(receive_context, len);
             if part.is_some() {
                 let (_, message) = self.endpoint.matching.unexpected[side].queue.take(position);
                 if let Some(origin) = self.consume(message, part) {
@@ -40,7 +40,12 @@ impl Core<'_> {
                 return;
             }
         }
-        self.await_message(transport, side, pattern, Posting { buffer: Buffer::default(), ticket });
+        self.await_message(
+            transport,
+            side,
+            pattern,
+            PostedReceive { buffer: Buffer::default(), receive_context },
+        );
     }
 
     /// Room for a message in the multi-receive at `position`, or else in a later receive.
@@ -49,10 +54,11 @@ impl Core<'_> {
         &mut self,
         envelope: &Envelope,
         position: usize,
-    ) -> Option<Posting> {
+    ) -> Option<PostedReceive> {
         let side = envelope.side();
-        let ticket = self.endpoint.matching.posted[side].queue.get_mut(position).1.ticket;
-        let (part, retired) = self.carve(ticket, envelope.len);
+        let receive_context =
+            self.endpoint.matching.posted[side].queue.get_mut(position).1.receive_context;
+        let (part, retired) = self.carve(receive_context, envelope.len);
         if retired {
             self.endpoint.matching.posted[side].queue.take(position);
         }
@@ -61,12 +67,16 @@ impl Core<'_> {
 
     /// The next `len` bytes, and whether the buffer is now retired. A message is truncated only
     /// if it would not fit the buffer even when empty.
-    fn carve(&mut self, ticket: Ticket, len: usize) -> (Option<Posting>, bool) {
-        let multi = &mut self.endpoint.matching.multis[ticket.multi as usize];
+    fn carve(
+        &mut self,
+        receive_context: ReceiveContext,
+        len: usize,
+    ) -> (Option<PostedReceive>, bool) {
+        let multi = &mut self.endpoint.matching.multis[receive_context.multi as usize];
         let left = multi.buffer.len() - multi.used;
         if len > left && multi.used > 0 {
-            if self.retire_multi(ticket) {
-                let release = Completion::new(ticket.context, CompletionFlags::MULTI_RECV);
+            if self.retire_multi(receive_context) {
+                let release = Completion::new(receive_context.context, CompletionFlags::MULTI_RECV);
                 self.enqueue(release, Event::Receive);
             }
             return (None, true);
@@ -76,26 +86,30 @@ impl Core<'_> {
         multi.used += len;
         multi.parts += 1;
         multi.retired = left - len < self.endpoint.spec.min_multi_receive.max(1);
-        (Some(Posting { buffer, ticket }), multi.retired)
+        (Some(PostedReceive { buffer, receive_context }), multi.retired)
     }
 
     /// Takes no more messages into the buffer. True if that releases it.
-    pub(super) fn retire_multi(&mut self, ticket: Ticket) -> bool {
-        self.release_after(ticket, |multi| multi.retired = true)
+    pub(super) fn retire_multi(&mut self, receive_context: ReceiveContext) -> bool {
+        self.release_after(receive_context, |multi| multi.retired = true)
     }
 
     /// A message in the buffer has completed. True if that releases it.
-    pub(super) fn return_part(&mut self, ticket: Ticket) -> bool {
-        self.release_after(ticket, |multi| multi.parts -= 1)
+    pub(super) fn return_part(&mut self, receive_context: ReceiveContext) -> bool {
+        self.release_after(receive_context, |multi| multi.parts -= 1)
     }
 
-    fn release_after(&mut self, ticket: Ticket, change: impl FnOnce(&mut Multi)) -> bool {
+    fn release_after(
+        &mut self,
+        receive_context: ReceiveContext,
+        change: impl FnOnce(&mut Multi),
+    ) -> bool {
         let multis = &mut self.endpoint.matching.multis;
-        let multi = &mut multis[ticket.multi as usize];
+        let multi = &mut multis[receive_context.multi as usize];
         change(multi);
         let released = multi.retired && multi.parts == 0;
         if released {
-            multis.remove(ticket.multi as usize);
+            multis.remove(receive_context.multi as usize);
         }
         released
     }

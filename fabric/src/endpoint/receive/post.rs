@@ -1,19 +1,19 @@
 //! The application's side of receiving: post, probe, claim and cancel.
 
-use super::{Posting, Ticket, Waiting};
+use super::{PostedReceive, ReceiveContext, UnexpectedMessage};
 use crate::domain::Resources;
 use crate::endpoint::{Core, Endpoint, EndpointState, PeerId};
 use crate::matcher::Pattern;
 use crate::transport::Transport;
 use crate::{
-    Addr, Cause, Completion, CompletionFlags, Error, Event, Options, Probe, Receive, Result,
+    Addr, Cause, Completion, CompletionFlags, Error, Event, OpFlags, Probe, Receive, Result,
     Selector, os,
 };
 
-impl From<Receive> for Posting {
+impl From<Receive> for PostedReceive {
     #[inline]
     fn from(Receive { buffer, context, options }: Receive) -> Self {
-        Self { buffer, ticket: Ticket { context, options, multi: 0 } }
+        Self { buffer, receive_context: ReceiveContext { context, options, multi: 0 } }
     }
 }
 
@@ -26,7 +26,7 @@ impl Endpoint {
         let (side, pattern) = selector.pattern(peer);
         let is_usual = (peer.is_some() || selector.from == Addr::UNSPECIFIED)
             && matching.unexpected[side].queue.is_empty()
-            && !receive.options.contains(Options::MULTI)
+            && !receive.options.contains(OpFlags::MULTI)
             && matching.posted[side].queue.has_room();
         if !is_usual {
             return Some(receive);
@@ -44,17 +44,17 @@ impl Endpoint {
     ) -> Result<()> {
         let (mut core, transport) = self.split(domain);
         let (side, pattern) = core.pattern(selector)?;
-        let posting = Posting::from(receive);
-        if posting.ticket.options.contains(Options::MULTI) {
+        let posted_receive = PostedReceive::from(receive);
+        if posted_receive.receive_context.options.contains(OpFlags::MULTI) {
             os::require_memory()?;
-            core.post_multi(transport, side, pattern, posting);
-            self.stir();
+            core.post_multi(transport, side, pattern, posted_receive);
+            self.notify();
         } else if let Some(position) = core.endpoint.matching.unexpected[side].find(pattern) {
             let (_, message) = core.endpoint.matching.unexpected[side].queue.take(position);
-            self.hand_over(domain, message, Some(posting));
+            self.hand_over(domain, message, Some(posted_receive));
         } else {
             os::require_memory()?;
-            core.await_message(transport, side, pattern, posting);
+            core.await_message(transport, side, pattern, posted_receive);
         }
         Ok(())
     }
@@ -95,7 +95,7 @@ impl Endpoint {
 
     pub fn receive_claimed(&mut self, domain: &mut Resources, receive: Receive) -> Result<()> {
         let message = self.take_claimed(receive.context)?;
-        let options = receive.options - Options::MULTI;
+        let options = receive.options - OpFlags::MULTI;
         self.hand_over(domain, message, Some(Receive { options, ..receive }.into()));
         Ok(())
     }
@@ -113,27 +113,32 @@ impl Endpoint {
         let (mut core, _) = self.split(domain);
         for side in 0..2 {
             let queue = &mut core.endpoint.matching.posted[side].queue;
-            if let Some(position) = queue.position(|(_, p)| p.ticket.context == context) {
-                let (pattern, posting) = queue.take(position);
-                core.fail_posting(side, pattern, posting.ticket, Cause::Canceled);
+            if let Some(position) = queue.position(|(_, p)| p.receive_context.context == context) {
+                let (pattern, posted_receive) = queue.take(position);
+                core.fail_posting(side, pattern, posted_receive.receive_context, Cause::Canceled);
                 return Ok(());
             }
         }
         Err(Error::NotFound)
     }
 
-    fn take_claimed(&mut self, context: usize) -> Result<Waiting> {
+    fn take_claimed(&mut self, context: usize) -> Result<UnexpectedMessage> {
         let claimed = self.state.matching.claimed.remove(&context);
         claimed.ok_or(Error::Invalid("no message was claimed with this context"))
     }
 
     #[inline(always)]
-    fn hand_over(&mut self, domain: &mut Resources, message: Waiting, posting: Option<Posting>) {
+    fn hand_over(
+        &mut self,
+        domain: &mut Resources,
+        message: UnexpectedMessage,
+        posted_receive: Option<PostedReceive>,
+    ) {
         let (mut core, transport) = self.split(domain);
-        if let Some(origin) = core.consume(message, posting) {
+        if let Some(origin) = core.consume(message, posted_receive) {
             transport.resume(&mut core, origin);
         }
-        self.stir();
+        self.notify();
     }
 }
 
@@ -165,15 +170,15 @@ impl Core<'_> {
         transport: &mut dyn Transport,
         side: usize,
         pattern: Pattern,
-        posting: Posting,
+        posted_receive: PostedReceive,
     ) {
         if let Some(peer) = pattern.peer
             && self.endpoint.peers[peer].route.is_none()
             && let Err(cause) = self.watch_peer(transport, peer)
         {
-            return self.fail_posting(side, pattern, posting.ticket, cause);
+            return self.fail_posting(side, pattern, posted_receive.receive_context, cause);
         }
-        self.endpoint.matching.posted[side].queue.push((pattern, posting));
+        self.endpoint.matching.posted[side].queue.push((pattern, posted_receive));
     }
 
     /// Makes sure that the death of `peer` will be noticed. Fails if it has been.
@@ -190,18 +195,26 @@ impl Core<'_> {
     pub(in crate::endpoint) fn fail_directed_receives(&mut self, peer: PeerId, cause: Cause) {
         for side in 0..2 {
             let queue = &mut self.endpoint.matching.posted[side].queue;
-            for (pattern, posting) in queue.take_all(|(pattern, _)| pattern.peer == Some(peer)) {
-                self.fail_posting(side, pattern, posting.ticket, cause);
+            for (pattern, posted_receive) in
+                queue.take_all(|(pattern, _)| pattern.peer == Some(peer))
+            {
+                self.fail_posting(side, pattern, posted_receive.receive_context, cause);
             }
         }
     }
 
     #[cold]
-    fn fail_posting(&mut self, side: usize, pattern: Pattern, ticket: Ticket, cause: Cause) {
-        let mut completion = unmatched(side, pattern, ticket.context);
+    fn fail_posting(
+        &mut self,
+        side: usize,
+        pattern: Pattern,
+        receive_context: ReceiveContext,
+        cause: Cause,
+    ) {
+        let mut completion = unmatched(side, pattern, receive_context.context);
         completion.source =
             pattern.peer.map_or(Addr::UNSPECIFIED, |p| self.endpoint.peers[p].source);
-        if ticket.options.contains(Options::MULTI) && self.retire_multi(ticket) {
+        if receive_context.options.contains(OpFlags::MULTI) && self.retire_multi(receive_context) {
             completion.flags |= CompletionFlags::MULTI_RECV;
         }
         self.fail(completion, cause, pattern.peer);

@@ -138,7 +138,7 @@ fn receive_ends_with_the_last_number(rank: Rank) {
     let node = rank.open(listening(FI_TAGGED | FI_DIRECTED_RECV, free_place().port()));
     let full = insert(&node, address_of(&node));
     assert_eq!(knock(&node, full, 1).err, FI_SUCCESS);
-    let plain = insert(&node, Address::plain(address_of(&node).place()));
+    let plain = insert(&node, Address::plain(address_of(&node).socket_addr()));
     node.av.remove(full).unwrap();
     let (directed, _) = node.expect(8, |recv| recv.tag(2).peer(plain));
     node.av.remove(plain).unwrap();

@@ -303,7 +303,7 @@ fn bridge_is_passed_over(rank: Rank) {
     let network = permitted(rank, os::Network::new(1));
     network.host(0).enter();
     os::set_variable("FI_WEFT_IFACE", "");
-    let chosen = || address_of(&rank.open(FI_TAGGED)).place().ip().to_string();
+    let chosen = || address_of(&rank.open(FI_TAGGED)).socket_addr().ip().to_string();
     os::ip(&[
         "link add docker0 up type bridge",
         "link add port up master docker0 type veth peer name container",

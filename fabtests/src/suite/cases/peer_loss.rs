@@ -240,7 +240,7 @@ fn restart_at_one_address(rank: Rank) {
 
     rank.act(Action::Restart, 1);
     let (new, _) = introduce();
-    assert!(new != old && new.place() == old.place());
+    assert!(new != old && new.socket_addr() == old.socket_addr());
     assert_blames(&node.outcome(&directed), Address::plain(place), DIED);
     assert_blames(&knock(&latecomer, insert(&latecomer, old), 2), old, "nothing answers");
     assert_eq!(knock(&node, peer, 1).err, FI_SUCCESS);

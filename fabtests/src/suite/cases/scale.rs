@@ -21,7 +21,7 @@ pub const CASES: &[Case] = &[
 fn hundred_thousand_addresses(rank: Rank) {
     const COUNT: usize = 100_000;
     let node = rank.open(EVERYTHING);
-    let place = address_of(&node).place();
+    let place = address_of(&node).socket_addr();
     let name = |number: u64| Address::full(place, number.try_into().unwrap(), [1; 16]).to_bytes();
     let names: Vec<Vec<u8>> = (1..=COUNT as u64).map(|number| name(number).into()).collect();
     let (memory, descriptors, start) = (footprint(), usage::descriptors(), usage::cpu_time());

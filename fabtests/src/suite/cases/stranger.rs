@@ -63,12 +63,12 @@ fn wrong_token(rank: Rank) {
     assert_admits(&rank.adopt(rank.open(EVERYTHING)), 0, |address| {
         let mut token = *address.token();
         token[15] ^= 1;
-        Address::full(address.place(), address.incarnation().unwrap(), token)
+        Address::full(address.socket_addr(), address.instance_id().unwrap(), token)
     });
 }
 
 fn plain(address: Address) -> Address {
-    Address::plain(address.place())
+    Address::plain(address.socket_addr())
 }
 
 fn host_and_port_are_not_enough(rank: Rank) {
@@ -121,11 +121,11 @@ fn keys_cannot_be_guessed(rank: Rank) {
 
 /// A connection to each socket that the endpoint at `address` listens on.
 fn doors(rank: Rank, address: Address) -> Vec<TcpStream> {
-    let network =
-        (rank.job().provider != "weft_shm").then(|| TcpStream::connect(address.place()).unwrap());
+    let network = (rank.job().provider != "weft_shm")
+        .then(|| TcpStream::connect(address.socket_addr()).unwrap());
     let local = shares_memory(rank).then(|| {
         let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
-        let name = format!("weft/{:016x}", address.incarnation().unwrap());
+        let name = format!("weft/{:016x}", address.instance_id().unwrap());
         net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap())
             .unwrap();
         socket.into()

@@ -17,7 +17,7 @@ pub fn start(queue: &mut Queue) -> io::Result<()> {
     (abilities.send_slots..abilities.slots).try_for_each(|slot| queue.post_receive(slot))?;
 
     queue.slot(0)[..GREETING.len()].copy_from_slice(GREETING);
-    queue.post(0, abilities.address, queue.piece(0, GREETING.len()), None)?;
+    queue.post(0, abilities.address, queue.iov(0, GREETING.len()), None)?;
     let (first, second) = (wait(queue)?, wait(queue)?);
     let Completion { slot, len, from, .. } = if first.slot == 0 { second } else { first };
     require(&queue.slot(slot)[..len] == GREETING, "a packet arrived changed")?;
@@ -28,7 +28,7 @@ pub fn start(queue: &mut Queue) -> io::Result<()> {
     queue.post_receive(slot)?;
 
     if abilities.longest_read > 0 {
-        queue.post(1, abilities.address, queue.piece(1, GREETING.len()), Some(queue.remote(0)))?;
+        queue.post(1, abilities.address, queue.iov(1, GREETING.len()), Some(queue.remote(0)))?;
         wait(queue)?;
         require(queue.slot(1).starts_with(GREETING), "a read brought other bytes")?;
     }

@@ -15,7 +15,7 @@ use foldhash::HashMap;
 use weft_fabric::hmem::Kind;
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
-use weft_fabric::{Access, Cause, Piece, Span, Spans};
+use weft_fabric::{Access, Cause, Iov, RmaIov, RmaIovs};
 
 use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
 use crate::address::RawAddress;
@@ -112,12 +112,12 @@ impl Card {
         }
     }
 
-    fn register(&mut self, piece: &Piece, access: Access) -> Option<Region> {
-        let kind = piece.device.as_ref().map(|memory| memory.kind());
+    fn register(&mut self, iov: &Iov, access: Access) -> Option<Region> {
+        let kind = iov.device.as_ref().map(|memory| memory.kind());
         if kind.is_some_and(|kind| kind != Kind::Device || !self.reaches_gpus) {
             return None;
         }
-        let region = self.queue.register(piece.address, piece.len, access);
+        let region = self.queue.register(iov.address, iov.len, access);
         if let (Some(_), Err(error)) = (kind, &region) {
             log::info!(
                 "GPU memory will be staged, because the EFA card does not reach it: {error}"
@@ -128,7 +128,7 @@ impl Card {
     }
 
     /// Up to `len` bytes at `offset` of a registered buffer, as the card names them.
-    fn piece(&self, transfer: TransferId, mut offset: usize, len: usize) -> Option<Sge> {
+    fn iov(&self, transfer: TransferId, mut offset: usize, len: usize) -> Option<Sge> {
         self.registered.get(&transfer)?.regions.iter().find_map(|region| {
             let rest = region.len.checked_sub(offset).filter(|&rest| rest > 0);
             let address = (region.address + offset) as u64;
@@ -208,8 +208,10 @@ impl Device for Card {
             }
         }
         // A packet that the peer was not ready for comes back, and must then be sent again.
-        progress
-            .set(Progress::OWING, !self.active.is_empty() || self.free.len() < self.posted.len());
+        progress.set(
+            Progress::TX_PENDING,
+            !self.active.is_empty() || self.free.len() < self.posted.len(),
+        );
         progress
     }
 
@@ -249,28 +251,28 @@ impl Device for Card {
             return true;
         }
         let buffer = core.buffer(transfer);
-        let regions = buffer.pieces(0, buffer.len()).map(|piece| self.register(&piece, access));
+        let regions = buffer.iovs(0, buffer.len()).map(|iov| self.register(&iov, access));
         let Some(regions) = regions.collect() else { return false };
         self.registered.insert(transfer, Registered { regions, parts: 0, outcome: Ok(()) });
         true
     }
 
-    fn expose(&mut self, core: &mut Core, _link: u32, transfer: TransferId) -> Option<Spans> {
+    fn expose(&mut self, core: &mut Core, _link: u32, transfer: TransferId) -> Option<RmaIovs> {
         self.reaches(core, transfer, Access::READ).then_some(())?;
         let regions = self.registered[&transfer].regions.iter();
         Some(
             regions
-                .map(|region| Span::new(region.address as u64, region.len, region.rkey.into()))
+                .map(|region| RmaIov::new(region.address as u64, region.len, region.rkey.into()))
                 .collect(),
         )
     }
 
-    fn read(&mut self, _core: &mut Core, link: u32, sources: &[Span], into: Destination) {
+    fn read(&mut self, _core: &mut Core, link: u32, sources: &[RmaIov], into: Destination) {
         let mut offset = into.offset;
         for source in sources {
             let (start, end) = (offset, offset + source.len.get() as usize);
             while let Some(local) =
-                self.piece(into.transfer, offset, end - offset).filter(|_| offset < end)
+                self.iov(into.transfer, offset, end - offset).filter(|_| offset < end)
             {
                 let address = source.address.get().wrapping_add((offset - start) as u64);
                 let remote = Remote { key: source.key.get() as u32, address };
@@ -283,7 +285,7 @@ impl Device for Card {
 
     fn read_local(&mut self, _core: &mut Core, link: u32, bytes: &[u8], into: Destination) -> bool {
         let local = self
-            .piece(into.transfer, into.offset, bytes.len())
+            .iov(into.transfer, into.offset, bytes.len())
             .filter(|local| local.len as usize == bytes.len());
         let (Some(local), Some(&slot)) = (local, self.free.last()) else { return false };
         self.queue.slot(slot)[..bytes.len()].copy_from_slice(bytes);

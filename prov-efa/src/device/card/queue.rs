@@ -307,20 +307,20 @@ impl Queue {
     }
 
     /// The first `len` bytes of a slot as the card names them.
-    pub fn piece(&self, slot: usize, len: usize) -> Sge {
+    pub fn iov(&self, slot: usize, len: usize) -> Sge {
         let address = (self.buffers.address + slot * self.abilities.mtu) as u64;
         Sge { address, len: len as u32, lkey: self.buffers.lkey }
     }
 
     /// A slot as the source of a read.
     pub fn remote(&self, slot: usize) -> Remote {
-        Remote { key: self.buffers.rkey, address: self.piece(slot, 0).address }
+        Remote { key: self.buffers.rkey, address: self.iov(slot, 0).address }
     }
 
     pub fn post_receive(&mut self, slot: usize) -> io::Result<()> {
-        let piece = self.piece(slot, self.abilities.mtu);
+        let iov = self.iov(slot, self.abilities.mtu);
         let mut request =
-            RecvWr { wr_id: slot as u64, next: ptr::null_mut(), sg_list: &piece, num_sge: 1 };
+            RecvWr { wr_id: slot as u64, next: ptr::null_mut(), sg_list: &iov, num_sge: 1 };
         // SAFETY: the request is read only during the call.
         check(unsafe {
             ((*self.context.0).post_recv)(self.qp.0, &mut request, &mut ptr::null_mut())

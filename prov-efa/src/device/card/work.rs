@@ -73,7 +73,7 @@ impl Card {
                     lent.copy_from_slice(
                         packet.loan.zip(core).map_or(&[], |(loan, core)| loan.bytes(core)),
                     );
-                    (self.queue.piece(slot, packet.len()), None)
+                    (self.queue.iov(slot, packet.len()), None)
                 }
                 _ => continue,
             };

@@ -173,7 +173,7 @@ impl Connection {
         if self.tally.owes_ack {
             self.acknowledge(socket, None);
         }
-        progress.set(Progress::OWING, self.window.has_waiting());
+        progress.set(Progress::TX_PENDING, self.window.has_waiting());
         progress
     }
 

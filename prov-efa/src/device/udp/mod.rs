@@ -20,7 +20,7 @@ use arrayvec::ArrayVec;
 use foldhash::HashMap;
 use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
-use weft_fabric::{Access, Cause, Span, Spans, auth};
+use weft_fabric::{Access, Cause, RmaIov, RmaIovs, auth};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
@@ -315,13 +315,13 @@ impl Device for Udp {
         core.buffer(transfer).is_host()
     }
 
-    fn expose(&mut self, core: &mut Core, link: u32, transfer: TransferId) -> Option<Spans> {
+    fn expose(&mut self, core: &mut Core, link: u32, transfer: TransferId) -> Option<RmaIovs> {
         Some(
             [self.connection_mut(link)?.reads.expose(transfer, core.buffer(transfer).len())].into(),
         )
     }
 
-    fn read(&mut self, _core: &mut Core, link: u32, sources: &[Span], into: Destination) {
+    fn read(&mut self, _core: &mut Core, link: u32, sources: &[RmaIov], into: Destination) {
         match (self.activate(link), sources) {
             (Some(connection), &[source]) => {
                 connection.window.push(connection.reads.begin(source, into))

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use weft_fabric::transport::{Core, TransferId};
-use weft_fabric::{Cause, Span};
+use weft_fabric::{Cause, RmaIov};
 
 use super::window::{Cargo, Entry, Window};
 use super::wire::{Header, Kind, ReadData, ReadId, ReadRequest};
@@ -39,11 +39,11 @@ fn slot(transfer: TransferId) -> u32 {
 }
 
 impl Reads {
-    pub fn expose(&mut self, transfer: TransferId, len: usize) -> Span {
+    pub fn expose(&mut self, transfer: TransferId, len: usize) -> RmaIov {
         self.serial = self.serial.wrapping_add(1);
         let key = u64::from(self.serial) << 32 | u64::from(slot(transfer));
         self.exposed.insert(slot(transfer), (transfer, key));
-        Span::new(0, len, key)
+        RmaIov::new(0, len, key)
     }
 
     pub fn release(&mut self, transfer: TransferId) {
@@ -53,7 +53,7 @@ impl Reads {
     }
 
     /// The request for a new read.
-    pub fn begin(&mut self, source: Span, into: Destination) -> Entry {
+    pub fn begin(&mut self, source: RmaIov, into: Destination) -> Entry {
         let len = source.len.get() as usize;
         self.ours.insert(slot(into.transfer), Read { into, len, missing: len });
         let id = ReadId { slot: slot(into.transfer).into(), ticket: into.ticket.into() };

@@ -10,7 +10,7 @@ pub struct Tally {
     pub next: u32,
     /// The latest stamp that has arrived.
     pub echo: u32,
-    /// A bit for each later number that has arrived, at that number modulo the span.
+    /// A bit for each later number that has arrived, at that number modulo the RMA iov.
     ahead: [u64; SPAN / 64],
     count_ahead: u32,
     /// Whether the peer is to hear from this end before the pass is over.

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::AtomicUsize;
 
 use smallvec::SmallVec;
-use weft_fabric::{Buffer, Piece};
+use weft_fabric::{Buffer, Iov};
 
 /// Who is at the other end of a Unix socket.
 #[derive(Clone, Copy)]
@@ -56,9 +56,9 @@ pub struct Reads<'a> {
 impl<'a> Reads<'a> {
     /// Adds up to `len` bytes at `from`, for `offset` of a buffer that is being filled. Returns how many.
     pub fn add(&mut self, from: usize, sink: &'a Buffer, offset: usize, len: usize) -> usize {
-        let Some(piece @ Piece { device: None, .. }) = sink.piece_at(offset) else { return 0 };
-        let len = len.min(piece.len);
-        self.local.push(iovec(piece.address, len));
+        let Some(iov @ Iov { device: None, .. }) = sink.iov_at(offset) else { return 0 };
+        let len = len.min(iov.len);
+        self.local.push(iovec(iov.address, len));
         self.remote.push(iovec(from, len));
         self.len += len;
         len

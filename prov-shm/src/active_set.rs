@@ -1,6 +1,6 @@
 //! Which connections are polled on every pass, so that idle peers cost next to nothing.
 
-use weft_fabric::os::Cadence;
+use weft_fabric::os::PollInterval;
 
 /// This many connections stay hot however quiet they are.
 const ALWAYS_HOT: usize = 2;
@@ -9,7 +9,7 @@ const ALWAYS_HOT: usize = 2;
 const SWEEP_PERIOD: u32 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Warmth {
+enum Activity {
     Cold,
     /// Hot, but not used since the last cooling.
     Cooling,
@@ -18,18 +18,18 @@ enum Warmth {
 
 /// Connections by number. Hot ones are polled on every pass, and cold ones in turn.
 #[derive(Default)]
-pub struct Roster {
+pub struct ActiveSet {
     pub hot: Vec<u32>,
     cold: Vec<u32>,
-    warmth: Vec<Warmth>,
+    activity: Vec<Activity>,
     turn: usize,
-    sweep: Cadence,
+    sweep: PollInterval,
 }
 
-impl Roster {
+impl ActiveSet {
     pub fn add(&mut self, index: u32) {
-        self.warmth.resize(self.warmth.len().max(index as usize + 1), Warmth::Cold);
-        self.warmth[index as usize] = Warmth::Used;
+        self.activity.resize(self.activity.len().max(index as usize + 1), Activity::Cold);
+        self.activity[index as usize] = Activity::Used;
         self.hot.push(index);
     }
 
@@ -40,7 +40,7 @@ impl Roster {
 
     #[inline(always)]
     pub fn mark_used(&mut self, index: u32) {
-        if std::mem::replace(&mut self.warmth[index as usize], Warmth::Used) == Warmth::Cold {
+        if std::mem::replace(&mut self.activity[index as usize], Activity::Used) == Activity::Cold {
             self.heat(index);
         }
     }
@@ -68,7 +68,7 @@ impl Roster {
     pub fn check_all_cold(&mut self, has_frames: impl Fn(u32) -> bool) {
         self.sweep.skip(SWEEP_PERIOD);
         for index in self.cold.extract_if(.., |index| has_frames(*index)) {
-            self.warmth[index as usize] = Warmth::Used;
+            self.activity[index as usize] = Activity::Used;
             self.hot.push(index);
         }
     }
@@ -77,9 +77,9 @@ impl Roster {
     pub fn cool(&mut self, has_work: impl Fn(u32) -> bool) {
         let is_crowded = self.hot.len() > ALWAYS_HOT;
         self.cold.extend(self.hot.extract_if(.., |&mut index| {
-            let warmth = &mut self.warmth[index as usize];
-            let is_idle = is_crowded && *warmth == Warmth::Cooling && !has_work(index);
-            *warmth = if is_idle { Warmth::Cold } else { Warmth::Cooling };
+            let activity = &mut self.activity[index as usize];
+            let is_idle = is_crowded && *activity == Activity::Cooling && !has_work(index);
+            *activity = if is_idle { Activity::Cold } else { Activity::Cooling };
             is_idle
         }));
     }

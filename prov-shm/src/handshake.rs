@@ -14,12 +14,12 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use weft_fabric::Cause;
-use weft_fabric::address::{Address, Incarnation};
+use weft_fabric::address::{Address, InstanceId};
 use weft_fabric::auth::Identity;
 use weft_fabric::os::{Fd, cause_of};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::cross_copy::Credentials;
+use crate::cma::Credentials;
 use crate::segment::Segment;
 
 /// Names the layout of the segment and of every frame too.
@@ -33,19 +33,19 @@ const REFUSALS: [(u8, Cause); 2] = [(b'R', Cause::Rejected), (b'V', Cause::Versi
 struct Hello {
     protocol: [u8; 16],
     from: [u8; Address::LEN],
-    /// The incarnation called, or zeros for a plain address.
+    /// The instance called, or zeros for a plain address.
     to: [u8; 8],
     proof: [u8; 32],
 }
 
 /// A connection whose two ends have found each other.
-pub struct Greeted {
+pub struct Established {
     pub segment: Segment,
     pub credentials: Credentials,
 }
 
 /// Why a greeting did not complete.
-pub enum Setback {
+pub enum HandshakeError {
     /// The hello has not come yet.
     Early,
     /// It has, but descriptors or memory are short. It is still there for another try.
@@ -54,7 +54,7 @@ pub enum Setback {
 }
 
 /// The rules by which one endpoint calls and admits.
-pub struct Greeter {
+pub struct Handshake {
     pub identity: Identity,
     pub any_user: bool,
     /// Whether there is no network half, so that a plain address is only a port.
@@ -79,12 +79,12 @@ pub fn refuse(socket: &Fd, cause: Cause) {
     }
 }
 
-impl Greeter {
+impl Handshake {
     fn socket_name(&self, address: &Address) -> io::Result<SocketAddrUnix> {
-        let name = match address.incarnation() {
-            Some(incarnation) => format!("weft/{incarnation:016x}"),
-            None if self.alone => format!("weft/:{}", address.place().port()),
-            None => format!("weft/{}", address.place()),
+        let name = match address.instance_id() {
+            Some(instance_id) => format!("weft/{instance_id:016x}"),
+            None if self.alone => format!("weft/:{}", address.socket_addr().port()),
+            None => format!("weft/{}", address.socket_addr()),
         };
         Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
     }
@@ -96,20 +96,20 @@ impl Greeter {
         Ok(socket)
     }
 
-    pub fn call(&self, address: &Address) -> Result<(Fd, Greeted), Cause> {
+    pub fn call(&self, address: &Address) -> Result<(Fd, Established), Cause> {
         let failed = |error: io::Error| cause_of(&error);
-        let is_plain = address.incarnation().is_none();
-        if is_plain && self.alone && !weft_fabric::os::is_local(address.place().ip()) {
+        let is_plain = address.instance_id().is_none();
+        if is_plain && self.alone && !weft_fabric::os::is_local(address.socket_addr().ip()) {
             return Err(Cause::Unreachable);
         }
         let socket = Fd::new(socket().map_err(failed)?);
         let name = self.socket_name(address).map_err(failed)?;
         net::connect(&socket, &name).map_err(|errno| failed(errno.into()))?;
-        let credentials = self.admit(&socket)?;
+        let credentials = self.authenticate(&socket)?;
         let (segment, file) = Segment::create().map_err(|_| Cause::Resources)?;
 
         let from = self.identity.address().without_token().to_bytes();
-        let to = address.incarnation().map_or(0, Incarnation::get).to_le_bytes();
+        let to = address.instance_id().map_or(0, InstanceId::get).to_le_bytes();
         let proof = self.identity.secret_for(address).prove(&[&PROTOCOL, &from, &to]);
         let hello = Hello { protocol: PROTOCOL, from, to, proof };
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -117,12 +117,12 @@ impl Greeter {
         control.push(SendAncillaryMessage::ScmRights(&files));
         net::sendmsg(&socket, &[IoSlice::new(hello.as_bytes())], &mut control, SendFlags::NOSIGNAL)
             .map_err(|errno| failed(errno.into()))?;
-        Ok((socket, Greeted { segment, credentials }))
+        Ok((socket, Established { segment, credentials }))
     }
 
     /// Reads the hello of an accepted connection. Returns the caller's name too.
-    pub fn answer(&self, socket: &Fd) -> Result<(Address, Greeted), Setback> {
-        let credentials = self.admit(socket).map_err(Setback::Failed)?;
+    pub fn answer(&self, socket: &Fd) -> Result<(Address, Established), HandshakeError> {
+        let credentials = self.authenticate(socket).map_err(HandshakeError::Failed)?;
         let mut hello = Hello::new_zeroed();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -131,41 +131,45 @@ impl Greeter {
         let parts = &mut [IoSliceMut::new(hello.as_mut_bytes())];
         let received = match net::recvmsg(socket, parts, &mut control, flags) {
             Ok(received) if received.bytes > 0 => received,
-            Err(Errno::AGAIN | Errno::INTR) => return Err(Setback::Early),
-            _ => return Err(Setback::Failed(Cause::Disconnected)),
+            Err(Errno::AGAIN | Errno::INTR) => return Err(HandshakeError::Early),
+            _ => return Err(HandshakeError::Failed(Cause::Disconnected)),
         };
         let file = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
 
-        let name = self.check(&hello).map_err(Setback::Failed)?;
+        let name = self.check(&hello).map_err(HandshakeError::Failed)?;
         let segment = match file.map(Segment::attach) {
             Some(Ok(segment)) => segment,
-            Some(Err(error)) if cause_of(&error) == Cause::Resources => return Err(Setback::Short),
-            None if received.flags.contains(ReturnFlags::CTRUNC) => return Err(Setback::Short),
-            _ => return Err(Setback::Failed(Cause::Protocol)),
+            Some(Err(error)) if cause_of(&error) == Cause::Resources => {
+                return Err(HandshakeError::Short);
+            }
+            None if received.flags.contains(ReturnFlags::CTRUNC) => {
+                return Err(HandshakeError::Short);
+            }
+            _ => return Err(HandshakeError::Failed(Cause::Protocol)),
         };
         let _ = net::recv(socket, &mut [0; 1], RecvFlags::empty());
-        Ok((name, Greeted { segment, credentials }))
+        Ok((name, Established { segment, credentials }))
     }
 
     fn check(&self, Hello { protocol, from, to, proof }: &Hello) -> Result<Address, Cause> {
         if *protocol != PROTOCOL {
             return Err(Cause::Version);
         }
-        let secret = self.identity.secret_demanded(Incarnation::new(u64::from_le_bytes(*to)));
+        let secret = self.identity.secret_demanded(InstanceId::new(u64::from_le_bytes(*to)));
         if !secret.is_some_and(|secret| secret.verify(&[protocol, from, to], proof)) {
             return Err(Cause::Rejected);
         }
         Address::from_bytes(from)
             .ok()
-            .filter(|name| name.incarnation().is_some())
+            .filter(|name| name.instance_id().is_some())
             .ok_or(Cause::Protocol)
     }
 
     /// Both sides check, since anyone can bind an abstract name.
-    fn admit(&self, socket: &Fd) -> Result<Credentials, Cause> {
+    fn authenticate(&self, socket: &Fd) -> Result<Credentials, Cause> {
         let credentials = Credentials::of_peer(socket).map_err(|error| cause_of(&error))?;
         let is_same_user = credentials.user == rustix::process::geteuid().as_raw();
         (is_same_user || self.any_user).then_some(credentials).ok_or(Cause::Rejected)

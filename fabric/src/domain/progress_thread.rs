@@ -24,7 +24,7 @@ const LONGEST_RETRY: Duration = Duration::from_millis(25);
 /// Ticking goes on this long after the last reminder, since being woken costs the application more.
 const SPARE_TICKS: u32 = 25;
 /// How long `exit` waits for other threads to leave the domains.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Nothing is due.
 const QUIET: u8 = 0;
@@ -37,8 +37,8 @@ const BLOCKED: u8 = 3;
 /// It has been taken over, and there is more to do at once.
 const BUSY: u8 = 4;
 
-/// The attendant's view of one endpoint.
-pub(crate) struct Watch {
+/// The progress thread's view of one endpoint.
+pub(crate) struct ProgressState {
     state: AtomicU8,
     /// Whether it was reminded since the last tick.
     reminded: AtomicBool,
@@ -47,10 +47,10 @@ pub(crate) struct Watch {
     waker: Arc<Waker>,
 }
 
-impl Watch {
+impl ProgressState {
     /// A pass is due within about a millisecond.
     #[inline]
-    pub fn remind(&self) {
+    pub fn schedule_progress(&self) {
         if !matches!(self.state.load(Relaxed), FRESH | STALE) {
             self.announce(FRESH);
         }
@@ -76,15 +76,15 @@ impl Watch {
 
     /// The application has posted something that needs progress.
     #[inline]
-    pub fn stir(&self) {
+    pub fn notify(&self) {
         if self.automatic {
-            self.remind();
+            self.schedule_progress();
         }
     }
 
     fn announce(&self, state: u8) {
         self.reminded.store(true, Relaxed);
-        // Pairs with the attendant's arming before it reads the states.
+        // Pairs with the progress thread's arming before it reads the states.
         self.state.store(state, SeqCst);
         self.waker.wake();
     }
@@ -93,19 +93,19 @@ impl Watch {
 /// What the thread shares with its domain.
 struct Post {
     lock: Arc<Lock<State>>,
-    watches: Mutex<Vec<(EndpointId, Arc<Watch>)>>,
+    watches: Mutex<Vec<(EndpointId, Arc<ProgressState>)>>,
     waker: Arc<Waker>,
     stopping: AtomicBool,
 }
 
-pub(super) struct Attendant {
+pub(super) struct ProgressThread {
     post: Arc<Post>,
     thread: Option<JoinHandle<()>>,
 }
 
 static POSTS: Mutex<Vec<Weak<Post>>> = Mutex::new(Vec::new());
 
-impl Attendant {
+impl ProgressThread {
     pub fn start(lock: Arc<Lock<State>>) -> Result<Self> {
         let (watches, waker) = (Mutex::default(), Arc::new(Waker::new()?));
         let post = Arc::new(Post { lock, watches, waker, stopping: AtomicBool::new(false) });
@@ -126,8 +126,13 @@ impl Attendant {
         Ok(Self { post, thread: Some(thread) })
     }
 
-    pub fn watch(&self, id: EndpointId, descriptors: Descriptors, automatic: bool) -> Arc<Watch> {
-        let watch = Arc::new(Watch {
+    pub fn watch(
+        &self,
+        id: EndpointId,
+        descriptors: Descriptors,
+        automatic: bool,
+    ) -> Arc<ProgressState> {
+        let watch = Arc::new(ProgressState {
             state: AtomicU8::new(FRESH),
             reminded: AtomicBool::new(true),
             automatic,
@@ -145,7 +150,7 @@ impl Attendant {
     }
 }
 
-impl Drop for Attendant {
+impl Drop for ProgressThread {
     fn drop(&mut self) {
         self.post.stopping.store(true, SeqCst);
         match self.thread.take() {
@@ -193,7 +198,7 @@ impl Post {
             }
             if due.contains(&true) {
                 let due = watches.iter().zip(due).filter_map(|(watch, due)| due.then_some(watch));
-                let worked = self.attend(due).contains(Progress::WORKED);
+                let worked = self.full_poll(due).contains(Progress::WORKED);
                 retry = if worked { TICK } else { LONGEST_RETRY.min(2 * retry) };
             }
         }
@@ -202,7 +207,7 @@ impl Post {
     /// Sleeps, and says for each endpoint whether one of its descriptors ended that.
     fn sleep(
         &self,
-        watches: &[(EndpointId, Arc<Watch>)],
+        watches: &[(EndpointId, Arc<ProgressState>)],
         timeout: Option<Duration>,
         on_waker: bool,
     ) -> Vec<bool> {
@@ -226,7 +231,10 @@ impl Post {
         due
     }
 
-    fn attend<'a>(&self, due: impl Iterator<Item = &'a (EndpointId, Arc<Watch>)>) -> Progress {
+    fn full_poll<'a>(
+        &self,
+        due: impl Iterator<Item = &'a (EndpointId, Arc<ProgressState>)>,
+    ) -> Progress {
         let mut all = Progress::empty();
         let Ok(mut state) = self.lock.intrude() else { return all };
         let State { endpoints, resources, .. } = &mut *state;
@@ -235,14 +243,15 @@ impl Post {
             let endpoint = endpoints.get_mut(id.index()).filter(|e| Arc::ptr_eq(e.watch(), watch));
             let Some(endpoint) = endpoint else { continue };
             let application_is_near = watch.automatic && watch.state.load(Relaxed) == FRESH;
-            let progress = endpoint.attend(resources);
+            let progress = endpoint.full_poll(resources);
             all |= progress;
             if application_is_near {
                 continue;
             }
-            watch
-                .state
-                .store(if progress.contains(Progress::OWING) { BLOCKED } else { QUIET }, Relaxed);
+            watch.state.store(
+                if progress.contains(Progress::TX_PENDING) { BLOCKED } else { QUIET },
+                Relaxed,
+            );
             if watch.automatic && !endpoint.arm(resources) {
                 watch.state.store(BUSY, Relaxed);
             }
@@ -253,13 +262,13 @@ impl Post {
 
 /// At exit, sees off what endpoints that were never closed have accepted but still hold.
 fn settle_debts() {
-    let deadline = Instant::now() + EXIT_PATIENCE;
-    let posts = POSTS.try_lock_for(EXIT_PATIENCE).map(|posts| posts.clone()).unwrap_or_default();
+    let deadline = Instant::now() + EXIT_TIMEOUT;
+    let posts = POSTS.try_lock_for(EXIT_TIMEOUT).map(|posts| posts.clone()).unwrap_or_default();
     for post in posts.iter().filter_map(Weak::upgrade) {
-        // Taking the lock also waits for a pass that the attendant has begun; it begins no other.
+        // Taking the lock also waits for a pass that the progress thread has begun; it begins no other.
         let Some(mut state) = post.lock.intrude_until(deadline) else { continue };
         for (_, endpoint) in &mut state.endpoints {
-            endpoint.depart();
+            endpoint.flush_at_exit();
         }
     }
 }

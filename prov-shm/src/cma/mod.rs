@@ -5,7 +5,7 @@
 //! wrong, the sink can still have the bytes sent through the ring.
 
 mod claims;
-mod gauge;
+mod estimator;
 mod remote;
 mod sink;
 mod source;
@@ -16,25 +16,25 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use weft_fabric::settings::Settings;
 
-use gauge::Gauge;
-pub use gauge::MIDDLING;
-use sink::Take;
-use source::Help;
+pub use estimator::MID_SIZE;
+use estimator::ThresholdEstimator;
+use sink::Get;
+use source::CooperativePut;
 pub use syscalls::Credentials;
 
 use crate::segment::Segment;
 
-pub struct CrossCopy {
+pub struct Cma {
     pid: i32,
     policy: Policy,
-    pub gauge: Gauge,
+    pub estimator: ThresholdEstimator,
     may_read: bool,
     may_write: bool,
     /// A bit for each free slot, once their page is reserved.
     free_slots: Option<u64>,
     generation: u32,
-    takes: VecDeque<Take>,
-    helps: VecDeque<Help>,
+    gets: VecDeque<Get>,
+    puts: VecDeque<CooperativePut>,
     pub bytes_copied: u64,
 }
 
@@ -45,46 +45,46 @@ pub enum Policy {
     /// Those of this length or more.
     From(usize),
     /// Those for which that is quicker.
-    Gauged,
+    Estimated,
 }
 
 impl Policy {
     pub fn of(settings: &Settings) -> Self {
         match settings.cross_copy {
-            true => settings.cross_copy_from.map_or(Self::Gauged, Self::From),
+            true => settings.cross_copy_from.map_or(Self::Estimated, Self::From),
             false => Self::Never,
         }
     }
 }
 
-impl CrossCopy {
+impl Cma {
     pub fn new(segment: &Segment, pid: i32, policy: Policy) -> Self {
         let possible = !matches!(policy, Policy::Never) && pid != 0;
-        segment.ours.notices().cannot_read.store((!possible).into(), Relaxed);
+        segment.ours.flags().cannot_read.store((!possible).into(), Relaxed);
         Self {
             pid,
             policy,
-            gauge: Gauge::default(),
+            estimator: ThresholdEstimator::default(),
             may_read: possible,
             may_write: possible,
             free_slots: None,
             generation: 0,
-            takes: VecDeque::new(),
-            helps: VecDeque::new(),
+            gets: VecDeque::new(),
+            puts: VecDeque::new(),
             bytes_copied: 0,
         }
     }
 
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
-        self.takes.is_empty() && self.helps.is_empty()
+        self.gets.is_empty() && self.puts.is_empty()
     }
 
     /// Ends the peer's access to the buffer of the flow with `key`, or with `None` of every flow.
-    pub fn withdraw(&mut self, segment: &Segment, key: Option<u64>, peer_is_gone: bool) {
-        if !key.is_some_and(|key| self.is_taking(key)) {
-            source::withdraw_offers(segment);
+    pub fn invalidate(&mut self, segment: &Segment, key: Option<u64>, peer_is_gone: bool) {
+        if !key.is_some_and(|key| self.is_getting(key)) {
+            source::invalidate_descriptors(segment);
         }
-        self.abandon_takes(segment, key, peer_is_gone);
+        self.abandon_gets(segment, key, peer_is_gone);
     }
 }

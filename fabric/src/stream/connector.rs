@@ -4,10 +4,10 @@ use std::time::{Duration, Instant};
 
 use socket2::SockRef;
 
-use super::handshake::{Answered, Call, Line, Protocol};
+use super::handshake::{Answered, Call, HandshakeSocket, Protocol};
 use super::socket;
 use crate::Cause;
-use crate::address::{Address, Incarnation};
+use crate::address::{Address, InstanceId};
 use crate::auth::Identity;
 use crate::os::{Fd, Poller, cause_of};
 use crate::transport::PeerId;
@@ -19,7 +19,7 @@ const GRACE: Duration = Duration::from_millis(100);
 const ATTEMPTS: u32 = 10;
 
 /// A call to a peer.
-pub struct Dial {
+pub struct Connector {
     /// Who is called.
     pub peer: PeerId,
     protocol: Protocol,
@@ -32,13 +32,13 @@ pub struct Dial {
 }
 
 enum Stage {
-    Connecting(Line),
-    Greeting(Line, Call),
+    Connecting(HandshakeSocket),
+    Handshaking(HandshakeSocket, Call),
     /// Until then. Afterwards the dial fails for the cause, or without one starts over.
     Pausing(Instant, Option<Cause>),
 }
 
-impl Dial {
+impl Connector {
     /// A call whose socket will be watched under `token`. The first [`Self::advance`] places it.
     pub fn new(
         protocol: Protocol,
@@ -63,7 +63,7 @@ impl Dial {
 
     /// Whether the peer may yet accept this attempt.
     pub(super) fn awaits_verdict(&self) -> bool {
-        matches!(self.stage, Stage::Greeting(..))
+        matches!(self.stage, Stage::Handshaking(..))
     }
 
     /// Call it when the token is ready, and at every alarm.
@@ -71,7 +71,7 @@ impl Dial {
         &mut self,
         poller: &mut Poller,
         identity: &Identity,
-    ) -> Result<Option<(Fd, Incarnation)>, Cause> {
+    ) -> Result<Option<(Fd, InstanceId)>, Cause> {
         let now = Instant::now();
         match self.stage {
             Stage::Pausing(until, Some(cause)) if now >= until => return Err(cause),
@@ -99,47 +99,47 @@ impl Dial {
         poller: &Poller,
         identity: &Identity,
         now: Instant,
-    ) -> Result<Option<(Fd, Incarnation)>, Cause> {
+    ) -> Result<Option<(Fd, InstanceId)>, Cause> {
         let failed = |error| cause_of(&error);
         match stage {
             Stage::Pausing(..) => {
                 (self.attempts, self.deadline) = (self.attempts + 1, now + self.timeout);
-                let socket = socket::connect(self.address.place()).map_err(failed)?;
+                let socket = socket::connect(self.address.socket_addr()).map_err(failed)?;
                 socket::configure(&socket, self.timeout).map_err(failed)?;
                 poller.watch_setup(&socket, self.token, true).map_err(failed)?;
                 return self.step(
-                    Stage::Connecting(Line::new(socket, self.protocol)),
+                    Stage::Connecting(HandshakeSocket::new(socket, self.protocol)),
                     poller,
                     identity,
                     now,
                 );
             }
-            Stage::Connecting(line) => {
-                let socket = SockRef::from(&line.socket);
+            Stage::Connecting(stream) => {
+                let socket = SockRef::from(&stream.socket);
                 socket.take_error().and_then(|error| error.map_or(Ok(()), Err)).map_err(failed)?;
                 if socket.peer_addr().is_ok() {
-                    poller.watch_setup(&line.socket, self.token, false).map_err(failed)?;
-                    let call = Call::begin(&line, identity, &self.address)?;
-                    self.stage = Stage::Greeting(line, call);
+                    poller.watch_setup(&stream.socket, self.token, false).map_err(failed)?;
+                    let call = Call::begin(&stream, identity, &self.address)?;
+                    self.stage = Stage::Handshaking(stream, call);
                 } else if now < self.deadline {
-                    self.stage = Stage::Connecting(line);
+                    self.stage = Stage::Connecting(stream);
                 } else {
                     return Err(Cause::TimedOut);
                 }
             }
-            Stage::Greeting(mut line, mut call) => match call.advance(&mut line)? {
-                Some(Answered::Accepted(incarnation)) => {
-                    return Ok(Some((line.socket, incarnation)));
+            Stage::Handshaking(mut stream, mut call) => match call.advance(&mut stream)? {
+                Some(Answered::Accepted(instance_id)) => {
+                    return Ok(Some((stream.socket, instance_id)));
                 }
                 Some(Answered::Yield) => {}
                 None => {
-                    // A known incarnation that does not answer is stopped, which is not dead. Behind
+                    // A known instance that does not answer is stopped, which is not dead. Behind
                     // a plain address it may as well be some other service.
-                    let is_late = self.address.incarnation().is_none() && now >= self.deadline;
-                    if is_late || socket::silence(&line.socket) > self.timeout {
+                    let is_late = self.address.instance_id().is_none() && now >= self.deadline;
+                    if is_late || socket::silence(&stream.socket) > self.timeout {
                         return Err(Cause::TimedOut);
                     }
-                    self.stage = Stage::Greeting(line, call);
+                    self.stage = Stage::Handshaking(stream, call);
                 }
             },
         }

@@ -9,8 +9,8 @@ use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
 use weft_fabric::channel::{Frame, Kind, Limits, Pipe};
 use weft_fabric::os::{Fd, cause_of};
-use weft_fabric::stream::linger::Outflow;
-use weft_fabric::{Cause, Level};
+use weft_fabric::stream::linger::TxBuffer;
+use weft_fabric::{Cause, CompletionLevel};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -37,7 +37,7 @@ impl From<WireFrame> for Frame {
     }
 }
 
-pub struct Outlet {
+pub struct TxHalf {
     pub socket: Fd,
     pending: Vec<u8>,
     /// How much of `pending` the socket has taken.
@@ -50,7 +50,7 @@ pub struct Outlet {
     pub failure: Option<Cause>,
 }
 
-impl Outflow for Outlet {
+impl TxBuffer for TxHalf {
     fn socket(&self) -> &Fd {
         &self.socket
     }
@@ -61,11 +61,11 @@ impl Outflow for Outlet {
     }
 
     fn has_pending(&self) -> bool {
-        Outlet::has_pending(self)
+        TxHalf::has_pending(self)
     }
 }
 
-impl Outlet {
+impl TxHalf {
     pub fn new(socket: Fd) -> Self {
         Self { socket, pending: Vec::new(), sent: 0, blocked: None, sends: 0, failure: None }
     }
@@ -84,7 +84,7 @@ impl Outlet {
         self.has_pending() && self.send([&[]; 3])
     }
 
-    /// Sends what is pending and then `parts`, and keeps what the socket does not take.
+    /// Sends what is pending and then `parts`, and keeps what the socket does not get.
     fn send(&mut self, parts: [&[u8]; 3]) -> bool {
         self.sends = self.sends.wrapping_add(1);
         let pending = &self.pending[self.sent..];
@@ -132,13 +132,13 @@ impl Outlet {
     }
 }
 
-impl Pipe for Outlet {
+impl Pipe for TxHalf {
     const LIMITS: Limits = Limits {
-        whole: 16 << 10,
+        eager: 16 << 10,
         chunk: 1 << 20,
-        pushed: 1 << 20,
+        eager_len: 1 << 20,
         window: 4 << 20,
-        receipt_from: Level::Transmit,
+        receipt_from: CompletionLevel::Transmit,
     };
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 
-use weft_fabric::address::{Address, Incarnation};
+use weft_fabric::address::{Address, InstanceId};
 use weft_fabric::domain::{Domain, EndpointId, Polled, QueueId, State, Threading};
 use weft_fabric::endpoint::EndpointSpec;
 use weft_fabric::settings::Settings;
@@ -14,7 +14,7 @@ type Errand = Box<dyn FnOnce(&mut Core) + Send>;
 
 /// What the core has asked of the transport, and whether there is room.
 #[derive(Default)]
-pub struct Strings {
+pub struct MockState {
     pub is_busy: bool,
     /// Each send with its data.
     pub started: Vec<(u64, TransferId)>,
@@ -23,9 +23,9 @@ pub struct Strings {
     errand: Option<Errand>,
 }
 
-struct Puppet(Arc<Mutex<Strings>>);
+struct MockTransport(Arc<Mutex<MockState>>);
 
-impl Transport for Puppet {
+impl Transport for MockTransport {
     fn connect(&mut self, _: &mut Core, _: PeerId) -> Result<Link, Cause> {
         panic!("every peer has called, and one that was lost must not be called back")
     }
@@ -35,10 +35,10 @@ impl Transport for Puppet {
     }
 
     fn start(&mut self, core: &mut Core, _: Link, transfer: TransferId) -> Result<(), Busy> {
-        let mut strings = self.0.lock().unwrap();
+        let mut mock_state = self.0.lock().unwrap();
         let Action::Send { header, .. } = core.action(transfer) else { unreachable!() };
-        (!strings.is_busy)
-            .then(|| strings.started.push((header.data.unwrap(), transfer)))
+        (!mock_state.is_busy)
+            .then(|| mock_state.started.push((header.data.unwrap(), transfer)))
             .ok_or(Busy)
     }
 
@@ -56,7 +56,7 @@ impl Transport for Puppet {
         Progress::empty()
     }
 
-    fn attend(&mut self, _: &mut Core) -> Progress {
+    fn full_poll(&mut self, _: &mut Core) -> Progress {
         Progress::empty()
     }
 
@@ -84,7 +84,7 @@ pub struct Stage {
     domain: Domain,
     endpoint: EndpointId,
     queue: QueueId,
-    strings: Arc<Mutex<Strings>>,
+    mock_state: Arc<Mutex<MockState>>,
     read: Vec<Entry>,
     /// By their number in the address vector.
     pub peers: Vec<PeerId>,
@@ -99,14 +99,15 @@ impl Stage {
         let (transmit_queue, receive_queue) = (Some(queue), Some(queue));
         let spec =
             EndpointSpec { av: Some(av), transmit_queue, receive_queue, ..Default::default() };
-        let strings = Arc::<Mutex<Strings>>::default();
-        let endpoint = domain.open_endpoint(spec, Box::new(Puppet(strings.clone()))).unwrap();
+        let mock_state = Arc::<Mutex<MockState>>::default();
+        let endpoint =
+            domain.open_endpoint(spec, Box::new(MockTransport(mock_state.clone()))).unwrap();
         let mut stage =
-            Self { domain, endpoint, queue, strings, read: Vec::new(), peers: Vec::new() };
+            Self { domain, endpoint, queue, mock_state, read: Vec::new(), peers: Vec::new() };
         for number in 0..peers {
-            let place = SocketAddr::from(([127, 0, 0, 1], number as u16 + 1));
+            let socket_addr = SocketAddr::from(([127, 0, 0, 1], number as u16 + 1));
             let name =
-                Address::full(place, Incarnation::MIN.saturating_add(number as u64), [0; 16]);
+                Address::full(socket_addr, InstanceId::MIN.saturating_add(number as u64), [0; 16]);
             stage.as_program(|state, _| state.insert_address(av, name));
             let peer = stage.as_transport(move |core| core.link_opened(name, link(number)));
             stage.peers.push(peer);
@@ -114,8 +115,8 @@ impl Stage {
         stage
     }
 
-    pub fn strings(&self) -> MutexGuard<'_, Strings> {
-        self.strings.lock().unwrap()
+    pub fn mock_state(&self) -> MutexGuard<'_, MockState> {
+        self.mock_state.lock().unwrap()
     }
 
     pub fn as_program<T>(&self, call: impl FnOnce(&mut State, EndpointId) -> T) -> T {
@@ -127,7 +128,7 @@ impl Stage {
         call: impl FnOnce(&mut Core) -> T + Send + 'static,
     ) -> T {
         let (sender, result) = mpsc::channel();
-        self.strings().errand = Some(Box::new(move |core| sender.send(call(core)).unwrap()));
+        self.mock_state().errand = Some(Box::new(move |core| sender.send(call(core)).unwrap()));
         self.read = self.entries();
         result.try_recv().unwrap()
     }
@@ -143,9 +144,9 @@ impl Stage {
             {
                 Polled::Read(0) => return entries,
                 Polled::Read(_) => {}
-                Polled::Fault => {
-                    let fault = self.as_program(|state, _| state.take_fault(self.queue)).unwrap();
-                    entries.push((fault.completion, Some(fault.cause), fault.excess));
+                Polled::Error => {
+                    let entry = self.as_program(|state, _| state.take_error(self.queue)).unwrap();
+                    entries.push((entry.completion, Some(entry.cause), entry.excess));
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! Keeps each buffer alive for as long as the core may touch it.
 //!
-//! The buffer travels in the user's handle, as a [`Loan`]. Only the ledger can take it out again.
-//! A loan that is dropped sends its buffer to the ledger, and one that is forgotten leaks it.
+//! The buffer travels in the user's handle, as a [`Request`]. Only the table can take it out again.
+//! A request that is dropped sends its buffer to the table, and one that is forgotten leaks it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -10,11 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use weft_fabric::domain::{EndpointId, State};
-use weft_fabric::{Completion, CompletionFlags, Fault};
+use weft_fabric::{Completion, CompletionFlags, ErrorEntry};
 
 use crate::Message;
 
-/// What the core is doing with a loan.
+/// What the core is doing with a request.
 pub(crate) enum Entry {
     /// An operation that cannot be stopped.
     Transfer,
@@ -25,35 +25,35 @@ pub(crate) enum Entry {
         key: u64,
     },
     /// An operation that goes on although its handle is gone.
-    Orphan(#[expect(dead_code, reason = "kept alive, never read")] Box<dyn Send>),
+    Detached(#[expect(dead_code, reason = "kept alive, never read")] Box<dyn Send>),
     Done(Outcome),
 }
 
-pub(crate) type Outcome = Result<Message, Box<Fault>>;
+pub(crate) type Outcome = Result<Message, Box<ErrorEntry>>;
 
-/// Where dropped loans go. It outlives the endpoint's domain.
+/// Where dropped requests go. It outlives the endpoint's domain.
 #[derive(Default)]
 struct Dropped {
-    loans: Mutex<Vec<(usize, Box<dyn Send>)>>,
+    requests: Mutex<Vec<(usize, Box<dyn Send>)>>,
     /// The endpoint is closed, so buffers need not be kept. Changes only under the mutex.
     is_closed: AtomicBool,
-    /// Spares the endpoint the mutex while there are none. A hint: the mutex orders the loans.
+    /// Spares the endpoint the mutex while there are none. A hint: the mutex orders the requests.
     any: AtomicBool,
 }
 
-pub(crate) struct Loan<B: Send + 'static> {
+pub(crate) struct Request<B: Send + 'static> {
     context: usize,
     held: Option<(B, Arc<Dropped>)>,
 }
 
-impl<B: Send + 'static> Drop for Loan<B> {
+impl<B: Send + 'static> Drop for Request<B> {
     #[inline]
     fn drop(&mut self) {
         #[cold]
         fn hand_in(dropped: &Dropped, context: usize, buffer: Box<dyn Send>) {
-            let mut loans = dropped.loans.lock();
+            let mut requests = dropped.requests.lock();
             if !dropped.is_closed.load(Relaxed) {
-                loans.push((context, buffer));
+                requests.push((context, buffer));
                 dropped.any.store(true, Relaxed);
             }
         }
@@ -64,10 +64,10 @@ impl<B: Send + 'static> Drop for Loan<B> {
 }
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct RequestTable {
     entries: SlotMap<DefaultKey, Entry>,
     dropped: Arc<Dropped>,
-    /// References to `dropped` that loans take in turn, so that none changes an atomic count.
+    /// References to `dropped` that requests take in turn, so that none changes an atomic count.
     spares: Vec<Arc<Dropped>>,
     /// Whether an operation has ended since this was last cleared.
     pub has_news: bool,
@@ -80,36 +80,36 @@ fn key(context: usize) -> DefaultKey {
     KeyData::from_ffi(context as u64).into()
 }
 
-impl Ledger {
+impl RequestTable {
     #[inline(always)]
-    pub fn open<B: Send>(&mut self, entry: Entry, buffer: B) -> Loan<B> {
+    pub fn open<B: Send>(&mut self, entry: Entry, buffer: B) -> Request<B> {
         let dropped = self.spares.pop().unwrap_or_else(|| self.dropped.clone());
         let context = self.entries.insert(entry).data().as_ffi() as usize;
-        Loan { context, held: Some((buffer, dropped)) }
+        Request { context, held: Some((buffer, dropped)) }
     }
 
-    /// Ends a loan whose memory the core no longer has.
+    /// Ends a request whose memory the core no longer has.
     #[inline(always)]
-    pub fn close<B: Send>(&mut self, mut loan: Loan<B>) -> (Entry, B) {
-        let entry = self.entries.remove(key(self.context(&loan))).expect("a loan has an entry");
-        let (buffer, dropped) = loan.held.take().expect("a loan holds its buffer until here");
+    pub fn close<B: Send>(&mut self, mut request: Request<B>) -> (Entry, B) {
+        let entry = self.entries.remove(key(self.context(&request))).expect("a loan has an entry");
+        let (buffer, dropped) = request.held.take().expect("a loan holds its buffer until here");
         // It is empty, and a call to drop it would keep the buffer out of registers.
-        std::mem::forget(loan);
+        std::mem::forget(request);
         self.spares.push(dropped);
         (entry, buffer)
     }
 
     #[inline]
-    pub fn assert_owns<B: Send>(&self, loan: &Loan<B>) {
-        let is_ours = matches!(&loan.held, Some((_, to)) if Arc::ptr_eq(to, &self.dropped));
+    pub fn assert_owns<B: Send>(&self, request: &Request<B>) {
+        let is_ours = matches!(&request.held, Some((_, to)) if Arc::ptr_eq(to, &self.dropped));
         assert!(is_ours, "this handle belongs to another endpoint");
     }
 
-    /// Panics unless the loan is one of this ledger's.
+    /// Panics unless the request is one of this table's.
     #[inline]
-    pub fn context<B: Send>(&self, loan: &Loan<B>) -> usize {
-        self.assert_owns(loan);
-        loan.context
+    pub fn context<B: Send>(&self, request: &Request<B>) -> usize {
+        self.assert_owns(request);
+        request.context
     }
 
     #[inline]
@@ -129,28 +129,28 @@ impl Ledger {
     }
 
     #[cold]
-    pub fn fail(&mut self, fault: Fault) {
-        let Completion { context, flags, .. } = fault.completion;
-        if matches!(self.entries.get(key(context)), Some(Entry::Orphan(_)))
+    pub fn fail(&mut self, entry: ErrorEntry) {
+        let Completion { context, flags, .. } = entry.completion;
+        if matches!(self.entries.get(key(context)), Some(Entry::Detached(_)))
             && !flags.contains(CompletionFlags::RECV)
         {
-            log::warn!("an operation that nobody waits for failed: {fault}");
+            log::warn!("an operation that nobody waits for failed: {entry}");
         }
-        self.finish(context, Err(Box::new(fault)));
+        self.finish(context, Err(Box::new(entry)));
     }
 
     #[inline]
     fn finish(&mut self, context: usize, outcome: Outcome) {
         let Some(entry) = self.entries.get_mut(key(context)) else { return };
         match entry {
-            Entry::Orphan(_) => drop(self.entries.remove(key(context))),
+            Entry::Detached(_) => drop(self.entries.remove(key(context))),
             entry @ Entry::Probe => *entry = Entry::Done(outcome),
             entry => (*entry, self.has_news) = (Entry::Done(outcome), true),
         }
     }
 
     #[inline]
-    pub fn has_dropped_loans(&self) -> bool {
+    pub fn has_dropped(&self) -> bool {
         self.dropped.any.load(Relaxed)
     }
 
@@ -159,8 +159,8 @@ impl Ledger {
     pub fn collect_dropped(&mut self, state: &mut State, endpoint: EndpointId) {
         // One at a time: freeing a buffer can panic, and must not take the others with it.
         while let Some((context, buffer)) = self.next_dropped() {
-            match std::mem::replace(&mut self.entries[key(context)], Entry::Orphan(buffer)) {
-                Entry::Transfer | Entry::Probe | Entry::Orphan(_) => {}
+            match std::mem::replace(&mut self.entries[key(context)], Entry::Detached(buffer)) {
+                Entry::Transfer | Entry::Probe | Entry::Detached(_) => {}
                 // One that has its message already ends by itself.
                 Entry::Receive => drop(state.cancel(endpoint, context)),
                 Entry::Claim => drop(state.discard_claimed(endpoint, context)),
@@ -174,18 +174,22 @@ impl Ledger {
     }
 
     fn next_dropped(&self) -> Option<(usize, Box<dyn Send>)> {
-        let mut loans = self.dropped.loans.lock();
-        self.dropped.any.store(loans.len() > 1, Relaxed);
-        loans.pop()
+        let mut requests = self.dropped.requests.lock();
+        self.dropped.any.store(requests.len() > 1, Relaxed);
+        requests.pop()
     }
 
-    pub fn replace<B: Send>(&mut self, loan: &Loan<B>, entry: Entry) {
-        let context = self.context(loan);
+    pub fn replace<B: Send>(&mut self, request: &Request<B>, entry: Entry) {
+        let context = self.context(request);
         self.entries[key(context)] = entry;
     }
 
     /// Ends `claim`, and gives its context to `receive`.
-    pub fn take_over<B: Send>(&mut self, mut claim: Loan<()>, mut receive: Loan<B>) -> Loan<B> {
+    pub fn take_over<B: Send>(
+        &mut self,
+        mut claim: Request<()>,
+        mut receive: Request<B>,
+    ) -> Request<B> {
         std::mem::swap(&mut claim.context, &mut receive.context);
         self.replace(&receive, Entry::Transfer);
         self.close(claim);
@@ -201,13 +205,13 @@ impl Ledger {
     }
 }
 
-impl Drop for Ledger {
+impl Drop for RequestTable {
     fn drop(&mut self) {
-        let mut loans = self.dropped.loans.lock();
+        let mut requests = self.dropped.requests.lock();
         self.dropped.is_closed.store(true, Relaxed);
-        let buffers = std::mem::take(&mut *loans);
+        let buffers = std::mem::take(&mut *requests);
         // Freeing a buffer may drop another handle, which takes the mutex.
-        drop(loans);
+        drop(requests);
         drop(buffers);
     }
 }
@@ -224,7 +228,7 @@ mod tests {
 
     #[test]
     fn an_access_by_a_peer_completes_no_operation() {
-        let mut table = Ledger::default();
+        let mut table = RequestTable::default();
         let receive = table.open(Entry::Receive, vec![0u8; 8]);
         for side in [CompletionFlags::REMOTE_READ, CompletionFlags::REMOTE_WRITE] {
             table.succeed(completion(0, CompletionFlags::ATOMIC | side));
@@ -234,7 +238,7 @@ mod tests {
 
     #[test]
     fn a_stale_completion_completes_no_later_operation() {
-        let mut table = Ledger::default();
+        let mut table = RequestTable::default();
         let earlier = table.open(Entry::Transfer, ());
         let stale = table.context(&earlier);
         table.close(earlier);

@@ -1,4 +1,4 @@
-//! Whether a buffer of middling length is quicker through the ring or copied straight.
+//! Whether a buffer of mid size is quicker through the ring or copied straight.
 //!
 //! The ring moves each cache line between two cores. That is ten times as dear between some cores
 //! as between others, and processes migrate, so each sender keeps timing its own writes.
@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 /// Shorter buffers always take the ring, and longer ones never.
-pub const MIDDLING: Range<usize> = 6 << 10..80 << 10;
+pub const MID_SIZE: Range<usize> = 6 << 10..80 << 10;
 
 /// What a straight copy takes, in nanoseconds. It varies far less than the ring.
 const STRAIGHT_PER_COPY: usize = 1000;
@@ -18,23 +18,23 @@ const WRITES_PER_TIMING: u32 = 8;
 /// Every so often a buffer takes the ring anyway, to see whether that has become quicker.
 const COPIES_PER_TRIAL: u32 = 128;
 
-pub struct Gauge {
+pub struct ThresholdEstimator {
     /// Nanoseconds, as a running mean.
     ring_per_kib: usize,
     writes: u32,
     copies: u32,
 }
 
-impl Default for Gauge {
+impl Default for ThresholdEstimator {
     fn default() -> Self {
         Self { ring_per_kib: 4 * STRAIGHT_PER_KIB, writes: 0, copies: 0 }
     }
 }
 
-impl Gauge {
+impl ThresholdEstimator {
     pub fn prefers_ring(&mut self, len: usize) -> bool {
-        if !MIDDLING.contains(&len) {
-            return len < MIDDLING.start;
+        if !MID_SIZE.contains(&len) {
+            return len < MID_SIZE.start;
         }
         let kib = len >> 10;
         if kib * self.ring_per_kib < STRAIGHT_PER_COPY + kib * STRAIGHT_PER_KIB {
@@ -65,12 +65,12 @@ impl Gauge {
 mod tests {
     use super::*;
 
-    /// How many of 1,000 buffers take a ring of this speed, once the gauge has had time to settle.
-    fn through_ring(gauge: &mut Gauge, kib: usize, nanos_per_kib: usize) -> usize {
+    /// How many of 1,000 buffers take a ring of this speed, once the estimator has had time to settle.
+    fn through_ring(estimator: &mut ThresholdEstimator, kib: usize, nanos_per_kib: usize) -> usize {
         let send = |_: &usize| {
-            let is_ring = gauge.prefers_ring(kib << 10);
-            if is_ring && gauge.wants_timing() {
-                gauge.record(kib << 10, Duration::from_nanos((kib * nanos_per_kib) as u64));
+            let is_ring = estimator.prefers_ring(kib << 10);
+            if is_ring && estimator.wants_timing() {
+                estimator.record(kib << 10, Duration::from_nanos((kib * nanos_per_kib) as u64));
             }
             is_ring
         };
@@ -79,21 +79,21 @@ mod tests {
 
     #[test]
     fn follows_the_speed_of_the_ring() {
-        let gauge = &mut Gauge::default();
+        let estimator = &mut ThresholdEstimator::default();
         for _ in 0..2 {
-            assert_eq!(through_ring(gauge, 64, 30), 1000);
-            assert_eq!(through_ring(gauge, 80, 30), 0);
-            assert!(through_ring(gauge, 64, 100) < 10);
-            assert_eq!(through_ring(gauge, 16, 100), 1000);
-            assert!(through_ring(gauge, 16, 300) < 10);
+            assert_eq!(through_ring(estimator, 64, 30), 1000);
+            assert_eq!(through_ring(estimator, 80, 30), 0);
+            assert!(through_ring(estimator, 64, 100) < 10);
+            assert_eq!(through_ring(estimator, 16, 100), 1000);
+            assert!(through_ring(estimator, 16, 300) < 10);
         }
     }
 
     #[test]
     fn is_not_swayed_by_one_interruption() {
-        let gauge = &mut Gauge::default();
-        through_ring(gauge, 64, 30);
-        gauge.record(8 << 10, Duration::from_secs(1));
-        assert!(gauge.prefers_ring(64 << 10));
+        let estimator = &mut ThresholdEstimator::default();
+        through_ring(estimator, 64, 30);
+        estimator.record(8 << 10, Duration::from_secs(1));
+        assert!(estimator.prefers_ring(64 << 10));
     }
 }

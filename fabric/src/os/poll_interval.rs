@@ -3,16 +3,16 @@
 use rustix::time::{ClockId, clock_gettime};
 
 /// The clock is looked at once in this many passes.
-const PASSES_PER_LOOK: u32 = 8;
+const POLLS_PER_EPOLL: u32 = 8;
 
 /// Due after so many passes, or after a few milliseconds for a caller that polls seldom.
 #[derive(Default)]
-pub struct Cadence {
+pub struct PollInterval {
     left: u32,
     tick: i64,
 }
 
-impl Cadence {
+impl PollInterval {
     /// Counts a pass. Once due it stays so until [`Self::skip`].
     #[inline(always)]
     pub fn is_due(&mut self) -> bool {
@@ -20,7 +20,7 @@ impl Cadence {
             return true;
         }
         self.left -= 1;
-        self.left.is_multiple_of(PASSES_PER_LOOK) && self.clock_has_ticked()
+        self.left.is_multiple_of(POLLS_PER_EPOLL) && self.clock_has_ticked()
     }
 
     /// Lets this many passes go by.

@@ -11,8 +11,8 @@ use weft_fabric::Buffer;
 use weft_fabric::channel::{Fetch, Frame, Kind};
 use weft_fabric::transport::{Core, TransferId};
 
-use super::CrossCopy;
-use super::claims::Cut;
+use super::Cma;
+use super::claims::Chunking;
 use super::remote::{Remote, describe};
 use super::syscalls::Reads;
 use crate::segment::{SLOTS, Segment};
@@ -24,13 +24,13 @@ const BATCH_BYTES: usize = 256 << 10;
 /// How long a write that the peer's kernel has begun is given to end.
 const WRITE_PATIENCE: Duration = Duration::from_millis(200);
 
-pub struct Take {
+pub struct Get {
     key: u64,
     transfer: TransferId,
     source: Remote,
-    /// The source's count of withdrawals when it made the offer.
-    withdrawals: u32,
-    cut: Cut,
+    /// The source's count of invalidations when it made the offer.
+    invalidations: u32,
+    chunking: Chunking,
     /// The chunks that neither side is known to have claimed.
     unclaimed: Range<u16>,
     /// The slot and its generation, if the source was asked to help.
@@ -45,7 +45,7 @@ fn is_denial(error: &io::Error) -> bool {
         .is_some_and(|code| ![libc::EFAULT, libc::ENOMEM, libc::ESRCH].contains(&code))
 }
 
-impl CrossCopy {
+impl Cma {
     /// Begins taking an offer. `ask` sends the request for help.
     pub fn take(
         &mut self,
@@ -55,25 +55,27 @@ impl CrossCopy {
         ask: impl FnOnce(Frame, &[u8]) -> bool,
     ) -> bool {
         let usable = self.may_read && sink.is_host();
-        let Some((withdrawals, source)) = Remote::parse(offer).filter(|_| usable) else {
+        let Some((invalidations, source)) = Remote::parse(offer).filter(|_| usable) else {
             return false;
         };
         // A source that has as much to read itself would be little help, and each chunk costs.
-        let cut = if is_mutual && len <= BATCH_BYTES { Cut::whole(len) } else { Cut::of(len) };
-        let request = (cut.chunks() > 1).then(|| describe(len, sink, len)).flatten();
+        let chunking =
+            if is_mutual && len <= BATCH_BYTES { Chunking::whole(len) } else { Chunking::of(len) };
+        let request = (chunking.chunks() > 1).then(|| describe(len, sink, len)).flatten();
         let slot = request.and_then(|request| {
             let slot = self.free_slot(segment)?;
             self.generation = self.generation.wrapping_add(1);
-            segment.ours.slots()[slot].open(self.generation, cut.chunks());
+            segment.ours.slots()[slot].open(self.generation, chunking.chunks());
             let word = u64::from(self.generation) << 32 | slot as u64;
-            ask(Frame::new(Kind::Own, [key, word], request.len()), &request).then(|| {
+            ask(Frame::new(Kind::Transport, [key, word], request.len()), &request).then(|| {
                 self.free_slots = self.free_slots.map(|free| free & !(1 << slot));
                 (slot, self.generation)
             })
         });
-        let (withdrawals, unclaimed) = (withdrawals as u32, 0..cut.chunks());
-        let take = Take { key, transfer, source, withdrawals, cut, unclaimed, slot, failed: false };
-        self.takes.push_back(take);
+        let (invalidations, unclaimed) = (invalidations as u32, 0..chunking.chunks());
+        let get =
+            Get { key, transfer, source, invalidations, chunking, unclaimed, slot, failed: false };
+        self.gets.push_back(get);
         true
     }
 
@@ -86,16 +88,16 @@ impl CrossCopy {
 
     /// Reads a chunk each of the next few copies. False if there was none.
     pub fn read_step(&mut self, core: &mut Core, segment: &Segment) -> bool {
-        let withdrawals = || segment.theirs.notices().withdrawals.load(Relaxed);
+        let invalidations = || segment.theirs.flags().invalidations.load(Relaxed);
         let (mut reads, mut batch) = (Reads::default(), SmallVec::<[usize; BATCH]>::new());
         // The source's halves come last, as each that changes hands must also change caches.
         for own_half in [true, false] {
-            for (position, take) in self.takes.iter_mut().enumerate() {
-                take.failed |= !self.may_read || take.withdrawals != withdrawals();
-                let Some(chunk) = take.claim(segment, own_half) else { continue };
-                let sink = core.buffer(take.transfer);
+            for (position, get) in self.gets.iter_mut().enumerate() {
+                get.failed |= !self.may_read || get.invalidations != invalidations();
+                let Some(chunk) = get.claim(segment, own_half) else { continue };
+                let sink = core.buffer(get.transfer);
                 let add = |offset, from, len| Ok(reads.add(from, sink, offset, len));
-                take.failed = take.source.copy(take.cut.range(chunk), add).is_err();
+                get.failed = get.source.copy(get.chunking.range(chunk), add).is_err();
                 batch.push(position);
                 if !own_half || batch.len() == BATCH || reads.len() >= BATCH_BYTES {
                     break;
@@ -111,17 +113,17 @@ impl CrossCopy {
 
         let len = reads.len();
         let read = reads.run(self.pid);
-        // Pairs with the increment in `withdraw_offers`.
+        // Pairs with the increment in `invalidate_descriptors`.
         fence(SeqCst);
         for position in batch {
-            let take = &mut self.takes[position];
-            take.failed |= read.is_err() || take.withdrawals != withdrawals();
+            let get = &mut self.gets[position];
+            get.failed |= read.is_err() || get.invalidations != invalidations();
         }
         match read {
             Ok(()) => self.bytes_copied += len as u64,
             Err(error) if is_denial(&error) => {
                 self.may_read = false;
-                segment.ours.notices().cannot_read.store(1, Relaxed);
+                segment.ours.flags().cannot_read.store(1, Relaxed);
                 core.fell_back("fallback_double_copy", format_args!("process_vm_readv: {error}"));
             }
             Err(_) => {}
@@ -132,37 +134,32 @@ impl CrossCopy {
     /// Forgets the next copy that is over. Returns the key of its flow, and whether
     /// that has all its bytes or must pull them.
     pub fn next_ended(&mut self, segment: &Segment) -> Option<(u64, bool)> {
-        let begun = self.takes.iter().enumerate().take_while(|(_, take)| take.is_begun());
-        let (position, helped) =
-            begun.filter_map(|(position, take)| Some((position, take.outcome(segment)?))).next()?;
-        let take = self.takes.remove(position)?;
-        self.free_slots = self.free_slots.map(|free| free | take.slot_bit());
-        Some((take.key, helped && !take.failed))
+        let begun = self.gets.iter().enumerate().take_while(|(_, get)| get.is_begun());
+        let (position, put_chunks) =
+            begun.filter_map(|(position, get)| Some((position, get.outcome(segment)?))).next()?;
+        let get = self.gets.remove(position)?;
+        self.free_slots = self.free_slots.map(|free| free | get.slot_bit());
+        Some((get.key, put_chunks && !get.failed))
     }
 
-    pub(super) fn is_taking(&self, key: u64) -> bool {
-        self.takes.iter().any(|take| take.key == key)
+    pub(super) fn is_getting(&self, key: u64) -> bool {
+        self.gets.iter().any(|get| get.key == key)
     }
 
     /// Gives up the copy for the flow with `key`, or with `None` all of them.
-    pub(super) fn abandon_takes(
-        &mut self,
-        segment: &Segment,
-        key: Option<u64>,
-        peer_is_gone: bool,
-    ) {
+    pub(super) fn abandon_gets(&mut self, segment: &Segment, key: Option<u64>, peer_is_gone: bool) {
         let deadline = Instant::now() + if peer_is_gone { Duration::ZERO } else { WRITE_PATIENCE };
-        self.takes.retain_mut(|take| {
-            let is_meant = key.is_none_or(|key| key == take.key);
-            if is_meant && take.abandon(segment, deadline) {
-                self.free_slots = self.free_slots.map(|free| free | take.slot_bit());
+        self.gets.retain_mut(|get| {
+            let is_meant = key.is_none_or(|key| key == get.key);
+            if is_meant && get.abandon(segment, deadline) {
+                self.free_slots = self.free_slots.map(|free| free | get.slot_bit());
             }
             !is_meant
         });
     }
 }
 
-impl Take {
+impl Get {
     fn slot_bit(&self) -> u64 {
         self.slot.map_or(0, |(slot, _)| 1 << slot)
     }
@@ -175,7 +172,7 @@ impl Take {
     /// claims them all, and reads none.
     fn claim(&mut self, segment: &Segment, own_half: bool) -> Option<u16> {
         let is_shared = self.slot.is_some() && !self.failed;
-        let is_past_half = is_shared && self.unclaimed.start >= self.cut.chunks().div_ceil(2);
+        let is_past_half = is_shared && self.unclaimed.start >= self.chunking.chunks().div_ceil(2);
         if self.unclaimed.is_empty() || (own_half && is_past_half) {
             return None;
         }
@@ -194,7 +191,7 @@ impl Take {
     fn outcome(&self, segment: &Segment) -> Option<bool> {
         match self.slot {
             Some((slot, _)) => {
-                segment.ours.slots()[slot].outcome(self.cut.chunks() - self.unclaimed.start)
+                segment.ours.slots()[slot].outcome(self.chunking.chunks() - self.unclaimed.start)
             }
             None => self.unclaimed.is_empty().then_some(true),
         }
@@ -206,7 +203,7 @@ impl Take {
         self.claim(segment, false);
         if self.outcome(segment).is_none() {
             // A source that was stopped just before its system call will find nothing to write to.
-            segment.ours.notices().barred.store(1, SeqCst);
+            segment.ours.flags().writes_disabled.store(1, SeqCst);
             segment.ours.control().target.0[1].store(0, SeqCst);
         }
         while self.outcome(segment).is_none() && Instant::now() < deadline {

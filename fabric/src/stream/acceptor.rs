@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::Dial;
-use super::handshake::{Answer, Line, Protocol};
+use super::Connector;
+use super::handshake::{Answer, HandshakeSocket, Protocol};
 use super::socket;
 use crate::Cause;
 use crate::auth::Identity;
@@ -16,22 +16,22 @@ use crate::os::{Fd, Listener, Poller};
 use crate::transport::{Core, Link, PeerId, Reach};
 
 /// The listener's token. Callers have the ones above it.
-pub const DOOR: u64 = 1 << 32;
+pub const ACCEPTOR: u64 = 1 << 32;
 
 /// The longest that a caller may take over its handshake.
-const PATIENCE: Duration = Duration::from_secs(5);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Beyond this many unproven callers the oldest is dropped, so that they cannot use up our descriptors.
-const MOST_CALLERS: usize = 256;
+const MOST_PENDING: usize = 256;
 
-struct Caller {
-    line: Line,
+struct PendingConnection {
+    stream: HandshakeSocket,
     answer: Answer,
     deadline: Instant,
 }
 
 /// A caller that has been let in.
-pub struct Admitted {
+pub struct Accepted {
     /// Its link: that of our own call to it, which this replaces, or else the vacant one.
     pub index: u32,
     /// Who it is.
@@ -41,29 +41,29 @@ pub struct Admitted {
 }
 
 /// A listener, and the callers that it has not let in yet.
-pub struct Door {
+pub struct Acceptor {
     listener: Listener,
     protocol: Protocol,
-    callers: Slab<Caller>,
+    pending: Slab<PendingConnection>,
     timeout: Duration,
 }
 
-impl Door {
-    /// Listens at `place`. Returns the port too.
+impl Acceptor {
+    /// Listens at `socket_addr`. Returns the port too.
     pub fn open(
         protocol: Protocol,
-        place: SocketAddr,
+        socket_addr: SocketAddr,
         poller: &Poller,
         timeout: Duration,
     ) -> io::Result<(Self, u16)> {
-        let (socket, port) = socket::bind(place)?;
-        let listener = Listener::new(socket, poller, DOOR)?;
-        Ok((Self { listener, protocol, callers: Slab::new(), timeout }, port))
+        let (socket, port) = socket::bind(socket_addr)?;
+        let listener = Listener::new(socket, poller, ACCEPTOR)?;
+        Ok((Self { listener, protocol, pending: Slab::new(), timeout }, port))
     }
 
     /// Acts on a ready token.
     pub fn serve(&mut self, token: u64, poller: &mut Poller, identity: &Identity) {
-        match (token - DOOR).checked_sub(1) {
+        match (token - ACCEPTOR).checked_sub(1) {
             Some(index) => self.advance(index as usize, identity),
             None => self.accept(poller, identity),
         }
@@ -72,14 +72,14 @@ impl Door {
     /// Call it at every alarm.
     pub fn expire(&mut self, poller: &mut Poller, identity: &Identity) {
         let now = Instant::now();
-        let keys: Vec<usize> = self.callers.iter().map(|(key, _)| key).collect();
+        let keys: Vec<usize> = self.pending.iter().map(|(key, _)| key).collect();
         for key in keys {
             // It is not the caller's fault if we were the one that was stopped.
             self.advance(key, identity);
-            match self.callers.get(key) {
+            match self.pending.get(key) {
                 Some(caller) if caller.answer.caller.is_some() => {}
                 Some(caller) if now < caller.deadline => poller.set_alarm(caller.deadline - now),
-                Some(_) => self.dismiss(key, Cause::TimedOut),
+                Some(_) => self.reject(key, Cause::TimedOut),
                 None => {}
             }
         }
@@ -87,86 +87,90 @@ impl Door {
     }
 
     /// Whether anyone is waiting to be let in.
-    pub fn has_callers(&self) -> bool {
-        !self.callers.is_empty()
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
     }
 
-    /// Gives proven callers their verdict, until one is let in. `dial_at` finds our own calls by
+    /// Gives proven callers their verdict, until one is let in. `connector_at` finds our own calls by
     /// their link, and `vacant` is the link for a new peer.
     ///
-    /// If we are calling it too, the call of the lower incarnation is kept. The other side waits
+    /// If we are calling it too, the call of the lower instance is kept. The other side waits
     /// for that one's verdict before it gives its own.
-    pub fn admit<'a>(
+    pub fn accept_authenticated<'a>(
         &mut self,
         core: &mut Core,
         identity: &Identity,
-        dial_at: impl Fn(u32) -> Option<&'a Dial>,
+        connector_at: impl Fn(u32) -> Option<&'a Connector>,
         vacant: u32,
-    ) -> Option<Admitted> {
-        let callers = self.callers.iter();
-        let proven: Vec<_> = callers.filter_map(|(key, c)| Some((key, c.answer.caller?))).collect();
+    ) -> Option<Accepted> {
+        let pending = self.pending.iter();
+        let proven: Vec<_> = pending.filter_map(|(key, c)| Some((key, c.answer.caller?))).collect();
         for (key, name) in proven {
-            let ours = Some(identity.incarnation());
+            let ours = Some(identity.instance_id());
             let route = core.peer_named(&name).and_then(|peer| core.route(peer));
-            let dial = route
-                .filter(|route| route.reach == Reach::Network && ours != name.incarnation())
-                .and_then(|route| Some((route.index, dial_at(route.index)?)));
-            let both_call = dial.is_some_and(|(_, dial)| dial.awaits_verdict());
-            if both_call && ours > name.incarnation() {
+            let connector = route
+                .filter(|route| route.reach == Reach::Network && ours != name.instance_id())
+                .and_then(|route| Some((route.index, connector_at(route.index)?)));
+            let both_call = connector.is_some_and(|(_, connector)| connector.awaits_verdict());
+            if both_call && ours > name.instance_id() {
                 continue;
             }
-            let caller = self.callers.remove(key);
-            if caller.answer.conclude(&caller.line, identity, !both_call).is_err() || both_call {
+            let caller = self.pending.remove(key);
+            if caller.answer.conclude(&caller.stream, identity, !both_call).is_err() || both_call {
                 continue;
             }
-            let (index, peer) = match (dial, name.incarnation()) {
-                (Some((index, dial)), Some(incarnation)) => {
-                    core.identify(dial.peer, incarnation);
-                    (index, dial.peer)
+            let (index, peer) = match (connector, name.instance_id()) {
+                (Some((index, connector)), Some(instance_id)) => {
+                    core.identify(connector.peer, instance_id);
+                    (index, connector.peer)
                 }
                 _ => (vacant, core.link_opened(name, Link::network(vacant))),
             };
-            return Some(Admitted { index, peer, socket: caller.line.socket });
+            return Some(Accepted { index, peer, socket: caller.stream.socket });
         }
         None
     }
 
     fn accept(&mut self, poller: &mut Poller, identity: &Identity) {
-        let patience = PATIENCE.min(self.timeout);
+        let timeout = HANDSHAKE_TIMEOUT.min(self.timeout);
         // A few at a time, so that a crowd of genuine callers drains as fast as it is let in.
         for _ in 0..16 {
             let Some(socket) = self.listener.accept(poller) else { return };
-            let unproven = self.callers.iter().filter(|(_, caller)| caller.answer.caller.is_none());
-            if self.callers.len() >= MOST_CALLERS
+            let unproven = self.pending.iter().filter(|(_, caller)| caller.answer.caller.is_none());
+            if self.pending.len() >= MOST_PENDING
                 && let Some((oldest, _)) = unproven.min_by_key(|(_, caller)| caller.deadline)
             {
-                self.dismiss(oldest, Cause::Resources);
+                self.reject(oldest, Cause::Resources);
             }
-            let token = DOOR + 1 + self.callers.vacant_key() as u64;
+            let token = ACCEPTOR + 1 + self.pending.vacant_key() as u64;
             if socket::configure(&socket, self.timeout)
                 .and(poller.watch_setup(&socket, token, false))
                 .is_ok()
             {
-                let (line, deadline) =
-                    (Line::new(socket, self.protocol), Instant::now() + patience);
-                let key = self.callers.insert(Caller { line, answer: Answer::default(), deadline });
-                poller.set_alarm(patience);
+                let (stream, deadline) =
+                    (HandshakeSocket::new(socket, self.protocol), Instant::now() + timeout);
+                let key = self.pending.insert(PendingConnection {
+                    stream,
+                    answer: Answer::default(),
+                    deadline,
+                });
+                poller.set_alarm(timeout);
                 self.advance(key, identity);
             }
         }
     }
 
     fn advance(&mut self, key: usize, identity: &Identity) {
-        if let Some(caller) = self.callers.get_mut(key)
-            && let Err(cause) = caller.answer.advance(&mut caller.line, identity)
+        if let Some(caller) = self.pending.get_mut(key)
+            && let Err(cause) = caller.answer.advance(&mut caller.stream, identity)
         {
-            self.dismiss(key, cause);
+            self.reject(key, cause);
         }
     }
 
-    fn dismiss(&mut self, key: usize, cause: Cause) {
-        let caller = self.callers.remove(key);
-        let from = socket2::SockRef::from(&caller.line.socket).peer_addr().ok();
+    fn reject(&mut self, key: usize, cause: Cause) {
+        let caller = self.pending.remove(key);
+        let from = socket2::SockRef::from(&caller.stream.socket).peer_addr().ok();
         if let Some(from) =
             from.and_then(|from| from.as_socket()).filter(|_| cause != Cause::Disconnected)
         {

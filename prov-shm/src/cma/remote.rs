@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use weft_fabric::channel::Offer;
+use weft_fabric::channel::RemoteDescriptor;
 use weft_fabric::{Buffer, IOV_LIMIT};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -15,11 +15,11 @@ const HOST: usize = 1;
 pub struct Remote(SmallVec<[[usize; 2]; 1]>);
 
 /// `HOST`, one more word, and the pieces of a host buffer that has few enough.
-pub fn describe(word: usize, buffer: &Buffer, len: usize) -> Option<Offer> {
-    let mut bytes = Offer::from_slice([HOST, word].as_bytes());
-    for (index, piece) in buffer.pieces(0, len).enumerate() {
-        (index < IOV_LIMIT && piece.device.is_none()).then_some(())?;
-        bytes.extend_from_slice([piece.address, piece.len].as_bytes());
+pub fn describe(word: usize, buffer: &Buffer, len: usize) -> Option<RemoteDescriptor> {
+    let mut bytes = RemoteDescriptor::from_slice([HOST, word].as_bytes());
+    for (index, iov) in buffer.iovs(0, len).enumerate() {
+        (index < IOV_LIMIT && iov.device.is_none()).then_some(())?;
+        bytes.extend_from_slice([iov.address, iov.len].as_bytes());
     }
     Some(bytes)
 }
@@ -27,12 +27,9 @@ pub fn describe(word: usize, buffer: &Buffer, len: usize) -> Option<Offer> {
 impl Remote {
     /// Reads what [`describe`] wrote.
     pub fn parse(bytes: &[u8]) -> Option<(usize, Self)> {
-        let Ok(([HOST, word], pieces)) = <[usize; 2]>::read_from_prefix(bytes) else { return None };
-        let pieces = pieces.chunks(size_of::<[usize; 2]>()).take(IOV_LIMIT);
-        Some((
-            word,
-            Self(pieces.map(|p| FromBytes::read_from_bytes(p).ok()).collect::<Option<_>>()?),
-        ))
+        let Ok(([HOST, word], iovs)) = <[usize; 2]>::read_from_prefix(bytes) else { return None };
+        let iovs = iovs.chunks(size_of::<[usize; 2]>()).take(IOV_LIMIT);
+        Some((word, Self(iovs.map(|p| FromBytes::read_from_bytes(p).ok()).collect::<Option<_>>()?)))
     }
 
     /// Calls `copy` with an offset, a remote address and a length until `range` is covered.

@@ -14,12 +14,12 @@ const FAILED: u64 = 1 << 32;
 
 /// How a copy of `len` bytes is cut.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct Chunking {
     pub len: usize,
     chunk: usize,
 }
 
-impl Cut {
+impl Chunking {
     pub fn of(len: usize) -> Self {
         let pairs = len.div_ceil(2 * CHUNK.end).clamp(1, usize::from(u16::MAX / 2));
         Self { len, chunk: len.div_ceil(2 * pairs).next_multiple_of(4096).max(CHUNK.start) }
@@ -47,7 +47,7 @@ fn pack(generation: u32, front: u16, back: u16) -> u64 {
 
 impl Slot {
     pub fn open(&self, generation: u32, chunks: u16) {
-        self.helped.store(0, Relaxed);
+        self.put_chunks.store(0, Relaxed);
         // The ring's release publishes both, with the request for help.
         self.claims.store(pack(generation, 0, chunks), Relaxed);
     }
@@ -72,12 +72,12 @@ impl Slot {
     /// For the source: a claimed chunk is settled. After a failure it claims no more.
     pub fn report(&self, success: bool) {
         // Release: pairs with the acquire in `outcome`.
-        self.helped.fetch_add(if success { 1 } else { 1 + FAILED }, Release);
+        self.put_chunks.fetch_add(if success { 1 } else { 1 + FAILED }, Release);
     }
 
     /// For the sink: whether the source's `chunks` all arrived, once it has settled them.
     pub fn outcome(&self, chunks: u16) -> Option<bool> {
-        let helped = self.helped.load(Acquire);
-        (helped as u32 >= chunks.into()).then_some(helped < FAILED)
+        let put_chunks = self.put_chunks.load(Acquire);
+        (put_chunks as u32 >= chunks.into()).then_some(put_chunks < FAILED)
     }
 }
