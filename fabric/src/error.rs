@@ -97,3 +97,17 @@ pub enum Cause {
     #[error("out of descriptors or memory; check ulimit -n")]
     Resources,
 }
+
+impl Cause {
+    /// The cause that a failed attempt to reach a peer stands for.
+    pub fn of_io(error: &io::Error) -> Self {
+        use rustix::io::Errno as E;
+        match E::from_io_error(error) {
+            Some(E::MFILE | E::NFILE | E::NOMEM | E::NOBUFS | E::NOSPC) => Self::Resources,
+            Some(E::ADDRNOTAVAIL | E::TOOMANYREFS | E::AGAIN) => Self::Resources,
+            Some(E::TIMEDOUT) => Self::TimedOut,
+            Some(E::CONNRESET | E::PIPE) => Self::Disconnected,
+            _ => Self::Unreachable,
+        }
+    }
+}

@@ -5,31 +5,22 @@
 //! | [`domain`] | Owns queues, counters, address vectors, regions and endpoints behind one lock |
 //! | [`endpoint`] | Orders, matches and completes operations. No I/O, no clock |
 //! | [`transport`] | What the core asks of a transport: ordered envelopes, unordered bytes |
-//! | [`channel`] | Rendezvous and RMA for transports that have an ordered pipe |
-//! | [`credit`] | Bounds the memory of unexpected messages |
-//! | [`stream`] | Makes, checks and ends TCP connections between endpoints that belong together |
-//! | [`os`] | Descriptors, polling and threads that are safe in another program's process |
 #![deny(unsafe_code)]
 #![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
 pub mod address;
 pub mod atomic;
-pub mod auth;
 mod av;
 mod buffer;
-pub mod channel;
 mod completion;
 mod counter;
-pub mod credit;
 pub mod domain;
 pub mod endpoint;
 mod error;
 mod matcher;
 mod operation;
-pub mod os;
 mod region;
 pub mod settings;
-pub mod stream;
 pub mod transport;
 
 pub use av::Addr;

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::domain::CounterId;
-use crate::{Buffer, Cause, Error, IOV_LIMIT, Result, RmaIov, auth};
+use crate::{Buffer, Cause, Error, IOV_LIMIT, Result, RmaIov};
 
 bitflags::bitflags! {
     /// What peers may do to a region.
@@ -53,7 +53,7 @@ impl Regions {
         let key = match spec.key {
             Key::Chosen(key) => key,
             // The top bit stays clear because libfabric keeps all ones for "no key".
-            Key::Random => u64::from_ne_bytes(auth::random()?) >> 1,
+            Key::Random => u64::from_ne_bytes(weft_os::random()?) >> 1,
         };
         if self.0.contains_key(&key) {
             return Err(Error::KeyInUse);

@@ -7,12 +7,12 @@
 //! [`Core::finish`], after which it must not touch the buffer. When a link fails, the transport
 //! finishes the link's transfers and then calls [`Core::link_closed`].
 
-use std::sync::Arc;
+pub use weft_os::Descriptors;
 
 pub use crate::endpoint::{
     Arena, Arrival, Core, Envelope, PeerId, Put, PutReceipt, Staged, TransferId,
 };
-use crate::os::Fd;
+
 use crate::{Cause, Header};
 
 /// Which half of a routed endpoint a link belongs to.
@@ -64,16 +64,6 @@ bitflags::bitflags! {
         /// if the application makes no further call.
         const TX_PENDING = 1 << 1;
     }
-}
-
-/// The descriptors on which a transport's events show, as readability.
-#[derive(Clone, Default)]
-pub struct Descriptors {
-    /// Rare events that must be served even if the application does not poll: new connections,
-    /// hang-ups and deadlines.
-    pub control: Vec<Arc<Fd>>,
-    /// Every event, once the transport is [armed](Transport::arm).
-    pub wake: Vec<Arc<Fd>>,
 }
 
 /// Moves bytes for one endpoint. No call blocks.

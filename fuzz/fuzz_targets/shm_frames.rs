@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 
 use arbitrary::Arbitrary;
 use weft_fabric::Cause;
-use weft_fabric::channel::{Channel, Frame};
-use weft_fabric::os::Fd;
+use weft_prov_util::channel::{Channel, Frame};
+use weft_os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId};
 use weft_fuzz::rig::{self, Wire};
 use weft_fuzz::script::{Number, Step};

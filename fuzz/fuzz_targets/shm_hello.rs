@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use arbitrary::Arbitrary;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, *};
-use weft_fabric::os::Fd;
+use weft_os::Fd;
 use weft_fuzz::{Tampering, identity};
 use weft_shm::fuzzing::Handshake;
 

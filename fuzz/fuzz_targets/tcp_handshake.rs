@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 
 use arbitrary::Arbitrary;
 use weft_fabric::address::Address;
-use weft_fabric::os::Fd;
-use weft_fabric::stream::fuzzing::{Answer, Answered, Call, HandshakeSocket};
+use weft_os::Fd;
+use weft_prov_util::stream::fuzzing::{Answer, Answered, Call, HandshakeSocket};
 use weft_fuzz::{Tampering, identity};
 
 #[derive(Arbitrary, Debug)]

@@ -4,7 +4,7 @@ pub mod rig;
 pub mod script;
 
 use arbitrary::Arbitrary;
-use weft_fabric::auth::Identity;
+use weft_prov_util::auth::Identity;
 
 /// What someone in the middle does to a message.
 #[derive(Arbitrary, Debug)]

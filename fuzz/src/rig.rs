@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
-use weft_fabric::channel::{Channel, Frame, Pipe};
+use weft_prov_util::channel::{Channel, Frame, Pipe};
 use weft_fabric::domain::{Domain, EndpointId, Polled, QueueId, Threading};
 use weft_fabric::endpoint::EndpointSpec;
 use weft_fabric::settings::Settings;

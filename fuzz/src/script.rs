@@ -2,7 +2,7 @@
 
 use arbitrary::Arbitrary;
 use weft_fabric::RmaIov;
-use weft_fabric::channel::Frame;
+use weft_prov_util::channel::Frame;
 
 /// Small values, which name real flows and regions, are as likely as wild ones.
 #[derive(Arbitrary, Clone, Copy, Debug)]

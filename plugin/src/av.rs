@@ -99,7 +99,7 @@ impl Av {
                 let is_somewhere =
                     address.instance_id().is_some() || address.socket_addr().port() != 0;
                 require(is_somewhere, FI_EADDRNOTAVAIL, "an address has no port")?;
-                weft_fabric::os::require_memory()?;
+                weft_os::require_memory()?;
                 Ok(state.insert_address(self.id, address))
             });
             inserted += usize::from(addr.is_ok());

@@ -40,7 +40,7 @@ impl Parent {
     pub unsafe fn of<'a, H>(handle: *mut H) -> Result<(&'a Domain, Self)> {
         // SAFETY: the caller vouches for it.
         let (domain, in_use) = unsafe { expect::<Domain, _>(handle) }?;
-        weft_fabric::os::require_memory()?;
+        weft_os::require_memory()?;
         Ok((domain, Self { core: domain.core.clone(), _domain: in_use }))
     }
 

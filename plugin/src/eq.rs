@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use libfabric_sys::*;
 use parking_lot::{Condvar, Mutex};
-use weft_fabric::os::Waker;
+use weft_os::Waker;
 
 use crate::boundary::{Errno, Result, array, counted, given, put, put_text, require, status};
 use crate::fabric::Fabric;

@@ -38,7 +38,7 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        weft_fabric::os::fill_reserve()?;
+        weft_os::fill_reserve()?;
         let attr = given(attr)?;
         let provider = string(attr.name).and_then(|name| Provider::named(name.to_str().ok()?));
         let fabric = Fabric { provider: provider.ok_or(Errno(FI_ENODATA))? };

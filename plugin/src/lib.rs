@@ -25,4 +25,4 @@ mod wait;
 pub use endpoint::OPT_COUNTERS;
 pub use info::free_info;
 pub use provider::{load, provider};
-pub use weft_fabric::os::Allocator;
+pub use weft_os::Allocator;

@@ -91,7 +91,7 @@ unsafe extern "C" fn getinfo<const INDEX: usize>(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        weft_fabric::os::fill_reserve()?;
+        weft_os::fill_reserve()?;
         info::get(Provider::ALL[INDEX], version, [node, service], flags, hints, out)
     })
 }

@@ -74,7 +74,7 @@ pub fn in_ipv6(ip: IpAddr) -> Ipv6Addr {
 
 #[cfg(test)]
 mod tests {
-    use weft_fabric::auth::Identity;
+    use weft_prov_util::auth::Identity;
 
     use super::*;
 

@@ -7,9 +7,9 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 use socket2::SockRef;
 use weft_fabric::Cause;
-use weft_fabric::os::Fd;
-use weft_fabric::stream::linger::TxBuffer;
-use weft_fabric::stream::{Protocol, bytes_read};
+use weft_os::Fd;
+use weft_prov_util::stream::linger::TxBuffer;
+use weft_prov_util::stream::{Protocol, bytes_read};
 
 use crate::device::Route;
 

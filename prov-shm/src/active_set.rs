@@ -1,6 +1,6 @@
 //! Which connections are polled on every pass, so that idle peers cost next to nothing.
 
-use weft_fabric::os::PollInterval;
+use weft_os::PollInterval;
 
 /// This many connections stay hot however quiet they are.
 const ALWAYS_HOT: usize = 2;

@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
-use weft_fabric::channel::{Channel, Fetch, Frame, Kind, Limits, Pipe, RemoteDescriptor};
-use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
 use weft_fabric::{Cause, CompletionLevel};
+use weft_os::Fd;
+use weft_prov_util::channel::{Channel, Fetch, Frame, Kind, Limits, Pipe, RemoteDescriptor};
 
 use crate::cma::{Cma, MID_SIZE, Policy};
 use crate::gpu::{self, Gpu};

@@ -15,8 +15,8 @@ use rustix::net::{
 };
 use weft_fabric::Cause;
 use weft_fabric::address::{Address, InstanceId};
-use weft_fabric::auth::Identity;
-use weft_fabric::os::{Fd, cause_of};
+use weft_os::Fd;
+use weft_prov_util::auth::Identity;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::cma::Credentials;
@@ -97,9 +97,12 @@ impl Handshake {
     }
 
     pub fn call(&self, address: &Address) -> Result<(Fd, Established), Cause> {
-        let failed = |error: io::Error| cause_of(&error);
+        let failed = |error: io::Error| Cause::of_io(&error);
         let is_plain = address.instance_id().is_none();
-        if is_plain && self.alone && !weft_fabric::os::is_local(address.socket_addr().ip()) {
+        if is_plain
+            && self.alone
+            && !weft_prov_util::interface::is_local(address.socket_addr().ip())
+        {
             return Err(Cause::Unreachable);
         }
         let socket = Fd::new(socket().map_err(failed)?);
@@ -142,7 +145,7 @@ impl Handshake {
         let name = self.check(&hello).map_err(HandshakeError::Failed)?;
         let segment = match file.map(Segment::attach) {
             Some(Ok(segment)) => segment,
-            Some(Err(error)) if cause_of(&error) == Cause::Resources => {
+            Some(Err(error)) if Cause::of_io(&error) == Cause::Resources => {
                 return Err(HandshakeError::Short);
             }
             None if received.flags.contains(ReturnFlags::CTRUNC) => {
@@ -170,7 +173,7 @@ impl Handshake {
 
     /// Both sides check, since anyone can bind an abstract name.
     fn authenticate(&self, socket: &Fd) -> Result<Credentials, Cause> {
-        let credentials = Credentials::of_peer(socket).map_err(|error| cause_of(&error))?;
+        let credentials = Credentials::of_peer(socket).map_err(|error| Cause::of_io(&error))?;
         let is_same_user = credentials.user == rustix::process::geteuid().as_raw();
         (is_same_user || self.any_user).then_some(credentials).ok_or(Cause::Rejected)
     }

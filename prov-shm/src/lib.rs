@@ -24,7 +24,7 @@ pub fn paths(
     settings: &weft_fabric::settings::Settings,
     may_cross_copy: bool,
 ) -> Vec<(usize, &'static str)> {
-    let whole = <connection::TxHalf as weft_fabric::channel::Pipe>::LIMITS.eager;
+    let whole = <connection::TxHalf as weft_prov_util::channel::Pipe>::LIMITS.eager;
     let (ring, straight) =
         ("pipelined through the ring", "copied once, by both processes together");
     let longer = match Policy::of(settings) {

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
 use weft_fabric::copy_bytes;
-use weft_fabric::os::Mapping;
+use weft_os::Mapping;
 
 use crate::ring::{self, LINE};
 

@@ -7,14 +7,14 @@ use std::{io, thread};
 
 use slab::Slab;
 use weft_fabric::address::Address;
-use weft_fabric::auth::{self, Identity};
-use weft_fabric::channel::Traffic;
-use weft_fabric::os::{Fd, Listener, Poller};
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
+use weft_os::{Fd, Listener, Poller};
+use weft_prov_util::auth::Identity;
+use weft_prov_util::channel::Traffic;
 
 use crate::active_set::ActiveSet;
 use crate::cma::Policy;
@@ -69,7 +69,7 @@ impl Shm {
         let mut attempts = 0..100;
         loop {
             if needs_port {
-                let port = u16::from_ne_bytes(auth::random()?) | 0x8000;
+                let port = u16::from_ne_bytes(weft_os::random()?) | 0x8000;
                 identity.set_socket_addr(SocketAddr::new(socket_addr.ip(), port));
             }
             match Self::open(identity, settings, true) {

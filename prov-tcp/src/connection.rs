@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use rustix::net::{self, RecvFlags};
 use weft_fabric::Cause;
-use weft_fabric::channel::{Channel, Frame, Kind, Pipe, REQUEST_LIMIT};
-use weft_fabric::os::Fd;
-use weft_fabric::stream::bytes_read;
 use weft_fabric::transport::{Core, Link, PeerId, Progress};
+use weft_os::Fd;
+use weft_prov_util::channel::{Channel, Frame, Kind, Pipe, REQUEST_LIMIT};
+use weft_prov_util::stream::bytes_read;
 use zerocopy::FromBytes;
 
 use crate::tx::{COPY_LIMIT, TxHalf, WireFrame};

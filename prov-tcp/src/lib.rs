@@ -1,7 +1,7 @@
 //! Moves bytes over TCP.
 //!
 //! A pair of endpoints shares one connection, made on first use. After a handshake in which each
-//! proves that it belongs, it carries the frames of a [channel](weft_fabric::channel).
+//! proves that it belongs, it carries the frames of a [channel](weft_prov_util::channel).
 #![deny(unsafe_code)]
 #![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
@@ -13,7 +13,7 @@ pub use transport::Tcp;
 
 /// The paths that host messages get, each with the least length that takes it.
 pub const PATHS: [(usize, &str); 3] = {
-    let limits = <tx::TxHalf as weft_fabric::channel::Pipe>::LIMITS;
+    let limits = <tx::TxHalf as weft_prov_util::channel::Pipe>::LIMITS;
     [
         (0, "one frame, batched with its neighbours"),
         (limits.eager + 1, "sent at once as credit allows, and received in place"),

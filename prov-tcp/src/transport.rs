@@ -5,15 +5,15 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use weft_fabric::auth::Identity;
-use weft_fabric::channel::{Channel, Traffic};
-use weft_fabric::os::{Fd, PollInterval, Poller};
 use weft_fabric::settings::Settings;
-use weft_fabric::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector, Protocol, linger};
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
+use weft_os::{Fd, PollInterval, Poller};
+use weft_prov_util::auth::Identity;
+use weft_prov_util::channel::{Channel, Traffic};
+use weft_prov_util::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector, Protocol, linger};
 
 use crate::connection::{Connection, Read, SCRATCH};
 use crate::tx::TxHalf;

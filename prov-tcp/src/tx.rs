@@ -7,10 +7,10 @@ use std::io::IoSlice;
 
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
-use weft_fabric::channel::{Frame, Kind, Limits, Pipe};
-use weft_fabric::os::{Fd, cause_of};
-use weft_fabric::stream::linger::TxBuffer;
 use weft_fabric::{Cause, CompletionLevel};
+use weft_os::Fd;
+use weft_prov_util::channel::{Frame, Kind, Limits, Pipe};
+use weft_prov_util::stream::linger::TxBuffer;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -103,7 +103,7 @@ impl TxHalf {
             Ok(taken) => taken,
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Err(errno) => {
-                self.failure.get_or_insert(cause_of(&errno.into()));
+                self.failure.get_or_insert(Cause::of_io(&errno.into()));
                 // After an error such as ENOBUFS the socket lives on, and no read would fail.
                 let _ = net::shutdown(&self.socket, net::Shutdown::Both);
                 usize::MAX

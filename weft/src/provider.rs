@@ -4,11 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use weft_efa::Efa;
 use weft_fabric::address::Address;
-use weft_fabric::auth::Identity;
-use weft_fabric::os;
 use weft_fabric::settings::{Network, Settings};
 use weft_fabric::transport::Transport;
 use weft_fabric::{Error, Result};
+use weft_prov_util::auth::Identity;
 use weft_shm::Shm;
 use weft_tcp::Tcp;
 
@@ -80,7 +79,7 @@ impl Provider {
         match self {
             Self::Shm if suitable(&loopback) => Ok(loopback),
             Self::Shm => Ok(std::net::Ipv6Addr::LOCALHOST.into()),
-            _ => Ok(os::local_ip(settings.iface.as_deref(), suitable)?.ip),
+            _ => Ok(weft_prov_util::interface::local_ip(settings.iface.as_deref(), suitable)?.ip),
         }
     }
 

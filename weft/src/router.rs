@@ -1,10 +1,10 @@
 //! One transport made of two: shared memory where it connects, the network for the rest.
 
-use weft_fabric::os::PollInterval;
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
+use weft_os::PollInterval;
 
 /// The most passes between polls of a network that has been silent for long.
 const LONGEST_SKIP: u32 = 1024;

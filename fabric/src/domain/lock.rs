@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::{Error, Result, os};
+use crate::{Error, Result};
+use weft_os as os;
 
 const INHERITED: Error = Error::State("the domain belongs to the parent process");
 

@@ -27,11 +27,11 @@ use crate::av::AddressVector;
 use crate::completion::CompletionQueue;
 use crate::counter::Counter;
 use crate::endpoint::{Endpoint, EndpointSpec};
-use crate::os::Waker;
 use crate::region::Regions;
 use crate::settings::Settings;
 use crate::transport::Transport;
 use crate::{Error, Result};
+use weft_os::Waker;
 
 crate::id! {
     /// An endpoint of a domain.
@@ -79,7 +79,6 @@ pub(crate) struct Resources {
 impl Domain {
     /// An empty domain. With `automatic_progress`, transfers advance while no call is made.
     pub fn new(settings: Settings, threading: Threading, automatic_progress: bool) -> Self {
-        crate::os::watch_process();
         Self {
             progress_thread: Mutex::new(None),
             lock: Arc::new(Lock::new(State::default(), threading)),

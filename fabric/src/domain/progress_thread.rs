@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use super::lock::Lock;
 use super::{EndpointId, State};
 use crate::Result;
-use crate::os::{self, Waker};
 use crate::transport::{Descriptors, Progress};
+use weft_os::{self as os, Waker};
 
 /// An endpoint is attended between one and two ticks after the application's last call.
 const TICK: Duration = Duration::from_micros(400);

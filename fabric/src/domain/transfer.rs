@@ -255,7 +255,7 @@ impl Domain {
     fn offer_core(&self) {
         let start = Instant::now();
         std::thread::yield_now();
-        let preemptions = SWITCH.contains(&start.elapsed()).then(crate::os::preemptions);
+        let preemptions = SWITCH.contains(&start.elapsed()).then(weft_os::preemptions);
         if let Ok(mut state) = self.enter() {
             let YieldBackoff { idle_passes, patience, preemptions: known, .. } =
                 &mut state.yield_backoff;

@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 use rustix::event::epoll;
 
 use super::{CounterId, Domain, Polled, QueueId, State};
-use crate::os::{self, Fd, Waker};
 use crate::transport::Progress;
 use crate::{Completion, Count, Result};
+use weft_os::{self as os, Fd, Waker};
 
 /// Polling goes on this long after the last sign of life, as waking up takes about as long.
 const SPIN: Duration = Duration::from_micros(30);

@@ -12,8 +12,9 @@ use crate::domain::Resources;
 use crate::transport::{Busy, Link, Progress, Transport};
 use crate::{
     Action, Addr, Buffer, Cause, Completion, CompletionFlags, Error, Event, Header, INJECT_LIMIT,
-    IOV_LIMIT, OpFlags, Operation, Result, RmaIov, os,
+    IOV_LIMIT, OpFlags, Operation, Result, RmaIov,
 };
+use weft_os as os;
 
 /// The most operations that wait for one peer before the caller is told to try again.
 pub const BACKLOG_LIMIT: usize = 16384;

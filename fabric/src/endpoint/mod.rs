@@ -24,9 +24,9 @@ pub use staging::{Arena, Staged};
 pub use transfer::TransferId;
 
 use crate::domain::{AvId, CounterId, ProgressState, QueueId, Resources, Sleepers};
-use crate::os::{self, Waker};
 use crate::settings::Settings;
 use crate::transport::{Progress, Transport};
+use weft_os::{self as os, Waker};
 
 /// How an endpoint behaves and where it reports.
 #[derive(Clone, Debug)]

@@ -11,10 +11,10 @@ use weft_hmem::{Copied, Copier, Direction, Pinned, Registration};
 
 use super::transfer::device_failure;
 use super::{Core, TransferId};
-use crate::os::Mapping;
 use crate::settings::Settings;
 use crate::transport::Progress;
 use crate::{Cause, Iov};
+use weft_os::Mapping;
 
 /// Blocks start at multiples of this, which copy engines like.
 const ALIGNMENT: usize = 256;

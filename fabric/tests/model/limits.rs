@@ -1,7 +1,7 @@
 //! What a peer that never reads can make a channel hold.
 
-use weft_fabric::channel::{Channel, Frame, Kind, Limits, Pipe};
 use weft_fabric::{Cause, CompletionLevel};
+use weft_prov_util::channel::{Channel, Frame, Kind, Limits, Pipe};
 
 use crate::mock::{Stage, link};
 

@@ -8,7 +8,6 @@ use std::fs;
 use std::io::{self, Write};
 
 use weft::Provider;
-use weft_fabric::os;
 use weft_fabric::settings::{EfaDevice, Network, Settings};
 
 use crate::text::format_size;
@@ -67,12 +66,18 @@ fn settings(report: &mut Report) -> Option<Settings> {
         report.fails("settings", format_args!("{variable} is not a setting"), remedy);
     }
     let checked = Settings::from_env().and_then(|settings| {
-        Ok((os::local_ip(settings.iface.as_deref(), |_| true)?, os::interfaces()?, settings))
+        Ok((
+            weft_prov_util::interface::local_ip(settings.iface.as_deref(), |_| true)?,
+            weft_prov_util::interface::interfaces()?,
+            settings,
+        ))
     });
     let (chosen, all, settings) =
         checked.map_err(|error| report.fails("settings", error, "correct it, or unset it")).ok()?;
 
-    let name = |interface: &os::Interface| format!("{} ({})", interface.name, interface.ip);
+    let name = |interface: &weft_prov_util::interface::Interface| {
+        format!("{} ({})", interface.name, interface.ip)
+    };
     if chosen.ip.is_loopback() {
         let reason = format_args!("{} reaches only this host", name(&chosen));
         report.lacks("interface", reason, "for other hosts, name another in FI_WEFT_IFACE");

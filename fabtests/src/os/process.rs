@@ -141,7 +141,7 @@ impl MemoryHoard {
     /// Lets the process grow by 128 MiB and never again, and takes all of that.
     pub fn take() -> Self {
         // For the case's own allocations, where the provider has its own allocator.
-        weft_fabric::os::fill_reserve().unwrap();
+        weft_os::fill_reserve().unwrap();
         let mut blocks = Vec::with_capacity(1 << 20);
         assert!(limit(Resource::As, crate::job::usage::virtual_bytes() as u64 + (128 << 20)));
         for size in [1 << 16, 1 << 12, 1 << 8] {

@@ -9,7 +9,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use libfabric_sys::*;
 use weft::Provider;
 use weft_fabric::address::Address;
-use weft_fabric::os;
 use weft_fabric::settings::Settings;
 
 pub use attributes::{
@@ -82,8 +81,14 @@ fn place(
     }
 
     let far_ip = destination.map(|destination| destination.socket_addr().ip());
-    offer_if(provider.has_network() || far_ip.is_none_or(os::is_local), "remote destination")?;
-    offer_if(source.is_none_or(|source| os::is_local(source.ip())), "source on another host")?;
+    offer_if(
+        provider.has_network() || far_ip.is_none_or(weft_prov_util::interface::is_local),
+        "remote destination",
+    )?;
+    offer_if(
+        source.is_none_or(|source| weft_prov_util::interface::is_local(source.ip())),
+        "source on another host",
+    )?;
     let ip = match (source, far_ip) {
         (Some(source), _) => return Ok((source, destination)),
         (None, Some(IpAddr::V4(ip))) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),

@@ -7,9 +7,9 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::time::Instant;
 
-use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
+use weft_os::Fd;
 
 use crate::address::{RawAddress, Station};
 

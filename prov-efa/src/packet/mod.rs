@@ -10,7 +10,7 @@ mod tests;
 
 use weft_fabric::RmaIovs;
 use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic};
-use weft_fabric::credit::Grant;
+use weft_prov_util::credit::Grant;
 
 use crate::address::RawAddress;
 

@@ -1,8 +1,8 @@
 //! From bytes to a [`Packet`], trusting nothing.
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
-use weft_fabric::credit::Grant;
 use weft_fabric::{Header, IOV_LIMIT, RmaIov, RmaIovs};
+use weft_prov_util::credit::Grant;
 use zerocopy::FromBytes;
 
 use super::kind::*;

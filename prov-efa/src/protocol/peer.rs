@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
-use weft_fabric::credit::{RxCredits, TxCredits};
 use weft_fabric::transport::{Link, PeerId, Progress};
 use weft_fabric::{Cause, RmaIovs};
+use weft_prov_util::credit::{RxCredits, TxCredits};
 
 use super::flow::Flow;
 use super::reorder::Reorder;

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
+use weft_os::Fd;
 
 use crate::address::{RawAddress, Station};
 use crate::device::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};

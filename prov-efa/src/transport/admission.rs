@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use weft_fabric::address::Address;
-use weft_fabric::auth::{self, Identity};
-use weft_fabric::os::{Fd, Poller, cause_of};
-use weft_fabric::stream::linger::{self, TxBuffer};
-use weft_fabric::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector};
 use weft_fabric::transport::{Core, PeerId};
 use weft_fabric::{Cause, Result};
+use weft_os::{Fd, Poller};
+use weft_prov_util::auth::Identity;
+use weft_prov_util::stream::linger::{self, TxBuffer};
+use weft_prov_util::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector};
 
 use super::{Efa, PASSES_PER_VISIT};
 use crate::device::Device;
@@ -154,8 +154,10 @@ impl Efa {
     }
 
     fn introduce(&mut self, index: u32, socket: Fd) -> Result<(), Cause> {
-        self.poller.watch_setup(&socket, index.into(), false).map_err(|error| cause_of(&error))?;
-        let connid = auth::random().map_err(|_| Cause::Resources)?;
+        self.poller
+            .watch_setup(&socket, index.into(), false)
+            .map_err(|error| Cause::of_io(&error))?;
+        let connid = weft_os::random().map_err(|_| Cause::Resources)?;
         let mut line = Line::new(socket, u32::from_le_bytes(connid))?;
         line.say(
             Note::Introduction,

@@ -3,12 +3,12 @@
 use std::thread::{self, ThreadId};
 
 use weft_fabric::address::Address;
-use weft_fabric::os::Poller;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
+use weft_os::Poller;
 
 use super::Efa;
 use crate::device::{Device, Path};

@@ -9,14 +9,14 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use weft_fabric::address::Address;
-use weft_fabric::auth::{self, Identity};
-use weft_fabric::os::{PollInterval, Poller};
 use weft_fabric::settings::{EfaDevice, Settings};
-use weft_fabric::stream::{self, ACCEPTOR};
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, TransferId, Transport,
 };
 use weft_fabric::{Cause, Error, Header, INJECT_LIMIT, Result};
+use weft_os::{PollInterval, Poller};
+use weft_prov_util::auth::Identity;
+use weft_prov_util::stream::{self, ACCEPTOR};
 
 use crate::address::RawAddress;
 use crate::device::card::{self, Card};
@@ -81,7 +81,7 @@ impl Efa {
                 _ => Box::new(Udp::open(socket_addr)?),
             },
         };
-        let seed = u64::from_ne_bytes(auth::random()?);
+        let seed = u64::from_ne_bytes(weft_os::random()?);
         Self::new(device, poller, Some(admission), Rules::default(), settings, seed)
     }
 
@@ -89,7 +89,7 @@ impl Efa {
     /// are. It reaches only such endpoints, and admits whoever has its address.
     pub fn open_raw(settings: &Settings) -> Result<(Self, Address)> {
         let card = Box::new(Card::open()?.ok_or(NO_CARD)?);
-        let (address, seed) = (card.profile().address, u64::from_ne_bytes(auth::random()?));
+        let (address, seed) = (card.profile().address, u64::from_ne_bytes(weft_os::random()?));
         Ok((
             Self::new(card, Poller::new()?, None, Rules::default(), settings, seed)?,
             address.into(),

@@ -4,8 +4,8 @@ use std::io;
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use weft_fabric::channel::RemoteDescriptor;
 use weft_fabric::{Buffer, IOV_LIMIT};
+use weft_prov_util::channel::RemoteDescriptor;
 use zerocopy::{FromBytes, IntoBytes};
 
 /// The first word of an offer, or of a request for help, that names host memory.

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 use weft_fabric::Buffer;
-use weft_fabric::channel::{Fetch, Frame, Kind};
 use weft_fabric::transport::{Core, TransferId};
+use weft_prov_util::channel::{Fetch, Frame, Kind};
 
 use super::Cma;
 use super::claims::Chunking;

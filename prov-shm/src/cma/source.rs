@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use weft_fabric::channel::{Frame, RemoteDescriptor};
 use weft_fabric::{Buffer, Cause};
+use weft_prov_util::channel::{Frame, RemoteDescriptor};
 
 use super::claims::Chunking;
 use super::remote::{Remote, describe};

@@ -10,7 +10,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
-use weft_fabric::os::Fd;
+use weft_os::Fd;
 
 /// The most descriptors that a source has sent and not heard of.
 pub const WINDOW: usize = 16;

@@ -14,10 +14,10 @@ use std::sync::{PoisonError, RwLock};
 use std::time::Duration;
 
 use weft_fabric::Cause;
-use weft_fabric::channel::{Channel, Frame, Pipe, RemoteDescriptor};
 use weft_fabric::hmem::GpuUuid;
-use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
+use weft_os::Fd;
+use weft_prov_util::channel::{Channel, Frame, Pipe, RemoteDescriptor};
 use zerocopy::IntoBytes;
 
 use crate::connection::TxHalf;

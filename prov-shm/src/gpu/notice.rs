@@ -1,8 +1,8 @@
 //! What the two ends of a GPU copy tell each other, as the payload of a [`Kind::Transport`] frame.
 
 use smallvec::SmallVec;
-use weft_fabric::channel::{Frame, Kind, Pipe};
 use weft_fabric::hmem::Export;
+use weft_prov_util::channel::{Frame, Kind, Pipe};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::slots_of;

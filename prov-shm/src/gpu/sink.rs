@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU32, fence};
 use std::sync::{Arc, PoisonError};
 
 use weft_fabric::Cause;
-use weft_fabric::channel::Channel;
 use weft_fabric::hmem::{Direction, Error, Export};
-use weft_fabric::os::{Fd, Mapping};
 use weft_fabric::transport::{Arena, Core, PeerId, Progress, Staged, TransferId};
+use weft_os::{Fd, Mapping};
+use weft_prov_util::channel::Channel;
 
 use super::notice::{Notice, Way};
 use super::{OWN_READERS, SLOT, SLOTS, slots_of};

@@ -8,10 +8,10 @@ use std::time::Instant;
 
 use rustix::fs::{self, FallocateFlags};
 use weft_fabric::Cause;
-use weft_fabric::channel::Channel;
 use weft_fabric::hmem::{self, Direction, Export, Registration};
-use weft_fabric::os::Mapping;
 use weft_fabric::transport::{Arena, Core, Progress, Staged, TransferId};
+use weft_os::Mapping;
+use weft_prov_util::channel::Channel;
 
 use super::notice::{Notice, Way};
 use super::{SLOT, SLOTS, TENDING, descriptors, slots_of};

@@ -12,7 +12,7 @@ mod tests;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 use weft_fabric::Cause;
-use weft_fabric::channel::Frame;
+use weft_prov_util::channel::Frame;
 
 pub const LINE: usize = 64;
 /// The mark and the frame's two words.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use weft_fabric::channel::Kind;
+use weft_prov_util::channel::Kind;
 
 use super::*;
 

@@ -14,7 +14,8 @@ use super::transfer::Role;
 use super::{Core, PeerId, TransferId};
 use crate::matcher::{Label, Pattern, Posted, Unexpected};
 use crate::transport::Origin;
-use crate::{Buffer, Cause, Completion, CompletionFlags, Event, Header, OpFlags, os};
+use crate::{Buffer, Cause, Completion, CompletionFlags, Event, Header, OpFlags};
+use weft_os as os;
 
 /// All of a message but its bytes.
 #[derive(Clone, Copy, Debug)]

@@ -7,8 +7,9 @@ use crate::matcher::Pattern;
 use crate::transport::Transport;
 use crate::{
     Addr, Cause, Completion, CompletionFlags, Error, Event, OpFlags, Probe, Receive, Result,
-    Selector, os,
+    Selector,
 };
+use weft_os as os;
 
 impl From<Receive> for PostedReceive {
     #[inline]

@@ -13,9 +13,9 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use weft_fabric::hmem::Kind;
-use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, Iov, RmaIov, RmaIovs};
+use weft_os::Fd;
 
 use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
 use crate::address::RawAddress;

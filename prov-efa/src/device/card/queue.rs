@@ -6,8 +6,8 @@ use std::os::fd::BorrowedFd;
 use std::{io, mem, ptr};
 
 use foldhash::HashMap;
-use weft_fabric::os::{Fd, Mapping};
-use weft_fabric::{Access, auth};
+use weft_fabric::Access;
+use weft_os::{Fd, Mapping};
 
 use super::verbs::{self, *};
 use crate::address::{RawAddress, Station};
@@ -222,7 +222,7 @@ impl Queue {
         let can = |ability| efa.device_caps & ability != 0;
         let (reads, names_senders) = (can(CAN_READ), can(CAN_NAME_SENDERS));
         let (sends, receives) = (SEND_DEPTH.min(efa.max_sq_wr), RECEIVE_DEPTH.min(efa.max_rq_wr));
-        let qkey = u32::from_ne_bytes(auth::random()?) >> 1;
+        let qkey = u32::from_ne_bytes(weft_os::random()?) >> 1;
         // SAFETY: the context is valid, and each output is plain data with room for the answer.
         let (version, mtu, gid) = unsafe {
             let (mut device, mut port, mut gid): (DeviceAttr, PortAttr, Gid) = mem::zeroed();

@@ -18,9 +18,9 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use foldhash::HashMap;
-use weft_fabric::os::Fd;
 use weft_fabric::transport::{Core, Progress, TransferId};
-use weft_fabric::{Access, Cause, RmaIov, RmaIovs, auth};
+use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
+use weft_os::Fd;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
@@ -86,7 +86,7 @@ impl Udp {
             is_busy: false,
             worked: false,
             in_order_only: false,
-            random: fastrand::Rng::with_seed(u64::from_ne_bytes(auth::random()?)),
+            random: fastrand::Rng::with_seed(u64::from_ne_bytes(weft_os::random()?)),
             past_retransmissions: 0,
         })
     }
@@ -213,7 +213,7 @@ impl Device for Udp {
     }
 
     fn introduce(&mut self, link: u32, route: Route) -> Result<Vec<u8>, Cause> {
-        let secret = u64::from_ne_bytes(auth::random().map_err(|_| Cause::Resources)?);
+        let secret = u64::from_ne_bytes(weft_os::random().map_err(|_| Cause::Resources)?);
         self.introduced.insert(link, secret);
         let introduction = Introduction {
             magic: MAGIC,

@@ -10,7 +10,7 @@ use std::ptr;
 
 use arrayvec::ArrayVec;
 use socket2::{Domain, MsgHdr, SockAddr, SockRef, Type};
-use weft_fabric::os::Fd;
+use weft_os::Fd;
 
 /// The room that one read needs, which may bring a run of datagrams of one length.
 pub const SLOT: usize = 64 << 10;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use super::Fd;
+use crate::Fd;
 
 /// A descriptor that becomes readable when woken, at no cost unless someone has armed it.
 #[derive(Debug)]
@@ -54,7 +54,7 @@ impl AsFd for Waker {
 }
 
 /// Sleeps until a descriptor is readable, the time is up or a signal comes. Says which are.
-pub(crate) fn wait_readable<'a>(
+pub fn wait_readable<'a>(
     fds: impl Iterator<Item = BorrowedFd<'a>>,
     timeout: Option<Duration>,
 ) -> impl Iterator<Item = bool> {

@@ -5,7 +5,7 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::credit::Grant;
-use crate::{Cause, Header, IOV_LIMIT, RmaIov, RmaIovs};
+use weft_fabric::{Cause, Header, IOV_LIMIT, RmaIov, RmaIovs};
 
 /// What a frame is for. `key` is the sender's number for a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

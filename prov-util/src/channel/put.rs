@@ -4,11 +4,11 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Channel, Frame, Kind, ONE_SIDED_LIMIT, Pipe};
-use crate::transport::{Core, Put};
-use crate::{Cause, Header, RmaIov};
+use weft_fabric::transport::{Core, Put};
+use weft_fabric::{Cause, Header, RmaIov};
 
 impl<P: Pipe> Channel<P> {
-    /// See [`Transport::put`](crate::transport::Transport::put).
+    /// See [`Transport::put`](weft_fabric::transport::Transport::put).
     #[inline]
     pub fn put(&mut self, put: &Put) -> bool {
         let header = Header { tag: Some(put.address), data: put.data };

@@ -34,11 +34,10 @@ impl Mapping {
     }
 
     fn adopt(start: *mut std::ffi::c_void, len: usize) -> Self {
-        super::process::watch_process();
         // SAFETY: the advice leaves this process's view as it is. Where it is refused, a child
         // merely keeps the pages alive.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
-        Self { address: start.expose_provenance(), len, forks: super::forks() }
+        Self { address: start.expose_provenance(), len, forks: crate::fork::watch_forks() }
     }
 
     /// Its length in bytes.
@@ -55,7 +54,7 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.forks == super::forks() {
+        if self.forks == crate::forks() {
             // SAFETY: the range is ours, and nothing borrowed from it outlives `self`.
             let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
         }

@@ -1,63 +1,43 @@
-//! Threads, `fork` and `exit`.
+//! Threads, `exit` and random bytes.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-use std::collections::BTreeSet;
-use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::*};
-use std::sync::{MutexGuard, Once};
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
 /// The longest that `exit` waits for accepted bytes to leave.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-static FORKS: AtomicU32 = AtomicU32::new(0);
 static EXIT_DELAYS: AtomicUsize = AtomicUsize::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static EXIT_HOOKS: std::sync::Mutex<Vec<fn()>> = std::sync::Mutex::new(Vec::new());
 
-thread_local! {
-    static FORKING: Cell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { Cell::new(None) };
-}
-
-/// How many forks lie between the first process and this one. What was made under another
-/// number belongs to an ancestor.
-#[inline]
-pub(crate) fn forks() -> u32 {
-    FORKS.load(Relaxed)
+/// Random bytes from the operating system.
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(bytes)
 }
 
 /// Whether `exit` has begun, after which other libraries may be gone.
-pub(crate) fn is_exiting() -> bool {
+pub fn is_exiting() -> bool {
     EXITING.load(SeqCst)
 }
 
 /// Has `hook` run at exit, before the wait for [`ExitDelay`]s.
-pub(crate) fn at_exit(hook: fn()) {
-    watch_process();
+pub fn at_exit(hook: fn()) {
+    watch_exit();
     if let Ok(mut hooks) = EXIT_HOOKS.lock() {
         hooks.push(hook);
     }
 }
 
-pub(crate) fn watch_process() {
-    extern "C" fn before_fork() {
-        let _ = FORKING.try_with(|held| held.set(Some(super::fd::open_descriptors())));
-    }
-    extern "C" fn in_parent() {
-        let _ = FORKING.try_with(Cell::take);
-    }
+fn watch_exit() {
     extern "C" fn in_child() {
-        FORKS.fetch_add(1, Relaxed);
         EXIT_DELAYS.store(0, Relaxed);
-        if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
-            for fd in mem::take(&mut *open) {
-                // SAFETY: the number is ours, and its owner will see that it has been closed.
-                unsafe { libc::close(fd) };
-            }
-        }
     }
+
     extern "C" fn on_exit() {
         EXITING.store(true, SeqCst);
         if let Ok(hooks) = EXIT_HOOKS.try_lock() {
@@ -72,13 +52,13 @@ pub(crate) fn watch_process() {
     static REGISTERED: Once = Once::new();
     // SAFETY: the handlers do not unwind, and the library is never unloaded.
     REGISTERED.call_once(|| unsafe {
-        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+        libc::pthread_atfork(None, None, Some(in_child));
         libc::atexit(on_exit);
     });
 }
 
 /// How often the calling thread has had to give its core to another.
-pub(crate) fn preemptions() -> i64 {
+pub fn preemptions() -> i64 {
     // SAFETY: `rusage` is plain data, which the call fills or leaves zeroed.
     unsafe {
         let mut usage = mem::zeroed();
@@ -93,7 +73,7 @@ pub struct ExitDelay(());
 impl ExitDelay {
     /// Begins the delay.
     pub fn begin() -> Self {
-        watch_process();
+        watch_exit();
         EXIT_DELAYS.fetch_add(1, SeqCst);
         Self(())
     }

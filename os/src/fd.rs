@@ -1,20 +1,11 @@
 //! Descriptors that a forked child does not keep.
 #![allow(unsafe_code)]
 
-use std::collections::BTreeSet;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use super::process;
-
-static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
-
-/// Held across `fork`, so that the child sees the set as it really is.
-pub(super) fn open_descriptors() -> MutexGuard<'static, BTreeSet<RawFd>> {
-    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use crate::fork::{forks, open_descriptors, watch_forks};
 
 /// A descriptor that is closed in a forked child, which could otherwise keep a dead parent
 /// looking alive. Open it with `CLOEXEC` too.
@@ -27,9 +18,9 @@ pub struct Fd<T: AsFd = OwnedFd> {
 impl<T: AsFd> Fd<T> {
     /// Takes charge of `inner`.
     pub fn new(inner: T) -> Self {
-        process::watch_process();
+        let forks = watch_forks();
         open_descriptors().insert(inner.as_fd().as_raw_fd());
-        Self { inner: ManuallyDrop::new(inner), forks: process::forks() }
+        Self { inner: ManuallyDrop::new(inner), forks }
     }
 }
 
@@ -52,7 +43,7 @@ impl<T: AsFd> AsFd for Fd<T> {
 impl<T: AsFd> Drop for Fd<T> {
     fn drop(&mut self) {
         // In a child the number was closed already, and may be someone else's by now.
-        if self.forks == process::forks() {
+        if self.forks == forks() {
             let mut open = open_descriptors();
             open.remove(&self.inner.as_fd().as_raw_fd());
             // SAFETY: `inner` is not used again.

@@ -1,8 +1,8 @@
 //! The end of a flow that has the bytes.
 
 use super::{Channel, End, Flow, Frame, Kind, Pipe};
-use crate::Cause;
-use crate::transport::{Core, Staged, TransferId};
+use weft_fabric::Cause;
+use weft_fabric::transport::{Core, Staged, TransferId};
 
 /// GPU memory is staged in chunks of this size, so that copying and sending overlap.
 const STAGED_CHUNK: usize = 512 << 10;

@@ -3,14 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 
-use crate::address::{Address, InstanceId};
-
-/// Random bytes from the operating system.
-pub fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(bytes)
-}
+use weft_fabric::address::{Address, InstanceId};
+use weft_os::random;
 
 /// An endpoint's own name and secrets.
 #[derive(Clone)]

@@ -2,8 +2,8 @@
 
 use super::frame::{Receipt, Request};
 use super::{Channel, End, Fetch, Flow, Frame, Kind, Pipe};
-use crate::Cause;
-use crate::transport::{Core, TransferId};
+use weft_fabric::Cause;
+use weft_fabric::transport::{Core, TransferId};
 
 pub(super) struct Sink {
     received: usize,
@@ -71,7 +71,7 @@ impl<P: Pipe> Channel<P> {
         Ok(())
     }
 
-    /// See [`Transport::resume`](crate::transport::Transport::resume).
+    /// See [`Transport::resume`](weft_fabric::transport::Transport::resume).
     pub fn resume(&mut self, core: &mut Core, key: u64) {
         if let Some((_, _, sink @ Sink { phase: Phase::Unmatched(_), .. })) = self.sink(key)
             && let Phase::Unmatched(offer) = std::mem::replace(&mut sink.phase, Phase::Receiving)

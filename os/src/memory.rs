@@ -41,7 +41,7 @@ pub fn require_memory() -> io::Result<()> {
 
 /// Whether memory has been short, for a path that leaves [`require_memory`] to a slower one.
 #[inline(always)]
-pub(crate) fn memory_was_short() -> bool {
+pub fn memory_was_short() -> bool {
     SHORT.load(Relaxed)
 }
 

@@ -4,8 +4,8 @@
 //! back freely while its endpoint has room. Past half the limit it is *congested*, and payloads wait
 //! at the sender. Near the limit it pays back only for messages that have left its memory.
 
-use crate::Cause;
-use crate::transport::{Core, PeerId};
+use weft_fabric::Cause;
+use weft_fabric::transport::{Core, PeerId};
 
 /// What a peer may always have outstanding. Both sides start with this.
 pub const LEAST_WINDOW: usize = 64 << 10;

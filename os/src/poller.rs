@@ -11,11 +11,20 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-use super::Fd;
-use crate::transport::Descriptors;
+use crate::Fd;
 
 const BATCH: usize = 64;
 const ALARM: u64 = u64::MAX;
+
+/// The descriptors on which a transport's events show, as readability.
+#[derive(Clone, Default)]
+pub struct Descriptors {
+    /// Rare events that must be served even if the application does not poll: new connections,
+    /// hang-ups and deadlines.
+    pub control: Vec<Arc<Fd>>,
+    /// Every event, once the transport is armed for sleep.
+    pub wake: Vec<Arc<Fd>>,
+}
 
 /// What happened to a socket.
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +55,7 @@ impl Poller {
         Ok(poller)
     }
 
-    /// For [`Transport::descriptors`](crate::transport::Transport::descriptors).
+    /// Its two sets.
     pub fn descriptors(&self) -> Descriptors {
         Descriptors { control: vec![self.control.clone()], wake: vec![self.all.clone()] }
     }

@@ -9,8 +9,8 @@ use std::{io, mem};
 use rustix::io::Errno;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
-use crate::Cause;
-use crate::os::{Fd, cause_of};
+use weft_fabric::Cause;
+use weft_os::Fd;
 
 /// Linux 6.15 and later.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
@@ -61,7 +61,7 @@ pub fn bytes_read(read: Result<usize, Errno>) -> Result<Option<usize>, Cause> {
         Ok(0) => Err(Cause::Disconnected),
         Ok(len) => Ok(Some(len)),
         Err(Errno::AGAIN | Errno::INTR) => Ok(None),
-        Err(errno) => Err(cause_of(&errno.into())),
+        Err(errno) => Err(Cause::of_io(&errno.into())),
     }
 }
 

@@ -6,11 +6,11 @@ use socket2::SockRef;
 
 use super::handshake::{Answered, Call, HandshakeSocket, Protocol};
 use super::socket;
-use crate::Cause;
-use crate::address::{Address, InstanceId};
 use crate::auth::Identity;
-use crate::os::{Fd, Poller, cause_of};
-use crate::transport::PeerId;
+use weft_fabric::Cause;
+use weft_fabric::address::{Address, InstanceId};
+use weft_fabric::transport::PeerId;
+use weft_os::{Fd, Poller};
 
 /// How long the peer's own call is awaited before ours is tried again or declared failed.
 const GRACE: Duration = Duration::from_millis(100);
@@ -100,7 +100,7 @@ impl Connector {
         identity: &Identity,
         now: Instant,
     ) -> Result<Option<(Fd, InstanceId)>, Cause> {
-        let failed = |error| cause_of(&error);
+        let failed = |error| Cause::of_io(&error);
         match stage {
             Stage::Pausing(..) => {
                 (self.attempts, self.deadline) = (self.attempts + 1, now + self.timeout);

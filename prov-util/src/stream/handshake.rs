@@ -15,10 +15,10 @@ use rustix::net::{self, RecvFlags, SendFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::socket::bytes_read;
-use crate::Cause;
-use crate::address::{Address, InstanceId};
-use crate::auth::{self, Identity, Secret};
-use crate::os::{Fd, cause_of};
+use crate::auth::{Identity, Secret};
+use weft_fabric::Cause;
+use weft_fabric::address::{Address, InstanceId};
+use weft_os::Fd;
 
 /// Names what a connection carries, as in `weft tcp v1\0`. The last two bytes are the version.
 pub type Protocol = [u8; 12];
@@ -100,7 +100,7 @@ impl HandshakeSocket {
         match net::send(&self.socket, message.as_bytes(), SendFlags::NOSIGNAL) {
             Ok(len) if len == size_of_val(message) => Ok(()),
             Ok(_) => Err(Cause::Resources),
-            Err(errno) => Err(cause_of(&io::Error::from(errno))),
+            Err(errno) => Err(Cause::of_io(&io::Error::from(errno))),
         }
     }
 }
@@ -123,7 +123,7 @@ impl Transcript {
 }
 
 fn nonce() -> Result<Nonce, Cause> {
-    auth::random().map_err(|_| Cause::Resources)
+    weft_os::random().map_err(|_| Cause::Resources)
 }
 
 fn refusal(status: u8) -> Cause {

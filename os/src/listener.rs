@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::net::{SocketFlags, accept_with, listen};
 
-use super::{Fd, Poller, require_memory};
+use crate::{Fd, Poller, require_memory};
 
 /// A listening socket that a [`Poller`] watches.
 pub struct Listener {

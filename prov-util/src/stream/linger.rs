@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
 
 use super::socket;
-use crate::os::{self, ExitDelay, Fd};
+use weft_os::{self as os, ExitDelay, Fd};
 
 const PAUSE: Duration = Duration::from_micros(500);
 

@@ -4,12 +4,12 @@ use super::frame::{Receipt, Request};
 use super::sink::Sink;
 use super::source::Source;
 use super::{Channel, End, Flow, Frame, Kind, Limits, ONE_SIDED_LIMIT, Pipe, RemoteDescriptor};
-use crate::atomic::{Atomic, Datatype, Op};
-use crate::transport::{Busy, Core, Envelope, TransferId};
-use crate::{Access, Action, Cause, CompletionLevel, Header, RmaIov, RmaIovs};
+use weft_fabric::atomic::{Atomic, Datatype, Op};
+use weft_fabric::transport::{Busy, Core, Envelope, TransferId};
+use weft_fabric::{Access, Action, Cause, CompletionLevel, Header, RmaIov, RmaIovs};
 
 impl<P: Pipe> Channel<P> {
-    /// See [`Transport::start`](crate::transport::Transport::start).
+    /// See [`Transport::start`](weft_fabric::transport::Transport::start).
     pub fn start(&mut self, core: &mut Core, transfer: TransferId) -> Result<(), Busy> {
         let len = core.buffer(transfer).len();
         match core.action(transfer) {

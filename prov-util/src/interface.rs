@@ -4,7 +4,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
 
-use crate::{Error, Result};
+use weft_fabric::{Error, Result};
 
 /// One address of a network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]

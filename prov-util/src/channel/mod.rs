@@ -21,8 +21,10 @@ use smallvec::SmallVec;
 pub use frame::{DESCRIPTOR_LIMIT, Frame, Kind, REQUEST_LIMIT};
 
 use crate::credit::{RxCredits, TxCredits};
-use crate::transport::{Core, Envelope, Link, Origin, PeerId, Progress, PutReceipt, TransferId};
-use crate::{Cause, CompletionLevel, Header};
+use weft_fabric::transport::{
+    Core, Envelope, Link, Origin, PeerId, Progress, PutReceipt, TransferId,
+};
+use weft_fabric::{Cause, CompletionLevel, Header};
 
 /// The most reads, writes and atomics that one side has under way on a channel.
 const ONE_SIDED_LIMIT: usize = 1024;
@@ -193,7 +195,7 @@ impl<P: Pipe> Channel<P> {
         self.peer
     }
 
-    /// See [`Transport::inject`](crate::transport::Transport::inject).
+    /// See [`Transport::inject`](weft_fabric::transport::Transport::inject).
     #[inline(always)]
     pub fn inject(&mut self, header: Header, payload: &[u8]) -> bool {
         self.may_send_eager(payload.len()) && self.send_eager(header, payload)
@@ -307,7 +309,7 @@ impl<P: Pipe> Channel<P> {
         !self.outbox.is_empty() || self.puts_applied > 0
     }
 
-    /// See [`Transport::revoke`](crate::transport::Transport::revoke).
+    /// See [`Transport::revoke`](weft_fabric::transport::Transport::revoke).
     pub fn revoke(&mut self, core: &mut Core, key: u64) {
         self.abort(core, key, Cause::Denied);
     }

@@ -10,10 +10,10 @@ use slab::Slab;
 use super::Connector;
 use super::handshake::{Answer, HandshakeSocket, Protocol};
 use super::socket;
-use crate::Cause;
 use crate::auth::Identity;
-use crate::os::{Fd, Listener, Poller};
-use crate::transport::{Core, Link, PeerId, Reach};
+use weft_fabric::Cause;
+use weft_fabric::transport::{Core, Link, PeerId, Reach};
+use weft_os::{Fd, Listener, Poller};
 
 /// The listener's token. Callers have the ones above it.
 pub const ACCEPTOR: u64 = 1 << 32;

@@ -1,0 +1,60 @@
+//! Telling a forked child from its parent, and closing Weft's descriptors in the child.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+
+type OpenDescriptors = MutexGuard<'static, BTreeSet<RawFd>>;
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+
+thread_local! {
+    static FORKING: Cell<Option<OpenDescriptors>> = const { Cell::new(None) };
+}
+
+/// How many forks lie between the first process and this one. What was made under another
+/// number belongs to an ancestor.
+#[inline]
+pub fn forks() -> u32 {
+    FORKS.load(Relaxed)
+}
+
+/// The descriptors that a child closes. The lock is held across `fork`, so that the child sees
+/// the set as it really is.
+pub(crate) fn open_descriptors() -> OpenDescriptors {
+    OPEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Starts to count forks, and returns [`forks`]. Call it when making something that a child must
+/// not use.
+pub(crate) fn watch_forks() -> u32 {
+    extern "C" fn before_fork() {
+        let _ = FORKING.try_with(|held| held.set(Some(open_descriptors())));
+    }
+
+    extern "C" fn in_parent() {
+        let _ = FORKING.try_with(Cell::take);
+    }
+
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Relaxed);
+        if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
+            for fd in std::mem::take(&mut *open) {
+                // SAFETY: the number is ours, and its owner will see that it has been closed.
+                unsafe { libc::close(fd) };
+            }
+        }
+    }
+
+    static REGISTERED: Once = Once::new();
+    // SAFETY: the handlers do not unwind, and the library is never unloaded.
+    REGISTERED.call_once(|| unsafe {
+        libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
+    });
+    forks()
+}

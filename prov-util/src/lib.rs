@@ -1,0 +1,18 @@
+//! What Weft's transports share.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`channel`] | Eager and rendezvous messages, RMA and atomics over an ordered pipe |
+//! | [`credit`] | Bounds the memory of unexpected messages |
+//! | [`stream`] | Makes, checks and ends TCP connections between endpoints that belong together |
+//! | [`auth`] | Proves that two endpoints belong together |
+//! | [`interface`] | Chooses the address that an endpoint gives out |
+
+#![deny(unsafe_code)]
+#![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
+
+pub mod auth;
+pub mod channel;
+pub mod credit;
+pub mod interface;
+pub mod stream;
