@@ -110,11 +110,11 @@ impl Pipe for TxHalf {
 
     fn offer(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
         let host = self.cma.offer(&self.segment, core.buffer(transfer));
-        host.or_else(|| self.gpu.offer(core, transfer)).unwrap_or_default()
+        host.or_else(|| self.gpu.remote_descriptor(core, transfer)).unwrap_or_default()
     }
 
     fn take(&mut self, core: &mut Core, fetch: &Fetch) -> bool {
-        if self.gpu.take(core, (fetch.key, fetch.sink), fetch.offer, fetch.len) {
+        if self.gpu.get(core, (fetch.key, fetch.sink), fetch.offer, fetch.len) {
             return true;
         }
         let Self { ring, segment, socket, cma, .. } = self;
@@ -126,10 +126,10 @@ impl Pipe for TxHalf {
     }
 
     fn invalidate(&mut self, _core: &mut Core, key: u64) {
-        if !self.gpu.abandon(key) {
+        if !self.gpu.cancel(key) {
             let peer_is_gone = self.failure == Some(Cause::Disconnected);
             self.cma.invalidate(&self.segment, Some(key), peer_is_gone);
-            self.gpu.wait_for_own_readers();
+            self.gpu.wait_for_same_process_readers();
         }
     }
 }
@@ -185,7 +185,7 @@ impl Connection {
             let size = self.ring.read(
                 #[inline(always)]
                 |frame, payload| match frame.is(Kind::Transport) {
-                    true if gpu::is_notice(payload) => gpu::receive(channel, core, frame, payload),
+                    true if gpu::is_control(payload) => gpu::receive(channel, core, frame, payload),
                     true => channel.pipe.cma.receive_put_request(frame, payload),
                     false => channel.receive(core, frame, payload),
                 },
@@ -248,7 +248,7 @@ impl Connection {
     pub fn drain_doorbell(&mut self) -> Result<(), Cause> {
         let TxHalf { gpu, socket, .. } = &mut self.channel.pipe;
         for _ in 0..FRAMES_PER_PASS {
-            match gpu.hear(socket) {
+            match gpu.read_byte(socket) {
                 Ok(Some(byte)) => handshake::refusal(byte).map_or(Ok(()), Err)?,
                 // A reset comes before what the peer sent last, which may be its reason.
                 Err(Errno::INTR | Errno::CONNRESET) => {}
@@ -274,6 +274,6 @@ impl Connection {
     pub fn invalidate_all(&mut self) {
         let TxHalf { cma, segment, gpu, .. } = &mut self.channel.pipe;
         cma.invalidate(segment, None, false);
-        gpu.wait_for_own_readers();
+        gpu.wait_for_same_process_readers();
     }
 }

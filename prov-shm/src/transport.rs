@@ -210,13 +210,13 @@ impl Shm {
     fn tend_gpu(&mut self, core: &mut Core) {
         let mut shares = core.tidy_gpu();
         for (index, connection) in &mut self.connections {
-            shares |= connection.channel.pipe.gpu.recall_unused();
+            shares |= connection.channel.pipe.gpu.invalidate_unused();
             if connection.channel.pipe.gpu.has_work() {
                 self.active_set.mark_used(index as u32);
             }
         }
         if shares {
-            self.poller.set_alarm(gpu::TENDING);
+            self.poller.set_alarm(gpu::CLEANUP_INTERVAL);
         }
     }
 
@@ -270,7 +270,7 @@ impl Shm {
     fn advance(&mut self, core: &mut Core, index: u32) -> Progress {
         let connection = &mut self.connections[index as usize];
         if connection.channel.pipe.gpu.has_work() {
-            self.poller.set_alarm(gpu::TENDING);
+            self.poller.set_alarm(gpu::CLEANUP_INTERVAL);
         }
         connection.advance(core).unwrap_or_else(|cause| {
             self.disconnect(core, index, cause);

@@ -1,12 +1,12 @@
 //! Copies in which either end is GPU memory, and which are too long for one frame.
 //!
-//! The sink answers an offer by asking for the bytes in one of two ways. *Staged*, the source
-//! copies them into slots of an arena that both map, and the sink copies them out. *Exported*, the
-//! sink maps the source's allocation and copies from GPU to GPU. If a way fails, the sink asks for
-//! the next slower one, and in the end has the bytes sent through the ring.
+//! The sink answers an RTS by requesting the bytes by one of two methods. With *staging*, the
+//! source copies them into slots of an arena that both map, and the sink copies them out. With
+//! *IPC*, the sink maps the source's allocation and copies from GPU to GPU. If a method fails, the
+//! sink requests the next slower one, and in the end has the bytes sent through the ring.
 
+mod control;
 mod descriptors;
-mod notice;
 mod sink;
 mod source;
 
@@ -21,13 +21,13 @@ use weft_prov_util::channel::{Channel, Frame, Pipe, RemoteDescriptor};
 use zerocopy::IntoBytes;
 
 use crate::connection::TxHalf;
-use descriptors::Inbox;
-use notice::{GPU, Notice};
+use control::{Control, GPU};
+use descriptors::DescriptorQueue;
 use sink::Sink;
 use source::Source;
 
-/// How often an endpoint that shares GPU memory looks for some to let go of.
-pub const TENDING: Duration = Duration::from_millis(50);
+/// How often an endpoint that shares GPU memory checks for mappings that it no longer needs.
+pub const CLEANUP_INTERVAL: Duration = Duration::from_millis(50);
 
 /// An arena is cut into this many slots of this size.
 const SLOTS: usize = u64::BITS as usize;
@@ -41,14 +41,14 @@ fn slots_of(first: usize, len: usize) -> Option<u64> {
 }
 
 /// Held by a sink while it reads the memory of an endpoint in its own process.
-static OWN_READERS: RwLock<()> = RwLock::new(());
+static SAME_PROCESS_READERS: RwLock<()> = RwLock::new(());
 
 /// One connection's GPU traffic. It costs nothing until there is some.
 pub struct Gpu {
     has_work: bool,
     /// Whether the kernel says that the peer is this very process.
     is_same_process: bool,
-    inbox: Inbox,
+    descriptors: DescriptorQueue,
     source: Option<Box<Source>>,
     sink: Option<Box<Sink>>,
 }
@@ -56,7 +56,13 @@ pub struct Gpu {
 impl Gpu {
     pub fn new(peer_pid: i32) -> Self {
         let is_same_process = peer_pid as u32 == std::process::id();
-        Self { has_work: false, is_same_process, inbox: Inbox::default(), source: None, sink: None }
+        Self {
+            has_work: false,
+            is_same_process,
+            descriptors: DescriptorQueue::default(),
+            source: None,
+            sink: None,
+        }
     }
 
     #[inline(always)]
@@ -65,62 +71,66 @@ impl Gpu {
     }
 
     /// `GPU`, and the UUID of the buffer's GPU if it might be exported.
-    pub fn offer(&self, core: &mut Core, transfer: TransferId) -> Option<RemoteDescriptor> {
+    pub fn remote_descriptor(
+        &self,
+        core: &mut Core,
+        transfer: TransferId,
+    ) -> Option<RemoteDescriptor> {
         let buffer = core.buffer(transfer);
         if buffer.is_host() || buffer.len() <= TxHalf::LIMITS.eager {
             return None;
         }
         core.note_gpu_offer();
-        let mut offer = RemoteDescriptor::from_slice(GPU.as_bytes());
-        offer.extend(core.gpu_of(transfer).into_iter().flatten());
-        Some(offer)
+        let mut descriptor = RemoteDescriptor::from_slice(GPU.as_bytes());
+        descriptor.extend(core.gpu_of(transfer).into_iter().flatten());
+        Some(descriptor)
     }
 
-    /// Takes an offer of any kind, unless both ends are host memory.
-    pub fn take(
+    /// Starts getting what a remote descriptor of any kind names, unless both ends are host memory.
+    pub fn get(
         &mut self,
         core: &mut Core,
         (key, transfer): (u64, TransferId),
-        offer: &[u8],
+        descriptor: &[u8],
         len: usize,
     ) -> bool {
-        let described = offer.strip_prefix(GPU.as_bytes());
+        let described = descriptor.strip_prefix(GPU.as_bytes());
         if described.is_none() && core.buffer(transfer).is_host() {
             return false;
         }
         let gpu = described.and_then(|uuid| GpuUuid::try_from(uuid).ok());
         let by_ipc = gpu.is_some_and(|gpu| core.choose_ipc(transfer, gpu, len));
         self.has_work = true;
-        self.sink.get_or_insert_default().take((key, transfer), len, by_ipc)
+        self.sink.get_or_insert_default().get((key, transfer), len, by_ipc)
     }
 
-    /// Stops taking the flow with `key`. False if it was not being taken.
-    pub fn abandon(&mut self, key: u64) -> bool {
-        self.sink.as_mut().is_some_and(|sink| sink.abandon(key))
+    /// Cancels the get with `key`. False if there is none.
+    pub fn cancel(&mut self, key: u64) -> bool {
+        self.sink.as_mut().is_some_and(|sink| sink.cancel(key))
     }
 
-    /// After a invalidation: a peer in this process has no mapping to keep the memory alive, so it
+    /// After an invalidation: a peer in this process has no mapping to keep the memory alive, so it
     /// must finish the copy that it has begun.
-    pub fn wait_for_own_readers(&self) {
+    pub fn wait_for_same_process_readers(&self) {
         if self.is_same_process && self.source.is_some() {
-            drop(OWN_READERS.write().unwrap_or_else(PoisonError::into_inner));
+            drop(SAME_PROCESS_READERS.write().unwrap_or_else(PoisonError::into_inner));
         }
     }
 
     /// The next byte on the socket, or `None` at its end.
-    pub fn hear(&mut self, socket: &Fd) -> rustix::io::Result<Option<u8>> {
-        self.inbox.hear(socket)
+    pub fn read_byte(&mut self, socket: &Fd) -> rustix::io::Result<Option<u8>> {
+        self.descriptors.read_byte(socket)
     }
 
     /// Has the peer forget what is neither registered nor in use. True while it may map any.
-    pub fn recall_unused(&mut self) -> bool {
+    pub fn invalidate_unused(&mut self) -> bool {
         let Some(source) = &mut self.source else { return false };
-        let shares = source.recall_unused();
+        let shares = source.invalidate_unused();
         self.has_work |= source.has_work();
         shares
     }
 
-    /// Lets go of everything. True if that leaves something for [`Core::tidy_gpu`].
+    /// Releases everything. True if that leaves something for [`Core::tidy_gpu`].
     pub fn close(&mut self, core: &mut Core) -> bool {
         let source = self.source.take().map(|source| source.close(core));
         let sink = self.sink.take().map(|sink| sink.close(core));
@@ -128,7 +138,7 @@ impl Gpu {
     }
 }
 
-pub fn is_notice(payload: &[u8]) -> bool {
+pub fn is_control(payload: &[u8]) -> bool {
     payload.starts_with(GPU.as_bytes())
 }
 
@@ -143,31 +153,31 @@ pub fn receive(
     let offered = channel.offered(key);
     let TxHalf { gpu, socket, segment, .. } = &mut channel.pipe;
     gpu.has_work = true;
-    match Notice::parse(payload).ok_or(Cause::Protocol)? {
-        Notice::Ask { len, way } => match offered {
+    match Control::parse(payload).ok_or(Cause::Protocol)? {
+        Control::Request { len, method } => match offered {
             Some(transfer) if len > core.buffer(transfer).len() => Err(Cause::Protocol),
-            Some(_) => gpu.source.get_or_insert_default().ask(key, len, way),
+            Some(_) => gpu.source.get_or_insert_default().on_request(key, len, method),
             // The flow failed here while the frame was on its way.
             None => Ok(()),
         },
-        Notice::Release { slots, descriptors } => {
-            gpu.source.as_mut().ok_or(Cause::Protocol)?.release(slots, descriptors)
+        Control::Release { slots, descriptors } => {
+            gpu.source.as_mut().ok_or(Cause::Protocol)?.on_release(slots, descriptors)
         }
-        notice => {
+        control => {
             let has_descriptor =
-                matches!(notice, Notice::Arena | Notice::Iov { has_descriptor: true, .. });
-            let descriptor = has_descriptor.then(|| gpu.inbox.next(socket));
+                matches!(control, Control::Arena | Control::Iov { has_descriptor: true, .. });
+            let descriptor = has_descriptor.then(|| gpu.descriptors.next(socket));
             let from = sink::Peer {
                 id: peer,
                 is_same_process: gpu.is_same_process,
                 invalidations: &segment.theirs.flags().invalidations,
             };
-            gpu.sink.as_mut().ok_or(Cause::Protocol)?.receive(core, &from, key, notice, descriptor)
+            gpu.sink.as_mut().ok_or(Cause::Protocol)?.receive(core, &from, key, control, descriptor)
         }
     }
 }
 
-/// Moves both ends along.
+/// Makes progress on the sink and the source.
 #[inline(never)]
 pub fn advance(channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
     let mut progress = Progress::empty();
@@ -179,7 +189,7 @@ pub fn advance(channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
         progress |= source.advance(channel, core);
         channel.pipe.gpu.source = Some(source);
     }
-    // A copy that waited for the next pass could outlast its source's loan by any time.
+    // The next poll may be far off, and the source could have freed its buffer by then.
     core.copier().flush();
     let gpu = &mut channel.pipe.gpu;
     gpu.has_work = gpu.sink.as_ref().is_some_and(|sink| sink.has_work())

@@ -1,4 +1,4 @@
-//! The end that wants the bytes: it asks, copies what it is told of, and asks again after a failure.
+//! The end that wants the bytes. It requests them, copies them, and falls back after a failure.
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,36 +13,36 @@ use weft_fabric::transport::{Arena, Core, PeerId, Progress, Staged, TransferId};
 use weft_os::{Fd, Mapping};
 use weft_prov_util::channel::Channel;
 
-use super::notice::{Notice, Way};
-use super::{OWN_READERS, SLOT, SLOTS, slots_of};
+use super::control::{Control, Method};
+use super::{SAME_PROCESS_READERS, SLOT, SLOTS, slots_of};
 use crate::connection::TxHalf;
 use crate::segment::check_sealed;
 
 /// The most flows that have been asked for at once.
-const ASK_LIMIT: usize = 128;
+const REQUEST_LIMIT: usize = 128;
 
 /// After a failed import this many copies are staged, before IPC gets another try.
-const DISTRUST: u32 = 256;
+const IPC_BACKOFF: u32 = 256;
 
 #[derive(Default)]
 pub struct Sink {
     /// Flows that have yet to be asked for, and those that have been.
     waiting: VecDeque<Get>,
-    asked: VecDeque<Get>,
+    requested: VecDeque<Get>,
     arena: Option<Arc<Arena>>,
     /// Whether the source's arena could not be mapped.
     lacks_arena: bool,
     /// The copies out of slots, oldest first.
     copies: VecDeque<(u64, Staged)>,
-    /// What the source has yet to hear: a bit for each emptied slot, and a count.
+    /// What the next `Release` will carry: a bit for each emptied slot, and a count.
     free_slots: u64,
     descriptors: usize,
-    distrust: u32,
+    ipc_backoff: u32,
     /// The name under which the source's memory is imported.
     instance_id: Option<u64>,
 }
 
-/// The source, as far as it is vouched for.
+/// What this end knows about the source.
 pub struct Peer<'a> {
     pub id: PeerId,
     pub is_same_process: bool,
@@ -53,7 +53,7 @@ struct Get {
     key: u64,
     transfer: TransferId,
     len: usize,
-    way: Way,
+    method: Method,
     /// The bytes that the source has accounted for.
     covered: usize,
     /// What to do once it has for all.
@@ -66,13 +66,13 @@ struct Get {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Next {
     Finish,
-    Ask(Way),
+    Request(Method),
     Cts,
 }
 
 impl Get {
-    fn new(key: u64, transfer: TransferId, len: usize, way: Way) -> Self {
-        Self { key, transfer, len, way, covered: 0, next: Next::Finish, invalidations: None }
+    fn new(key: u64, transfer: TransferId, len: usize, method: Method) -> Self {
+        Self { key, transfer, len, method, covered: 0, next: Next::Finish, invalidations: None }
     }
 
     /// Accounts for the next `len` bytes, and returns their offset.
@@ -82,7 +82,7 @@ impl Get {
         Ok(self.covered - len)
     }
 
-    fn set_back(&mut self, next: Next) {
+    fn fall_back(&mut self, next: Next) {
         self.next = self.next.max(next);
     }
 
@@ -96,51 +96,51 @@ impl Get {
 
 impl Sink {
     pub fn has_work(&self) -> bool {
-        !(self.waiting.is_empty() && self.asked.is_empty() && self.copies.is_empty())
+        !(self.waiting.is_empty() && self.requested.is_empty() && self.copies.is_empty())
             || (self.free_slots, self.descriptors) != (0, 0)
     }
 
-    pub fn take(&mut self, (key, transfer): (u64, TransferId), len: usize, by_ipc: bool) -> bool {
-        let way = if by_ipc && self.distrust == 0 { Way::Exported } else { Way::Staged };
-        self.distrust = self.distrust.saturating_sub(by_ipc.into());
-        let is_possible = way != Way::Staged || !self.lacks_arena;
-        self.waiting.extend(is_possible.then(|| Get::new(key, transfer, len, way)));
+    pub fn get(&mut self, (key, transfer): (u64, TransferId), len: usize, by_ipc: bool) -> bool {
+        let method = if by_ipc && self.ipc_backoff == 0 { Method::Ipc } else { Method::Staged };
+        self.ipc_backoff = self.ipc_backoff.saturating_sub(by_ipc.into());
+        let is_possible = method != Method::Staged || !self.lacks_arena;
+        self.waiting.extend(is_possible.then(|| Get::new(key, transfer, len, method)));
         is_possible
     }
 
-    pub fn abandon(&mut self, key: u64) -> bool {
-        [&mut self.asked, &mut self.waiting].into_iter().any(|gets| {
+    pub fn cancel(&mut self, key: u64) -> bool {
+        [&mut self.requested, &mut self.waiting].into_iter().any(|gets| {
             let position = gets.iter().position(|get| get.key == key);
             position.and_then(|position| gets.remove(position)).is_some()
         })
     }
 
-    /// `descriptor` is `Some(None)` if the notice should have had one.
+    /// `descriptor` is `Some(None)` if the control message should have had one.
     pub fn receive(
         &mut self,
         core: &mut Core,
         peer: &Peer,
         key: u64,
-        notice: Notice,
+        control: Control,
         descriptor: Option<Option<Fd>>,
     ) -> Result<(), Cause> {
         self.descriptors += usize::from(descriptor.is_some());
-        // No take means that the flow failed here while the frame was on its way.
-        let position = self.asked.iter().position(|get| get.key == key);
-        match (notice, position) {
-            (Notice::Arena, _) => self.map_arena(core, descriptor.flatten())?,
-            (Notice::Forget { allocation }, _) => {
+        // No get means that the flow failed here while the frame was on its way.
+        let position = self.requested.iter().position(|get| get.key == key);
+        match (control, position) {
+            (Control::Arena, _) => self.map_arena(core, descriptor.flatten())?,
+            (Control::Forget { allocation }, _) => {
                 let forget = |peer| core.copier().forget_allocation(peer, allocation);
                 self.instance_id.into_iter().for_each(forget);
             }
-            (Notice::Chunk { slot, len }, _) => self.copy_chunk(core, position, slot, len)?,
-            (Notice::Iov { export, invalidations, .. }, Some(position)) => {
-                self.asked[position].invalidations.get_or_insert(invalidations);
+            (Control::Chunk { slot, len }, _) => self.copy_chunk(core, position, slot, len)?,
+            (Control::Iov { export, invalidations, .. }, Some(position)) => {
+                self.requested[position].invalidations.get_or_insert(invalidations);
                 self.copy_iov(core, peer, position, &export, descriptor.flatten())?;
             }
-            (Notice::Skipped { len }, Some(position)) => {
-                self.asked[position].cover(len)?;
-                self.asked[position].set_back(Next::Cts);
+            (Control::Skipped { len }, Some(position)) => {
+                self.requested[position].cover(len)?;
+                self.requested[position].fall_back(Next::Cts);
             }
             _ => {}
         }
@@ -176,7 +176,7 @@ impl Sink {
     ) -> Result<(), Cause> {
         let is_free = |slots: &u64| self.copies.iter().all(|(busy, _)| busy & slots == 0);
         let slots = slots_of(slot, len).filter(is_free).ok_or(Cause::Protocol)?;
-        if let Some(get) = position.map(|position| &mut self.asked[position]) {
+        if let Some(get) = position.map(|position| &mut self.requested[position]) {
             let part = (get.cover(len)?, len);
             if let Some(arena) = &self.arena {
                 let place = (arena, slot * SLOT);
@@ -184,7 +184,7 @@ impl Sink {
                 self.copies.push_back((slots, staged));
                 return Ok(());
             }
-            get.set_back(Next::Cts);
+            get.fall_back(Next::Cts);
         }
         self.free_slots |= slots;
         Ok(())
@@ -198,59 +198,60 @@ impl Sink {
         export: &Export,
         descriptor: Option<Fd>,
     ) -> Result<(), Cause> {
-        let get = &mut self.asked[position];
+        let get = &mut self.requested[position];
         // Another process must not have us read our own memory for it.
-        if get.way == Way::Staged || (export.is_own() && !peer.is_same_process) {
+        if get.method == Method::Staged || (export.is_own() && !peer.is_same_process) {
             return Err(Cause::Protocol);
         }
         let offset = get.cover(export.size())?;
-        let _reading =
-            export.is_own().then(|| OWN_READERS.read().unwrap_or_else(PoisonError::into_inner));
+        let _reading = export
+            .is_own()
+            .then(|| SAME_PROCESS_READERS.read().unwrap_or_else(PoisonError::into_inner));
         let instance_id = core.address(peer.id).instance_id().map(|instance_id| instance_id.get());
         // A peer that is known by a plain address only gets a name for this connection.
         let name = *self.instance_id.get_or_insert_with(|| instance_id.unwrap_or_else(fresh_name));
-        if get.next == Next::Ask(Way::Staged) || get.is_invalidated(peer.invalidations) {
-            get.set_back(Next::Ask(Way::Staged));
+        if get.next == Next::Request(Method::Staged) || get.is_invalidated(peer.invalidations) {
+            get.fall_back(Next::Request(Method::Staged));
             return Ok(());
         }
         let descriptor = descriptor.as_ref().map(AsFd::as_fd);
         match core.fetch(get.transfer, offset, name, (export, descriptor)) {
             Ok(()) => {}
-            Err(Error::NeedsDescriptor) if get.way == Way::Exported => {
-                get.set_back(Next::Ask(Way::ExportedAfresh));
+            Err(Error::NeedsDescriptor) if get.method == Method::Ipc => {
+                get.fall_back(Next::Request(Method::IpcWithDescriptors));
             }
             Err(error) => {
                 if error == Error::NeedsDescriptor {
                     core.fell_back("fallback_gpu_descriptor", "out of descriptors");
                 }
-                self.distrust = if error == Error::Busy { 0 } else { DISTRUST };
-                get.set_back(Next::Ask(Way::Staged));
+                self.ipc_backoff = if error == Error::Busy { 0 } else { IPC_BACKOFF };
+                get.fall_back(Next::Request(Method::Staged));
             }
         }
         Ok(())
     }
 
     pub fn advance(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
-        let mut worked = self.end_landed(channel, core);
+        let mut worked = self.finish_copied(channel, core);
         while let Some((slots, staged)) =
             self.copies.pop_front_if(|(_, staged)| core.staged(staged).is_some())
         {
             core.unstage(staged);
             self.free_slots |= slots;
         }
-        let release = Notice::Release { slots: self.free_slots, descriptors: self.descriptors };
+        let release = Control::Release { slots: self.free_slots, descriptors: self.descriptors };
         let mut has_tx_pending = (self.free_slots, self.descriptors) != (0, 0);
         if has_tx_pending && release.send(&mut channel.pipe, 0) {
             (self.free_slots, self.descriptors, has_tx_pending, worked) = (0, 0, false, true);
         }
-        while self.asked.len() < ASK_LIMIT
-            && let Some(&Get { key, len, way, .. }) = self.waiting.front()
+        while self.requested.len() < REQUEST_LIMIT
+            && let Some(&Get { key, len, method, .. }) = self.waiting.front()
         {
-            if !(Notice::Ask { len, way }).send(&mut channel.pipe, key) {
+            if !(Control::Request { len, method }).send(&mut channel.pipe, key) {
                 has_tx_pending = true;
                 break;
             }
-            self.asked.extend(self.waiting.pop_front());
+            self.requested.extend(self.waiting.pop_front());
             worked = true;
         }
         let mut progress = Progress::empty();
@@ -259,19 +260,19 @@ impl Sink {
         progress
     }
 
-    /// Ends or repeats the oldest takes, as far as all of their copies have landed.
-    fn end_landed(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> bool {
+    /// Ends or repeats the oldest gets, as far as all of their copies have completed.
+    fn finish_copied(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> bool {
         let mut worked = false;
         while let Some(mut get) = self
-            .asked
+            .requested
             .pop_front_if(|get| get.covered == get.len && core.landed(get.transfer).is_some())
         {
             if get.is_invalidated(&channel.pipe.segment.theirs.flags().invalidations) {
-                get.set_back(Next::Ask(Way::Staged));
+                get.fall_back(Next::Request(Method::Staged));
             }
             match get.next {
-                Next::Ask(way) => {
-                    self.waiting.push_front(Get::new(get.key, get.transfer, get.len, way));
+                Next::Request(method) => {
+                    self.waiting.push_front(Get::new(get.key, get.transfer, get.len, method));
                 }
                 next => channel.taken(core, get.key, next == Next::Finish),
             }

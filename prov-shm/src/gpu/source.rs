@@ -13,8 +13,8 @@ use weft_fabric::transport::{Arena, Core, Progress, Staged, TransferId};
 use weft_os::Mapping;
 use weft_prov_util::channel::Channel;
 
-use super::notice::{Notice, Way};
-use super::{SLOT, SLOTS, TENDING, descriptors, slots_of};
+use super::control::{Control, Method};
+use super::{CLEANUP_INTERVAL, SLOT, SLOTS, descriptors, slots_of};
 use crate::connection::TxHalf;
 use crate::segment::sealed_file;
 
@@ -23,8 +23,8 @@ const CHUNK: usize = 512 << 10;
 
 #[derive(Default)]
 pub struct Source {
-    jobs: VecDeque<Job>,
-    /// Notices in the order in which they must leave.
+    requests: VecDeque<Request>,
+    /// Control messages in the order in which they must leave.
     outgoing: VecDeque<Outgoing>,
     arena: Option<Arc<Arena>>,
     /// A bit for each slot that is being filled or that the sink has.
@@ -37,18 +37,18 @@ pub struct Source {
 }
 
 /// What the sink has asked for.
-struct Job {
+struct Request {
     key: u64,
     len: usize,
     issued: usize,
-    way: Way,
+    method: Method,
     /// What is exported and not yet issued, last first, and the count of invalidations back then.
     exported: (Vec<Export>, u32),
 }
 
 struct Outgoing {
     key: u64,
-    notice: Notice,
+    control: Control,
     /// The copy that it waits for.
     staged: Option<Staged>,
 }
@@ -60,18 +60,24 @@ struct Shared {
 
 impl Source {
     pub fn has_work(&self) -> bool {
-        !self.jobs.is_empty() || !self.outgoing.is_empty()
+        !self.requests.is_empty() || !self.outgoing.is_empty()
     }
 
-    pub fn ask(&mut self, key: u64, len: usize, way: Way) -> Result<(), Cause> {
-        if self.jobs.iter().any(|job| job.key == key) {
+    pub fn on_request(&mut self, key: u64, len: usize, method: Method) -> Result<(), Cause> {
+        if self.requests.iter().any(|request| request.key == key) {
             return Err(Cause::Protocol);
         }
-        self.jobs.push_back(Job { key, len, issued: 0, way, exported: Default::default() });
+        self.requests.push_back(Request {
+            key,
+            len,
+            issued: 0,
+            method,
+            exported: Default::default(),
+        });
         Ok(())
     }
 
-    pub fn release(&mut self, slots: u64, descriptors: usize) -> Result<(), Cause> {
+    pub fn on_release(&mut self, slots: u64, descriptors: usize) -> Result<(), Cause> {
         if slots & !self.lent_slots != 0 || descriptors > self.descriptors_in_flight {
             return Err(Cause::Protocol);
         }
@@ -92,7 +98,7 @@ impl Source {
         progress
     }
 
-    /// False if the oldest notice cannot leave yet.
+    /// False if the oldest control message cannot leave yet.
     fn send_next(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> bool {
         let Some(next) = self.outgoing.front_mut() else { return false };
         if let Some(staged) = &next.staged {
@@ -100,89 +106,96 @@ impl Source {
                 return false;
             };
             next.staged.take().into_iter().for_each(|staged| core.unstage(staged));
-            if let (true, Notice::Chunk { slot, len }) = (failed, &next.notice) {
+            if let (true, Control::Chunk { slot, len }) = (failed, &next.control) {
                 self.used_slots &= !slots_of(*slot, *len).unwrap_or(0);
-                next.notice = Notice::Skipped { len: *len };
+                next.control = Control::Skipped { len: *len };
             }
         }
-        if !next.notice.send(&mut channel.pipe, next.key) {
+        if !next.control.send(&mut channel.pipe, next.key) {
             return false;
         }
-        if let Notice::Chunk { slot, len } = next.notice {
+        if let Control::Chunk { slot, len } = next.control {
             self.lent_slots |= slots_of(slot, len).unwrap_or(0);
         }
         self.outgoing.pop_front();
         true
     }
 
-    /// Prepares the next notice of the oldest job. False if that must wait for the sink.
+    /// Prepares the next control message of the oldest request. False if that must wait for the sink.
     fn issue_next(&mut self, channel: &Channel<TxHalf>, core: &mut Core) -> bool {
         // The bound is for a sink that asks and never reads.
         let has_room = self.outgoing.len() < 2 * SLOTS;
-        let Some(mut job) = self.jobs.pop_front_if(|_| has_room) else { return false };
-        let Some(transfer) = channel.offered(job.key).filter(|_| job.issued < job.len) else {
+        let Some(mut request) = self.requests.pop_front_if(|_| has_room) else { return false };
+        let Some(transfer) = channel.offered(request.key).filter(|_| request.issued < request.len)
+        else {
             return true;
         };
-        let issued = match self.export(&mut job, transfer, &channel.pipe, core) {
+        let issued = match self.export(&mut request, transfer, &channel.pipe, core) {
             Some(issued) => issued,
-            None => self.stage(&mut job, transfer, &channel.pipe, core),
+            None => self.stage(&mut request, transfer, &channel.pipe, core),
         };
-        if job.issued < job.len {
-            self.jobs.push_front(job);
+        if request.issued < request.len {
+            self.requests.push_front(request);
         }
         issued
     }
 
-    /// Issues one allocation's worth. `None` if the rest of the job is to be staged.
+    /// Issues one allocation's worth. `None` if the rest of the request is to be staged.
     fn export(
         &mut self,
-        job: &mut Job,
+        request: &mut Request,
         transfer: TransferId,
         tx: &TxHalf,
         core: &mut Core,
     ) -> Option<bool> {
-        let way = std::mem::replace(&mut job.way, Way::Staged);
-        (way != Way::Staged).then_some(())?;
-        let iov = core.buffer(transfer).iov_at(job.issued)?;
+        let method = std::mem::replace(&mut request.method, Method::Staged);
+        (method != Method::Staged).then_some(())?;
+        let iov = core.buffer(transfer).iov_at(request.issued)?;
         let memory = iov.device?;
-        if job.exported.0.is_empty() {
+        if request.exported.0.is_empty() {
             let peer = if tx.gpu.is_same_process { hmem::process_token() } else { 0 };
-            let len = iov.len.min(job.len - job.issued);
+            let len = iov.len.min(request.len - request.issued);
             let mut exports = core.copier().export(&memory, iov.address, len, peer).ok()?;
             exports.reverse();
-            job.exported = (exports, tx.segment.ours.flags().invalidations.load(Relaxed));
+            request.exported = (exports, tx.segment.ours.flags().invalidations.load(Relaxed));
         }
-        let export = job.exported.0.last()?;
-        let is_known = way == Way::Exported && self.shared.contains_key(&export.allocation());
+        let export = request.exported.0.last()?;
+        let is_known = method == Method::Ipc && self.shared.contains_key(&export.allocation());
         let has_descriptor = export.has_descriptor() && !is_known;
         if has_descriptor {
             if self.descriptors_in_flight == descriptors::WINDOW {
-                job.way = way;
+                request.method = method;
                 return Some(false);
             }
             let sent = descriptors::send(&tx.socket, core.copier().descriptor(export).ok()?);
             sent.map_err(|errno| core.fell_back("fallback_gpu_descriptor", errno)).ok()?;
             self.descriptors_in_flight += 1;
         }
-        let (export, invalidations) = (job.exported.0.pop()?, job.exported.1);
+        let (export, invalidations) = (request.exported.0.pop()?, request.exported.1);
         let shared = Shared { registration: Arc::downgrade(&memory), last_use: Instant::now() };
         self.shared.insert(export.allocation(), shared);
-        (job.way, job.issued) = (way, job.issued + export.size());
-        self.queue(job.key, Notice::Iov { export, has_descriptor, invalidations }, None);
+        (request.method, request.issued) = (method, request.issued + export.size());
+        self.queue(request.key, Control::Iov { export, has_descriptor, invalidations }, None);
         Some(true)
     }
 
     /// Issues one chunk.
-    fn stage(&mut self, job: &mut Job, transfer: TransferId, tx: &TxHalf, core: &mut Core) -> bool {
-        let left = job.len - job.issued;
+    fn stage(
+        &mut self,
+        request: &mut Request,
+        transfer: TransferId,
+        tx: &TxHalf,
+        core: &mut Core,
+    ) -> bool {
+        let left = request.len - request.issued;
         let Some(arena) = &self.arena else {
             if self.descriptors_in_flight == descriptors::WINDOW {
                 return false;
             }
             if let Err(error) = self.open_arena(tx) {
                 core.fell_back("fallback_gpu_ring", format_args!("no shared staging: {error}"));
-                job.issued = job.len;
-                self.queue(job.key, Notice::Skipped { len: left }, None);
+                request.issued = request.len;
+                self.queue(request.key, Control::Skipped { len: left }, None);
             }
             return true;
         };
@@ -192,10 +205,11 @@ impl Source {
             return false;
         };
         let place = (arena, slot * SLOT);
-        let staged = core.stage_through(transfer, Direction::FromDevice, (job.issued, len), place);
+        let staged =
+            core.stage_through(transfer, Direction::FromDevice, (request.issued, len), place);
         self.used_slots |= slots;
-        job.issued += len;
-        self.queue(job.key, Notice::Chunk { slot, len }, Some(staged));
+        request.issued += len;
+        self.queue(request.key, Control::Chunk { slot, len }, Some(staged));
         true
     }
 
@@ -208,22 +222,22 @@ impl Source {
         descriptors::send(&tx.socket, file)?;
         self.descriptors_in_flight += 1;
         self.arena = Some(Arena::new(memory));
-        self.queue(0, Notice::Arena, None);
+        self.queue(0, Control::Arena, None);
         Ok(())
     }
 
-    fn queue(&mut self, key: u64, notice: Notice, staged: Option<Staged>) {
-        self.outgoing.push_back(Outgoing { key, notice, staged });
+    fn queue(&mut self, key: u64, control: Control, staged: Option<Staged>) {
+        self.outgoing.push_back(Outgoing { key, control, staged });
     }
 
     /// Middleware may register a buffer anew for each message, so one that was used a moment ago
     /// stays shared. True while any does.
-    pub fn recall_unused(&mut self) -> bool {
+    pub fn invalidate_unused(&mut self) -> bool {
         let unused = self.shared.extract_if(|_, shared| {
-            shared.registration.strong_count() == 0 && shared.last_use.elapsed() >= TENDING
+            shared.registration.strong_count() == 0 && shared.last_use.elapsed() >= CLEANUP_INTERVAL
         });
         let forget =
-            |allocation| Outgoing { key: 0, notice: Notice::Forget { allocation }, staged: None };
+            |allocation| Outgoing { key: 0, control: Control::Forget { allocation }, staged: None };
         self.outgoing.extend(unused.map(|(allocation, _)| forget(allocation)));
         !self.shared.is_empty()
     }

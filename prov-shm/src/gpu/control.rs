@@ -8,23 +8,23 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::slots_of;
 use crate::connection::TxHalf;
 
-/// The first word of a notice, or of an offer, that concerns GPU memory.
+/// The first word of a control message, or of a remote descriptor, that concerns GPU memory.
 pub const GPU: usize = 2;
 
 /// How the sink wants its bytes. The source stages whatever it cannot export.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Way {
-    Exported,
+pub enum Method {
+    Ipc,
     /// The same, with descriptors even for allocations that the sink was given before.
-    ExportedAfresh,
+    IpcWithDescriptors,
     Staged,
 }
 
 /// `Chunk`, `Iov` and `Skipped` each account for the next bytes of the flow that the frame names.
 #[derive(Clone, Debug)]
-pub enum Notice {
+pub enum Control {
     /// To the source: send the first `len` bytes of the flow.
-    Ask { len: usize, way: Way },
+    Request { len: usize, method: Method },
     /// To the source: these slots are free again, and this many descriptors are off the socket.
     Release { slots: u64, descriptors: usize },
     /// The next descriptor is the source's arena.
@@ -39,7 +39,7 @@ pub enum Notice {
     Forget { allocation: u64 },
 }
 
-impl Notice {
+impl Control {
     /// False if the ring has no room.
     pub fn send(&self, tx: &mut TxHalf, key: u64) -> bool {
         let payload = self.encode();
@@ -48,7 +48,7 @@ impl Notice {
 
     fn encode(&self) -> SmallVec<[u8; 192]> {
         let fields = match *self {
-            Self::Ask { len, way } => [0, len as u64, way as u64],
+            Self::Request { len, method } => [0, len as u64, method as u64],
             Self::Release { slots, descriptors } => [1, slots, descriptors as u64],
             Self::Arena => [2, 0, 0],
             Self::Chunk { slot, len } => [3, slot as u64, len as u64],
@@ -71,9 +71,9 @@ impl Notice {
         let ([kind, first, second], rest) = <[u64; 3]>::read_from_prefix(fields).ok()?;
         let (a, b) = (first as usize, second as usize);
         Some(match kind {
-            0 => Self::Ask {
+            0 => Self::Request {
                 len: a,
-                way: *[Way::Exported, Way::ExportedAfresh, Way::Staged].get(b)?,
+                method: *[Method::Ipc, Method::IpcWithDescriptors, Method::Staged].get(b)?,
             },
             1 => Self::Release { slots: first, descriptors: b },
             2 => Self::Arena,
@@ -97,16 +97,19 @@ mod tests {
 
     #[test]
     fn a_chunk_must_lie_within_the_arena() {
-        let parses = |slot, len| Notice::parse(&Notice::Chunk { slot, len }.encode()).is_some();
+        let parses = |slot, len| Control::parse(&Control::Chunk { slot, len }.encode()).is_some();
         assert!(parses(SLOTS - 1, SLOT) && parses(0, SLOTS * SLOT));
         assert!(!parses(SLOTS, 1) && !parses(SLOTS - 1, SLOT + 1) && !parses(0, 0));
         assert!(!parses(usize::MAX, 1) && !parses(1, usize::MAX));
     }
 
     #[test]
-    fn a_notice_that_is_cut_short_is_refused() {
-        let whole = Notice::Ask { len: 1, way: Way::Staged }.encode();
-        assert!(matches!(Notice::parse(&whole), Some(Notice::Ask { len: 1, way: Way::Staged })));
-        assert!((0..whole.len()).all(|len| Notice::parse(&whole[..len]).is_none()));
+    fn a_message_that_is_cut_short_is_refused() {
+        let whole = Control::Request { len: 1, method: Method::Staged }.encode();
+        assert!(matches!(
+            Control::parse(&whole),
+            Some(Control::Request { len: 1, method: Method::Staged })
+        ));
+        assert!((0..whole.len()).all(|len| Control::parse(&whole[..len]).is_none()));
     }
 }
