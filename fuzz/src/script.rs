@@ -41,7 +41,7 @@ pub enum Payload {
         eager_len: Number,
         receipt: u8,
         rma_iovs: Vec<[Number; 3]>,
-        offer: Vec<Number>,
+        remote: Vec<Number>,
         first: Number,
     },
 }
@@ -55,12 +55,12 @@ impl Payload {
             Self::Bytes(bytes) => bytes.clone(),
             Self::Filler(len) => vec![1; len.size()],
             Self::Words(numbers) => words(numbers),
-            Self::Request { key, len, eager_len, receipt, rma_iovs, offer, first } => [
+            Self::Request { key, len, eager_len, receipt, rma_iovs, remote, first } => [
                 words(&[*key, *len, *eager_len]),
-                (8 * offer.len() as u16).to_le_bytes().into(),
+                (8 * remote.len() as u16).to_le_bytes().into(),
                 vec![rma_iovs.len() as u8, receipt % 4],
                 words(rma_iovs.as_flattened()),
-                words(offer),
+                words(remote),
                 vec![1; first.size()],
             ]
             .concat(),

@@ -80,7 +80,7 @@ impl Line {
         })
     }
 
-    /// Queues a note, to leave at the next [`TxBuffer::push`].
+    /// Queues a note, to leave at the next [`TxBuffer::try_flush`].
     pub fn queue(&mut self, note: Note, body: &[u8]) {
         self.outgoing.push(note as u8);
         self.outgoing.extend((body.len() as u16).to_le_bytes());
@@ -89,7 +89,7 @@ impl Line {
 
     pub fn say(&mut self, note: Note, body: &[u8]) {
         self.queue(note, body);
-        self.push();
+        self.try_flush();
     }
 
     /// The next note and its body, if all of it is here.
@@ -152,7 +152,7 @@ impl TxBuffer for Line {
         &self.socket
     }
 
-    fn push(&mut self) -> bool {
+    fn try_flush(&mut self) -> bool {
         if self.has_pending() {
             match net::send(&self.socket, &self.outgoing, SendFlags::NOSIGNAL) {
                 Ok(len) => drop(self.outgoing.drain(..len)),

@@ -9,7 +9,7 @@ use rustix::net::{self, SendFlags};
 use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
 use weft_fabric::{Cause, CompletionLevel};
 use weft_os::Fd;
-use weft_prov_util::channel::{Channel, Fetch, Frame, Kind, Limits, Pipe, RemoteDescriptor};
+use weft_prov_util::channel::{Channel, Frame, GetRequest, Kind, Limits, Pipe, RemoteDescriptor};
 
 use crate::cma::{Cma, MID_SIZE, Policy};
 use crate::gpu::{self, Gpu};
@@ -108,13 +108,13 @@ impl Pipe for TxHalf {
         written.is_ok()
     }
 
-    fn offer(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
+    fn remote_descriptor(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
         let host = self.cma.offer(&self.segment, core.buffer(transfer));
         host.or_else(|| self.gpu.remote_descriptor(core, transfer)).unwrap_or_default()
     }
 
-    fn take(&mut self, core: &mut Core, fetch: &Fetch) -> bool {
-        if self.gpu.get(core, (fetch.key, fetch.sink), fetch.offer, fetch.len) {
+    fn start_get(&mut self, core: &mut Core, fetch: &GetRequest) -> bool {
+        if self.gpu.get(core, (fetch.key, fetch.sink), fetch.remote, fetch.len) {
             return true;
         }
         let Self { ring, segment, socket, cma, .. } = self;
@@ -229,7 +229,7 @@ impl Connection {
         while let TxHalf { cma, segment, .. } = &mut self.channel.pipe
             && let Some((key, success)) = cma.next_ended(segment)
         {
-            self.channel.taken(core, key, success);
+            self.channel.finish_get(core, key, success);
             worked = true;
         }
         worked
@@ -237,7 +237,7 @@ impl Connection {
 
     fn help(&mut self, core: &Core) -> bool {
         let Some(key) = self.channel.pipe.cma.next_put() else { return false };
-        let source = self.channel.offered(key).map(|transfer| core.buffer(transfer));
+        let source = self.channel.exposed(key).map(|transfer| core.buffer(transfer));
         let TxHalf { cma, segment, socket, .. } = &mut self.channel.pipe;
         cma.write_step(segment, source);
         notify(segment, socket, FOR_FRAMES);

@@ -161,7 +161,7 @@ impl Handshake {
         if *protocol != PROTOCOL {
             return Err(Cause::Version);
         }
-        let secret = self.identity.secret_demanded(InstanceId::new(u64::from_le_bytes(*to)));
+        let secret = self.identity.required_secret(InstanceId::new(u64::from_le_bytes(*to)));
         if !secret.is_some_and(|secret| secret.verify(&[protocol, from, to], proof)) {
             return Err(Cause::Rejected);
         }

@@ -14,7 +14,7 @@ use zerocopy::FromBytes;
 use crate::tx::{COPY_LIMIT, TxHalf, WireFrame};
 
 /// The longest payload of any frame but [`Kind::Data`].
-const LONGEST_WHOLE: usize = TxHalf::LIMITS.eager + REQUEST_LIMIT;
+const PAYLOAD_LIMIT: usize = TxHalf::LIMITS.eager + REQUEST_LIMIT;
 
 /// The size of the buffer that all connections read into.
 pub const SCRATCH: usize = 64 << 10;
@@ -40,7 +40,7 @@ pub struct Connection {
     /// Since the last poll: when the last post was made, and when the last batch left.
     burst: Option<(Instant, Instant)>,
     /// Whether it is on the transport's list of those to advance.
-    pub listed: bool,
+    pub is_active: bool,
     /// Whether the poller wakes for room in the socket.
     pub awaits_room: bool,
 }
@@ -63,7 +63,7 @@ impl Connection {
             streaming: None,
             was_long: false,
             burst: None,
-            listed: false,
+            is_active: false,
             awaits_room: false,
         }
     }
@@ -180,7 +180,7 @@ impl Connection {
                         self.was_long = frame.payload_len() > COPY_LIMIT;
                         continue;
                     }
-                    if !frame.is(Kind::Data) && frame.payload_len() > LONGEST_WHOLE {
+                    if !frame.is(Kind::Data) && frame.payload_len() > PAYLOAD_LIMIT {
                         return Err(Cause::Protocol);
                     }
                     (frame, rest)

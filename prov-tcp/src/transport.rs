@@ -1,4 +1,4 @@
-//! The transport: its links, which of them are polled, and what happens when both sides call.
+//! The transport: its links, which of them are polled, and what happens when both sides connect.
 
 use std::io;
 use std::net::SocketAddr;
@@ -21,13 +21,13 @@ use crate::tx::TxHalf;
 /// Names the layout of every frame.
 const PROTOCOL: Protocol = *b"weft tcp v1\0";
 
-/// Reads in a row that one connection gets from a pass, and from the progress thread's rare visit.
-const READS_PER_PASS: usize = 16;
-const READS_PER_VISIT: usize = 256;
+/// Reads in a row that one connection gets from a poll, and from a full poll.
+const READS_PER_POLL: usize = 16;
+const READS_PER_FULL_POLL: usize = 256;
 
-/// Passes that read only the hot socket, between those that ask epoll: with other links, and without.
-const PASSES_AMONG_OTHERS: u32 = 3;
-const PASSES_ALONE: u32 = 64;
+/// Polls that read only the hot socket, between those that ask epoll: with other links, and without.
+const EPOLL_SKIP: u32 = 3;
+const EPOLL_SKIP_ALONE: u32 = 64;
 
 enum Slot {
     Connecting(Box<Connector>),
@@ -41,7 +41,7 @@ pub struct Tcp {
     hot: Option<u32>,
     epoll: PollInterval,
     /// The connections that have something to send.
-    unfinished: Vec<u32>,
+    active: Vec<u32>,
     scratch: Box<[u8]>,
     poller: Poller,
     acceptor: Acceptor,
@@ -49,11 +49,11 @@ pub struct Tcp {
     timeout: Duration,
     next_keepalive: Instant,
     /// The traffic of closed connections.
-    past: Traffic,
+    closed_traffic: Traffic,
 }
 
 impl Tcp {
-    /// Listens at `socket_addr`, and settles `identity` at the port that this got.
+    /// Listens at `socket_addr`, and gives `identity` the port that this got.
     pub fn open(
         identity: &mut Identity,
         socket_addr: SocketAddr,
@@ -66,14 +66,14 @@ impl Tcp {
             links: Slab::new(),
             hot: None,
             epoll: PollInterval::default(),
-            unfinished: Vec::new(),
+            active: Vec::new(),
             scratch: vec![0; SCRATCH].into(),
             poller,
             acceptor,
             identity: identity.clone(),
             timeout: settings.timeout,
             next_keepalive: Instant::now(),
-            past: Traffic::default(),
+            closed_traffic: Traffic::default(),
         })
     }
 
@@ -94,8 +94,8 @@ impl Tcp {
     ) -> bool {
         let Slot::Open(connection) = &mut self.links[link.index as usize] else { return false };
         let accepted = connection.post(core, call);
-        if !std::mem::replace(&mut connection.listed, true) {
-            self.unfinished.push(link.index);
+        if !std::mem::replace(&mut connection.is_active, true) {
+            self.active.push(link.index);
         }
         accepted
     }
@@ -104,7 +104,7 @@ impl Tcp {
         let watched = self.poller.watch_traffic(&socket, index.into(), false);
         let slot = Slot::Open(Box::new(Connection::new(socket, peer, Link::network(index))));
         match self.links.get_mut(index as usize) {
-            Some(dialing) => *dialing = slot,
+            Some(connecting) => *connecting = slot,
             None => drop(self.links.insert(slot)),
         }
         self.poller.set_alarm(stream::keepalive_period(self.timeout));
@@ -116,7 +116,7 @@ impl Tcp {
     #[cold]
     fn disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
         self.hot.take_if(|hot| *hot == index);
-        self.unfinished.retain(|&other| other != index);
+        self.active.retain(|&other| other != index);
         match self.links.remove(index as usize) {
             Slot::Connecting(connector) => {
                 core.link_closed(connector.peer, Link::network(index), cause)
@@ -124,7 +124,7 @@ impl Tcp {
             Slot::Open(mut connection) => {
                 self.poller.ignore(&connection.channel.pipe.socket);
                 connection.channel.close(core, cause);
-                self.past += connection.channel.traffic;
+                self.closed_traffic += connection.channel.traffic;
             }
         }
     }
@@ -189,7 +189,7 @@ impl Tcp {
                 Ok(Read::Nothing) => break,
                 Ok(read) => {
                     worked = true;
-                    if read == Read::All && reads <= READS_PER_PASS {
+                    if read == Read::All && reads <= READS_PER_POLL {
                         break;
                     }
                 }
@@ -202,8 +202,8 @@ impl Tcp {
         }
         if worked {
             self.hot = Some(index);
-            if connection.has_work() && !std::mem::replace(&mut connection.listed, true) {
-                self.unfinished.push(index);
+            if connection.has_work() && !std::mem::replace(&mut connection.is_active, true) {
+                self.active.push(index);
             }
         }
         worked
@@ -211,7 +211,7 @@ impl Tcp {
 
     fn poll_descriptors(&mut self, core: &mut Core, reads: usize) -> bool {
         let is_alone = self.links.len() == 1 && !self.acceptor.has_pending();
-        self.epoll.skip(if is_alone { PASSES_ALONE } else { PASSES_AMONG_OTHERS });
+        self.epoll.skip(if is_alone { EPOLL_SKIP_ALONE } else { EPOLL_SKIP });
         let (ready, alarmed) = self.poller.poll();
         let before = self.links.len();
         let mut worked = false;
@@ -223,8 +223,11 @@ impl Tcp {
                 }
                 Some(Slot::Connecting(_)) => self.advance_connector(core, index),
                 _ => {
-                    worked |=
-                        self.read(core, index, if ready.hung_up { READS_PER_VISIT } else { reads });
+                    worked |= self.read(
+                        core,
+                        index,
+                        if ready.hung_up { READS_PER_FULL_POLL } else { reads },
+                    );
                     continue;
                 }
             }
@@ -240,9 +243,9 @@ impl Tcp {
     }
 
     #[inline]
-    fn advance_unfinished(&mut self, core: &mut Core) -> Progress {
+    fn advance_active(&mut self, core: &mut Core) -> Progress {
         let mut progress = Progress::empty();
-        self.unfinished.retain(|&index| {
+        self.active.retain(|&index| {
             let Slot::Open(connection) = &mut self.links[index as usize] else { return false };
             progress |= connection.advance(core);
             if connection.awaits_room && !connection.channel.pipe.is_blocked() {
@@ -250,20 +253,20 @@ impl Tcp {
                 let _ =
                     self.poller.watch_traffic(&connection.channel.pipe.socket, index.into(), false);
             }
-            connection.listed = connection.has_work();
-            connection.listed
+            connection.is_active = connection.has_work();
+            connection.is_active
         });
         progress
     }
 
-    fn pass(
+    fn progress_with(
         &mut self,
         core: &mut Core,
         read: impl FnOnce(&mut Self, &mut Core) -> bool,
     ) -> Progress {
-        let mut progress = self.advance_unfinished(core);
+        let mut progress = self.advance_active(core);
         if read(self, core) {
-            progress = Progress::WORKED | self.advance_unfinished(core);
+            progress = Progress::WORKED | self.advance_active(core);
         }
         progress
     }
@@ -310,19 +313,19 @@ impl Transport for Tcp {
     }
 
     fn progress(&mut self, core: &mut Core) -> Progress {
-        self.pass(core, |tcp, core| match tcp.hot {
-            Some(hot) if !tcp.epoll.is_due() => tcp.read(core, hot, READS_PER_PASS),
-            _ => tcp.poll_descriptors(core, READS_PER_PASS),
+        self.progress_with(core, |tcp, core| match tcp.hot {
+            Some(hot) if !tcp.epoll.is_due() => tcp.read(core, hot, READS_PER_POLL),
+            _ => tcp.poll_descriptors(core, READS_PER_POLL),
         })
     }
 
     fn full_poll(&mut self, core: &mut Core) -> Progress {
-        self.pass(core, |tcp, core| tcp.poll_descriptors(core, READS_PER_VISIT))
+        self.progress_with(core, |tcp, core| tcp.poll_descriptors(core, READS_PER_FULL_POLL))
     }
 
     fn arm(&mut self, _core: &mut Core) -> bool {
         self.epoll.skip(0);
-        self.unfinished.iter().all(|&index| match &mut self.links[index as usize] {
+        self.active.iter().all(|&index| match &mut self.links[index as usize] {
             Slot::Open(connection) if connection.channel.pipe.is_blocked() => {
                 connection.awaits_room = true;
                 self.poller
@@ -338,7 +341,7 @@ impl Transport for Tcp {
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        let mut traffic = self.past;
+        let mut traffic = self.closed_traffic;
         for (_, slot) in &self.links {
             if let Slot::Open(connection) = slot {
                 traffic += connection.channel.traffic;

@@ -55,7 +55,7 @@ impl TxBuffer for TxHalf {
         &self.socket
     }
 
-    fn push(&mut self) -> bool {
+    fn try_flush(&mut self) -> bool {
         self.flush();
         self.failure.is_none()
     }

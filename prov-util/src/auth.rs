@@ -23,7 +23,7 @@ impl Identity {
         Ok(Self { address, instance_id, public, job_key })
     }
 
-    /// Records the place that a transport has bound.
+    /// Records the socket address that a transport has bound.
     pub fn set_socket_addr(&mut self, socket_addr: SocketAddr) {
         self.address = Address::full(socket_addr, self.instance_id, *self.address.token());
     }
@@ -43,15 +43,15 @@ impl Identity {
         self.public
     }
 
-    /// What this endpoint must prove to be admitted at `peer`.
+    /// What this endpoint must prove to authenticate at `peer`.
     pub fn secret_for(&self, peer: &Address) -> Secret {
         let mut hasher = blake3::Hasher::new_derive_key("weft 1 admission secret");
         Secret(hasher.update(peer.token()).update(&self.job_key).finalize().into())
     }
 
-    /// What a caller must prove who asked for `instance_id`, or for a plain address.
+    /// What a client must prove who asked for `instance_id`, or for a plain address.
     /// `None` if this endpoint does not answer to that.
-    pub fn secret_demanded(&self, instance_id: Option<InstanceId>) -> Option<Secret> {
+    pub fn required_secret(&self, instance_id: Option<InstanceId>) -> Option<Secret> {
         match instance_id {
             Some(asked) => (asked == self.instance_id).then(|| self.secret_for(&self.address)),
             None => self.public.then(|| self.secret_for(&self.address.without_token())),

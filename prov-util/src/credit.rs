@@ -1,8 +1,8 @@
 //! Flow control that bounds the memory of unexpected messages.
 //!
-//! A sender pays for each message what it would cost the receiver to hold. The receiver pays that
-//! back freely while its endpoint has room. Past half the limit it is *congested*, and payloads wait
-//! at the sender. Near the limit it pays back only for messages that have left its memory.
+//! A sender pays for each message what it would cost the receiver to hold. The receiver returns that
+//! credit freely while its endpoint has room. Past half the limit it is *congested*, and payloads wait
+//! at the sender. Near the limit it returns credit only for messages that have left its memory.
 
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, PeerId};
@@ -53,7 +53,7 @@ impl TxCredits {
         self.congested
     }
 
-    /// The most bytes that one message may send unasked and be sure to get the credit in time.
+    /// The most bytes that one message may send eagerly and be sure to get the credit in time.
     pub fn eager_limit(&self) -> usize {
         if self.congested { 0 } else { self.window / 2 }
     }
@@ -69,39 +69,39 @@ impl TxCredits {
 /// The receiver's side.
 #[derive(Clone, Copy)]
 pub struct RxCredits {
-    owed: usize,
+    consumed: usize,
     window: usize,
-    told_congested: bool,
-    /// What must be owed before it is time to settle.
-    due: usize,
-    /// Near the limit: the peer's share of unexpected memory that has been paid back.
+    sent_congested: bool,
+    /// How much must be consumed before the next grant.
+    grant_at: usize,
+    /// Near the limit: the peer's share of unexpected memory that has been returned as credit.
     returned: Option<usize>,
 }
 
 impl Default for RxCredits {
     fn default() -> Self {
         Self {
-            owed: 0,
+            consumed: 0,
             window: LEAST_WINDOW,
-            told_congested: false,
-            due: LEAST_WINDOW / 4,
+            sent_congested: false,
+            grant_at: LEAST_WINDOW / 4,
             returned: None,
         }
     }
 }
 
 impl RxCredits {
-    /// Books a message. Fails if the sender had no credit for it.
+    /// Counts a message. Fails if the sender had no credit for it.
     #[inline]
     pub fn charge(&mut self, cost: usize) -> Result<(), Cause> {
-        self.owed = self.owed.saturating_add(cost);
-        if self.owed <= self.window { Ok(()) } else { Err(Cause::Protocol) }
+        self.consumed = self.consumed.saturating_add(cost);
+        if self.consumed <= self.window { Ok(()) } else { Err(Cause::Protocol) }
     }
 
     /// Whether it is time to [grant](Self::grant) more.
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.owed >= self.due
+        self.consumed >= self.grant_at
     }
 
     /// Grants what can be granted, if `send` takes the grant.
@@ -114,24 +114,24 @@ impl RxCredits {
     ) {
         let (used, limit) = core.unexpected_usage();
         let congested = used > limit / 2;
-        if congested == self.told_congested && self.owed < self.window / 4 {
+        if congested == self.sent_congested && self.consumed < self.window / 4 {
             return;
         }
         let held = core.unexpected_from(peer);
-        let returned = self.returned.unwrap_or(held.saturating_sub(self.owed)).min(held);
+        let returned = self.returned.unwrap_or(held.saturating_sub(self.consumed)).min(held);
         // The last eighth is shared out as windows.
         self.returned = (used > limit - limit / 8).then_some(returned);
-        let withheld = self.returned.map_or(0, |returned| self.owed.min(held - returned));
+        let withheld = self.returned.map_or(0, |returned| self.consumed.min(held - returned));
 
         let share = (limit / 8 / core.link_count().max(1)).clamp(LEAST_WINDOW, widest_window);
         let wanted = if congested { self.window.min(share) } else { share };
-        let granted = (self.owed - withheld + wanted).saturating_sub(self.window);
-        let window = self.window + granted - (self.owed - withheld);
-        let is_news = granted > 0 || window != self.window || congested != self.told_congested;
-        if is_news && send(Grant { bytes: granted, window, congested }) {
-            (self.owed, self.window, self.told_congested) = (withheld, window, congested);
+        let granted = (self.consumed - withheld + wanted).saturating_sub(self.window);
+        let window = self.window + granted - (self.consumed - withheld);
+        let has_changed = granted > 0 || window != self.window || congested != self.sent_congested;
+        if has_changed && send(Grant { bytes: granted, window, congested }) {
+            (self.consumed, self.window, self.sent_congested) = (withheld, window, congested);
             // A sender that holds payloads back must hear when to stop, however little it sends.
-            self.due = if congested { 0 } else { window / 4 };
+            self.grant_at = if congested { 0 } else { window / 4 };
         }
     }
 }

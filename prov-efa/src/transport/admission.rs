@@ -220,7 +220,7 @@ impl Efa {
         let is_unanswered =
             self.device.unanswered_since(index).is_some_and(|since| since + period <= now);
         let Some(line) = self.line(index) else { return };
-        line.push();
+        line.try_flush();
         if stream::has_timed_out(line.socket(), timeout) {
             self.disconnect(core, index, Cause::TimedOut);
         } else if is_unanswered {

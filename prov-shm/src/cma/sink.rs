@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 use weft_fabric::Buffer;
 use weft_fabric::transport::{Core, TransferId};
-use weft_prov_util::channel::{Fetch, Frame, Kind};
+use weft_prov_util::channel::{Frame, GetRequest, Kind};
 
 use super::Cma;
 use super::claims::Chunking;
@@ -50,7 +50,7 @@ impl Cma {
     pub fn take(
         &mut self,
         segment: &Segment,
-        &Fetch { key, sink: transfer, offer, len, is_mutual }: &Fetch,
+        &GetRequest { key, sink: transfer, remote: offer, len, is_mutual }: &GetRequest,
         sink: &Buffer,
         ask: impl FnOnce(Frame, &[u8]) -> bool,
     ) -> bool {

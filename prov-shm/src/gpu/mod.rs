@@ -150,7 +150,7 @@ pub fn receive(
     payload: &[u8],
 ) -> Result<(), Cause> {
     let (key, peer) = (frame.key(), channel.peer());
-    let offered = channel.offered(key);
+    let offered = channel.exposed(key);
     let TxHalf { gpu, socket, segment, .. } = &mut channel.pipe;
     gpu.has_work = true;
     match Control::parse(payload).ok_or(Cause::Protocol)? {

@@ -274,7 +274,7 @@ impl Sink {
                 Next::Request(method) => {
                     self.waiting.push_front(Get::new(get.key, get.transfer, get.len, method));
                 }
-                next => channel.taken(core, get.key, next == Next::Finish),
+                next => channel.finish_get(core, get.key, next == Next::Finish),
             }
             worked = true;
         }

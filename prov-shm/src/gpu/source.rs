@@ -126,7 +126,7 @@ impl Source {
         // The bound is for a sink that asks and never reads.
         let has_room = self.outgoing.len() < 2 * SLOTS;
         let Some(mut request) = self.requests.pop_front_if(|_| has_room) else { return false };
-        let Some(transfer) = channel.offered(request.key).filter(|_| request.issued < request.len)
+        let Some(transfer) = channel.exposed(request.key).filter(|_| request.issued < request.len)
         else {
             return true;
         };

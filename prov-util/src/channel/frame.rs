@@ -175,7 +175,7 @@ pub(super) enum Receipt {
     OnMatch,
 }
 
-/// What opens a flow. On the wire: the fixed fields, the RMA iovs, the offer, the first bytes.
+/// What opens a flow. On the wire: the fixed fields, the RMA iovs, the remote descriptor, the first bytes.
 #[derive(Debug)]
 pub(super) struct Request<'a> {
     pub key: u64,
@@ -184,7 +184,7 @@ pub(super) struct Request<'a> {
     pub eager_len: usize,
     pub receipt: Receipt,
     pub rma_iovs: RmaIovs,
-    pub offer: &'a [u8],
+    pub remote: &'a [u8],
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -193,12 +193,12 @@ struct Fixed {
     key: U64,
     len: U64,
     eager_len: U64,
-    offer_len: zerocopy::little_endian::U16,
+    remote_len: zerocopy::little_endian::U16,
     rma_iov_count: u8,
     receipt: u8,
 }
 
-/// The longest offer that a transport may make.
+/// The longest remote descriptor that a transport may write.
 pub const DESCRIPTOR_LIMIT: usize = 2048;
 
 /// The most that a request adds to the bytes it carries.
@@ -211,13 +211,13 @@ impl<'a> Request<'a> {
             key: self.key.into(),
             len: (self.len as u64).into(),
             eager_len: (self.eager_len as u64).into(),
-            offer_len: (self.offer.len() as u16).into(),
+            remote_len: (self.remote.len() as u16).into(),
             rma_iov_count: self.rma_iovs.len() as u8,
             receipt: self.receipt as u8,
         };
         let mut bytes = SmallVec::from_slice(fixed.as_bytes());
         bytes.extend_from_slice(self.rma_iovs.as_bytes());
-        bytes.extend_from_slice(self.offer);
+        bytes.extend_from_slice(self.remote);
         bytes
     }
 
@@ -226,7 +226,7 @@ impl<'a> Request<'a> {
         let (fixed, rest) = Fixed::read_from_prefix(payload).ok()?;
         let (rma_iovs, rest) =
             <[RmaIov]>::ref_from_prefix_with_elems(rest, fixed.rma_iov_count.into()).ok()?;
-        let (offer, rest) = rest.split_at_checked(fixed.offer_len.get().into())?;
+        let (remote, rest) = rest.split_at_checked(fixed.remote_len.get().into())?;
         let receipts = [Receipt::IfHeld, Receipt::OnDelivery, Receipt::OnMatch];
         let request = Self {
             key: mirror(fixed.key.get()),
@@ -234,9 +234,9 @@ impl<'a> Request<'a> {
             eager_len: fixed.eager_len.get().try_into().ok()?,
             receipt: *receipts.get(usize::from(fixed.receipt))?,
             rma_iovs: RmaIovs::from_slice(rma_iovs),
-            offer,
+            remote,
         };
-        let within_limits = rma_iovs.len() <= IOV_LIMIT && offer.len() <= DESCRIPTOR_LIMIT;
+        let within_limits = rma_iovs.len() <= IOV_LIMIT && remote.len() <= DESCRIPTOR_LIMIT;
         let consistent = request.key % 2 == 1 && request.eager_len <= request.len;
         (within_limits && consistent).then_some((request, rest))
     }

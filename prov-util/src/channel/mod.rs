@@ -29,23 +29,23 @@ use weft_fabric::{Cause, CompletionLevel, Header};
 /// The most reads, writes and atomics that one side has under way on a channel.
 const ONE_SIDED_LIMIT: usize = 1024;
 
-/// Up to this, a message costs its receiver less to hold whole than to hold announced.
+/// Up to this, a message costs its receiver less to hold eagerly than as an RTS.
 const ALWAYS_EAGER: usize = Envelope::RTS_OVERHEAD - Envelope::EAGER_OVERHEAD;
 
 /// A transport's description of where a flow's bytes can be fetched. Empty means none.
 pub type RemoteDescriptor = SmallVec<[u8; 80]>;
 
-/// An offer that is to be taken.
-pub struct Fetch<'a> {
+/// A request to get the bytes behind a remote descriptor.
+pub struct GetRequest<'a> {
     /// Its flow.
     pub key: u64,
     /// Where the bytes go.
     pub sink: TransferId,
     /// What the peer's transport wrote.
-    pub offer: &'a [u8],
+    pub remote: &'a [u8],
     /// How many of the bytes are wanted.
     pub len: usize,
-    /// Whether the peer has offers of ours to take meanwhile.
+    /// Whether the peer has buffers of ours to get meanwhile.
     pub is_mutual: bool,
 }
 
@@ -73,17 +73,17 @@ pub trait Pipe {
     fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool;
 
     /// Describes the buffer of `transfer`, if the peer should fetch it rather than be sent it.
-    fn offer(&mut self, _core: &mut Core, _transfer: TransferId) -> RemoteDescriptor {
+    fn remote_descriptor(&mut self, _core: &mut Core, _transfer: TransferId) -> RemoteDescriptor {
         RemoteDescriptor::new()
     }
 
-    /// Begins fetching an offer, and later calls [`Channel::taken`]. False if it cannot, and the
-    /// bytes must be pulled.
-    fn take(&mut self, _core: &mut Core, _fetch: &Fetch) -> bool {
+    /// Begins getting the bytes behind a remote descriptor, and later calls [`Channel::finish_get`]. False if it cannot, and the
+    /// bytes must be asked for with a CTS.
+    fn start_get(&mut self, _core: &mut Core, _get: &GetRequest) -> bool {
         false
     }
 
-    /// A flow that was offered or is being taken has failed. On return the peer must have lost
+    /// A flow that was exposed to the peer or is being got has failed. On return the peer must have lost
     /// its access to the buffer.
     fn invalidate(&mut self, _core: &mut Core, _key: u64) {}
 }
@@ -121,24 +121,24 @@ pub struct Channel<P> {
     busy: bool,
     flows: HashMap<u64, Flow>,
     next_key: u64,
-    /// One-sided flows and deferred answers, indexed by whether the peer asked.
+    /// One-sided flows and deferred replies, indexed by whether the peer asked.
     one_sided: [usize; 2],
     /// Flows whose bytes the peer is to fetch.
-    offers: usize,
+    exposed_sources: usize,
     /// Small writes that await their acknowledgement, oldest first.
     puts: VecDeque<PutReceipt>,
     /// The peer's small writes that await theirs.
     puts_applied: u64,
-    /// Answers that found the pipe full.
-    outbox: VecDeque<Deferred>,
+    /// Replies that found the pipe full.
+    deferred: VecDeque<Deferred>,
     /// Sources with bytes to send.
-    pushing: VecDeque<u64>,
+    send_queue: VecDeque<u64>,
     /// Chunks on their way out of GPU memory.
     staged: VecDeque<source::Chunk>,
     /// The bytes of them that are not written yet.
     staged_bytes: usize,
     /// Sinks whose last bytes are on their way into GPU memory.
-    landing: Vec<u64>,
+    device_copies: Vec<u64>,
 }
 
 struct Flow {
@@ -149,8 +149,8 @@ struct Flow {
 }
 
 impl Flow {
-    fn is_offered(&self) -> bool {
-        matches!(&self.end, End::Source(source) if source.offered)
+    fn is_exposed(&self) -> bool {
+        matches!(&self.end, End::Source(source) if source.exposed)
     }
 }
 
@@ -179,14 +179,14 @@ impl<P: Pipe> Channel<P> {
             flows: HashMap::default(),
             next_key: 0,
             one_sided: [0; 2],
-            offers: 0,
+            exposed_sources: 0,
             puts: VecDeque::new(),
             puts_applied: 0,
-            outbox: VecDeque::new(),
-            pushing: VecDeque::new(),
+            deferred: VecDeque::new(),
+            send_queue: VecDeque::new(),
             staged: VecDeque::new(),
             staged_bytes: 0,
-            landing: Vec::new(),
+            device_copies: Vec::new(),
         }
     }
 
@@ -243,7 +243,7 @@ impl<P: Pipe> Channel<P> {
                 self.serve(core, kind, frame, payload)?;
             }
             Kind::Data => self.receive_data(core, frame, payload)?,
-            Kind::RemoteDescriptor => self.receive_offer(core, frame.key(), payload)?,
+            Kind::RemoteDescriptor => self.receive_remote_descriptor(core, frame.key(), payload)?,
             Kind::Cts => self.receive_cts(core, frame.key(), frame.words[1] as usize)?,
             Kind::Fin => self.receive_fin(core, frame.key(), frame.outcome())?,
             Kind::Put => self.receive_put(core, frame, payload)?,
@@ -279,23 +279,24 @@ impl<P: Pipe> Channel<P> {
     #[inline(never)]
     pub fn advance(&mut self, core: &mut Core) -> Progress {
         let mut worked = false;
-        while let Some(deferred) = self.outbox.front()
-            && self.pipe.write(deferred.frame, [&[], &deferred.payload])
+        while let Some(reply) = self.deferred.front()
+            && self.pipe.write(reply.frame, [&[], &reply.payload])
         {
-            self.one_sided[1] -= usize::from(deferred.one_sided);
-            self.outbox.pop_front();
+            self.one_sided[1] -= usize::from(reply.one_sided);
+            self.deferred.pop_front();
             worked = true;
         }
-        // Credit waits behind answers, so a peer that does not read cannot make those pile up.
-        if self.rx_credits.is_due() && self.outbox.is_empty() {
+        // Credit waits behind replies, so a peer that does not read cannot make those pile up.
+        if self.rx_credits.is_due() && self.deferred.is_empty() {
             let send = |grant| self.pipe.write(Frame::credit(grant), [&[], &[]]);
             self.rx_credits.grant(core, self.peer, P::LIMITS.window, send);
         }
         self.acknowledge_puts();
-        worked |= self.acknowledge_landed(core);
-        worked |= self.push(core);
-        let is_moving =
-            !(self.pushing.is_empty() && self.staged.is_empty() && self.landing.is_empty());
+        worked |= self.end_copied_sinks(core);
+        worked |= self.send_data(core);
+        let is_moving = !(self.send_queue.is_empty()
+            && self.staged.is_empty()
+            && self.device_copies.is_empty());
         self.busy = is_moving || self.has_tx_pending();
 
         let mut progress = Progress::empty();
@@ -304,9 +305,9 @@ impl<P: Pipe> Channel<P> {
         progress
     }
 
-    /// Whether answers wait for room, so that a pass is needed even if the application makes no call.
+    /// Whether replies wait for room, so that progress is needed even if the application makes no call.
     pub fn has_tx_pending(&self) -> bool {
-        !self.outbox.is_empty() || self.puts_applied > 0
+        !self.deferred.is_empty() || self.puts_applied > 0
     }
 
     /// See [`Transport::revoke`](weft_fabric::transport::Transport::revoke).
@@ -317,7 +318,7 @@ impl<P: Pipe> Channel<P> {
     /// Fails every flow and tells the core that the link is gone.
     pub fn close(&mut self, core: &mut Core, cause: Cause) {
         // All of their bytes are here.
-        for key in std::mem::take(&mut self.landing) {
+        for key in std::mem::take(&mut self.device_copies) {
             self.end_flow(core, key, Ok(()));
         }
         self.puts.drain(..).for_each(|receipt| core.complete_put(self.peer, receipt, Err(cause)));
@@ -334,16 +335,16 @@ impl<P: Pipe> Channel<P> {
 
     fn open_flow(&mut self, key: u64, flow: Flow) {
         self.one_sided[key as usize % 2] += usize::from(flow.one_sided);
-        self.offers += usize::from(flow.is_offered());
+        self.exposed_sources += usize::from(flow.is_exposed());
         self.flows.insert(key, flow);
     }
 
     fn end_flow(&mut self, core: &mut Core, key: u64, outcome: Result<(), Cause>) {
         let Some(flow) = self.flows.remove(&key) else { return };
         self.one_sided[key as usize % 2] -= usize::from(flow.one_sided);
-        self.offers -= usize::from(flow.is_offered());
+        self.exposed_sources -= usize::from(flow.is_exposed());
         let is_shared = match &flow.end {
-            End::Source(source) => source.offered && outcome.is_err(),
+            End::Source(source) => source.exposed && outcome.is_err(),
             End::Sink(sink) => sink.is_getting(),
         };
         if is_shared {
@@ -357,15 +358,15 @@ impl<P: Pipe> Channel<P> {
         if let Some(flow) = self.flows.get(&key) {
             let one_sided = flow.one_sided;
             self.end_flow(core, key, Err(cause));
-            self.answer(Frame::fin(key, Err(cause)), &[], one_sided && key % 2 == 1);
+            self.reply(Frame::fin(key, Err(cause)), &[], one_sided && key % 2 == 1);
         }
     }
 
     /// Sends a frame that may not be refused. `one_sided` if it answers the peer's RMA or atomic.
-    fn answer(&mut self, frame: Frame, payload: &[u8], one_sided: bool) {
-        if !self.outbox.is_empty() || !self.pipe.write(frame, [&[], payload]) {
+    fn reply(&mut self, frame: Frame, payload: &[u8], one_sided: bool) {
+        if !self.deferred.is_empty() || !self.pipe.write(frame, [&[], payload]) {
             self.one_sided[1] += usize::from(one_sided);
-            self.outbox.push_back(Deferred { frame, payload: payload.into(), one_sided });
+            self.deferred.push_back(Deferred { frame, payload: payload.into(), one_sided });
             self.busy = true;
         }
     }

@@ -37,7 +37,7 @@ impl<P: Pipe> Channel<P> {
             Err(_) if self.one_sided[1] > 2 * ONE_SIDED_LIMIT => return Err(Cause::Protocol),
             failure => {
                 let applied = std::mem::take(&mut self.puts_applied);
-                self.answer(Frame::applied(applied, failure), &[], true);
+                self.reply(Frame::applied(applied, failure), &[], true);
             }
         }
         Ok(())
@@ -45,7 +45,7 @@ impl<P: Pipe> Channel<P> {
 
     pub(super) fn acknowledge_puts(&mut self) {
         if self.puts_applied > 0
-            && self.outbox.is_empty()
+            && self.deferred.is_empty()
             && self.pipe.write(Frame::applied(self.puts_applied, Ok(())), [&[], &[]])
         {
             self.puts_applied = 0;

@@ -17,9 +17,9 @@ impl<P: Pipe> Channel<P> {
             _ if self.one_sided[0].max(self.puts.len()) >= ONE_SIDED_LIMIT => Err(Busy),
             Action::Write { rma_iovs, data } => {
                 let (mut request, data) = (self.request(len, rma_iovs.clone()), *data);
-                let offer = self.offer_unless_injected(core, transfer);
-                request.eager_len = if offer.is_empty() { len } else { 0 };
-                let request = Request { offer: &offer, ..request };
+                let remote = self.descriptor_unless_injected(core, transfer);
+                request.eager_len = if remote.is_empty() { len } else { 0 };
+                let request = Request { remote: &remote, ..request };
                 self.open_source(core, transfer, Kind::Write, Header { tag: None, data }, &request)
             }
             Action::Read { rma_iovs } => {
@@ -44,15 +44,19 @@ impl<P: Pipe> Channel<P> {
             eager_len: 0,
             receipt: Receipt::OnDelivery,
             rma_iovs,
-            offer: &[],
+            remote: &[],
         }
     }
 
-    fn offer_unless_injected(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
+    fn descriptor_unless_injected(
+        &mut self,
+        core: &mut Core,
+        transfer: TransferId,
+    ) -> RemoteDescriptor {
         if core.is_injected(transfer) {
             RemoteDescriptor::new()
         } else {
-            self.pipe.offer(core, transfer)
+            self.pipe.remote_descriptor(core, transfer)
         }
     }
 
@@ -78,11 +82,14 @@ impl<P: Pipe> Channel<P> {
             return Ok(());
         }
 
-        let offer =
-            if is_small { RemoteDescriptor::new() } else { self.pipe.offer(core, transfer) };
+        let remote = if is_small {
+            RemoteDescriptor::new()
+        } else {
+            self.pipe.remote_descriptor(core, transfer)
+        };
         let eager_len = match () {
             _ if is_small => len,
-            _ if offer.is_empty() => {
+            _ if remote.is_empty() => {
                 len.min(P::LIMITS.eager_len).min(self.tx_credits.eager_limit())
             }
             _ => 0,
@@ -90,7 +97,7 @@ impl<P: Pipe> Channel<P> {
         let cost = Envelope::RTS_OVERHEAD + eager_len;
         self.tx_credits.covers(cost).then_some(()).ok_or(Busy)?;
         let request =
-            Request { eager_len, receipt, offer: &offer, ..self.request(len, RmaIovs::new()) };
+            Request { eager_len, receipt, remote: &remote, ..self.request(len, RmaIovs::new()) };
         self.open_source(core, transfer, Kind::Rts, header, &request)?;
         self.tx_credits.spend(cost);
         Ok(())
@@ -117,17 +124,17 @@ impl<P: Pipe> Channel<P> {
         self.traffic.bytes_sent += request.len as u64;
 
         let awaits_fin = request.receipt != Receipt::IfHeld || request.eager_len < request.len;
-        let source = Source::new(sent, request.eager_len, awaits_fin, !request.offer.is_empty());
+        let source = Source::new(sent, request.eager_len, awaits_fin, !request.remote.is_empty());
         let one_sided = kind == Kind::Write;
         self.open_flow(
             key,
             Flow { transfer, len: request.len, one_sided, end: End::Source(source) },
         );
-        self.keep_pushing(core, key);
+        self.schedule_send(core, key);
         Ok(())
     }
 
-    /// Sends a request that is answered with `len` bytes, or if that is none, with `Done`.
+    /// Sends a request that is answered with `len` bytes, or if that is none, with a FIN.
     fn open_query(
         &mut self,
         transfer: TransferId,
@@ -138,7 +145,7 @@ impl<P: Pipe> Channel<P> {
         let key = self.send_request(frame, parts)?;
         let end = match len {
             0 => End::Source(Source::new(0, 0, true, false)),
-            _ => End::Sink(Sink::awaiting_answer(len)),
+            _ => End::Sink(Sink::awaiting_reply(len)),
         };
         self.open_flow(key, Flow { transfer, len, one_sided: true, end });
         Ok(())
@@ -177,9 +184,9 @@ impl<P: Pipe> Channel<P> {
             let atomic = header.tag.and_then(unpack).ok_or(Cause::Protocol)?;
             match core.apply_atomic(self.peer, atomic, &request.rma_iovs, bytes, header.data) {
                 Ok(old) if atomic.fetches() && !old.is_empty() => {
-                    self.answer(Frame::new(Kind::Data, [key, 0], old.len()), &old, true);
+                    self.reply(Frame::new(Kind::Data, [key, 0], old.len()), &old, true);
                 }
-                outcome => self.answer(Frame::fin(key, outcome.map(drop)), &[], true),
+                outcome => self.reply(Frame::fin(key, outcome.map(drop)), &[], true),
             }
             return Ok(());
         }
@@ -195,27 +202,27 @@ impl<P: Pipe> Channel<P> {
             access,
             header.data,
         ) {
-            Ok(open_rma_target) if kind == Kind::Write => {
-                self.open_sink(core, open_rma_target, kind, true, &request, bytes)?
+            Ok(target) if kind == Kind::Write => {
+                self.open_sink(core, target, kind, true, &request, bytes)?
             }
-            Ok(open_rma_target) => self.serve_read(core, key, open_rma_target, len),
-            Err(cause) => self.answer(Frame::fin(key, Err(cause)), &[], true),
+            Ok(target) => self.serve_read(core, key, target, len),
+            Err(cause) => self.reply(Frame::fin(key, Err(cause)), &[], true),
         }
         Ok(())
     }
 
     fn serve_read(&mut self, core: &mut Core, key: u64, transfer: TransferId, len: usize) {
         self.traffic.bytes_sent += len as u64;
-        let offer = self.pipe.offer(core, transfer);
-        let offered = !offer.is_empty();
-        if offered {
-            self.answer(Frame::new(Kind::RemoteDescriptor, [key, 0], offer.len()), &offer, true);
+        let remote = self.pipe.remote_descriptor(core, transfer);
+        let exposed = !remote.is_empty();
+        if exposed {
+            self.reply(Frame::new(Kind::RemoteDescriptor, [key, 0], remote.len()), &remote, true);
         } else if len == 0 {
-            self.answer(Frame::fin(key, Ok(())), &[], true);
+            self.reply(Frame::fin(key, Ok(())), &[], true);
         }
-        let source = Source::new(0, if offered { 0 } else { len }, offered, offered);
+        let source = Source::new(0, if exposed { 0 } else { len }, exposed, exposed);
         self.open_flow(key, Flow { transfer, len, one_sided: true, end: End::Source(source) });
-        self.keep_pushing(core, key);
+        self.schedule_send(core, key);
     }
 }
 

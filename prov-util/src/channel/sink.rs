@@ -1,7 +1,7 @@
 //! The end of a flow that wants the bytes.
 
 use super::frame::{Receipt, Request};
-use super::{Channel, End, Fetch, Flow, Frame, Kind, Pipe};
+use super::{Channel, End, Flow, Frame, GetRequest, Kind, Pipe};
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, TransferId};
 
@@ -14,18 +14,18 @@ pub(super) struct Sink {
 }
 
 enum Phase {
-    /// A message waits for its receive, with the offer that came with it.
+    /// A message waits for its receive, with the remote descriptor that came with it.
     Unmatched(Box<[u8]>),
-    /// The transport is fetching this many bytes of an offer.
+    /// The transport is fetching this many bytes itself.
     Getting(usize),
     /// The flow ends when the goal is reached.
     Receiving,
     /// All is here, but not yet in GPU memory.
-    Landing,
+    CopyingToDevice,
 }
 
 impl Sink {
-    pub fn awaiting_answer(len: usize) -> Self {
+    pub fn awaiting_reply(len: usize) -> Self {
         Self { received: 0, goal: len, sends_fin: false, phase: Phase::Receiving }
     }
 
@@ -51,10 +51,10 @@ impl<P: Pipe> Channel<P> {
         request: &Request,
         first: &[u8],
     ) -> Result<(), Cause> {
-        let &Request { key, len, eager_len, receipt, offer, .. } = request;
+        let &Request { key, len, eager_len, receipt, remote, .. } = request;
         let is_held = eager_len < len || receipt == Receipt::OnMatch;
         let phase =
-            if is_held && !matched { Phase::Unmatched(offer.into()) } else { Phase::Receiving };
+            if is_held && !matched { Phase::Unmatched(remote.into()) } else { Phase::Receiving };
         let sends_fin = is_held || receipt == Receipt::OnDelivery;
         let sink = Sink { received: first.len(), goal: eager_len, sends_fin, phase };
         let one_sided = kind == Kind::Write;
@@ -63,7 +63,7 @@ impl<P: Pipe> Channel<P> {
             return Err(Cause::Protocol);
         }
         if is_held && matched {
-            self.ask_for_rest(core, key, offer);
+            self.request_rest(core, key, remote);
         }
         self.traffic.bytes_received += first.len() as u64;
         core.store(transfer, 0, first);
@@ -74,18 +74,18 @@ impl<P: Pipe> Channel<P> {
     /// See [`Transport::resume`](weft_fabric::transport::Transport::resume).
     pub fn resume(&mut self, core: &mut Core, key: u64) {
         if let Some((_, _, sink @ Sink { phase: Phase::Unmatched(_), .. })) = self.sink(key)
-            && let Phase::Unmatched(offer) = std::mem::replace(&mut sink.phase, Phase::Receiving)
+            && let Phase::Unmatched(remote) = std::mem::replace(&mut sink.phase, Phase::Receiving)
         {
-            self.ask_for_rest(core, key, &offer);
+            self.request_rest(core, key, &remote);
             self.end_if_received(core, key);
         }
     }
 
-    pub(super) fn receive_offer(
+    pub(super) fn receive_remote_descriptor(
         &mut self,
         core: &mut Core,
         key: u64,
-        offer: &[u8],
+        remote: &[u8],
     ) -> Result<(), Cause> {
         match self.sink(key) {
             Some((
@@ -94,7 +94,7 @@ impl<P: Pipe> Channel<P> {
                 sink @ Sink { received: 0, sends_fin: false, phase: Phase::Receiving, .. },
             )) if key.is_multiple_of(2) => {
                 (sink.goal, sink.sends_fin) = (0, true);
-                self.ask_for_rest(core, key, offer);
+                self.request_rest(core, key, remote);
                 Ok(())
             }
             Some(_) => Err(Cause::Protocol),
@@ -102,30 +102,36 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    /// Gets the bytes that were not pushed, as far as the buffer has room for them.
-    fn ask_for_rest(&mut self, core: &mut Core, key: u64, offer: &[u8]) {
+    /// Gets the bytes that were not sent eagerly, as far as the buffer has room for them.
+    fn request_rest(&mut self, core: &mut Core, key: u64, remote: &[u8]) {
         let Some((transfer, len, &mut Sink { goal, .. })) = self.sink(key) else { return };
         let wanted = len.min(core.buffer(transfer).len());
         if wanted <= goal {
             return;
         }
-        let fetch = Fetch { key, sink: transfer, offer, len: wanted, is_mutual: self.offers > 0 };
-        let taking = goal == 0 && !offer.is_empty() && self.pipe.take(core, &fetch);
+        let get = GetRequest {
+            key,
+            sink: transfer,
+            remote,
+            len: wanted,
+            is_mutual: self.exposed_sources > 0,
+        };
+        let is_getting = goal == 0 && !remote.is_empty() && self.pipe.start_get(core, &get);
         match self.sink(key) {
-            Some((_, _, sink)) if taking => sink.phase = Phase::Getting(wanted),
-            _ => self.pull(key, wanted),
+            Some((_, _, sink)) if is_getting => sink.phase = Phase::Getting(wanted),
+            _ => self.send_cts(key, wanted),
         }
     }
 
-    fn pull(&mut self, key: u64, wanted: usize) {
+    fn send_cts(&mut self, key: u64, wanted: usize) {
         if let Some((_, _, sink)) = self.sink(key) {
             (sink.goal, sink.phase) = (wanted, Phase::Receiving);
-            self.answer(Frame::new(Kind::Cts, [key, wanted as u64], 0), &[], false);
+            self.reply(Frame::new(Kind::Cts, [key, wanted as u64], 0), &[], false);
         }
     }
 
-    /// The transport has fetched what it [took](Pipe::take) or, without `success`, has given up.
-    pub fn taken(&mut self, core: &mut Core, key: u64, success: bool) {
+    /// The transport has ended a [get](Pipe::start_get), with or without `success`.
+    pub fn finish_get(&mut self, core: &mut Core, key: u64, success: bool) {
         let Some((_, _, sink)) = self.sink(key) else { return };
         let Phase::Getting(wanted) = sink.phase else { return };
         if success {
@@ -133,7 +139,7 @@ impl<P: Pipe> Channel<P> {
             self.traffic.bytes_received += wanted as u64;
             self.end_if_received(core, key);
         } else {
-            self.pull(key, wanted);
+            self.send_cts(key, wanted);
         }
     }
 
@@ -178,36 +184,36 @@ impl<P: Pipe> Channel<P> {
         if let Some((_, _, sink @ Sink { phase: Phase::Receiving, .. })) = self.sink(key)
             && sink.received == sink.goal
         {
-            sink.phase = Phase::Landing;
-            if !self.end_if_landed(core, key) {
-                self.landing.push(key);
+            sink.phase = Phase::CopyingToDevice;
+            if !self.end_if_copied(core, key) {
+                self.device_copies.push(key);
                 self.busy = true;
             }
         }
     }
 
-    fn end_if_landed(&mut self, core: &mut Core, key: u64) -> bool {
+    fn end_if_copied(&mut self, core: &mut Core, key: u64) -> bool {
         let Some(&Flow { transfer, one_sided, end: End::Sink(Sink { sends_fin, .. }), .. }) =
             self.flows.get(&key)
         else {
             return true;
         };
-        let owed = core.landed(transfer).filter(|_| sends_fin);
-        if sends_fin && owed.is_none() {
+        let fin = core.landed(transfer).filter(|_| sends_fin);
+        if sends_fin && fin.is_none() {
             return false;
         }
         self.end_flow(core, key, Ok(()));
-        if let Some(outcome) = owed {
-            self.answer(Frame::fin(key, outcome), &[], one_sided && key % 2 == 1);
+        if let Some(outcome) = fin {
+            self.reply(Frame::fin(key, outcome), &[], one_sided && key % 2 == 1);
         }
         true
     }
 
-    pub(super) fn acknowledge_landed(&mut self, core: &mut Core) -> bool {
-        let mut landing = std::mem::take(&mut self.landing);
-        let before = landing.len();
-        landing.retain(|&key| !self.end_if_landed(core, key));
-        self.landing = landing;
-        self.landing.len() < before
+    pub(super) fn end_copied_sinks(&mut self, core: &mut Core) -> bool {
+        let mut device_copies = std::mem::take(&mut self.device_copies);
+        let before = device_copies.len();
+        device_copies.retain(|&key| !self.end_if_copied(core, key));
+        self.device_copies = device_copies;
+        self.device_copies.len() < before
     }
 }

@@ -19,12 +19,12 @@ pub(super) struct Source {
     goal: usize,
     awaits_fin: bool,
     /// Whether the peer has been told where the buffer is.
-    pub offered: bool,
+    pub exposed: bool,
 }
 
 impl Source {
-    pub fn new(written: usize, goal: usize, awaits_fin: bool, offered: bool) -> Self {
-        Self { issued: written, written, goal, awaits_fin, offered }
+    pub fn new(written: usize, goal: usize, awaits_fin: bool, exposed: bool) -> Self {
+        Self { issued: written, written, goal, awaits_fin, exposed }
     }
 }
 
@@ -38,9 +38,9 @@ pub(super) struct Chunk {
 }
 
 impl<P: Pipe> Channel<P> {
-    /// The transfer whose buffer was offered under `key`, if that flow is still open.
-    pub fn offered(&self, key: u64) -> Option<TransferId> {
-        self.flows.get(&key).filter(|flow| flow.is_offered()).map(|flow| flow.transfer)
+    /// The transfer whose buffer was exposed under `key`, if that flow is still open.
+    pub fn exposed(&self, key: u64) -> Option<TransferId> {
+        self.flows.get(&key).filter(|flow| flow.is_exposed()).map(|flow| flow.transfer)
     }
 
     fn source(&mut self, key: u64) -> Option<(TransferId, &mut Source)> {
@@ -61,10 +61,10 @@ impl<P: Pipe> Channel<P> {
                 if source.goal < goal && goal <= *len =>
             {
                 let was_idle = source.issued == source.goal;
-                self.offers -= usize::from(source.offered);
-                (source.goal, source.offered) = (goal, false);
+                self.exposed_sources -= usize::from(source.exposed);
+                (source.goal, source.exposed) = (goal, false);
                 if was_idle {
-                    self.keep_pushing(core, key);
+                    self.schedule_send(core, key);
                 }
                 Ok(())
             }
@@ -74,24 +74,24 @@ impl<P: Pipe> Channel<P> {
     }
 
     /// Sends what the source owes, now or when its turn comes.
-    pub(super) fn keep_pushing(&mut self, core: &mut Core, key: u64) {
-        let owes = self.source(key).is_some_and(|(_, source)| source.issued < source.goal);
-        if !owes {
+    pub(super) fn schedule_send(&mut self, core: &mut Core, key: u64) {
+        let has_more = self.source(key).is_some_and(|(_, source)| source.issued < source.goal);
+        if !has_more {
             return self.count_written(core, key, 0);
         }
-        self.pushing.push_back(key);
-        if self.pushing.len() == 1 {
-            self.push(core);
+        self.send_queue.push_back(key);
+        if self.send_queue.len() == 1 {
+            self.send_data(core);
         }
-        self.busy |= !self.pushing.is_empty() || !self.staged.is_empty();
+        self.busy |= !self.send_queue.is_empty() || !self.staged.is_empty();
     }
 
-    pub(super) fn push(&mut self, core: &mut Core) -> bool {
+    pub(super) fn send_data(&mut self, core: &mut Core) -> bool {
         let mut worked = false;
         while self.write_staged(core) {
             worked = true;
         }
-        while let Some(&key) = self.pushing.front() {
+        while let Some(&key) = self.send_queue.front() {
             match self.source(key).map(|(transfer, source)| (transfer, source.issued, source.goal))
             {
                 Some((transfer, offset, goal)) if offset < goal => {
@@ -100,7 +100,7 @@ impl<P: Pipe> Channel<P> {
                     }
                     worked = true;
                 }
-                _ => drop(self.pushing.pop_front()),
+                _ => drop(self.send_queue.pop_front()),
             }
         }
         worked

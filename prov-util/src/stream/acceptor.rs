@@ -8,31 +8,31 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use super::Connector;
-use super::handshake::{Answer, HandshakeSocket, Protocol};
+use super::handshake::{HandshakeSocket, Protocol, ServerHandshake};
 use super::socket;
 use crate::auth::Identity;
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Link, PeerId, Reach};
 use weft_os::{Fd, Listener, Poller};
 
-/// The listener's token. Callers have the ones above it.
+/// The listener's token. Pending connections have the ones above it.
 pub const ACCEPTOR: u64 = 1 << 32;
 
-/// The longest that a caller may take over its handshake.
+/// The longest that a pending connection may take over its handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Beyond this many unproven callers the oldest is dropped, so that they cannot use up our descriptors.
-const MOST_PENDING: usize = 256;
+/// Beyond this many unauthenticated connections the oldest is dropped, so that they cannot use up our descriptors.
+const PENDING_LIMIT: usize = 256;
 
 struct PendingConnection {
     stream: HandshakeSocket,
-    answer: Answer,
+    handshake: ServerHandshake,
     deadline: Instant,
 }
 
-/// A caller that has been let in.
+/// A connection that has been authenticated and accepted.
 pub struct Accepted {
-    /// Its link: that of our own call to it, which this replaces, or else the vacant one.
+    /// Its link: that of our own connection attempt, which this replaces, or else the vacant one.
     pub index: u32,
     /// Who it is.
     pub peer: PeerId,
@@ -40,7 +40,7 @@ pub struct Accepted {
     pub socket: Fd,
 }
 
-/// A listener, and the callers that it has not let in yet.
+/// A listener, and the connections that it has not accepted yet.
 pub struct Acceptor {
     listener: Listener,
     protocol: Protocol,
@@ -74,11 +74,11 @@ impl Acceptor {
         let now = Instant::now();
         let keys: Vec<usize> = self.pending.iter().map(|(key, _)| key).collect();
         for key in keys {
-            // It is not the caller's fault if we were the one that was stopped.
+            // It is not the peer's fault if we were the one that was stopped.
             self.advance(key, identity);
             match self.pending.get(key) {
-                Some(caller) if caller.answer.caller.is_some() => {}
-                Some(caller) if now < caller.deadline => poller.set_alarm(caller.deadline - now),
+                Some(pending) if pending.handshake.peer_name.is_some() => {}
+                Some(pending) if now < pending.deadline => poller.set_alarm(pending.deadline - now),
                 Some(_) => self.reject(key, Cause::TimedOut),
                 None => {}
             }
@@ -86,16 +86,16 @@ impl Acceptor {
         self.accept(poller, identity);
     }
 
-    /// Whether anyone is waiting to be let in.
+    /// Whether any connection is pending.
     pub fn has_pending(&self) -> bool {
         !self.pending.is_empty()
     }
 
-    /// Gives proven callers their verdict, until one is let in. `connector_at` finds our own calls by
-    /// their link, and `vacant` is the link for a new peer.
+    /// Replies to authenticated connections, until one is accepted. `connector_at` finds our own
+    /// connection attempts by their link, and `vacant` is the link for a new peer.
     ///
-    /// If we are calling it too, the call of the lower instance is kept. The other side waits
-    /// for that one's verdict before it gives its own.
+    /// If both sides connect at once, the connection from the lower instance id is kept. The other
+    /// side waits for the reply on that one before it sends its own.
     pub fn accept_authenticated<'a>(
         &mut self,
         core: &mut Core,
@@ -104,19 +104,22 @@ impl Acceptor {
         vacant: u32,
     ) -> Option<Accepted> {
         let pending = self.pending.iter();
-        let proven: Vec<_> = pending.filter_map(|(key, c)| Some((key, c.answer.caller?))).collect();
-        for (key, name) in proven {
+        let authenticated: Vec<_> =
+            pending.filter_map(|(key, c)| Some((key, c.handshake.peer_name?))).collect();
+        for (key, name) in authenticated {
             let ours = Some(identity.instance_id());
             let route = core.peer_named(&name).and_then(|peer| core.route(peer));
             let connector = route
                 .filter(|route| route.reach == Reach::Network && ours != name.instance_id())
                 .and_then(|route| Some((route.index, connector_at(route.index)?)));
-            let both_call = connector.is_some_and(|(_, connector)| connector.awaits_verdict());
-            if both_call && ours > name.instance_id() {
+            let is_simultaneous = connector.is_some_and(|(_, connector)| connector.awaits_reply());
+            if is_simultaneous && ours > name.instance_id() {
                 continue;
             }
-            let caller = self.pending.remove(key);
-            if caller.answer.conclude(&caller.stream, identity, !both_call).is_err() || both_call {
+            let pending = self.pending.remove(key);
+            if pending.handshake.reply(&pending.stream, identity, !is_simultaneous).is_err()
+                || is_simultaneous
+            {
                 continue;
             }
             let (index, peer) = match (connector, name.instance_id()) {
@@ -126,19 +129,21 @@ impl Acceptor {
                 }
                 _ => (vacant, core.link_opened(name, Link::network(vacant))),
             };
-            return Some(Accepted { index, peer, socket: caller.stream.socket });
+            return Some(Accepted { index, peer, socket: pending.stream.socket });
         }
         None
     }
 
     fn accept(&mut self, poller: &mut Poller, identity: &Identity) {
         let timeout = HANDSHAKE_TIMEOUT.min(self.timeout);
-        // A few at a time, so that a crowd of genuine callers drains as fast as it is let in.
+        // A few at a time, so that genuine peers authenticate before the limit drops them.
         for _ in 0..16 {
             let Some(socket) = self.listener.accept(poller) else { return };
-            let unproven = self.pending.iter().filter(|(_, caller)| caller.answer.caller.is_none());
-            if self.pending.len() >= MOST_PENDING
-                && let Some((oldest, _)) = unproven.min_by_key(|(_, caller)| caller.deadline)
+            let unauthenticated =
+                self.pending.iter().filter(|(_, pending)| pending.handshake.peer_name.is_none());
+            if self.pending.len() >= PENDING_LIMIT
+                && let Some((oldest, _)) =
+                    unauthenticated.min_by_key(|(_, pending)| pending.deadline)
             {
                 self.reject(oldest, Cause::Resources);
             }
@@ -151,7 +156,7 @@ impl Acceptor {
                     (HandshakeSocket::new(socket, self.protocol), Instant::now() + timeout);
                 let key = self.pending.insert(PendingConnection {
                     stream,
-                    answer: Answer::default(),
+                    handshake: ServerHandshake::default(),
                     deadline,
                 });
                 poller.set_alarm(timeout);
@@ -161,16 +166,16 @@ impl Acceptor {
     }
 
     fn advance(&mut self, key: usize, identity: &Identity) {
-        if let Some(caller) = self.pending.get_mut(key)
-            && let Err(cause) = caller.answer.advance(&mut caller.stream, identity)
+        if let Some(pending) = self.pending.get_mut(key)
+            && let Err(cause) = pending.handshake.advance(&mut pending.stream, identity)
         {
             self.reject(key, cause);
         }
     }
 
     fn reject(&mut self, key: usize, cause: Cause) {
-        let caller = self.pending.remove(key);
-        let from = socket2::SockRef::from(&caller.stream.socket).peer_addr().ok();
+        let pending = self.pending.remove(key);
+        let from = socket2::SockRef::from(&pending.stream.socket).peer_addr().ok();
         if let Some(from) =
             from.and_then(|from| from.as_socket()).filter(|_| cause != Cause::Disconnected)
         {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use socket2::SockRef;
 
-use super::handshake::{Answered, Call, HandshakeSocket, Protocol};
+use super::handshake::{ClientHandshake, HandshakeSocket, Outcome, Protocol};
 use super::socket;
 use crate::auth::Identity;
 use weft_fabric::Cause;
@@ -12,15 +12,15 @@ use weft_fabric::address::{Address, InstanceId};
 use weft_fabric::transport::PeerId;
 use weft_os::{Fd, Poller};
 
-/// How long the peer's own call is awaited before ours is tried again or declared failed.
+/// How long the peer's own connection is awaited before ours is tried again or declared failed.
 const GRACE: Duration = Duration::from_millis(100);
 
-/// A listener drops a caller that is too slow, or one too many. That is worth some more tries.
+/// A listener drops a connection that is too slow, or one too many. That is worth some more tries.
 const ATTEMPTS: u32 = 10;
 
-/// A call to a peer.
+/// An attempt to connect to a peer.
 pub struct Connector {
-    /// Who is called.
+    /// The peer.
     pub peer: PeerId,
     protocol: Protocol,
     address: Address,
@@ -33,13 +33,13 @@ pub struct Connector {
 
 enum Stage {
     Connecting(HandshakeSocket),
-    Handshaking(HandshakeSocket, Call),
-    /// Until then. Afterwards the dial fails for the cause, or without one starts over.
-    Pausing(Instant, Option<Cause>),
+    Handshaking(HandshakeSocket, ClientHandshake),
+    /// Until then. Afterwards the attempt fails for the cause, or without one starts over.
+    Waiting(Instant, Option<Cause>),
 }
 
 impl Connector {
-    /// A call whose socket will be watched under `token`. The first [`Self::advance`] places it.
+    /// An attempt whose socket will be watched under `token`. The first [`Self::advance`] starts it.
     pub fn new(
         protocol: Protocol,
         peer: PeerId,
@@ -48,7 +48,7 @@ impl Connector {
         timeout: Duration,
     ) -> Self {
         let now = Instant::now();
-        let stage = Stage::Pausing(now, None);
+        let stage = Stage::Waiting(now, None);
         Self {
             peer,
             protocol,
@@ -62,7 +62,7 @@ impl Connector {
     }
 
     /// Whether the peer may yet accept this attempt.
-    pub(super) fn awaits_verdict(&self) -> bool {
+    pub(super) fn awaits_reply(&self) -> bool {
         matches!(self.stage, Stage::Handshaking(..))
     }
 
@@ -74,19 +74,19 @@ impl Connector {
     ) -> Result<Option<(Fd, InstanceId)>, Cause> {
         let now = Instant::now();
         match self.stage {
-            Stage::Pausing(until, Some(cause)) if now >= until => return Err(cause),
-            Stage::Pausing(until, _) if now < until => {
+            Stage::Waiting(until, Some(cause)) if now >= until => return Err(cause),
+            Stage::Waiting(until, _) if now < until => {
                 poller.set_alarm(until - now);
                 return Ok(None);
             }
             _ => {}
         }
-        let stage = std::mem::replace(&mut self.stage, Stage::Pausing(now + GRACE, None));
+        let stage = std::mem::replace(&mut self.stage, Stage::Waiting(now + GRACE, None));
         match self.step(stage, poller, identity, now) {
             Ok(accepted @ Some(_)) => return Ok(accepted),
             Ok(None) => {}
             Err(Cause::Disconnected) if self.attempts < ATTEMPTS => {}
-            Err(cause) => self.stage = Stage::Pausing(now + GRACE, Some(cause)),
+            Err(cause) => self.stage = Stage::Waiting(now + GRACE, Some(cause)),
         }
         poller.set_alarm(GRACE);
         Ok(None)
@@ -102,7 +102,7 @@ impl Connector {
     ) -> Result<Option<(Fd, InstanceId)>, Cause> {
         let failed = |error| Cause::of_io(&error);
         match stage {
-            Stage::Pausing(..) => {
+            Stage::Waiting(..) => {
                 (self.attempts, self.deadline) = (self.attempts + 1, now + self.timeout);
                 let socket = socket::connect(self.address.socket_addr()).map_err(failed)?;
                 socket::configure(&socket, self.timeout).map_err(failed)?;
@@ -119,29 +119,31 @@ impl Connector {
                 socket.take_error().and_then(|error| error.map_or(Ok(()), Err)).map_err(failed)?;
                 if socket.peer_addr().is_ok() {
                     poller.watch_setup(&stream.socket, self.token, false).map_err(failed)?;
-                    let call = Call::begin(&stream, identity, &self.address)?;
-                    self.stage = Stage::Handshaking(stream, call);
+                    let handshake = ClientHandshake::begin(&stream, identity, &self.address)?;
+                    self.stage = Stage::Handshaking(stream, handshake);
                 } else if now < self.deadline {
                     self.stage = Stage::Connecting(stream);
                 } else {
                     return Err(Cause::TimedOut);
                 }
             }
-            Stage::Handshaking(mut stream, mut call) => match call.advance(&mut stream)? {
-                Some(Answered::Accepted(instance_id)) => {
-                    return Ok(Some((stream.socket, instance_id)));
-                }
-                Some(Answered::Yield) => {}
-                None => {
-                    // A known instance that does not answer is stopped, which is not dead. Behind
-                    // a plain address it may as well be some other service.
-                    let is_late = self.address.instance_id().is_none() && now >= self.deadline;
-                    if is_late || socket::silence(&stream.socket) > self.timeout {
-                        return Err(Cause::TimedOut);
+            Stage::Handshaking(mut stream, mut handshake) => {
+                match handshake.advance(&mut stream)? {
+                    Some(Outcome::Accepted(instance_id)) => {
+                        return Ok(Some((stream.socket, instance_id)));
                     }
-                    self.stage = Stage::Handshaking(stream, call);
+                    Some(Outcome::LostTieBreak) => {}
+                    None => {
+                        // A known instance that does not answer is stopped, which is not dead. Behind
+                        // a plain address it may as well be some other service.
+                        let is_late = self.address.instance_id().is_none() && now >= self.deadline;
+                        if is_late || socket::silence(&stream.socket) > self.timeout {
+                            return Err(Cause::TimedOut);
+                        }
+                        self.stage = Stage::Handshaking(stream, handshake);
+                    }
                 }
-            },
+            }
         }
         Ok(None)
     }

@@ -1,13 +1,13 @@
 //! Four messages of fixed size, by which each side proves the secret without sending it.
 //!
 //! ```text
-//! caller  -- Hello: who calls whom, a nonce -->  answerer
+//! client  -- Hello: from, to, a nonce ------>  server
 //!         <-- Challenge: a nonce ------------
 //!         -- proof ------------------------->
-//!         <-- Verdict: who answers, proof ---
+//!         <-- Reply: instance id, proof -----
 //! ```
 //!
-//! The caller proves first, so a stranger who calls learns nothing to guess a job key from.
+//! The client proves first, so a stranger who connects learns nothing to guess a job key from.
 
 use std::io;
 
@@ -24,11 +24,11 @@ use weft_os::Fd;
 pub type Protocol = [u8; 12];
 const FAMILY_LEN: usize = 10;
 
-const GO_ON: u8 = 0;
-/// Both sides are calling, and the answerer's own call is the one to keep.
-const YIELD: u8 = 1;
+const ACCEPTED: u8 = 0;
+/// Both sides are connecting, and the server's own connection is the one to keep.
+const LOST_TIE_BREAK: u8 = 1;
 const REJECTED: u8 = 2;
-/// The instance that was called is not here any more.
+/// The instance that was asked for is not here any more.
 const STALE: u8 = 3;
 
 type Nonce = [u8; 16];
@@ -39,7 +39,7 @@ type Proof = [u8; 32];
 struct Hello {
     protocol: Protocol,
     from: [u8; Address::LEN],
-    /// The instance called, or zeros for a plain address.
+    /// The instance asked for, or zeros for a plain address.
     to: [u8; 8],
     nonce: Nonce,
 }
@@ -54,7 +54,7 @@ struct Challenge {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Verdict {
+struct Reply {
     status: u8,
     instance_id: [u8; 8],
     proof: Proof,
@@ -113,11 +113,11 @@ struct Transcript {
 }
 
 impl Transcript {
-    fn of_caller(&self) -> [&[u8]; 2] {
+    fn of_client(&self) -> [&[u8]; 2] {
         [self.hello.as_bytes(), &self.challenge]
     }
 
-    fn of_answerer<'a>(&'a self, status: &'a [u8; 1], instance_id: &'a [u8; 8]) -> [&'a [u8]; 4] {
+    fn of_server<'a>(&'a self, status: &'a [u8; 1], instance_id: &'a [u8; 8]) -> [&'a [u8]; 4] {
         [self.hello.as_bytes(), &self.challenge, status, instance_id]
     }
 }
@@ -134,20 +134,20 @@ fn refusal(status: u8) -> Cause {
     }
 }
 
-/// The calling side.
-pub struct Call {
+/// The connecting side.
+pub struct ClientHandshake {
     transcript: Transcript,
     challenged: bool,
 }
 
-/// How a call was answered.
-pub enum Answered {
+/// How the server replied.
+pub enum Outcome {
     Accepted(InstanceId),
-    /// The answerer is calling us, and that connection is the one to use.
-    Yield,
+    /// The server is connecting to us, and that connection is the one to use.
+    LostTieBreak,
 }
 
-impl Call {
+impl ClientHandshake {
     pub fn begin(
         stream: &HandshakeSocket,
         identity: &Identity,
@@ -164,39 +164,39 @@ impl Call {
         Ok(Self { transcript, challenged: false })
     }
 
-    pub fn advance(&mut self, stream: &mut HandshakeSocket) -> Result<Option<Answered>, Cause> {
+    pub fn advance(&mut self, stream: &mut HandshakeSocket) -> Result<Option<Outcome>, Cause> {
         let transcript = &mut self.transcript;
         if !self.challenged {
             let Some(Challenge { status, nonce, .. }) = stream.receive_first()? else {
                 return Ok(None);
             };
-            (status == GO_ON).then_some(()).ok_or(refusal(status))?;
+            (status == ACCEPTED).then_some(()).ok_or(refusal(status))?;
             (transcript.challenge, self.challenged) = (nonce, true);
-            stream.send(&transcript.secret.prove(&transcript.of_caller()))?;
+            stream.send(&transcript.secret.prove(&transcript.of_client()))?;
         }
-        let Some(Verdict { status, instance_id, proof }) = stream.receive()? else {
+        let Some(Reply { status, instance_id, proof }) = stream.receive()? else {
             return Ok(None);
         };
         let is_genuine =
-            transcript.secret.verify(&transcript.of_answerer(&[status], &instance_id), &proof);
+            transcript.secret.verify(&transcript.of_server(&[status], &instance_id), &proof);
         match (status, InstanceId::new(u64::from_le_bytes(instance_id))) {
             _ if !is_genuine => Err(Cause::Rejected),
-            (GO_ON, Some(instance_id)) => Ok(Some(Answered::Accepted(instance_id))),
-            (YIELD, _) => Ok(Some(Answered::Yield)),
+            (ACCEPTED, Some(instance_id)) => Ok(Some(Outcome::Accepted(instance_id))),
+            (LOST_TIE_BREAK, _) => Ok(Some(Outcome::LostTieBreak)),
             _ => Err(Cause::Protocol),
         }
     }
 }
 
-/// The answering side.
+/// The accepting side.
 #[derive(Default)]
-pub struct Answer {
+pub struct ServerHandshake {
     transcript: Option<Transcript>,
-    /// The caller's name, once it has proved the secret.
-    pub caller: Option<Address>,
+    /// The client's name, once it has proved the secret.
+    pub peer_name: Option<Address>,
 }
 
-impl Answer {
+impl ServerHandshake {
     pub fn advance(
         &mut self,
         stream: &mut HandshakeSocket,
@@ -204,15 +204,15 @@ impl Answer {
     ) -> Result<(), Cause> {
         let Some(transcript) = &self.transcript else { return self.challenge(stream, identity) };
         let Some(proof) = stream.receive::<Proof>()? else { return Ok(()) };
-        if self.caller.is_some() {
+        if self.peer_name.is_some() {
             return Err(Cause::Protocol);
         }
-        if !transcript.secret.verify(&transcript.of_caller(), &proof) {
-            stream.send(&Verdict { status: REJECTED, instance_id: [0; _], proof: [0; _] })?;
+        if !transcript.secret.verify(&transcript.of_client(), &proof) {
+            stream.send(&Reply { status: REJECTED, instance_id: [0; _], proof: [0; _] })?;
             return Err(Cause::Rejected);
         }
         let name = Address::from_bytes(&transcript.hello.from).ok();
-        self.caller =
+        self.peer_name =
             Some(name.filter(|name| name.instance_id().is_some()).ok_or(Cause::Protocol)?);
         Ok(())
     }
@@ -231,27 +231,27 @@ impl Answer {
             Err(Cause::Version) => return reply(stream, REJECTED, [0; _]).and(Err(Cause::Version)),
             Err(cause) => return Err(cause),
         };
-        let called = InstanceId::new(u64::from_le_bytes(hello.to));
-        let Some(secret) = identity.secret_demanded(called) else {
-            let status = if called.is_some() { STALE } else { REJECTED };
+        let target = InstanceId::new(u64::from_le_bytes(hello.to));
+        let Some(secret) = identity.required_secret(target) else {
+            let status = if target.is_some() { STALE } else { REJECTED };
             return reply(stream, status, [0; _]).and(Err(Cause::Rejected));
         };
         let challenge = nonce()?;
         self.transcript = Some(Transcript { secret, hello, challenge });
-        reply(stream, GO_ON, challenge)
+        reply(stream, ACCEPTED, challenge)
     }
 
-    /// Tells a proven caller that its connection is accepted or, with `keep` false, is to yield.
-    pub fn conclude(
+    /// Tells an authenticated client that it is accepted or, with `keep` false, lost the tie-break.
+    pub fn reply(
         &self,
         stream: &HandshakeSocket,
         identity: &Identity,
         keep: bool,
     ) -> Result<(), Cause> {
         let transcript = self.transcript.as_ref().ok_or(Cause::Protocol)?;
-        let status = if keep { GO_ON } else { YIELD };
+        let status = if keep { ACCEPTED } else { LOST_TIE_BREAK };
         let instance_id = identity.instance_id().get().to_le_bytes();
-        let proof = transcript.secret.prove(&transcript.of_answerer(&[status], &instance_id));
-        stream.send(&Verdict { status, instance_id, proof })
+        let proof = transcript.secret.prove(&transcript.of_server(&[status], &instance_id));
+        stream.send(&Reply { status, instance_id, proof })
     }
 }

@@ -1,4 +1,4 @@
-//! Seeing off the last bytes of a connection.
+//! Delivering the last bytes of a connection.
 //!
 //! Closing a socket on which anything more arrives resets it, and what the peer has not
 //! acknowledged by then is lost. So a socket stays open until that is nothing.
@@ -23,7 +23,7 @@ pub trait TxBuffer: Send + 'static {
     fn socket(&self) -> &Fd;
 
     /// Sends what the socket takes. False if nothing more can be sent.
-    fn push(&mut self) -> bool;
+    fn try_flush(&mut self) -> bool;
 
     /// Whether anything is left that the socket has not taken.
     fn has_pending(&self) -> bool;
@@ -31,7 +31,7 @@ pub trait TxBuffer: Send + 'static {
 
 /// Closes `buffers`, in the background if need be, giving their peers `timeout` to take the rest.
 pub fn close(mut buffers: Vec<impl TxBuffer>, timeout: Duration) {
-    buffers.retain_mut(|tx| !is_settled(tx) && end_stream(tx));
+    buffers.retain_mut(|tx| !is_done(tx) && end_stream(tx));
     if buffers.is_empty() {
         return;
     }
@@ -39,13 +39,13 @@ pub fn close(mut buffers: Vec<impl TxBuffer>, timeout: Duration) {
     let spawned = os::spawn("weft-linger", move || {
         while !buffers.is_empty() && Instant::now() < deadline {
             thread::sleep(PAUSE);
-            buffers.retain_mut(|tx| !is_settled(tx) && end_stream(tx));
+            buffers.retain_mut(|tx| !is_done(tx) && end_stream(tx));
         }
         drop(delay);
     });
     if let Err(error) = spawned {
         log::warn!(
-            "the last bytes sent may be lost, because no thread could see them off: {error}"
+            "the last bytes sent may be lost, because no thread could deliver them: {error}"
         );
     }
 }
@@ -54,7 +54,7 @@ pub fn close(mut buffers: Vec<impl TxBuffer>, timeout: Duration) {
 pub fn wait_for_delivery(mut buffers: Vec<&mut impl TxBuffer>) {
     let deadline = Instant::now() + EXIT_TIMEOUT;
     while Instant::now() < deadline {
-        buffers.retain_mut(|tx| !is_settled(*tx) && !socket::is_over(tx.socket()));
+        buffers.retain_mut(|tx| !is_done(*tx) && !socket::is_broken(tx.socket()));
         if buffers.is_empty() {
             break;
         }
@@ -62,8 +62,8 @@ pub fn wait_for_delivery(mut buffers: Vec<&mut impl TxBuffer>) {
     }
 }
 
-fn is_settled(tx: &mut impl TxBuffer) -> bool {
-    !tx.push() || (!tx.has_pending() && socket::is_delivered(tx.socket()))
+fn is_done(tx: &mut impl TxBuffer) -> bool {
+    !tx.try_flush() || (!tx.has_pending() && socket::is_delivered(tx.socket()))
 }
 
 /// Tells the peer that nothing follows, and drops what it sends. False once it has closed too.

@@ -15,5 +15,5 @@ pub use socket::{bytes_read, has_timed_out, keepalive_period};
 /// What the fuzz targets drive.
 #[cfg(fuzzing)]
 pub mod fuzzing {
-    pub use super::handshake::{Answer, Answered, Call, HandshakeSocket};
+    pub use super::handshake::{ClientHandshake, HandshakeSocket, Outcome, ServerHandshake};
 }

@@ -103,6 +103,6 @@ pub fn is_delivered(socket: impl AsFd) -> bool {
 }
 
 /// Whether the connection has been reset or has failed.
-pub fn is_over(socket: &Fd) -> bool {
+pub fn is_broken(socket: &Fd) -> bool {
     SockRef::from(socket).peer_addr().is_err()
 }
