@@ -1,7 +1,7 @@
 //! What a peer that never reads can make a channel hold.
 
 use weft_fabric::{Cause, CompletionLevel};
-use weft_prov_util::channel::{Channel, Frame, Kind, Limits, Pipe};
+use weft_prov_util::channel::{Channel, Fields, Frame, Limits, Pipe};
 
 use crate::mock::{Stage, link};
 
@@ -30,7 +30,7 @@ fn answers_to_writes_with_no_range_do_not_pile_up() {
         (0..4096u64).try_for_each(|number| {
             // A key, then no bytes, offer or RMA iov, and a receipt on delivery.
             let request = [&(2 * number).to_le_bytes()[..], &[0; 19], &[1]].concat();
-            let frame = Frame::new(Kind::Write, [0; 2], request.len());
+            let frame = Frame::new(Fields::Write { data: None }, request.len());
             channel.receive(core, frame, &request).map_err(|cause| (number, cause))
         })
     });

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 use weft_fabric::Buffer;
 use weft_fabric::transport::{Core, TransferId};
-use weft_prov_util::channel::{Frame, GetRequest, Kind};
+use weft_prov_util::channel::{Fields, Frame, GetRequest};
 
 use super::Cma;
 use super::claims::Chunking;
@@ -66,8 +66,8 @@ impl Cma {
             let slot = self.free_slot(segment)?;
             self.generation = self.generation.wrapping_add(1);
             segment.ours.slots()[slot].open(self.generation, chunking.chunks());
-            let word = u64::from(self.generation) << 32 | slot as u64;
-            ask(Frame::new(Kind::Transport, [key, word], request.len()), &request).then(|| {
+            let value = u64::from(self.generation) << 32 | slot as u64;
+            ask(Frame::new(Fields::Transport { key, value }, request.len()), &request).then(|| {
                 self.free_slots = self.free_slots.map(|free| free & !(1 << slot));
                 (slot, self.generation)
             })

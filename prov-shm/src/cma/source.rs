@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use weft_fabric::{Buffer, Cause};
-use weft_prov_util::channel::{Frame, RemoteDescriptor};
+use weft_prov_util::channel::{Fields, Frame, RemoteDescriptor};
 
 use super::claims::Chunking;
 use super::remote::{Remote, describe};
@@ -32,7 +32,10 @@ impl Cma {
     /// The sink asks for help.
     pub fn receive_put_request(&mut self, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
         let (len, sink) = Remote::parse(payload).ok_or(Cause::Protocol)?;
-        let (slot, generation) = (frame.words[1] as u32 as usize, (frame.words[1] >> 32) as u32);
+        let Some(Fields::Transport { value, .. }) = frame.fields() else {
+            return Err(Cause::Protocol);
+        };
+        let (slot, generation) = (value as u32 as usize, (value >> 32) as u32);
         if slot >= SLOTS || len > isize::MAX as usize {
             return Err(Cause::Protocol);
         }

@@ -1,8 +1,8 @@
-//! What the two ends of a GPU copy tell each other, as the payload of a [`Kind::Transport`] frame.
+//! What the two ends of a GPU copy tell each other, as the payload of a [`Fields::Transport`] frame.
 
 use smallvec::SmallVec;
 use weft_fabric::hmem::Export;
-use weft_prov_util::channel::{Frame, Kind, Pipe};
+use weft_prov_util::channel::{Fields, Frame, Pipe};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::slots_of;
@@ -43,7 +43,7 @@ impl Control {
     /// False if the ring has no room.
     pub fn send(&self, tx: &mut TxHalf, key: u64) -> bool {
         let payload = self.encode();
-        tx.write(Frame::new(Kind::Transport, [key, 0], payload.len()), [&[], &payload])
+        tx.write(Frame::new(Fields::Transport { key, value: 0 }, payload.len()), [&[], &payload])
     }
 
     fn encode(&self) -> SmallVec<[u8; 192]> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use weft_prov_util::channel::Kind;
+use weft_prov_util::channel::Fields;
 
 use super::*;
 
@@ -63,7 +63,7 @@ model_memory!(Loom, loom::sync::atomic::AtomicU64);
 
 fn write<M: Memory>(producer: &mut Producer<M>, words: &[u64]) -> bool {
     let payload: Vec<u8> = words.iter().flat_map(|word| word.to_ne_bytes()).collect();
-    let frame = Frame::new(Kind::Eager, [words.len() as u64, 7], payload.len());
+    let frame = Frame::new(Fields::Transport { key: words.len() as u64, value: 7 }, payload.len());
     producer.write(frame, [&[], &payload], 0).is_ok()
 }
 

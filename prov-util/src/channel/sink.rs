@@ -1,38 +1,13 @@
 //! The end of a flow that wants the bytes.
 
-use super::frame::{Receipt, Request};
-use super::{Channel, End, Flow, Frame, GetRequest, Kind, Pipe};
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, TransferId};
 
-pub(super) struct Sink {
-    received: usize,
-    /// How far the source has been allowed to send.
-    goal: usize,
-    sends_fin: bool,
-    phase: Phase,
-}
-
-enum Phase {
-    /// A message waits for its receive, with the remote descriptor that came with it.
-    Unmatched(Box<[u8]>),
-    /// The transport is fetching this many bytes itself.
-    Getting(usize),
-    /// The flow ends when the goal is reached.
-    Receiving,
-    /// All is here, but not yet in GPU memory.
-    CopyingToDevice,
-}
-
-impl Sink {
-    pub fn awaiting_reply(len: usize) -> Self {
-        Self { received: 0, goal: len, sends_fin: false, phase: Phase::Receiving }
-    }
-
-    pub fn is_getting(&self) -> bool {
-        matches!(self.phase, Phase::Getting(_))
-    }
-}
+use super::flow::{End, Flow, Phase, Sink};
+use super::frame::{Fields, Frame, Kind, is_from_peer, mirror};
+use super::pipe::{GetRequest, Pipe};
+use super::request::{Receipt, Request};
+use super::state::Channel;
 
 impl<P: Pipe> Channel<P> {
     fn sink(&mut self, key: u64) -> Option<(TransferId, usize, &mut Sink)> {
@@ -92,7 +67,7 @@ impl<P: Pipe> Channel<P> {
                 _,
                 _,
                 sink @ Sink { received: 0, sends_fin: false, phase: Phase::Receiving, .. },
-            )) if key.is_multiple_of(2) => {
+            )) if !is_from_peer(key) => {
                 (sink.goal, sink.sends_fin) = (0, true);
                 self.request_rest(core, key, remote);
                 Ok(())
@@ -126,7 +101,7 @@ impl<P: Pipe> Channel<P> {
     fn send_cts(&mut self, key: u64, wanted: usize) {
         if let Some((_, _, sink)) = self.sink(key) {
             (sink.goal, sink.phase) = (wanted, Phase::Receiving);
-            self.reply(Frame::new(Kind::Cts, [key, wanted as u64], 0), &[], false);
+            self.reply(Fields::Cts { key, end: wanted as u64 }, &[], false);
         }
     }
 
@@ -146,8 +121,11 @@ impl<P: Pipe> Channel<P> {
     /// Where the payload of a [`Kind::Data`] frame goes: its transfer and offset. `None` if the
     /// flow has failed, and the bytes are to be dropped. Follow with [`Self::placed`].
     pub fn place(&mut self, frame: Frame) -> Result<Option<(TransferId, usize)>, Cause> {
-        let Some(flow) = self.flows.get(&frame.key()) else { return Ok(None) };
-        let offset = frame.words[1] as usize;
+        let Some(Fields::Data { key, offset }) = frame.fields() else {
+            return Err(Cause::Protocol);
+        };
+        let Some(flow) = self.flows.get(&mirror(key)) else { return Ok(None) };
+        let offset = offset as usize;
         match &flow.end {
             End::Sink(sink)
                 if frame.payload_len() <= sink.goal.saturating_sub(offset.max(sink.received)) =>
@@ -203,8 +181,8 @@ impl<P: Pipe> Channel<P> {
             return false;
         }
         self.end_flow(core, key, Ok(()));
-        if let Some(outcome) = fin {
-            self.reply(Frame::fin(key, outcome), &[], one_sided && key % 2 == 1);
+        if let Some(status) = fin {
+            self.reply(Fields::Fin { key, status }, &[], one_sided && is_from_peer(key));
         }
         true
     }

@@ -1,41 +1,18 @@
 //! The end of a flow that has the bytes.
 
-use super::{Channel, End, Flow, Frame, Kind, Pipe};
 use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Staged, TransferId};
+use weft_fabric::transport::{Core, TransferId};
+
+use super::flow::{Chunk, End, Flow, Source};
+use super::frame::{Fields, Frame};
+use super::pipe::Pipe;
+use super::state::Channel;
 
 /// GPU memory is staged in chunks of this size, so that copying and sending overlap.
 const STAGED_CHUNK: usize = 512 << 10;
 
 /// The most staged bytes that one channel holds.
 const STAGED_LIMIT: usize = 2 << 20;
-
-pub(super) struct Source {
-    /// Bytes written to the pipe or staged.
-    issued: usize,
-    /// Bytes written to the pipe.
-    written: usize,
-    /// How far the sink expects bytes.
-    goal: usize,
-    awaits_fin: bool,
-    /// Whether the peer has been told where the buffer is.
-    pub exposed: bool,
-}
-
-impl Source {
-    pub fn new(written: usize, goal: usize, awaits_fin: bool, exposed: bool) -> Self {
-        Self { issued: written, written, goal, awaits_fin, exposed }
-    }
-}
-
-pub(super) struct Chunk {
-    key: u64,
-    offset: usize,
-    len: usize,
-    /// Bytes of it that are written to the pipe.
-    written: usize,
-    pub staged: Staged,
-}
 
 impl<P: Pipe> Channel<P> {
     /// The transfer whose buffer was exposed under `key`, if that flow is still open.
@@ -73,7 +50,7 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    /// Sends what the source owes, now or when its turn comes.
+    /// Sends what the source may send, now or when its turn comes.
     pub(super) fn schedule_send(&mut self, core: &mut Core, key: u64) {
         let has_more = self.source(key).is_some_and(|(_, source)| source.issued < source.goal);
         if !has_more {
@@ -138,7 +115,7 @@ impl<P: Pipe> Channel<P> {
     /// Writes one frame's worth of `bytes`, and returns how many that was.
     fn write_data(&mut self, key: u64, offset: usize, bytes: &[u8]) -> usize {
         let bytes = &bytes[..bytes.len().min(P::LIMITS.chunk)];
-        let frame = Frame::new(Kind::Data, [key, offset as u64], bytes.len());
+        let frame = Frame::new(Fields::Data { key, offset: offset as u64 }, bytes.len());
         if self.pipe.write(frame, [&[], bytes]) { bytes.len() } else { 0 }
     }
 

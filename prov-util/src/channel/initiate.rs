@@ -1,0 +1,167 @@
+//! Starting this end's operations: choosing a protocol, and sending the request.
+
+use weft_fabric::transport::{Busy, Core, Envelope, TransferId};
+use weft_fabric::{Action, CompletionLevel, Header, RmaIovs};
+
+use super::flow::{End, Flow, Sink, Source};
+use super::frame::{Fields, Frame};
+use super::pipe::{Limits, Pipe, RemoteDescriptor};
+use super::request::{Receipt, Request};
+use super::state::{Channel, ONE_SIDED_LIMIT};
+
+/// Up to this, a message costs its receiver less to hold eagerly than as an RTS.
+const ALWAYS_EAGER: usize = Envelope::RTS_OVERHEAD - Envelope::EAGER_OVERHEAD;
+
+impl<P: Pipe> Channel<P> {
+    /// See [`Transport::inject`](weft_fabric::transport::Transport::inject).
+    #[inline(always)]
+    pub fn inject(&mut self, header: Header, payload: &[u8]) -> bool {
+        self.may_send_eager(payload.len()) && self.send_eager(header, payload)
+    }
+
+    #[inline(always)]
+    fn may_send_eager(&self, len: usize) -> bool {
+        len <= ALWAYS_EAGER || (len <= P::LIMITS.eager && !self.tx_credits.is_congested())
+    }
+
+    #[inline(always)]
+    fn send_eager(&mut self, header: Header, payload: &[u8]) -> bool {
+        let cost = Envelope::EAGER_OVERHEAD + payload.len();
+        let frame = Frame::new(Fields::Eager(header), payload.len());
+        let sent = self.tx_credits.covers(cost) && self.pipe.write(frame, [&[], payload]);
+        if sent {
+            self.tx_credits.spend(cost);
+            self.traffic.bytes_sent += payload.len() as u64;
+            self.traffic.operations += 1;
+        }
+        sent
+    }
+
+    /// See [`Transport::start`](weft_fabric::transport::Transport::start).
+    pub fn start(&mut self, core: &mut Core, transfer: TransferId) -> Result<(), Busy> {
+        let len = core.buffer(transfer).len();
+        match core.action(transfer) {
+            &Action::Send { header, level } => self.start_send(core, transfer, header, level),
+            _ if self.our_one_sided.max(self.puts.len()) >= ONE_SIDED_LIMIT => Err(Busy),
+            Action::Write { rma_iovs, data } => {
+                let (request, data) = (self.request(len, rma_iovs.clone()), *data);
+                let remote = match core.is_injected(transfer) {
+                    true => RemoteDescriptor::new(),
+                    false => self.pipe.remote_descriptor(core, transfer),
+                };
+                let eager_len = if remote.is_empty() { len } else { 0 };
+                let request = Request { eager_len, remote: &remote, ..request };
+                self.open_source(core, transfer, Fields::Write { data }, &request)
+            }
+            Action::Read { rma_iovs } => {
+                let request = self.request(len, rma_iovs.clone()).encode();
+                self.open_query(transfer, len, Fields::Read, [&request, &[]])
+            }
+            &Action::Atomic { ref rma_iovs, atomic, ref operands, data } => {
+                let request = self.request(0, rma_iovs.clone()).encode();
+                let fields = Fields::Atomic { atomic, data };
+                self.open_query(transfer, len, fields, [&request, operands])
+            }
+        }
+    }
+
+    fn request(&self, len: usize, rma_iovs: RmaIovs) -> Request<'static> {
+        let receipt = Receipt::OnDelivery;
+        Request { key: self.next_key, len, eager_len: 0, receipt, rma_iovs, remote: &[] }
+    }
+
+    fn start_send(
+        &mut self,
+        core: &mut Core,
+        transfer: TransferId,
+        header: Header,
+        level: CompletionLevel,
+    ) -> Result<(), Busy> {
+        let receipt = match level {
+            CompletionLevel::Match => Receipt::OnMatch,
+            _ if level >= P::LIMITS.receipt_from => Receipt::OnDelivery,
+            _ => Receipt::IfHeld,
+        };
+        let len = core.buffer(transfer).len();
+        let is_small = core.is_injected(transfer) || self.may_send_eager(len);
+        if is_small
+            && receipt == Receipt::IfHeld
+            && let Some(bytes) = core.buffer(transfer).as_bytes()
+        {
+            if !self.send_eager(header, bytes) {
+                return Err(Busy);
+            }
+            core.finish(transfer, Ok(()));
+            return Ok(());
+        }
+
+        let (remote, eager_len) = if is_small {
+            (RemoteDescriptor::new(), len)
+        } else {
+            let remote = self.pipe.remote_descriptor(core, transfer);
+            let limit = P::LIMITS.eager_len.min(self.tx_credits.eager_limit());
+            let eager_len = if remote.is_empty() { len.min(limit) } else { 0 };
+            (remote, eager_len)
+        };
+        let cost = Envelope::RTS_OVERHEAD + eager_len;
+        if !self.tx_credits.covers(cost) {
+            return Err(Busy);
+        }
+        let request =
+            Request { eager_len, receipt, remote: &remote, ..self.request(len, RmaIovs::new()) };
+        self.open_source(core, transfer, Fields::Rts(header), &request)?;
+        self.tx_credits.spend(cost);
+        Ok(())
+    }
+
+    /// Sends a request whose bytes come from here, with the first of them.
+    fn open_source(
+        &mut self,
+        core: &mut Core,
+        transfer: TransferId,
+        fields: Fields,
+        request: &Request,
+    ) -> Result<(), Busy> {
+        let &Request { key, len, eager_len, receipt, remote, .. } = request;
+        // A pipe whose data frames are longer than this one copies less if they carry all the bytes.
+        let Limits { eager, chunk, .. } = P::LIMITS;
+        let room = if eager_len.min(chunk) <= eager { eager_len.min(eager) } else { 0 };
+        let first = core.buffer(transfer).bytes_at(0, room).unwrap_or_default();
+        self.send_request(fields, [&request.encode(), first])?;
+        self.traffic.bytes_sent += len as u64;
+
+        let awaits_fin = receipt != Receipt::IfHeld || eager_len < len;
+        let source = Source::new(first.len(), eager_len, awaits_fin, !remote.is_empty());
+        let one_sided = matches!(fields, Fields::Write { .. });
+        self.open_flow(key, Flow { transfer, len, one_sided, end: End::Source(source) });
+        self.schedule_send(core, key);
+        Ok(())
+    }
+
+    /// Sends a request that is answered with `len` bytes, or if that is none, with a FIN.
+    fn open_query(
+        &mut self,
+        transfer: TransferId,
+        len: usize,
+        fields: Fields,
+        parts: [&[u8]; 2],
+    ) -> Result<(), Busy> {
+        let key = self.next_key;
+        self.send_request(fields, parts)?;
+        let end = match len {
+            0 => End::Source(Source::new(0, 0, true, false)),
+            _ => End::Sink(Sink::awaiting_reply(len)),
+        };
+        self.open_flow(key, Flow { transfer, len, one_sided: true, end });
+        Ok(())
+    }
+
+    fn send_request(&mut self, fields: Fields, parts: [&[u8]; 2]) -> Result<(), Busy> {
+        if !self.pipe.write(Frame::new(fields, parts[0].len() + parts[1].len()), parts) {
+            return Err(Busy);
+        }
+        self.traffic.operations += 1;
+        self.next_key += 2;
+        Ok(())
+    }
+}

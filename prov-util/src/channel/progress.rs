@@ -1,0 +1,115 @@
+//! Dispatching the peer's frames, sending what waits, and closing.
+
+use weft_fabric::Cause;
+use weft_fabric::transport::{Core, Envelope, Progress};
+
+use super::flow::{End, Flow};
+use super::frame::{Fields, Frame, Kind, mirror};
+use super::pipe::Pipe;
+use super::state::Channel;
+
+impl<P: Pipe> Channel<P> {
+    /// Acts on the next frame from the peer. After an error the channel must be closed.
+    #[inline(always)]
+    pub fn receive(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+        if !frame.is(Kind::Eager) {
+            return self.dispatch(core, frame, payload);
+        }
+        self.rx_credits.charge(Envelope::EAGER_OVERHEAD + payload.len())?;
+        self.traffic.bytes_received += payload.len() as u64;
+        core.receive_eager(self.peer, frame.header(), payload);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn dispatch(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+        match frame.fields().ok_or(Cause::Protocol)? {
+            Fields::Rts(header) => self.receive_rts(core, header, payload),
+            Fields::Write { data } => self.receive_write(core, data, payload),
+            Fields::Read => self.receive_read(core, payload),
+            Fields::Atomic { atomic, data } => self.receive_atomic(core, atomic, data, payload),
+            Fields::Data { .. } => self.receive_data(core, frame, payload),
+            Fields::RemoteDescriptor { key } => {
+                self.receive_remote_descriptor(core, mirror(key), payload)
+            }
+            Fields::Cts { key, end } => self.receive_cts(core, mirror(key), end as usize),
+            Fields::Fin { key, status } => self.receive_fin(core, mirror(key), status),
+            Fields::Put { address, data } => self.receive_put(core, address, data, payload),
+            Fields::Applied { count, next } => self.receive_applied(core, count, next),
+            Fields::Credit(grant) => {
+                self.tx_credits.top_up(grant);
+                Ok(())
+            }
+            Fields::Eager(_) | Fields::Transport { .. } => Err(Cause::Protocol),
+        }
+    }
+
+    fn receive_fin(
+        &mut self,
+        core: &mut Core,
+        key: u64,
+        status: Result<(), Cause>,
+    ) -> Result<(), Cause> {
+        match self.flows.get(&key) {
+            Some(Flow { end: End::Sink(_), .. }) if status.is_ok() => return Err(Cause::Protocol),
+            Some(_) => self.end_flow(core, key, status),
+            // The flow failed here while the frame was on its way.
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Whether [`Self::advance`] has anything to try.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.busy || self.rx_credits.is_due()
+    }
+
+    /// Whether replies wait for room, so that progress is needed even if the application makes no
+    /// further call.
+    pub fn has_tx_pending(&self) -> bool {
+        !self.deferred.is_empty() || self.applied > 0
+    }
+
+    /// Sends what is waiting, as far as the pipe takes it.
+    #[inline(never)]
+    pub fn advance(&mut self, core: &mut Core) -> Progress {
+        let mut worked = self.send_deferred();
+        // Credit waits behind replies, so a peer that does not read cannot make those pile up.
+        if self.rx_credits.is_due() && self.deferred.is_empty() {
+            let send = |grant| self.pipe.write(Frame::new(Fields::Credit(grant), 0), [&[], &[]]);
+            self.rx_credits.grant(core, self.peer, P::LIMITS.window, send);
+        }
+        self.send_applied();
+        worked |= self.end_copied_sinks(core);
+        worked |= self.send_data(core);
+        self.busy = self.has_tx_pending()
+            || !self.send_queue.is_empty()
+            || !self.staged.is_empty()
+            || !self.device_copies.is_empty();
+
+        let mut progress = Progress::empty();
+        progress.set(Progress::WORKED, worked);
+        progress.set(Progress::TX_PENDING, self.has_tx_pending());
+        progress
+    }
+
+    /// See [`Transport::revoke`](weft_fabric::transport::Transport::revoke).
+    pub fn revoke(&mut self, core: &mut Core, key: u64) {
+        self.abort(core, key, Cause::Denied);
+    }
+
+    /// Fails every operation and tells the core that the link is gone.
+    pub fn close(&mut self, core: &mut Core, cause: Cause) {
+        // All of their bytes are here.
+        for key in std::mem::take(&mut self.device_copies) {
+            self.end_flow(core, key, Ok(()));
+        }
+        self.fail_short(core, cause);
+        let mut keys: Vec<u64> = self.flows.keys().copied().collect();
+        keys.sort_unstable();
+        keys.into_iter().for_each(|key| self.end_flow(core, key, Err(cause)));
+        self.staged.drain(..).for_each(|chunk| core.unstage(chunk.staged));
+        core.link_closed(self.peer, self.link, cause);
+    }
+}

@@ -1,0 +1,102 @@
+//! Acting on the requests with which the peer opens flows.
+
+use weft_fabric::atomic::Atomic;
+use weft_fabric::transport::{Core, Envelope, TransferId};
+use weft_fabric::{Access, Cause, Header, RmaIov};
+
+use super::flow::{End, Flow, Source};
+use super::frame::{Fields, Kind};
+use super::pipe::Pipe;
+use super::request::Request;
+use super::state::Channel;
+
+impl<P: Pipe> Channel<P> {
+    /// The request in `payload` and the bytes that follow it, if the peer may open that flow.
+    fn parse_request<'a>(&self, payload: &'a [u8]) -> Result<(Request<'a>, &'a [u8]), Cause> {
+        self.check_one_sided()?;
+        let parsed = Request::parse(payload);
+        parsed.filter(|(request, _)| !self.flows.contains_key(&request.key)).ok_or(Cause::Protocol)
+    }
+
+    pub(super) fn receive_rts(
+        &mut self,
+        core: &mut Core,
+        header: Header,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
+        let (request, first) = self.parse_request(payload)?;
+        let Request { key, len, eager_len, .. } = request;
+        self.rx_credits.charge(Envelope::RTS_OVERHEAD.saturating_add(eager_len))?;
+        let envelope = Envelope { peer: self.peer, header, len };
+        let arrival = core.receive_rts(envelope, eager_len, self.origin(key));
+        self.open_sink(core, arrival.transfer, Kind::Rts, arrival.matched, &request, first)
+    }
+
+    pub(super) fn receive_atomic(
+        &mut self,
+        core: &mut Core,
+        atomic: Atomic,
+        data: Option<u64>,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
+        let (Request { key, rma_iovs, .. }, operands) = self.parse_request(payload)?;
+        match core.apply_atomic(self.peer, atomic, &rma_iovs, operands, data) {
+            Ok(old) if atomic.fetches() && !old.is_empty() => {
+                self.reply(Fields::Data { key, offset: 0 }, &old, true);
+            }
+            status => self.reply(Fields::Fin { key, status: status.map(drop) }, &[], true),
+        }
+        Ok(())
+    }
+
+    pub(super) fn receive_write(
+        &mut self,
+        core: &mut Core,
+        data: Option<u64>,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
+        let (request, first) = self.parse_request(payload)?;
+        match self.open_target(core, &request, Access::WRITE, data)? {
+            Some(target) => self.open_sink(core, target, Kind::Write, true, &request, first),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn receive_read(&mut self, core: &mut Core, payload: &[u8]) -> Result<(), Cause> {
+        let (request @ Request { key, len, .. }, _) = self.parse_request(payload)?;
+        let Some(transfer) = self.open_target(core, &request, Access::READ, None)? else {
+            return Ok(());
+        };
+        self.traffic.bytes_sent += len as u64;
+        let remote = self.pipe.remote_descriptor(core, transfer);
+        let exposed = !remote.is_empty();
+        if exposed {
+            self.reply(Fields::RemoteDescriptor { key }, &remote, true);
+        } else if len == 0 {
+            self.reply(Fields::Fin { key, status: Ok(()) }, &[], true);
+        }
+        let source = Source::new(0, if exposed { 0 } else { len }, exposed, exposed);
+        self.open_flow(key, Flow { transfer, len, one_sided: true, end: End::Source(source) });
+        self.schedule_send(core, key);
+        Ok(())
+    }
+
+    /// The memory that a read or write is for. `None` if that is refused, and the peer has been told.
+    fn open_target(
+        &mut self,
+        core: &mut Core,
+        request: &Request,
+        access: Access,
+        data: Option<u64>,
+    ) -> Result<Option<TransferId>, Cause> {
+        let &Request { key, len, ref rma_iovs, .. } = request;
+        if RmaIov::total(rma_iovs) != Some(len) {
+            return Err(Cause::Protocol);
+        }
+        let target = core.open_rma_target(self.peer, self.origin(key), rma_iovs, access, data);
+        if let Err(cause) = target {
+            self.reply(Fields::Fin { key, status: Err(cause) }, &[], true);
+        }
+        Ok(target.ok())
+    }
+}
