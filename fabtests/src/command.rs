@@ -41,8 +41,8 @@ pub fn main() -> ExitCode {
         Command::Run(options) => launch::run(&options),
         Command::Test(options) => suite::run(&options).map(status),
         Command::Bench(options) => bench::run(&options).map(status),
-        Command::Rank => job::be_a_rank().map(|()| ExitCode::SUCCESS),
-        Command::Probe(role) => Ok(info::probe::play(&role)),
+        Command::Rank => job::run_rank().map(|()| ExitCode::SUCCESS),
+        Command::Probe(role) => Ok(info::probe::run(&role)),
     };
     result.unwrap_or_else(|error| {
         eprintln!("weft: {error}");

@@ -43,16 +43,16 @@ fn open(name: &str) -> Result<(Domain, Av, Endpoint)> {
 }
 
 /// An inject that may come before its receive, and a send that comes after it.
-fn pass_two(from: &Lane, to: &Lane) {
+fn pass_two(from: &RawTransfer, to: &RawTransfer) {
     let (start, mut completions) = (Instant::now(), 0);
     let mut poll_until = |is_done: &dyn Fn(isize) -> bool| {
         while !is_done(completions) {
-            completions += from.reap(8).max(0) + to.reap(8).max(0);
+            completions += from.read_cq(8).max(0) + to.read_cq(8).max(0);
             assert!(start.elapsed() < Duration::from_secs(20), "timed out");
         }
     };
     poll_until(&|_| from.inject(1) == 0);
-    to.reap(0);
+    to.read_cq(0);
     assert_eq!([to.recv(0, 1, 0), to.recv(1, 2, 0), from.send(2, 2)], [0; 3]);
     poll_until(&|completions| completions == 3);
 }
@@ -62,7 +62,7 @@ fn assert_allocates_nothing(name: &str) {
     let [one, other] = [0, 1].map(|side| {
         let (domain, av, endpoint) = &sides[side];
         let peer = av.insert(&sides[1 - side].2.name()).unwrap();
-        endpoint.lane(&domain.buffer(Memory::HOST, 8).unwrap(), peer, 3)
+        endpoint.raw_transfer(&domain.buffer(Memory::HOST, 8).unwrap(), peer, 3)
     });
     let count_stretch = |_| {
         let before = ALLOCATIONS.get();

@@ -11,7 +11,7 @@ use super::error::{Result, check};
 use super::handle::Handle;
 
 /// Room for any provider's address, or for its text.
-pub(super) const NAME_ROOM: usize = 512;
+pub(super) const NAME_MAX: usize = 512;
 
 /// An address vector.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl Domain {
 
 /// Packs names, with zeroes after them so that a short one is never read past its end.
 fn packed(names: &[Vec<u8>]) -> Vec<u8> {
-    [names.concat(), vec![0; NAME_ROOM * names.len()]].concat()
+    [names.concat(), vec![0; NAME_MAX * names.len()]].concat()
 }
 
 impl Av {
@@ -95,7 +95,7 @@ impl Av {
 
     /// The address that was inserted as `peer`.
     pub fn lookup(&self, peer: fi_addr_t) -> Result<Vec<u8>> {
-        let (av, mut name, mut len) = (self.handle.raw(), [0; NAME_ROOM], NAME_ROOM);
+        let (av, mut name, mut len) = (self.handle.raw(), [0; NAME_MAX], NAME_MAX);
         // SAFETY: `name` has `len` bytes.
         check("fi_av_lookup", unsafe {
             call!(av, ops.lookup(av, peer, name.as_mut_ptr().cast(), &mut len))

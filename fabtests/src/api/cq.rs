@@ -88,16 +88,16 @@ struct InFlight {
 }
 
 #[derive(Default)]
-struct Ledger {
+struct Requests {
     in_flight: HashMap<usize, InFlight>,
-    notices: VecDeque<Completion>,
+    unsolicited: VecDeque<Completion>,
 }
 
 /// A completion queue. Reading it hands each entry to the [`Op`] that it names.
 #[derive(Clone)]
 pub struct Cq {
     pub(super) handle: Arc<Handle<fid_cq>>,
-    ledger: Arc<Mutex<Ledger>>,
+    requests: Arc<Mutex<Requests>>,
     entry_size: usize,
     with_sources: bool,
 }
@@ -119,7 +119,7 @@ impl Domain {
         };
         Ok(Cq {
             handle,
-            ledger: Arc::default(),
+            requests: Arc::default(),
             entry_size,
             with_sources: self.info.caps & FI_SOURCE != 0,
         })
@@ -148,8 +148,8 @@ impl Cq {
     }
 
     /// Takes the oldest entry that named no operation in flight, such as a peer's write with data.
-    pub fn notice(&self) -> Option<Completion> {
-        self.ledger.lock().unwrap().notices.pop_front()
+    pub fn take_unsolicited(&self) -> Option<Completion> {
+        self.requests.lock().unwrap().unsolicited.pop_front()
     }
 
     /// Wakes a thread that sleeps on the queue.
@@ -171,14 +171,14 @@ impl Cq {
     }
 
     /// Holds `op` and its buffers until its last completion.
-    pub(super) fn expect(&self, op: &Op, buffers: Vec<Buffer>, multi_recv: bool) {
+    pub(super) fn track(&self, op: &Op, buffers: Vec<Buffer>, multi_recv: bool) {
         let entry = InFlight { op: op.clone(), _buffers: buffers, multi_recv };
-        self.ledger.lock().unwrap().in_flight.insert(op.context().addr(), entry);
+        self.requests.lock().unwrap().in_flight.insert(op.context().addr(), entry);
     }
 
     /// Lets go of an operation that the provider refused.
-    pub(super) fn forget(&self, op: &Op) {
-        self.ledger.lock().unwrap().in_flight.remove(&op.context().addr());
+    pub(super) fn untrack(&self, op: &Op) {
+        self.requests.lock().unwrap().in_flight.remove(&op.context().addr());
     }
 
     fn read(&self, timeout_ms: Option<i32>) -> Result<usize> {
@@ -238,13 +238,14 @@ impl Cq {
         let &fi_cq_err_entry { op_context, flags, len, buf, data, tag, olen, err, .. } = entry;
         let completion =
             Completion { flags, len, buf: buf.addr(), data, tag, olen, err, source, reason };
-        let mut ledger = self.ledger.lock().unwrap();
-        let Some(InFlight { op, multi_recv, .. }) = ledger.in_flight.get(&op_context.addr()) else {
-            return ledger.notices.push_back(completion);
+        let mut requests = self.requests.lock().unwrap();
+        let Some(InFlight { op, multi_recv, .. }) = requests.in_flight.get(&op_context.addr())
+        else {
+            return requests.unsolicited.push_back(completion);
         };
         op.0.completions.lock().unwrap().push_back(completion);
         if !multi_recv || flags & FI_MULTI_RECV != 0 {
-            ledger.in_flight.remove(&op_context.addr());
+            requests.in_flight.remove(&op_context.addr());
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use libfabric_sys::*;
 
-use super::av::NAME_ROOM;
+use super::av::NAME_MAX;
 use super::error::{Result, check};
 use super::handle::Handle;
 use super::{Av, Counter, Cq, Domain, Eq, Op};
@@ -64,7 +64,7 @@ impl Endpoint {
 
     /// The address that peers insert.
     pub fn name(&self) -> Vec<u8> {
-        let mut name = [0; NAME_ROOM];
+        let mut name = [0; NAME_MAX];
         let (result, len) = self.name_into(&mut name);
         result.unwrap();
         name[..len].to_vec()

@@ -16,7 +16,7 @@ impl Endpoint {
         let (form, receiving) = (transfer.chosen_form(), transfer.verb == Verb::Recv);
         let cq = if receiving { &self.rx_cq } else { &self.tx_cq };
         if form != Form::Inject {
-            cq.expect(
+            cq.track(
                 &op,
                 transfer.buffers().cloned().collect(),
                 transfer.flags & FI_MULTI_RECV != 0,
@@ -46,7 +46,7 @@ impl Endpoint {
                 }
             }
         };
-        posted.inspect_err(|_| cq.forget(&op))?;
+        posted.inspect_err(|_| cq.untrack(&op))?;
         Ok(op)
     }
 }

@@ -61,20 +61,24 @@ impl Limit {
 }
 
 /// Times `lead` against `follow`, each on its own core, and returns the seconds of one repeat.
-fn duet(measurement: &Measurement, mut lead: impl FnMut(), mut follow: impl FnMut() + Send) -> f64 {
+fn time_pair(
+    measurement: &Measurement,
+    mut initiator: impl FnMut(),
+    mut responder: impl FnMut() + Send,
+) -> f64 {
     let (batches, orders) = mpsc::channel();
     thread::scope(|scope| {
         scope.spawn(move || {
             measurement.pin(1);
-            orders.iter().for_each(|repeats| (0..=repeats).for_each(|_| follow()));
+            orders.iter().for_each(|repeats| (0..=repeats).for_each(|_| responder()));
         });
         measurement.pin(0);
         measurement.time_batches(move |repeats| {
             batches.send(repeats).unwrap();
             // The first repeat wakes the other thread.
-            lead();
+            initiator();
             let start = Instant::now();
-            (0..repeats).for_each(|_| lead());
+            (0..repeats).for_each(|_| initiator());
             start.elapsed()
         })
     })
@@ -83,15 +87,15 @@ fn duet(measurement: &Measurement, mut lead: impl FnMut(), mut follow: impl FnMu
 fn cache_line(measurement: &Measurement) -> f64 {
     let line = &CachePadded::new(AtomicU64::new(0));
     let wait_for = move |value| spin(|| line.load(Ordering::Acquire) == value);
-    let lead = || {
+    let initiator = || {
         line.store(1, Ordering::Release);
         wait_for(0);
     };
-    let follow = || {
+    let responder = || {
         wait_for(1);
         line.store(0, Ordering::Release);
     };
-    duet(measurement, lead, follow) / 2.0
+    time_pair(measurement, initiator, responder) / 2.0
 }
 
 fn memcpy(measurement: &Measurement) -> f64 {
@@ -114,15 +118,15 @@ fn socket(measurement: &Measurement) -> f64 {
     let size = near.buffer.len();
     let (messages, reply, operations) =
         if measurement.kind == Kind::Latency { (1, size, 2) } else { (WINDOW, 1, WINDOW) };
-    let lead = || {
+    let initiator = || {
         (0..messages).for_each(|_| near.transfer(size, |stream, bytes| stream.write(bytes)));
         near.transfer(reply, TcpStream::read);
     };
-    let follow = || {
+    let responder = || {
         (0..messages).for_each(|_| far.transfer(size, TcpStream::read));
         far.transfer(reply, |stream, bytes| stream.write(bytes));
     };
-    duet(measurement, lead, follow) / operations as f64
+    time_pair(measurement, initiator, responder) / operations as f64
 }
 
 struct Socket {

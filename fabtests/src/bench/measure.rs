@@ -74,9 +74,9 @@ impl Measurement {
         let is_rma = matches!(self.kind, Kind::Write | Kind::Read);
         let caps = if is_rma { FI_TAGGED | FI_RMA } else { FI_TAGGED };
         // Some providers need to be told of a long queue, and others refuse to hear of one.
-        let roomy = Setup::new(caps).hint(|hints| hints.rx.size = self.queued + 4 * WINDOW);
-        let ask_for_room = self.kind == Kind::MatchPosted && roomy.info(rank).is_ok();
-        let node = rank.join(if ask_for_room { roomy } else { Setup::new(caps) });
+        let long_queue = Setup::new(caps).hint(|hints| hints.rx.size = self.queued + 4 * WINDOW);
+        let needs_long_queue = self.kind == Kind::MatchPosted && long_queue.info(rank).is_ok();
+        let node = rank.join(if needs_long_queue { long_queue } else { Setup::new(caps) });
         node.trade(8, 0);
         let (source, sink) = (node.filled(self.size, 1), node.buffer(self.size));
         let exposed = is_rma.then(|| {
@@ -84,7 +84,7 @@ impl Measurement {
         });
         let mut side =
             Side::new(&node, &source, &sink, exposed.as_ref().map(|exposed| exposed.remote));
-        side.queue_decoys(self);
+        side.queue_unmatched(self);
 
         let window = (256 * MIB / self.size.max(1)).clamp(2, WINDOW);
         let (operations, receives) = match self.kind {
@@ -94,7 +94,7 @@ impl Measurement {
         };
         let mut batch = |repeats: u64| {
             rank.barrier();
-            side.rendezvous();
+            side.synchronize();
             let start = Instant::now();
             match self.kind {
                 Kind::Latency => side.ping_pong(repeats),
@@ -107,7 +107,7 @@ impl Measurement {
         let check = || {
             if receives {
                 // The last write may have completed at its initiator and still be on its way.
-                node.linger();
+                node.poll_briefly();
                 sink.check(1);
                 sink.poison();
             }

@@ -82,12 +82,12 @@ pub fn run(options: &Options) -> Result<bool> {
     let (mut json, mut svg) = (Output::create(&options.json)?, Output::create(&options.svg)?);
     let mut cluster = Cluster::new(common.connect.as_deref())?;
     let mut targets = common.targets(&mut cluster, Job::DEADLINE)?;
-    let rival = options
+    let baseline = options
         .vs
         .as_ref()
         .map(|name| common.find(&mut cluster, name, Job::DEADLINE))
         .transpose()?;
-    if rival.is_some() && common.providers.is_empty() {
+    if baseline.is_some() && common.providers.is_empty() {
         targets.truncate(1);
     }
 
@@ -102,7 +102,7 @@ pub fn run(options: &Options) -> Result<bool> {
                 rows.push(options.measure(
                     &mut cluster,
                     target,
-                    rival.as_ref(),
+                    baseline.as_ref(),
                     placement,
                     measurement,
                 )?);
@@ -112,9 +112,9 @@ pub fn run(options: &Options) -> Result<bool> {
     }
     bar.finish_and_clear();
 
-    text.line(if rival.is_some() { report::comparison(&rows) } else { report::table(&rows) })?;
-    text.line(report::footnotes(&rows, targets.iter().chain(&rival)))?;
-    json.line(report::json(&rows, targets.iter().chain(&rival)))?;
+    text.line(if baseline.is_some() { report::comparison(&rows) } else { report::table(&rows) })?;
+    text.line(report::footnotes(&rows, targets.iter().chain(&baseline)))?;
+    json.line(report::json(&rows, targets.iter().chain(&baseline)))?;
     svg.line(plot::svg(&rows))?;
     Ok(!rows.iter().any(Row::failed))
 }
@@ -154,7 +154,7 @@ impl Options {
         &self,
         cluster: &mut Cluster,
         target: &Target,
-        rival: Option<&Target>,
+        baseline: Option<&Target>,
         placement: Placement,
         measurement: Measurement,
     ) -> Result<Row> {
@@ -162,7 +162,7 @@ impl Options {
             Duration::from_secs(10 + (measurement.size / MIB) as u64) + 4 * measurement.time;
         let job = |task, target: &Target| Job { placement, deadline, ..target.job(task) };
         let mut jobs = vec![job(Task::Measure(measurement), target)];
-        jobs.extend(rival.map(|rival| job(Task::Measure(measurement), rival)));
+        jobs.extend(baseline.map(|baseline| job(Task::Measure(measurement), baseline)));
         let comparable =
             self.vs.is_some() && self.common.connect.is_none() && !placement.uses_devices();
         let limit = Limit::of(&target.name, &measurement).filter(|_| comparable);
@@ -190,9 +190,9 @@ impl Options {
         }
 
         row.seconds = median(times[0].clone());
-        if let (Some(rival), None) = (&self.vs, &row.trouble) {
+        if let (Some(baseline), None) = (&self.vs, &row.trouble) {
             row.comparison = Some(Comparison::new(
-                rival,
+                baseline,
                 &times[0],
                 &times[1],
                 limit.zip(times.get(2).cloned().and_then(median)),

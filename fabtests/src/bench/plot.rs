@@ -20,13 +20,13 @@ pub fn svg(rows: &[Row]) -> String {
     let high = ratios().fold(2.0, f64::max).log2().ceil();
     let x = |ratio: f64| (LEFT + (RIGHT - LEFT) * (ratio.log2() - low) / (high - low)).round();
     let bottom = TOP + PITCH * bars.len() as f64;
-    let rival = escape_xml(bars.first().map_or("", |(_, versus)| &versus.provider));
+    let other = escape_xml(bars.first().map_or("", |(_, versus)| &versus.provider));
     let height = bottom + 30.0;
 
     let mut parts = vec![
         format!(r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13">"#),
         r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-        format!(r#"<text x="12" y="24" font-size="16" font-weight="bold">Speed-up over {rival}</text>"#),
+        format!(r#"<text x="12" y="24" font-size="16" font-weight="bold">Speed-up over {other}</text>"#),
         r#"<text x="12" y="43" fill="dimgray">Bar: median of paired rounds. Line: their range. Ring: bare hardware.</text>"#.into(),
     ];
     for ratio in (low as i32..=high as i32).map(|power| 2f64.powi(power)) {

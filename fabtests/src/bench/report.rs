@@ -34,7 +34,7 @@ pub struct Comparison {
 impl Comparison {
     /// Pairs the times of each round.
     pub fn new(
-        rival: &str,
+        baseline: &str,
         ours: &[f64],
         theirs: &[f64],
         limit: Option<(Limit, f64)>,
@@ -44,7 +44,7 @@ impl Comparison {
         ratios.sort_by(f64::total_cmp);
         let (limit, limit_seconds) = limit.unzip();
         Comparison {
-            provider: rival.into(),
+            provider: baseline.into(),
             seconds: median(theirs.to_vec()).unwrap(),
             range: [ratios[0], ratios[ratios.len() - 1]],
             speed_up: median(ratios).unwrap(),
@@ -99,7 +99,7 @@ impl Row {
         format!("{value:.decimals$} {unit}")
     }
 
-    fn excuse(&self) -> Option<String> {
+    fn reason_missing(&self) -> Option<String> {
         match self.trouble.as_ref()? {
             (provider, Verdict::Failed(why)) => Some(format!("failed on {provider}: {why}")),
             (provider, Verdict::Skipped(why)) => Some(format!("skipped on {provider}: {why}")),
@@ -133,10 +133,12 @@ pub fn table(rows: &[Row]) -> String {
 /// A table for each provider, beside the rival and the hardware.
 pub fn comparison(rows: &[Row]) -> String {
     let one_table = |rows: &&[Row]| {
-        let rival =
-            rows.iter().find_map(|row| row.comparison.as_ref()).map_or("", |rival| &rival.provider);
+        let baseline = rows
+            .iter()
+            .find_map(|row| row.comparison.as_ref())
+            .map_or("", |baseline| &baseline.provider);
         let mut lines = vec![
-            ["", &rows[0].provider, rival, "speed-up", "range", "hardware", ""]
+            ["", &rows[0].provider, baseline, "speed-up", "range", "hardware", ""]
                 .map(String::from)
                 .to_vec(),
         ];
@@ -175,7 +177,9 @@ pub fn footnotes<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) ->
         format!("From {}: {}.", same[0].origin, names.join(", "))
     };
     let mut notes: Vec<_> = targets.chunk_by(|a, b| a.origin == b.origin).map(origin).collect();
-    notes.extend(rows.iter().filter_map(|row| Some(format!("{} {}", row.label(), row.excuse()?))));
+    notes.extend(
+        rows.iter().filter_map(|row| Some(format!("{} {}", row.label(), row.reason_missing()?))),
+    );
     if !rows.iter().any(Row::failed) {
         notes.push("Two processes on pinned cores. The bytes received were checked.".into());
     }
@@ -188,7 +192,7 @@ pub fn json<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) -> Stri
         json!({
             "provider": row.provider, "kind": kind, "size": size, "queued": queued,
             "memory": row.placement.memory.map(|memory| memory.to_string()),
-            "seconds": row.seconds, "vs": row.comparison, "trouble": row.excuse(),
+            "seconds": row.seconds, "vs": row.comparison, "trouble": row.reason_missing(),
         })
     };
     let origins: serde_json::Map<_, _> =

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use libfabric_sys::FI_EAGAIN;
 
 use super::{Kind, Measurement};
-use crate::api::{Buffer, Error, Lane, Window};
+use crate::api::{Buffer, Error, RawTransfer, Window};
 use crate::node::Node;
 
 /// The most operations that a stream has in flight.
@@ -14,7 +14,7 @@ pub const WINDOW: usize = 64;
 const DATA_TAG: u64 = 1;
 const ACK_TAG: u64 = 2;
 /// The queued entries of the match kinds count up from here.
-const DECOY_TAG: u64 = 1 << 16;
+const UNMATCHED_TAG: u64 = 1 << 16;
 /// MPI keeps protocol bits in the tag, so its receives always ignore some.
 const IGNORED: u64 = 0b11 << 56;
 
@@ -33,49 +33,50 @@ pub fn spin(mut attempt: impl FnMut() -> bool) {
 /// One end of a benchmark. Rank 0 leads.
 pub struct Side<'a> {
     node: &'a Node,
-    leads: bool,
-    outgoing: Lane<'a>,
-    incoming: Lane<'a>,
+    is_initiator: bool,
+    outgoing: RawTransfer<'a>,
+    incoming: RawTransfer<'a>,
     /// Empty messages, for acknowledgements.
-    signals: Lane<'a>,
+    signals: RawTransfer<'a>,
     remote: Option<Window>,
     injects: bool,
     /// Completions that are still to come.
-    owed: usize,
+    pending: usize,
 }
 
 impl<'a> Side<'a> {
     pub fn new(node: &'a Node, source: &Buffer, sink: &Buffer, remote: Option<Window>) -> Side<'a> {
-        let lane = |buffer: &Buffer| node.ep.lane(buffer, node.peer(node.rank.next()), WINDOW);
+        let raw =
+            |buffer: &Buffer| node.ep.raw_transfer(buffer, node.peer(node.rank.next()), WINDOW);
         let injects = source.len() <= node.info.tx().inject_size && node.rank.memory().is_host();
         Side {
             node,
-            leads: node.rank.is(0),
-            outgoing: lane(source),
-            incoming: lane(sink),
-            signals: lane(&node.host_buffer(0)),
+            is_initiator: node.rank.is(0),
+            outgoing: raw(source),
+            incoming: raw(sink),
+            signals: raw(&node.host_buffer(0)),
             remote,
             injects,
-            owed: 0,
+            pending: 0,
         }
     }
 
     /// One round trip. Unlike a barrier, it leaves both sides awake and polling.
-    pub fn rendezvous(&mut self) {
-        self.hand_over(self.leads);
-        self.hand_over(!self.leads);
+    pub fn synchronize(&mut self) {
+        self.pass_signal(self.is_initiator);
+        self.pass_signal(!self.is_initiator);
     }
 
     pub fn ping_pong(&mut self, repeats: u64) {
         for _ in 0..repeats {
-            if self.leads {
+            if self.is_initiator {
                 self.send(0);
             }
             self.receive(0);
-            self.settle();
-            if !self.leads {
+            self.wait_all();
+            if !self.is_initiator {
                 self.send(0);
-                self.settle();
+                self.wait_all();
             }
         }
     }
@@ -83,17 +84,17 @@ impl<'a> Side<'a> {
     /// The receiver posts a window of receives and asks for that many messages.
     pub fn stream(&mut self, repeats: u64, window: usize) {
         for _ in 0..repeats {
-            if self.leads {
+            if self.is_initiator {
                 self.expect_signal();
-                self.settle();
+                self.wait_all();
                 (0..window).for_each(|slot| self.send(slot));
             } else {
                 (0..window).for_each(|slot| self.receive(slot));
                 self.signal();
-                self.settle();
+                self.wait_all();
             }
         }
-        self.hand_over(!self.leads);
+        self.pass_signal(!self.is_initiator);
     }
 
     pub fn write(&mut self, repeats: u64, window: usize) {
@@ -106,32 +107,32 @@ impl<'a> Side<'a> {
 
     fn rma(&mut self, repeats: u64, window: usize, access: impl Fn(&Self, usize, Window) -> isize) {
         let remote = self.remote.unwrap();
-        for _ in 0..if self.leads { repeats } else { 0 } {
+        for _ in 0..if self.is_initiator { repeats } else { 0 } {
             for slot in 0..window {
                 self.post(1, |side| access(side, slot, remote));
             }
-            self.settle();
+            self.wait_all();
         }
-        self.rendezvous();
+        self.synchronize();
     }
 
     /// Passes one signal, which this side either `gives` or waits for.
-    fn hand_over(&mut self, gives: bool) {
+    fn pass_signal(&mut self, gives: bool) {
         if gives {
             self.signal()
         } else {
             self.expect_signal()
         }
-        self.settle();
+        self.wait_all();
     }
 
-    pub fn queue_decoys(&mut self, &Measurement { kind, queued, .. }: &Measurement) {
-        let (node, tags) = (self.node, (DECOY_TAG..).take(queued));
-        let lane = node.ep.lane(&node.host_buffer(8), node.peer(node.rank.next()), queued);
+    pub fn queue_unmatched(&mut self, &Measurement { kind, queued, .. }: &Measurement) {
+        let (node, tags) = (self.node, (UNMATCHED_TAG..).take(queued));
+        let raw = node.ep.raw_transfer(&node.host_buffer(8), node.peer(node.rank.next()), queued);
         for (slot, tag) in tags.enumerate() {
             let post = || match kind {
-                Kind::MatchPosted if !self.leads => lane.recv(slot, tag, IGNORED),
-                Kind::MatchUnexpected if self.leads => lane.inject(tag),
+                Kind::MatchPosted if !self.is_initiator => raw.recv(slot, tag, IGNORED),
+                Kind::MatchUnexpected if self.is_initiator => raw.inject(tag),
                 _ => 0,
             };
             let start = Instant::now();
@@ -172,29 +173,30 @@ impl<'a> Side<'a> {
             0 => true,
             busy => {
                 self.accept_only_eagain("posting", busy);
-                self.reap();
+                self.poll();
                 false
             }
         });
-        self.owed += completions;
+        self.pending += completions;
     }
 
     /// Polls until no completion is owed.
     #[inline(always)]
-    fn settle(&mut self) {
-        spin(|| self.owed == 0 || self.reap() == 0);
+    fn wait_all(&mut self) {
+        spin(|| self.pending == 0 || self.poll() == 0);
     }
 
     /// Polls once, and returns how many completions are still owed.
     #[inline(always)]
-    fn reap(&mut self) -> usize {
-        match self.signals.reap(self.owed.max(1)) {
+    fn poll(&mut self) -> usize {
+        match self.signals.read_cq(self.pending.max(1)) {
             count @ 0.. => {
-                self.owed = self.owed.checked_sub(count as usize).expect("a completion too many")
+                self.pending =
+                    self.pending.checked_sub(count as usize).expect("a completion too many")
             }
             error => self.accept_only_eagain("fi_cq_read", error),
         }
-        self.owed
+        self.pending
     }
 
     #[inline(always)]
@@ -207,7 +209,7 @@ impl<'a> Side<'a> {
     #[cold]
     fn fail(&self, error: Error) -> ! {
         self.node.poll();
-        self.node.assert_no_notice();
+        self.node.assert_no_unsolicited();
         panic!("{error}");
     }
 }

@@ -16,7 +16,7 @@ use crate::api::Provider;
 use crate::provider_files::MAIN_FILE;
 use crate::text::MIB;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The length of the message that is tried.
 pub const MESSAGE: usize = MIB;
@@ -101,21 +101,21 @@ impl Drop for Process {
 }
 
 /// Plays `role`.
-pub fn play(role: &Role) -> ExitCode {
+pub fn run(role: &Role) -> ExitCode {
     thread::spawn(|| {
-        thread::sleep(PATIENCE);
-        tell::<()>(Err(format!("nothing happened for {} s", PATIENCE.as_secs()).into()));
+        thread::sleep(TIMEOUT);
+        print_finding::<()>(Err(format!("nothing happened for {} s", TIMEOUT.as_secs()).into()));
         process::exit(1);
     });
     match role {
-        Role::Load => tell(load()),
-        Role::Receive => tell(receive()),
-        Role::Send { address } => tell(send(address)),
+        Role::Load => print_finding(load()),
+        Role::Receive => print_finding(receive()),
+        Role::Send { address } => print_finding(send(address)),
     }
     ExitCode::SUCCESS
 }
 
-fn tell<T: Serialize>(finding: crate::Result<T>) {
+fn print_finding<T: Serialize>(finding: crate::Result<T>) {
     let finding = finding.map_err(|error| error.to_string());
     println!("{}", serde_json::to_string(&finding).expect("findings are plain data"));
 }
@@ -138,7 +138,7 @@ fn message() -> Vec<u32> {
 
 fn receive() -> crate::Result<BTreeMap<&'static str, u64>> {
     let mut endpoint = Endpoint::open()?;
-    tell(Ok(endpoint.address().to_string()));
+    print_finding(Ok(endpoint.address().to_string()));
     let receiving = endpoint.receive(Filter::ANY, vec![0; message().len()])?;
     if endpoint.wait::<Vec<u32>, _>(receiving)?.0 != message() {
         return Err("the message arrived changed".into());

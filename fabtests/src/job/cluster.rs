@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::local::LocalHost;
-use super::protocol::{Action, Command, Event, Job, Order, Report, Seat, Verdict};
+use super::protocol::{Action, Command, Directive, Event, Job, RankInfo, Report, Verdict};
 use super::remote::RemoteHost;
 use crate::Result;
 
 /// Ranks watch the deadline themselves, because they know what they were waiting for. This much
 /// later, one that has not spoken up is stuck inside a call.
-const OVERTIME: Duration = Duration::from_secs(3);
+const DEADLINE_GRACE: Duration = Duration::from_secs(3);
 
 /// This host, and perhaps a second.
 pub struct Cluster {
@@ -28,7 +28,7 @@ enum State {
     Finished,
     Released,
     /// Another rank has asked for its death.
-    Doomed,
+    Killing,
     Gone,
 }
 
@@ -57,7 +57,7 @@ impl Cluster {
     }
 
     fn supervise(&mut self, job: &Job) -> Result<Verdict> {
-        let limit = Instant::now() + job.deadline + OVERTIME;
+        let limit = Instant::now() + job.deadline + DEADLINE_GRACE;
         let mut states = vec![State::Running; job.ranks];
         let mut result = Value::Null;
         (0..job.ranks).for_each(|rank| self.spawn(job, rank));
@@ -73,12 +73,12 @@ impl Cluster {
             };
             match event {
                 Event::Report { from, report } => match report {
-                    Report::Mail { to, value } => {
-                        self.deliver(job, to, Order::Mail { from, value })
+                    Report::Message { to, value } => {
+                        self.deliver(job, to, Directive::Message { from, value })
                     }
                     Report::Act { on, action } => {
                         if matches!(action, Action::Kill | Action::Restart) {
-                            states[on] = State::Doomed;
+                            states[on] = State::Killing;
                         }
                         self.command(job, on, Command::Act { on, action, by: from });
                     }
@@ -96,7 +96,7 @@ impl Cluster {
                     Report::Verdict(skipped) => return Ok(skipped),
                 },
                 Event::Exited { rank, fault } => match (states[rank], fault) {
-                    (State::Doomed, _) => {}
+                    (State::Killing, _) => {}
                     (State::Released, None) => states[rank] = State::Gone,
                     (_, fault) => {
                         return Ok(Verdict::Failed(format!(
@@ -114,7 +114,7 @@ impl Cluster {
                         }
                         Action::Stop | Action::Resume => {}
                     }
-                    self.deliver(job, by, Order::Acted);
+                    self.deliver(job, by, Directive::Acted);
                 }
                 Event::Cleared | Event::Broken(_) => {}
             }
@@ -123,7 +123,7 @@ impl Cluster {
                     states.iter_mut().enumerate().filter(|(_, state)| **state == State::Finished)
                 {
                     *state = State::Released;
-                    self.deliver(job, rank, Order::Release);
+                    self.deliver(job, rank, Directive::Release);
                 }
             }
         }
@@ -139,18 +139,18 @@ impl Cluster {
     }
 
     fn spawn(&mut self, job: &Job, rank: usize) {
-        self.command(job, rank, Command::Spawn(Box::new(Seat { job: job.clone(), rank })));
+        self.command(job, rank, Command::Spawn(Box::new(RankInfo { job: job.clone(), rank })));
     }
 
-    fn deliver(&mut self, job: &Job, to: usize, order: Order) {
-        self.command(job, to, Command::Deliver { to, order });
+    fn deliver(&mut self, job: &Job, to: usize, directive: Directive) {
+        self.command(job, to, Command::Deliver { to, directive });
     }
 
     /// Gives `command` to the host of `rank`.
     fn command(&mut self, job: &Job, rank: usize, command: Command) {
         match &mut self.remote {
-            Some(remote) if job.two_hosts && rank % 2 == 1 => remote.obey(command),
-            _ => self.local.obey(command),
+            Some(remote) if job.two_hosts && rank % 2 == 1 => remote.execute(command),
+            _ => self.local.execute(command),
         }
     }
 }

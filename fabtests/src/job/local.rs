@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process, waitid};
 
-use super::protocol::{Action, Command, Event, Order, Seat, read_line, write_line};
+use super::protocol::{Action, Command, Directive, Event, RankInfo, read_line, write_line};
 use crate::api::is_weft;
 use crate::provider_files;
 
@@ -40,16 +40,16 @@ impl LocalHost {
         LocalHost { processes: HashMap::new(), events }
     }
 
-    pub fn obey(&mut self, command: Command) {
+    pub fn execute(&mut self, command: Command) {
         match command {
-            Command::Spawn(seat) => {
-                if let Err(error) = self.spawn(seat) {
+            Command::Spawn(info) => {
+                if let Err(error) = self.spawn(info) {
                     _ = self.events.send(Event::Broken(format!("cannot start a process: {error}")));
                 }
             }
             // A rank that has gone misses its mail, and its exit is reported apart.
-            Command::Deliver { to, order } => {
-                _ = self.processes.get(&to).map(|process| write_line(&process.link, &order))
+            Command::Deliver { to, directive } => {
+                _ = self.processes.get(&to).map(|process| write_line(&process.link, &directive))
             }
             Command::Act { on, action, by } => {
                 self.act(on, action);
@@ -62,13 +62,13 @@ impl LocalHost {
         }
     }
 
-    fn spawn(&mut self, seat: Box<Seat>) -> io::Result<()> {
+    fn spawn(&mut self, info: Box<RankInfo>) -> io::Result<()> {
         let (link, theirs) = UnixStream::pair()?;
         link.set_write_timeout(Some(Duration::from_secs(5)))?;
-        let (rank, mut reports) = (seat.rank, BufReader::new(link.try_clone()?));
+        let (rank, mut reports) = (info.rank, BufReader::new(link.try_clone()?));
         let child =
-            command_for(&seat)?.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).spawn()?;
-        _ = write_line(&link, &Order::Start(seat));
+            command_for(&info)?.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).spawn()?;
+        _ = write_line(&link, &Directive::Start(info));
 
         let (events, pid) = (self.events.clone(), Pid::from_child(&child));
         let listener = thread::spawn(move || {
@@ -144,7 +144,7 @@ fn describe_fault(status: WaitIdStatus) -> Option<String> {
     }
 }
 
-fn command_for(Seat { job, rank, .. }: &Seat) -> io::Result<process::Command> {
+fn command_for(RankInfo { job, rank, .. }: &RankInfo) -> io::Result<process::Command> {
     let mut command = process::Command::new(std::env::current_exe()?);
     command.arg("rank").env("FI_PROVIDER", &job.provider);
     if !job.two_hosts {

@@ -13,6 +13,6 @@ pub mod usage;
 
 pub use cluster::Cluster;
 pub use protocol::{Action, Job, Placement, Verdict};
-pub use rank::{Rank, be_a_rank};
+pub use rank::{Rank, run_rank};
 pub use remote::serve;
 pub use step::each;

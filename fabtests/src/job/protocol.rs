@@ -12,9 +12,9 @@ use crate::api::Memory;
 use crate::task::Task;
 
 /// The first line between two hosts. Both need the same cases, so the whole version must agree.
-pub const GREETING: &str = concat!("weft ", env!("CARGO_PKG_VERSION"), ", job protocol 1");
+pub const VERSION_LINE: &str = concat!("weft ", env!("CARGO_PKG_VERSION"), ", job protocol 1");
 
-const LONGEST_LINE: u64 = 1 << 20;
+const MAX_LINE: u64 = 1 << 20;
 
 /// A task, and how to run it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -115,16 +115,16 @@ pub enum Action {
 
 /// One process's place in a job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Seat {
+pub struct RankInfo {
     pub job: Job,
     pub rank: usize,
 }
 
 /// From the cluster to a rank.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Order {
-    Start(Box<Seat>),
-    Mail {
+pub enum Directive {
+    Start(Box<RankInfo>),
+    Message {
         from: usize,
         value: Value,
     },
@@ -134,16 +134,16 @@ pub enum Order {
     Release,
 }
 
-impl Order {
-    pub fn is_mail_from(&self, sender: usize) -> bool {
-        matches!(self, Order::Mail { from, .. } if *from == sender)
+impl Directive {
+    pub fn is_message_from(&self, sender: usize) -> bool {
+        matches!(self, Directive::Message { from, .. } if *from == sender)
     }
 }
 
 /// From a rank to the cluster.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    Mail { to: usize, value: Value },
+    Message { to: usize, value: Value },
     Act { on: usize, action: Action },
     Verdict(Verdict),
 }
@@ -151,10 +151,10 @@ pub enum Report {
 /// From the cluster to a host.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
-    Spawn(Box<Seat>),
+    Spawn(Box<RankInfo>),
     Deliver {
         to: usize,
-        order: Order,
+        directive: Directive,
     },
     Act {
         on: usize,
@@ -196,6 +196,6 @@ pub fn write_line(mut stream: impl Write, message: &impl Serialize) -> io::Resul
 /// The next message, or nothing once the stream has ended or stopped making sense.
 pub fn read_line<T: DeserializeOwned>(stream: &mut BufReader<impl Read>) -> Option<T> {
     let mut line = Vec::new();
-    stream.take(LONGEST_LINE).read_until(b'\n', &mut line).ok()?;
+    stream.take(MAX_LINE).read_until(b'\n', &mut line).ok()?;
     serde_json::from_slice(&line).ok()
 }

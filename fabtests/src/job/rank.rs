@@ -13,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::protocol::{Action, Job, Order, Report, Seat, Verdict, read_line, write_line};
+use super::protocol::{Action, Directive, Job, RankInfo, Report, Verdict, read_line, write_line};
 use super::step;
 use crate::api::{Memory, Provider, is_weft};
 use crate::node::Node;
@@ -24,7 +24,7 @@ const SPIN: Duration = Duration::from_micros(50);
 
 /// A wait for another rank lasts this much longer than one for the provider, so that the rank
 /// that is really stuck is the one that reports.
-const COURTESY: Duration = Duration::from_secs(1);
+const PEER_WAIT_GRACE: Duration = Duration::from_secs(1);
 
 /// This process's place in its job.
 ///
@@ -34,7 +34,7 @@ const COURTESY: Duration = Duration::from_secs(1);
 pub struct Rank(&'static Shared);
 
 struct Shared {
-    seat: Seat,
+    info: RankInfo,
     deadline: Instant,
     outbox: Mutex<UnixStream>,
     inbox: Mutex<Inbox>,
@@ -44,14 +44,14 @@ struct Shared {
 
 struct Inbox {
     link: BufReader<UnixStream>,
-    unread: VecDeque<Order>,
+    unread: VecDeque<Directive>,
 }
 
 impl Inbox {
     /// Takes in one order, if it comes within `patience`.
-    fn read_one(&mut self, patience: &Timespec) -> bool {
+    fn read_one(&mut self, timeout: &Timespec) -> bool {
         let link = PollFd::new(self.link.get_ref(), PollFlags::IN);
-        let has_come = !self.link.buffer().is_empty() || poll(&mut [link], Some(patience)) == Ok(1);
+        let has_come = !self.link.buffer().is_empty() || poll(&mut [link], Some(timeout)) == Ok(1);
         if has_come {
             self.unread.push_back(read_line(&mut self.link).unwrap_or_else(|| process::exit(2)));
         }
@@ -60,16 +60,16 @@ impl Inbox {
 }
 
 /// Runs the task that arrives on standard input, which is a socket to the cluster.
-pub fn be_a_rank() -> crate::Result<()> {
+pub fn run_rank() -> crate::Result<()> {
     os::die_with_parent();
     let outbox = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut link = BufReader::new(outbox.try_clone()?);
-    let Some(Order::Start(seat)) = read_line(&mut link) else {
+    let Some(Directive::Start(info)) = read_line(&mut link) else {
         return Err("only weft test and weft bench start ranks".into());
     };
     let rank = Rank(Box::leak(Box::new(Shared {
-        deadline: Instant::now() + seat.job.deadline,
-        seat: *seat,
+        deadline: Instant::now() + info.job.deadline,
+        info: *info,
         outbox: Mutex::new(outbox),
         inbox: Mutex::new(Inbox { link, unread: VecDeque::new() }),
         provider: OnceLock::new(),
@@ -79,16 +79,16 @@ pub fn be_a_rank() -> crate::Result<()> {
         let place =
             panic.location().map(|at| format!("{}:{}", at.file(), at.line())).unwrap_or_default();
         let what = panic.payload_as_str().unwrap_or("panicked");
-        rank.give_up(Verdict::Failed(format!("{what}\nat {place}{}", step::current())));
+        rank.abort(Verdict::Failed(format!("{what}\nat {place}{}", step::current())));
     }));
 
     let _context = rank.memory().gpu();
     if rank.on_weft() {
-        os::heed_sigpipe();
+        os::restore_sigpipe();
     }
     let result = rank.job().task.run(rank);
     rank.report(Report::Verdict(Verdict::Passed(result)));
-    rank.await_order(true, |order| matches!(order, Order::Release));
+    rank.await_directive(true, |directive| matches!(directive, Directive::Release));
     rank.close_nodes();
     Ok(())
 }
@@ -96,12 +96,12 @@ pub fn be_a_rank() -> crate::Result<()> {
 impl Rank {
     /// What is being run.
     pub fn job(self) -> &'static Job {
-        &self.0.seat.job
+        &self.0.info.job
     }
 
     /// This rank's number, from 0.
     pub fn index(self) -> usize {
-        self.0.seat.rank
+        self.0.info.rank
     }
 
     /// Whether this is rank `index`.
@@ -128,7 +128,7 @@ impl Rank {
     pub fn provider(self) -> &'static Provider {
         self.0.provider.get_or_init(|| {
             Provider::load(&self.job().provider, self.job().builtin)
-                .unwrap_or_else(|why| self.give_up(Verdict::Failed(why)))
+                .unwrap_or_else(|why| self.abort(Verdict::Failed(why)))
         })
     }
 
@@ -139,7 +139,7 @@ impl Rank {
 
     /// Ends the job as skipped.
     pub fn skip(self, why: impl Display) -> ! {
-        self.give_up(Verdict::Skipped(why.to_string()))
+        self.abort(Verdict::Skipped(why.to_string()))
     }
 
     /// Ends the job for want of a feature: a failure on Weft, and a skip on any other provider.
@@ -159,7 +159,7 @@ impl Rank {
 
     /// Sends `value` to another rank, out of band.
     pub fn tell(self, to: usize, value: impl Serialize) {
-        self.report(Report::Mail { to, value: serde_json::to_value(value).unwrap() });
+        self.report(Report::Message { to, value: serde_json::to_value(value).unwrap() });
     }
 
     /// Waits for the next value that rank `from` tells this one.
@@ -173,7 +173,7 @@ impl Rank {
     pub fn try_hear<T: DeserializeOwned>(self, from: usize) -> Option<T> {
         let mut inbox = self.0.inbox.lock().unwrap();
         while inbox.read_one(&Timespec::default()) {}
-        let has_come = inbox.unread.iter().any(|order| order.is_mail_from(from));
+        let has_come = inbox.unread.iter().any(|directive| directive.is_message_from(from));
         drop(inbox);
         has_come.then(|| self.hear_while(false, from))
     }
@@ -200,7 +200,7 @@ impl Rank {
     #[track_caller]
     pub fn act(self, action: Action, on: usize) {
         self.report(Report::Act { on, action });
-        self.await_order(true, |order| matches!(order, Order::Acted));
+        self.await_directive(true, |directive| matches!(directive, Directive::Acted));
     }
 
     /// Calls `attempt` until it yields something, and fails at the job's deadline.
@@ -236,7 +236,7 @@ impl Rank {
     #[track_caller]
     fn close_nodes(self) {
         let joined = std::mem::take(&mut *self.0.joined.lock().unwrap());
-        joined.iter().for_each(|node| node.assert_no_notice());
+        joined.iter().for_each(|node| node.assert_no_unsolicited());
     }
 
     #[track_caller]
@@ -252,27 +252,29 @@ impl Rank {
 
     #[track_caller]
     fn hear_while<T: DeserializeOwned>(self, polling: bool, sender: usize) -> T {
-        let wanted = |order: &Order| order.is_mail_from(sender);
-        let Order::Mail { value, .. } = self.await_order(polling, wanted) else { unreachable!() };
+        let wanted = |directive: &Directive| directive.is_message_from(sender);
+        let Directive::Message { value, .. } = self.await_directive(polling, wanted) else {
+            unreachable!()
+        };
         serde_json::from_value(value).expect("the ranks are out of step")
     }
 
     #[track_caller]
-    fn await_order(self, polling: bool, wanted: impl Fn(&Order) -> bool) -> Order {
+    fn await_directive(self, polling: bool, wanted: impl Fn(&Directive) -> bool) -> Directive {
         let mut inbox = self.0.inbox.lock().unwrap();
-        let nap = Timespec { tv_sec: 0, tv_nsec: if polling { 10_000 } else { 100_000_000 } };
+        let timeout = Timespec { tv_sec: 0, tv_nsec: if polling { 10_000 } else { 100_000_000 } };
         loop {
             if let Some(found) = inbox.unread.iter().position(&wanted) {
                 return inbox.unread.remove(found).unwrap();
             }
             assert!(
-                Instant::now() < self.0.deadline + COURTESY,
+                Instant::now() < self.0.deadline + PEER_WAIT_GRACE,
                 "timed out waiting for another rank"
             );
             if polling {
                 self.0.joined.lock().unwrap().iter().for_each(|node| node.poll());
             }
-            inbox.read_one(&nap);
+            inbox.read_one(&timeout);
         }
     }
 
@@ -284,7 +286,7 @@ impl Rank {
 
     /// Reports and waits to be ended. Unwinding would close objects in whatever state they are in,
     /// and the other ranks might report that first.
-    fn give_up(self, verdict: Verdict) -> ! {
+    fn abort(self, verdict: Verdict) -> ! {
         self.report(Report::Verdict(verdict));
         loop {
             thread::park();

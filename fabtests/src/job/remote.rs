@@ -10,11 +10,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::local::LocalHost;
-use super::protocol::{Command, Event, GREETING, read_line, write_line};
+use super::protocol::{Command, Event, VERSION_LINE, read_line, write_line};
 use crate::Result;
 
 /// How long to wait for the other host to start listening, or to say hello.
-const PATIENCE: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A host that listens.
 pub struct RemoteHost(TcpStream);
@@ -27,14 +27,14 @@ impl RemoteHost {
                 Ok(stream) => break stream,
                 Err(error)
                     if error.kind() == std::io::ErrorKind::ConnectionRefused
-                        && start.elapsed() < PATIENCE =>
+                        && start.elapsed() < CONNECT_TIMEOUT =>
                 {
                     thread::sleep(Duration::from_millis(50))
                 }
                 Err(error) => Err(format!("cannot connect to {address}: {error}"))?,
             }
         };
-        let mut incoming = greet(&stream)?;
+        let mut incoming = handshake(&stream)?;
         thread::spawn(move || {
             while let Some(event) = read_line(&mut incoming) {
                 _ = events.send(event);
@@ -45,7 +45,7 @@ impl RemoteHost {
     }
 
     /// A broken connection is reported by the thread that reads it.
-    pub fn obey(&mut self, command: Command) {
+    pub fn execute(&mut self, command: Command) {
         _ = write_line(&self.0, &command);
     }
 }
@@ -63,7 +63,7 @@ pub fn serve(address: &str) -> Result<()> {
     eprintln!("Listening at {}", listener.local_addr()?);
     let (stream, mut incoming) = loop {
         let (stream, from) = listener.accept()?;
-        match greet(&stream) {
+        match handshake(&stream) {
             Ok(incoming) => break (stream, incoming),
             Err(error) => eprintln!("Ignoring {from}: {error}"),
         }
@@ -75,19 +75,19 @@ pub fn serve(address: &str) -> Result<()> {
     thread::spawn(move || outgoing.iter().try_for_each(|event| write_line(&stream, &event)));
     let mut host = LocalHost::new(events);
     while let Some(command) = read_line(&mut incoming) {
-        host.obey(command);
+        host.execute(command);
     }
     Ok(())
 }
 
-fn greet(stream: &TcpStream) -> Result<BufReader<TcpStream>> {
+fn handshake(stream: &TcpStream) -> Result<BufReader<TcpStream>> {
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    write_line(stream, &GREETING)?;
+    stream.set_read_timeout(Some(CONNECT_TIMEOUT))?;
+    write_line(stream, &VERSION_LINE)?;
     let mut incoming = BufReader::new(stream.try_clone()?);
     let theirs: String = read_line(&mut incoming).ok_or("the other end is not weft")?;
-    if theirs != GREETING {
-        Err(format!("the other host runs {theirs:?}, and this one {GREETING:?}"))?;
+    if theirs != VERSION_LINE {
+        Err(format!("the other host runs {theirs:?}, and this one {VERSION_LINE:?}"))?;
     }
     stream.set_read_timeout(None)?;
     Ok(incoming)

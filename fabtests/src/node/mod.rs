@@ -45,7 +45,7 @@ impl Rank {
     #[track_caller]
     pub fn join(self, setup: impl Into<Setup>) -> Arc<Node> {
         let node = self.adopt(self.open(setup));
-        node.meet();
+        node.exchange_addresses();
         node
     }
 
@@ -129,7 +129,7 @@ impl Node {
 
     /// Exchanges addresses with a node on every rank, and inserts them all.
     #[track_caller]
-    pub fn meet(&self) {
+    pub fn exchange_addresses(&self) {
         let peers = self.av.insert_all(&self.rank.exchange(self.ep.name())).unwrap();
         assert!(!peers.contains(&FI_ADDR_NOTAVAIL), "an address was refused");
         *self.peers.lock().unwrap() = peers;
@@ -201,7 +201,7 @@ impl Node {
 
     /// Polls for long enough that something which must not happen would have.
     #[track_caller]
-    pub fn linger(&self) {
+    pub fn poll_briefly(&self) {
         self.poll_for(Duration::from_millis(10));
     }
 
@@ -307,14 +307,14 @@ impl Node {
 
     /// Waits for a completion that belongs to no operation of this rank.
     #[track_caller]
-    pub fn notice(&self) -> Completion {
-        self.until("a completion from a peer", || self.rx_cq.notice())
+    pub fn wait_unsolicited(&self) -> Completion {
+        self.until("a completion from a peer", || self.rx_cq.take_unsolicited())
     }
 
     /// Fails if there has been a completion that belongs to no operation in flight.
     #[track_caller]
-    pub fn assert_no_notice(&self) {
-        if let Some(stray) = self.cq.notice().or_else(|| self.rx_cq.notice()) {
+    pub fn assert_no_unsolicited(&self) {
+        if let Some(stray) = self.cq.take_unsolicited().or_else(|| self.rx_cq.take_unsolicited()) {
             panic!("a completion that no operation was waiting for: {stray:?}");
         }
     }

@@ -45,22 +45,23 @@ impl Network {
     /// Needs root, and the `ip` command.
     pub fn new(hosts: usize) -> io::Result<Network> {
         let namespace = || {
-            aside(|| {
+            on_another_thread(|| {
                 unshare(UnshareFlags::NEWNET).and_then(|()| File::open("/proc/thread-self/ns/net"))
             })
         };
         let hosts = (0..hosts).map(|_| namespace()).collect::<io::Result<_>>()?;
-        let middle = namespace()?;
-        let switch = aside(|| enter(&middle).and_then(|()| UnixDatagram::unbound()))?;
+        let switch_namespace = namespace()?;
+        let switch =
+            on_another_thread(|| enter(&switch_namespace).and_then(|()| UnixDatagram::unbound()))?;
         let network = Network { switch, hosts };
-        ip_in(&middle, &["link add switch up type bridge"])?;
+        ip_in(&switch_namespace, &["link add switch up type bridge"])?;
         for (index, namespace) in network.hosts.iter().enumerate() {
             let Host(path) = network.host(index);
-            let far_end = format!("peer name {INTERFACE} netns {path}");
+            let peer = format!("peer name {INTERFACE} netns {path}");
             let port = FIRST_PORT + index;
-            let cable =
-                format!("link add port{port} index {port} up master switch type veth {far_end}");
-            ip_in(&middle, &[&cable])?;
+            let veth =
+                format!("link add port{port} index {port} up master switch type veth {peer}");
+            ip_in(&switch_namespace, &[&veth])?;
             let address = format!("address add 192.0.2.{}/24 dev {INTERFACE}", index + 1);
             ip_in(namespace, &[&address, &format!("link set {INTERFACE} up"), "link set lo up"])?;
         }
@@ -78,7 +79,7 @@ impl Network {
     }
 
     /// Undoes [`Network::cut`].
-    pub fn mend(&self, index: usize) {
+    pub fn reconnect(&self, index: usize) {
         self.change_port(index, SIOCBRADDIF);
     }
 
@@ -109,7 +110,7 @@ pub fn ip(commands: &[&str]) -> io::Result<()> {
 }
 
 fn ip_in(namespace: &File, commands: &[&str]) -> io::Result<()> {
-    aside(|| enter(namespace).and_then(|()| ip(commands)))
+    on_another_thread(|| enter(namespace).and_then(|()| ip(commands)))
 }
 
 fn enter(namespace: &File) -> io::Result<()> {
@@ -117,6 +118,6 @@ fn enter(namespace: &File) -> io::Result<()> {
 }
 
 /// Runs `work` on another thread, so that this one stays in its namespace.
-fn aside<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+fn on_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| scope.spawn(work).join().unwrap())
 }

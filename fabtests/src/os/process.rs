@@ -98,7 +98,7 @@ pub fn deny(calls: &[libc::c_long], errno: c_int) -> Result<(), seccompiler::Err
 }
 
 /// Lets `SIGPIPE` end the process, as it does a C program.
-pub fn heed_sigpipe() {
+pub fn restore_sigpipe() {
     // SAFETY: the default action needs no handler.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
 }
@@ -124,15 +124,15 @@ pub fn limit(resource: Resource, value: u64) -> bool {
 }
 
 /// Takes every descriptor that is left. Dropping one gives it back.
-pub fn hoard_descriptors() -> Vec<OwnedFd> {
+pub fn exhaust_descriptors() -> Vec<OwnedFd> {
     assert!(limit(Resource::Nofile, 256));
     std::iter::from_fn(|| rustix::io::fcntl_dupfd_cloexec(io::stdin(), 0).ok()).collect()
 }
 
 /// All the memory that `malloc` had left, until it is dropped.
-pub struct MemoryHoard(&'static [usize]);
+pub struct MemoryHog(&'static [usize]);
 
-impl MemoryHoard {
+impl MemoryHog {
     /// What a rank needs, or `malloc` would have room left in the arenas of other threads.
     pub fn environment(_rank: usize) -> Vec<(&'static str, &'static str)> {
         vec![("MALLOC_ARENA_MAX", "1")]
@@ -153,7 +153,7 @@ impl MemoryHoard {
     }
 }
 
-impl Drop for MemoryHoard {
+impl Drop for MemoryHog {
     /// A few blocks are left, so that `malloc` keeps the rest instead of unmapping it.
     fn drop(&mut self) {
         for block in self.0.chunks(256).flat_map(|blocks| &blocks[1..]) {

@@ -5,13 +5,13 @@
 //! Between workers that the harm does not part, every operation must succeed with the right bytes.
 //! Across it, every operation must end, and one that succeeds must have the right bytes too.
 
-mod conductor;
+mod coordinator;
 mod traffic;
 mod worker;
 
 use std::time::Duration;
 
-pub use conductor::Summary;
+pub use coordinator::Summary;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -27,7 +27,7 @@ const HOSTS: usize = 4;
 pub const RANKS: usize = *WORKERS.end() + 1;
 
 /// A round that takes this long has hung.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const ROUND_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The `FI_WEFT_TIMEOUT` of the workers.
 const TIMEOUT: Duration = Duration::from_secs(6);
@@ -42,24 +42,24 @@ fn host_of(worker: usize) -> usize {
 
 /// What goes wrong in a round.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-enum Harm {
+enum InjectedFault {
     None,
     /// This worker is killed, and restarted after the round.
     Kill(usize),
     /// This worker is stopped for so long.
     Stop(usize, Duration),
     /// This host is cut off for much less than the timeout.
-    Glitch(usize, Duration),
+    BriefCut(usize, Duration),
     /// This host is cut off until everyone has given up on it.
     Cut(usize),
 }
 
-impl Harm {
+impl InjectedFault {
     /// Whether two workers lose each other.
-    fn parts(self, one: usize, other: usize) -> bool {
+    fn separates(self, one: usize, other: usize) -> bool {
         match self {
-            Harm::Kill(victim) => [one, other].contains(&victim),
-            Harm::Cut(host) => (host_of(one) == host) != (host_of(other) == host),
+            InjectedFault::Kill(victim) => [one, other].contains(&victim),
+            InjectedFault::Cut(host) => (host_of(one) == host) != (host_of(other) == host),
             _ => false,
         }
     }
@@ -67,7 +67,7 @@ impl Harm {
 
 /// How to reach one life of a worker.
 #[derive(Clone, Serialize, Deserialize)]
-struct Card {
+struct PeerInfo {
     name: Vec<u8>,
     window: Window,
 }
@@ -76,14 +76,14 @@ struct Card {
 struct Round {
     number: u32,
     seed: u64,
-    harm: Harm,
+    fault: InjectedFault,
     /// By rank, less one.
-    cards: Vec<Card>,
+    peers: Vec<PeerInfo>,
 }
 
 /// What a worker did in a round, and what it held afterwards.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Tally {
+struct Totals {
     operations: u64,
     failures: u64,
     bytes: u64,
@@ -93,16 +93,16 @@ struct Tally {
 
 /// From a worker to the conductor.
 #[derive(Serialize, Deserialize)]
-enum News {
-    Born(Card),
+enum Status {
+    Started(PeerInfo),
     Ready,
-    Done(Tally),
+    Done(Totals),
 }
 
 /// Does this rank's part for about `time`. Rank 0 returns the [`Summary`].
 pub fn run(rank: Rank, time: Duration) -> Value {
     if rank.is(0) {
-        serde_json::to_value(conductor::conduct(rank, time)).unwrap()
+        serde_json::to_value(coordinator::run(rank, time)).unwrap()
     } else {
         worker::work(rank);
         Value::Null
@@ -111,14 +111,14 @@ pub fn run(rank: Rank, time: Duration) -> Value {
 
 /// Waits for word from another rank, calling `nap` meanwhile.
 #[track_caller]
-fn await_word<T: DeserializeOwned>(rank: Rank, from: usize, nap: impl Fn()) -> T {
+fn await_message<T: DeserializeOwned>(rank: Rank, from: usize, sleep: impl Fn()) -> T {
     let start = std::time::Instant::now();
     loop {
-        if let Some(word) = rank.try_hear(from) {
-            return word;
+        if let Some(message) = rank.try_hear(from) {
+            return message;
         }
         // Longer than a worker waits, since that knows what it is waiting for.
-        assert!(start.elapsed() < PATIENCE * 3 / 2, "rank {from} has hung");
-        nap();
+        assert!(start.elapsed() < ROUND_TIMEOUT * 3 / 2, "rank {from} has hung");
+        sleep();
     }
 }

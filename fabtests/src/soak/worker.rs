@@ -7,7 +7,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use libfabric_sys::*;
 
-use super::traffic::{IN_ORDER, LONGEST, Message, Receipt, any_len};
+use super::traffic::{IN_ORDER, MAX_LEN, Message, ReceiveMode, any_len};
 use super::*;
 use crate::api::*;
 use crate::job::{each, usage};
@@ -15,13 +15,13 @@ use crate::node::{Node, Setup};
 use crate::os::{self, Host};
 
 /// Each peer has its own part of a worker's region: a counter, then room to write.
-const PART: usize = 8 + LONGEST;
+const PART: usize = 8 + MAX_LEN;
 
 /// No message has it, so a receive for it ends only when its peer is lost.
 const NEVER_SENT: u64 = u64::MAX;
 
 struct Peer {
-    card: Card,
+    info: PeerInfo,
     addr: fi_addr_t,
     /// Our counter in its region, unless an addition may have been lost.
     count: Option<u64>,
@@ -61,11 +61,11 @@ struct Worker {
     pending: Vec<Pending>,
     /// Peeks that found nothing, to be repeated after a nap.
     missed: Vec<(usize, Step)>,
-    tally: Tally,
+    totals: Totals,
 }
 
 pub(super) fn work(rank: Rank) {
-    let host: Option<Host> = await_word(rank, 0, || thread::sleep(Duration::from_millis(2)));
+    let host: Option<Host> = await_message(rank, 0, || thread::sleep(Duration::from_millis(2)));
     if let Some(host) = &host {
         host.enter();
     }
@@ -75,25 +75,25 @@ pub(super) fn work(rank: Rank) {
     let node = rank.open(setup.waiting(FI_WAIT_UNSPEC));
     let memory = node.buffer(RANKS * PART);
     let region = node.domain.register(&memory, FI_REMOTE_READ | FI_REMOTE_WRITE).unwrap();
-    rank.tell(0, News::Born(Card { name: node.ep.name(), window: region.window }));
+    rank.tell(0, Status::Started(PeerInfo { name: node.ep.name(), window: region.window }));
 
     let peers = (0..RANKS).map(|_| None).collect();
     let mut worker =
-        Worker { node, peers, pending: Vec::new(), missed: Vec::new(), tally: Tally::default() };
+        Worker { node, peers, pending: Vec::new(), missed: Vec::new(), totals: Totals::default() };
     let mut last: Option<Round> = None;
-    while let Some(round) = await_word::<Option<Round>>(rank, 0, || worker.nap()) {
-        for _ in each([(round.number, round.harm, last.as_ref().map(|last| last.harm))]) {
+    while let Some(round) = await_message::<Option<Round>>(rank, 0, || worker.sleep()) {
+        for _ in each([(round.number, round.fault, last.as_ref().map(|last| last.fault))]) {
             worker.prepare(&round, last.as_ref());
-            rank.tell(0, News::Ready);
-            await_word::<()>(rank, 0, || worker.nap());
-            rank.tell(0, News::Done(worker.play(&round)));
+            rank.tell(0, Status::Ready);
+            await_message::<()>(rank, 0, || worker.sleep());
+            rank.tell(0, Status::Done(worker.run_round(&round)));
         }
         last = Some(round);
     }
 }
 
 impl Worker {
-    fn nap(&self) {
+    fn sleep(&self) {
         let slept = code(self.node.cq.sread(20));
         assert!(matches!(slept, FI_SUCCESS | FI_EAGAIN), "fi_cq_sread failed with {slept}");
     }
@@ -110,14 +110,14 @@ impl Worker {
     /// Checks that nothing is left of the last round, and inserts anew the peers that it lost.
     fn prepare(&mut self, round: &Round, last: Option<&Round>) {
         let node = &self.node;
-        node.assert_no_notice();
+        node.assert_no_unsolicited();
         node.wait_error(&node.post(peek(0).ignore(u64::MAX)), FI_ENOMSG);
         for other in self.others() {
-            if last.is_none_or(|last| last.harm.parts(node.rank.index(), other)) {
+            if last.is_none_or(|last| last.fault.separates(node.rank.index(), other)) {
                 self.peers[other].take().inspect(|lost| node.av.remove(lost.addr).unwrap());
-                let card = round.cards[other - 1].clone();
-                let addr = node.av.insert(&card.name).unwrap();
-                self.peers[other] = Some(Peer { card, addr, count: None });
+                let info = round.peers[other - 1].clone();
+                let addr = node.av.insert(&info.name).unwrap();
+                self.peers[other] = Some(Peer { info, addr, count: None });
             }
         }
     }
@@ -126,12 +126,12 @@ impl Worker {
     fn script(&self, round: &Round, random: &mut Rng) -> Vec<(usize, VecDeque<Step>)> {
         let (own, mut queues) = (self.node.rank.index(), Vec::new());
         for other in self.others() {
-            let take = |message: Message| match message.receipt {
-                Receipt::Claimed => Step::Peek(message),
+            let take = |message: Message| match message.mode {
+                ReceiveMode::Claimed => Step::Peek(message),
                 _ => Step::Receive(message),
             };
             let write = Step::Write { len: any_len(random).max(1), seed: random.u64(..) };
-            let loss = round.harm.parts(own, other).then_some(Step::AwaitLoss);
+            let loss = round.fault.separates(own, other).then_some(Step::AwaitLoss);
             queues.push((other, round.messages(own, other).into_iter().map(Step::Send).collect()));
             queues.push((other, round.messages(other, own).into_iter().map(take).collect()));
             queues.push((other, [write, Step::Add].into_iter().chain(loss).collect()));
@@ -139,7 +139,7 @@ impl Worker {
         queues
     }
 
-    fn play(&mut self, round: &Round) -> Tally {
+    fn run_round(&mut self, round: &Round) -> Totals {
         let (own, start) = (self.node.rank.index(), Instant::now());
         let mut random = round.random(own, own);
         let mut queues = self.script(round, &mut random);
@@ -153,8 +153,8 @@ impl Worker {
                 self.node.poll();
             }
         }
-        while self.reap(round) {
-            if start.elapsed() > PATIENCE {
+        while self.handle_completions(round) {
+            if start.elapsed() > ROUND_TIMEOUT {
                 let stuck = self.pending.iter().map(|pending| (pending.peer, pending.step));
                 panic!(
                     "hung on {:x?}",
@@ -162,7 +162,7 @@ impl Worker {
                 );
             }
             if !self.pending.iter().any(|pending| pending.op.is_done()) {
-                self.nap();
+                self.sleep();
                 for (peer, step) in std::mem::take(&mut self.missed) {
                     self.begin(peer, step);
                 }
@@ -171,14 +171,14 @@ impl Worker {
         }
         os::trim_heap();
         let (memory, descriptors) = (usage::resident_bytes(), usage::descriptors());
-        Tally { memory, descriptors, ..std::mem::take(&mut self.tally) }
+        Totals { memory, descriptors, ..std::mem::take(&mut self.totals) }
     }
 
     fn begin(&mut self, peer: usize, step: Step) {
-        let part = self.peer(peer).card.window.slice(self.node.rank.index() * PART, PART);
+        let part = self.peer(peer).info.window.slice(self.node.rank.index() * PART, PART);
         let node = &self.node;
         let tag =
-            |message: Message| Some(message.tag).filter(|_| message.receipt != Receipt::Untagged);
+            |message: Message| Some(message.tag).filter(|_| message.mode != ReceiveMode::Untagged);
         let buffer = match step {
             Step::Send(message) | Step::Receive(message) => {
                 node.scattered(message.len, message.pieces)
@@ -191,7 +191,7 @@ impl Worker {
                 buffer.fill(message.tag);
                 send(&buffer).tag(tag(message)).data(message.tag).flags(message.flags)
             }
-            Step::Receive(message @ Message { receipt: Receipt::InOrder, .. }) => {
+            Step::Receive(message @ Message { mode: ReceiveMode::InOrder, .. }) => {
                 recv(&buffer).tag(message.tag).ignore(IN_ORDER - 1)
             }
             Step::Receive(message) => recv(&buffer).tag(tag(message)),
@@ -217,7 +217,7 @@ impl Worker {
     }
 
     /// Checks what has completed, and posts what follows from it. False once nothing is left.
-    fn reap(&mut self, round: &Round) -> bool {
+    fn handle_completions(&mut self, round: &Round) -> bool {
         let done: Vec<_> = self.pending.extract_if(.., |pending| pending.op.is_done()).collect();
         for pending in done {
             let (peer, completion) = (pending.peer, pending.op.take().unwrap());
@@ -226,8 +226,11 @@ impl Worker {
                     FI_SUCCESS => self.check(&pending, &completion),
                     FI_ENOMSG => self.missed.push((peer, pending.step)),
                     _ => {
-                        assert!(round.harm.parts(self.node.rank.index(), peer), "{completion:?}");
-                        self.tally.failures += 1;
+                        assert!(
+                            round.fault.separates(self.node.rank.index(), peer),
+                            "{completion:?}"
+                        );
+                        self.totals.failures += 1;
                     }
                 }
             }
@@ -236,14 +239,14 @@ impl Worker {
     }
 
     fn check(&mut self, &Pending { peer, step, ref op, ref buffer }: &Pending, done: &Completion) {
-        self.tally.operations += 1;
+        self.totals.operations += 1;
         match step {
             Step::Send(_) => {}
             Step::Receive(message) => {
                 let expected = (message.tag, message.len, self.peer(peer).addr);
                 assert_eq!((done.data, done.len, done.source), expected);
                 buffer.check(message.tag);
-                self.tally.bytes += message.len as u64;
+                self.totals.bytes += message.len as u64;
             }
             Step::Peek(message) => {
                 let buffer = self.node.scattered(done.len, message.pieces);
@@ -252,7 +255,7 @@ impl Worker {
             Step::Write { len, seed } => self.begin(peer, Step::ReadBack { len, seed }),
             Step::ReadBack { len, seed } => {
                 buffer.check(seed);
-                self.tally.bytes += len as u64;
+                self.totals.bytes += len as u64;
             }
             Step::Add => {
                 let old = u64::from_ne_bytes(buffer.load().try_into().unwrap());

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use case::Case;
 use clap::Args;
-use report::{Record, Tally};
+use report::{Record, Totals};
 
 use crate::api::is_weft;
 use crate::job::{self, Cluster, Job, Placement, Verdict};
@@ -90,8 +90,8 @@ pub fn run(options: &Options) -> Result<bool> {
 
     let mut records = Vec::new();
     // Whatever slows the cases down, such as valgrind, slows the opening of a provider as much.
-    let patience = options.timeout().unwrap_or_default().max(Job::DEADLINE);
-    for target in common.targets(&mut cluster, patience)? {
+    let open_timeout = options.timeout().unwrap_or_default().max(Job::DEADLINE);
+    for target in common.targets(&mut cluster, open_timeout)? {
         text.line(format_args!("{}, from {}", target.name, target.origin))?;
         if let Some(seconds) = options.soak {
             records.push(options.soak(&mut cluster, &target, seconds, &mut text)?);
@@ -118,10 +118,10 @@ pub fn run(options: &Options) -> Result<bool> {
             bar.inc(1);
         }
         bar.finish_and_clear();
-        let tally = Tally::of(&records[first..]);
+        let totals = Totals::of(&records[first..]);
         text.line(format_args!(
             "  {} of {} passed in {:.1} s\n",
-            tally.passed,
+            totals.passed,
             runs.len(),
             start.elapsed().as_secs_f64()
         ))?;
@@ -129,9 +129,9 @@ pub fn run(options: &Options) -> Result<bool> {
 
     junit.line(report::junit(&records))?;
     json.line(report::json(&records))?;
-    let tally = Tally::of(&records);
-    text.line(&tally)?;
-    Ok(tally.failed == 0)
+    let totals = Totals::of(&records);
+    text.line(&totals)?;
+    Ok(totals.failed == 0)
 }
 
 impl Options {
@@ -168,7 +168,7 @@ impl Options {
         let (time, start) = (Duration::from_secs(seconds.into()), Instant::now());
         let job = Job {
             ranks: soak::RANKS,
-            deadline: time + 2 * soak::PATIENCE,
+            deadline: time + 2 * soak::ROUND_TIMEOUT,
             seed: self.seed,
             ..target.job(Task::Soak(time))
         };

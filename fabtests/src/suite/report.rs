@@ -58,16 +58,16 @@ impl fmt::Display for Record {
     }
 }
 
-pub struct Tally {
+pub struct Totals {
     pub passed: usize,
     pub failed: usize,
     pub skipped: usize,
 }
 
-impl Tally {
-    pub fn of(records: &[Record]) -> Tally {
+impl Totals {
+    pub fn of(records: &[Record]) -> Totals {
         let count = |outcome| records.iter().filter(|record| record.outcome == outcome).count();
-        Tally {
+        Totals {
             passed: count(Outcome::Passed),
             failed: count(Outcome::Failed),
             skipped: count(Outcome::Skipped),
@@ -75,14 +75,14 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} passed, {} failed, {} skipped", self.passed, self.failed, self.skipped)
     }
 }
 
 pub fn json(records: &[Record]) -> String {
-    let Tally { passed, failed, skipped } = Tally::of(records);
+    let Totals { passed, failed, skipped } = Totals::of(records);
     let report = serde_json::json!({
         "version": 1, "passed": passed, "failed": failed, "skipped": skipped, "cases": records,
     });
@@ -93,7 +93,7 @@ pub fn junit(records: &[Record]) -> String {
     let mut xml = String::from("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n");
     for suite in records.chunk_by(|a, b| a.provider == b.provider) {
         let (provider, tests) = (escape_xml(&suite[0].provider), suite.len());
-        let Tally { failed, skipped, .. } = Tally::of(suite);
+        let Totals { failed, skipped, .. } = Totals::of(suite);
         xml += &format!(
             r#"  <testsuite name="{provider}" tests="{tests}" failures="{failed}" skipped="{skipped}">"#
         );
@@ -123,7 +123,7 @@ mod tests {
         let verdict = Verdict::Failed("1 < 2 & \"x\"\nat line 3".into());
         let records = [Record::new(&target, "peek/miss".into(), verdict, Duration::ZERO)];
 
-        assert_eq!(Tally::of(&records).to_string(), "0 passed, 1 failed, 0 skipped");
+        assert_eq!(Totals::of(&records).to_string(), "0 passed, 1 failed, 0 skipped");
         assert!(
             junit(&records)
                 .contains(r#"<failure message="1 &#60; 2 &#38; &#34;x&#34;&#10;at line 3"/>"#)

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 use std::net::TcpListener;
 
-use super::fault::{Address, address_of, insert, knock, listening};
+use super::fault::{Address, address_of, insert, listening, send_delivered};
 use super::prelude::*;
 
 pub const CASES: &[Case] = &[
@@ -96,7 +96,7 @@ fn removed_and_inserted_again(rank: Rank) {
         rank.barrier();
         node.av.remove(peer).unwrap();
         rank.barrier();
-        node.linger();
+        node.poll_briefly();
         peer = node.av.insert(name).unwrap();
         rank.barrier();
     }
@@ -135,9 +135,9 @@ fn removed_is_unreachable(rank: Rank) {
 
 /// A peer has one number for its full address, and another for its host and port.
 fn receive_ends_with_the_last_number(rank: Rank) {
-    let node = rank.open(listening(FI_TAGGED | FI_DIRECTED_RECV, free_place().port()));
+    let node = rank.open(listening(FI_TAGGED | FI_DIRECTED_RECV, free_address().port()));
     let full = insert(&node, address_of(&node));
-    assert_eq!(knock(&node, full, 1).err, FI_SUCCESS);
+    assert_eq!(send_delivered(&node, full, 1).err, FI_SUCCESS);
     let plain = insert(&node, Address::plain(address_of(&node).socket_addr()));
     node.av.remove(full).unwrap();
     let (directed, _) = node.expect(8, |recv| recv.tag(2).peer(plain));
@@ -173,7 +173,7 @@ fn over(rank: Rank, format: u32, host: &CStr) {
 
 /// A client that knows only where the server listens, through `fi_getinfo` and `fi_av_insertsvc`.
 fn host_and_port(rank: Rank) {
-    let address = rank.exchange(free_place())[0];
+    let address = rank.exchange(free_address())[0];
     let node = rank.adopt(rank.open(bound(
         FI_SOCKADDR_IN,
         c"127.0.0.1",
@@ -196,7 +196,7 @@ fn host_and_port(rank: Rank) {
 }
 
 fn source_address_hint(rank: Rank) {
-    let address = free_place();
+    let address = free_address();
     let name = rank
         .supported(bound(FI_SOCKADDR_IN, c"127.0.0.1", Some(address.port())).info(rank))
         .source();

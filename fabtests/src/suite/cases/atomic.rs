@@ -205,7 +205,7 @@ fn longest(rank: Rank) {
 }
 
 fn contended_counter(rank: Rank) {
-    draw_tickets(&join(rank));
+    fetch_and_add(&join(rank));
 }
 
 /// Under `weft`, rank 1 arrives by shared memory and rank 2 by the network.
@@ -213,29 +213,29 @@ fn contended_across_routes(rank: Rank) {
     let permitted = [u8::from(!rank.is(2))];
     let choose = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &permitted).unwrap();
     let node = rank.adopt(rank.open(FI_ATOMIC).sibling(choose));
-    node.meet();
-    draw_tickets(&node);
+    node.exchange_addresses();
+    fetch_and_add(&node);
 }
 
 /// Every rank, rank 0 included, draws tickets from one word on rank 0.
-fn draw_tickets(node: &Node) {
-    const DRAWS: usize = 200;
+fn fetch_and_add(node: &Node) {
+    const ADDS: usize = 200;
     let rank = node.rank;
     let counter = node.expose(node.holding(&words([0])));
     let window = rank.exchange(counter.region.window)[0];
-    let (one, tickets) = (node.holding(&words([1])), node.buffer(8 * DRAWS));
-    let ticket = |draw: usize| tickets.slice(8 * draw, 8);
-    let draw = |draw| {
-        node.post(atomic(FI_SUM, FI_UINT64, &one, window).fetch(&ticket(draw)).peer(node.peer(0)))
+    let (one, results) = (node.holding(&words([1])), node.buffer(8 * ADDS));
+    let result = |add: usize| results.slice(8 * add, 8);
+    let add = |add| {
+        node.post(atomic(FI_SUM, FI_UINT64, &one, window).fetch(&result(add)).peer(node.peer(0)))
     };
-    node.wait_all(&(0..DRAWS).map(draw).collect::<Vec<_>>());
+    node.wait_all(&(0..ADDS).map(add).collect::<Vec<_>>());
 
-    let mut drawn =
-        rank.exchange((0..DRAWS).map(|draw| word(&ticket(draw))).collect::<Vec<_>>()).concat();
-    drawn.sort();
+    let mut fetched =
+        rank.exchange((0..ADDS).map(|add| word(&result(add))).collect::<Vec<_>>()).concat();
+    fetched.sort();
     assert!(
-        drawn.into_iter().eq(0..(DRAWS * rank.job().ranks) as u64),
-        "a ticket was lost or drawn twice"
+        fetched.into_iter().eq(0..(ADDS * rank.job().ranks) as u64),
+        "a value was lost or fetched twice"
     );
 }
 

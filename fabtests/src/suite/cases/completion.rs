@@ -69,7 +69,7 @@ fn selective(rank: Rank) {
             node.arrives(&loud_recv, 2);
             node.until("the quiet message", || (buffer.load() == pattern(1, size)).then_some(()));
             rank.barrier();
-            node.linger();
+            node.poll_briefly();
             assert!(!quiet_send.is_done() && !quiet_recv.is_done());
         }
     }
@@ -81,14 +81,14 @@ fn selective_by_default_flags(rank: Rank) {
     let sent = node.give(8, 1);
     node.take(8, 1);
     rank.barrier();
-    node.linger();
+    node.poll_briefly();
     assert!(!sent.is_done());
 
     let node = rank.join(selective_setup().hint(|hints| hints.tx.op_flags = FI_COMPLETION));
     let (received, buffer) = node.expect(8, |recv| recv.tag(1));
     node.wait(&node.give(8, 1));
     node.until("the message", || (buffer.load() == pattern(1, 8)).then_some(()));
-    node.linger();
+    node.poll_briefly();
     assert!(!received.is_done());
 }
 
@@ -192,7 +192,7 @@ fn delivery_waits_for_the_receiver(rank: Rank) {
         } else {
             rank.act(Action::Stop, 1);
             let sent = node.give(size, 2);
-            node.linger();
+            node.poll_briefly();
             assert!(!sent.is_done(), "the send completed before it was delivered");
             rank.act(Action::Resume, 1);
             node.wait(&sent);
@@ -215,7 +215,7 @@ fn match_waits_for_a_receive(rank: Rank) {
     for size in each(FEW_SIZES) {
         let sent = node.post(send(&node.filled(size, 1)).tag(1).flags(FI_MATCH_COMPLETE));
         flush(&node);
-        node.linger();
+        node.poll_briefly();
         assert!(!sent.is_done(), "the send completed before it was matched");
         rank.barrier();
         node.take(size, 1);

@@ -24,7 +24,7 @@ fn assert_settles(node: &Node, counter: &Counter, count: (u64, u64)) {
     node.until("a counter", || {
         Some(counter.read()).filter(|now| now.0 >= count.0 && now.1 >= count.1)
     });
-    node.linger();
+    node.poll_briefly();
     assert_eq!(counter.read(), count, "successes and errors");
 }
 

@@ -19,7 +19,7 @@ pub const CASES: &[Case] = &[
 fn many_on_one_queue(rank: Rank) {
     let first = rank.join(FI_TAGGED);
     let nodes = [(); 3].map(|()| rank.adopt(first.sibling(|_| {})));
-    nodes.iter().for_each(|node| node.meet());
+    nodes.iter().for_each(|node| node.exchange_addresses());
     for size in each([8, 100_003]) {
         let posted = nodes.each_ref().map(|node| node.expect(size, |recv| recv.tag(1)));
         for (seed, to) in nodes.iter().enumerate().rev() {

@@ -42,7 +42,7 @@ fn bound_to_an_endpoint(rank: Rank) {
     let first = rank.open(FI_TAGGED);
     let eq = rank.supported(first.fabric.eq(FI_WAIT_UNSPEC));
     let node = rank.adopt(first.sibling(|ep| ep.bind_eq(&eq).unwrap()));
-    node.meet();
+    node.exchange_addresses();
     node.trade(8, 1);
     assert_eq!(code(eq.read(0, None)), FI_EAGAIN);
 }

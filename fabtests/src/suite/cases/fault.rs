@@ -41,14 +41,14 @@ pub fn permitted<T>(rank: Rank, step: std::result::Result<T, impl Display>) -> T
 
 /// Sends 8 bytes for [`Node::take`], and returns what became of them at the peer.
 #[track_caller]
-pub fn knock(node: &Node, peer: fi_addr_t, tag: u64) -> Completion {
+pub fn send_delivered(node: &Node, peer: fi_addr_t, tag: u64) -> Completion {
     let message = send(&node.filled(8, tag)).tag(tag).flags(FI_DELIVERY_COMPLETE);
     node.outcome(&node.post(message.peer(peer)))
 }
 
 /// Fails unless the completion is an error that names `peer`, and has `why` in its text.
 #[track_caller]
-pub fn assert_blames(completion: &Completion, peer: Address, why: &str) {
+pub fn assert_peer_error(completion: &Completion, peer: Address, why: &str) {
     let Completion { err, reason, .. } = completion;
     let names_both = reason.contains(&peer.to_string()) && reason.contains(why);
     assert!(*err != FI_SUCCESS && names_both, "expected {peer} and {why:?}; got {completion:?}");

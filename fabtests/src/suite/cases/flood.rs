@@ -9,7 +9,7 @@ pub const CASES: &[Case] = &[
     case!(is_capped).weft_only().environment(small_limit),
     case!(ends_in_eagain_while_rma_flows).weft_only().environment(small_limit),
     case!(is_forgotten_once_received).weft_only().environment(small_limit),
-    case!(waits_while_memory_is_out).weft_only().environment(os::MemoryHoard::environment),
+    case!(waits_while_memory_is_out).weft_only().environment(os::MemoryHog::environment),
     case!(retrying_makes_progress).weft_only(),
     case!(hundred_thousand_in_any_order).weft_only(),
     case!(six_hundred_megabytes).weft_only().slow(600),
@@ -96,12 +96,12 @@ fn waits_while_memory_is_out(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     node.trade(8, 1);
     let buffer = node.buffer(8);
-    let hoard = rank.is(1).then(os::MemoryHoard::take);
+    let hog = rank.is(1).then(os::MemoryHog::take);
     flood_and_then(&node, 4000, 48 * MIB, || {
         assert_eq!(code(node.ep.post(&send(&buffer).tag(1).peer(node.peer(0)))), FI_ENOMEM);
         // libfabric takes a provider whose `getinfo` fails for one with nothing to offer.
         assert!(matches!(code(Node::open(rank, &Setup::new(FI_TAGGED))), FI_ENOMEM | FI_ENODATA));
-        drop(hoard);
+        drop(hog);
     });
     rank.barrier();
     node.trade(8, 1);
@@ -161,7 +161,7 @@ fn is_forgotten_once_received(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     if rank.is(0) {
         let sent: Vec<_> = (0..COUNT).map(|tag| node.give(4000, tag)).collect();
-        assert_eq!(knock(&node, node.peer(1), COUNT).err, FI_SUCCESS);
+        assert_eq!(send_delivered(&node, node.peer(1), COUNT).err, FI_SUCCESS);
         rank.barrier();
         node.wait_all(&sent);
     } else {
@@ -169,7 +169,7 @@ fn is_forgotten_once_received(rank: Rank) {
         (0..COUNT).for_each(|tag| drop(node.take(4000, tag)));
     }
     for _ in 0..2 {
-        node.linger();
+        node.poll_briefly();
         flush(&node);
     }
     node.wait(&node.give(4000, 1));
@@ -181,9 +181,9 @@ fn retrying_makes_progress(rank: Rank) {
     const COUNT: usize = 5000;
     let node = rank.join(FI_TAGGED);
     if rank.is(0) {
-        let lane = node.ep.lane(&node.filled(2000, 1), node.peer(1), 0);
+        let raw = node.ep.raw_transfer(&node.filled(2000, 1), node.peer(1), 0);
         for _ in 0..COUNT {
-            within(PROMPTLY * 3, || rank.until("room", || (lane.inject(1) == 0).then_some(())));
+            within(PROMPTLY * 3, || rank.until("room", || (raw.inject(1) == 0).then_some(())));
         }
     } else {
         (0..COUNT).for_each(|_| drop(node.take(2000, 1)));

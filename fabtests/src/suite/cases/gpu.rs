@@ -234,7 +234,7 @@ fn cuda_calls_forbidden(rank: Rank) {
     let forbid = |ep: &Endpoint| answer = code(ep.set_option(FI_OPT_CUDA_API_PERMITTED, &[0]));
     let node = rank.adopt(rank.open(FI_TAGGED).sibling(forbid));
     assert_eq!(answer, if has_gdrcopy(rank) { FI_SUCCESS } else { FI_EOPNOTSUPP });
-    node.meet();
+    node.exchange_addresses();
     if answer == FI_SUCCESS && is_one_of(rank, &["cuda"]) {
         for size in each(FEW_SIZES.into_iter().chain([LONG])) {
             node.trade(size, 1);

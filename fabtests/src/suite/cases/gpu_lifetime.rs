@@ -74,7 +74,7 @@ fn death_unmaps(rank: Rank) {
 /// The reader is held back at each step of the read in turn, while the region is closed and reused.
 fn closed_region_is_not_read(rank: Rank) {
     let node = rank.open(FI_TAGGED | FI_RMA);
-    node.meet();
+    node.exchange_addresses();
     node.trade(8, 1);
     for steps in each(1..4) {
         let target = node.expose(node.filled(LONG, 1));
@@ -94,7 +94,7 @@ fn closed_region_is_not_read(rank: Rank) {
         let was_queued = statistic(&node, "bytes_ipc") > fetched;
         let is_done = || op.as_ref().is_none_or(Op::is_done);
         while rank.exchange(is_done()).contains(&false) {
-            node.linger();
+            node.poll_briefly();
         }
         match op.map(|op| node.outcome(&op).err) {
             Some(FI_SUCCESS) => copy.check(1),
@@ -139,7 +139,7 @@ fn eight_ranks_reopen(rank: Rank) {
     let gpu = rank.memory().gpu().unwrap();
     let cycle = |seed: u64| {
         let node = rank.open(FI_TAGGED);
-        node.meet();
+        node.exchange_addresses();
         // Only the ends are checked, which leaves the time to opening and closing.
         let (out, back) = (node.buffer(4 * MIB + 1), node.buffer(4 * MIB + 1));
         let ends = |buffer: &Buffer| [buffer.slice(0, KIB), buffer.slice(buffer.len() - KIB, KIB)];

@@ -29,18 +29,18 @@ pub const CASES: &[Case] = &[
 /// One child exits at once, one tries the parent's endpoint and closes it, and one opens its own.
 fn forked_child_harms_nothing(rank: Rank) {
     let mut node = Some(rank.open(EVERYTHING));
-    node.as_ref().inspect(|node| node.meet()).inspect(|node| trade_few_sizes(node));
+    node.as_ref().inspect(|node| node.exchange_addresses()).inspect(|node| trade_few_sizes(node));
     let pending = node.as_ref().unwrap().give(4 * MIB, 2);
     assert_eq!(os::Child::fork(|| ()).wait(), Some(0));
-    let meddler = os::Child::fork(|| {
+    let closing_child = os::Child::fork(|| {
         let node = node.take().unwrap();
         let message = send(&node.buffer(8)).tag(1).peer(node.peer(rank.next()));
         assert_eq!(code(node.ep.post(&message)), FI_EOPBADSTATE);
     });
-    assert_eq!(meddler.wait(), Some(0));
+    assert_eq!(closing_child.wait(), Some(0));
     let independent = os::Child::fork(|| {
         let own = rank.open(FI_TAGGED);
-        assert_eq!(knock(&own, insert(&own, address_of(&own)), 1).err, FI_SUCCESS);
+        assert_eq!(send_delivered(&own, insert(&own, address_of(&own)), 1).err, FI_SUCCESS);
     });
     assert_eq!(independent.wait(), Some(0));
 
@@ -87,7 +87,7 @@ fn signals_are_left_alone(rank: Rank) {
     };
     let before = sets();
     let node = rank.open(EVERYTHING);
-    node.meet();
+    node.exchange_addresses();
     trade_few_sizes(&node);
     assert_eq!(sets(), before);
     for thread in fs::read_dir("/proc/self/task").unwrap().map(|entry| entry.unwrap().path()) {
@@ -97,8 +97,8 @@ fn signals_are_left_alone(rank: Rank) {
     }
     rank.barrier();
     if rank.is(0) {
-        let lane = node.ep.lane(&node.buffer(8), node.peer(1), 0);
-        let refused = || ![0, -FI_EAGAIN as isize].contains(&lane.inject(1));
+        let raw = node.ep.raw_transfer(&node.buffer(8), node.peer(1), 0);
+        let refused = || ![0, -FI_EAGAIN as isize].contains(&raw.inject(1));
         rank.until("the peer to be missed", || refused().then_some(()));
     }
 }
@@ -148,7 +148,7 @@ fn membarrier_denied_later(rank: Rank) {
     os::deny(&[libc::SYS_membarrier], libc::EPERM).unwrap_or_else(|why| rank.skip(why));
     trade_few_sizes(&node);
     let sibling = rank.adopt(node.sibling(|_| ()));
-    sibling.meet();
+    sibling.exchange_addresses();
     trade_few_sizes(&sibling);
 }
 
@@ -164,7 +164,7 @@ fn kernel_refuses_a_send(rank: Rank) {
         // Long payloads take this call, and the rank's own reports do not.
         os::deny(&[libc::SYS_sendmsg], libc::ENOBUFS).unwrap_or_else(|why| rank.skip(why));
         rank.barrier();
-        assert_blames(&node.outcome(&node.give(MIB, 2)), peer, "memory");
+        assert_peer_error(&node.outcome(&node.give(MIB, 2)), peer, "memory");
     } else {
         let (directed, _) = node.expect(MIB, |recv| recv.tag(2).peer(node.peer(0)));
         rank.barrier();
@@ -186,7 +186,7 @@ fn no_memory_to_share(rank: Rank) {
     let peer = addresses(&node)[rank.next()];
     assert!(os::limit(Resource::Fsize, 64 << 10));
     if rank.job().provider == "weft_shm" {
-        assert_blames(&knock(&node, node.peer(rank.next()), 1), peer, "memory");
+        assert_peer_error(&send_delivered(&node, node.peer(rank.next()), 1), peer, "memory");
     } else {
         trade_few_sizes(&node);
         assert_eq!(statistic(&node, "shm_operations"), 0);
@@ -221,7 +221,7 @@ fn nested_pid_namespace(rank: Rank) {
 fn opening_without_descriptors(rank: Rank) {
     let setup = Setup::new(EVERYTHING).waiting(FI_WAIT_FD);
     drop(rank.open(setup.clone()));
-    let (before, mut hoard) = ((usage::descriptors(), usage::threads()), os::hoard_descriptors());
+    let (before, mut hog) = ((usage::descriptors(), usage::threads()), os::exhaust_descriptors());
     let mut failures = 0;
     let node = loop {
         match Node::open(rank, &setup) {
@@ -229,10 +229,10 @@ fn opening_without_descriptors(rank: Rank) {
             Err(error) => assert!(matches!(error.code, FI_EMFILE | FI_ENODATA), "{error}"),
         }
         failures += 1;
-        hoard.pop().expect("opening never succeeds");
+        hog.pop().expect("opening never succeeds");
     };
-    drop(hoard);
-    assert_eq!(knock(&node, insert(&node, address_of(&node)), 1).err, FI_SUCCESS);
+    drop(hog);
+    assert_eq!(send_delivered(&node, insert(&node, address_of(&node)), 1).err, FI_SUCCESS);
     drop(node);
     assert!(failures > 3);
     rank.until("all to be given back", || {
@@ -244,11 +244,11 @@ fn calling_without_descriptors(rank: Rank) {
     let node = rank.join(EVERYTHING);
     let peer = addresses(&node)[1];
     if rank.is(0) {
-        let hoard = os::hoard_descriptors();
-        assert_blames(&knock(&node, node.peer(1), 1), peer, "descriptors");
+        let hog = os::exhaust_descriptors();
+        assert_peer_error(&send_delivered(&node, node.peer(1), 1), peer, "descriptors");
         let inject = send(&node.buffer(8)).tag(1).form(Form::Inject);
         assert_eq!(code(node.try_post(inject)), FI_EMFILE);
-        drop(hoard);
+        drop(hog);
     }
     rank.barrier();
     trade_few_sizes(&node);
@@ -257,7 +257,7 @@ fn calling_without_descriptors(rank: Rank) {
 /// The call waits, at no cost, and is answered once there is a descriptor for it.
 fn answering_without_descriptors(rank: Rank) {
     let node = rank.join(EVERYTHING);
-    let hoard = rank.is(0).then(os::hoard_descriptors);
+    let hog = rank.is(0).then(os::exhaust_descriptors);
     rank.barrier();
     if rank.is(1) {
         let sent = node.post(send(&node.filled(8, 1)).tag(1).flags(FI_DELIVERY_COMPLETE));
@@ -270,7 +270,7 @@ fn answering_without_descriptors(rank: Rank) {
     thread::sleep(Duration::from_millis(300));
     let spent = usage::cpu_time() - start;
     assert!(spent < Duration::from_millis(30), "spun for {spent:?}");
-    drop(hoard);
+    drop(hog);
     node.take(8, 1);
 }
 
@@ -279,8 +279,8 @@ fn crowd_meets_few_descriptors(rank: Rank) {
     const CLIENTS: usize = 12;
     let node = rank.join(EVERYTHING);
     if rank.is(0) {
-        let mut hoard = os::hoard_descriptors();
-        hoard.truncate(hoard.len() - 4);
+        let mut hog = os::exhaust_descriptors();
+        hog.truncate(hog.len() - 4);
         rank.barrier();
         return (0..CLIENTS).for_each(|_| drop(node.take(8, 1)));
     }

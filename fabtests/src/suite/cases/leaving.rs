@@ -21,9 +21,9 @@ const LARGE: usize = 48 * MIB;
 /// Sends for as long as each send completes at once, to a rank that does not poll. Then it has
 /// that rank send something, which is left unread.
 fn send_all_that_fits(node: &Node) {
-    node.meet();
+    node.exchange_addresses();
     node.trade(MIB, 0);
-    node.linger();
+    node.poll_briefly();
     node.rank.barrier();
     let completes = |&tag: &u64| {
         let sent = node.give(SIZE, tag);
@@ -38,9 +38,9 @@ fn send_all_that_fits(node: &Node) {
 
 fn receive_what_fitted(rank: Rank) {
     let node = rank.open(EVERYTHING);
-    node.meet();
+    node.exchange_addresses();
     node.trade(MIB, 0);
-    node.linger();
+    node.poll_briefly();
     rank.barrier();
     let count: u64 = rank.hear(0);
     node.give(8, 1);
@@ -94,12 +94,12 @@ fn exit_with_work_in_flight(rank: Rank) {
 fn no_call_after_a_burst(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     node.trade(8, 1);
-    let lane = node.ep.lane(&node.filled(8, 2), node.peer(rank.next()), 0);
+    let raw = node.ep.raw_transfer(&node.filled(8, 2), node.peer(rank.next()), 0);
     for pause in each([0, 30]) {
         rank.barrier();
         std::thread::sleep(Duration::from_millis(pause));
         if rank.is(0) {
-            (0..20).for_each(|_| assert_eq!(lane.inject(2), 0));
+            (0..20).for_each(|_| assert_eq!(raw.inject(2), 0));
         } else {
             within(PROMPTLY / 2, || (0..20).for_each(|_| drop(node.take(8, 2))));
         }
@@ -156,7 +156,7 @@ fn region_closed_mid_read(rank: Rank) {
 
 fn receiver_closed_mid_message(rank: Rank) {
     let node = rank.open(EVERYTHING);
-    node.meet();
+    node.exchange_addresses();
     if rank.is(0) {
         node.outcome(&node.give(LARGE, 1));
         return rank.barrier();
@@ -172,7 +172,7 @@ fn receiver_closed_mid_message(rank: Rank) {
 /// What the sender puts in the buffer afterwards never passes for the message.
 fn sender_closed_mid_message(rank: Rank) {
     let node = rank.open(EVERYTHING);
-    node.meet();
+    node.exchange_addresses();
     if rank.is(0) {
         let buffer = node.filled(LARGE, 1);
         node.post(send(&buffer).tag(1));

@@ -14,13 +14,13 @@ pub const CASES: &[Case] = &[
 
 fn close_with_work_in_flight(rank: Rank) {
     let node = rank.open(FI_TAGGED);
-    node.meet();
+    node.exchange_addresses();
     node.trade(8, 1);
     let (_, buffer) = node.expect(100, |recv| recv.tag(2));
     for size in FEW_SIZES {
         node.give(size, 3);
     }
-    node.linger();
+    node.poll_briefly();
     rank.barrier();
     drop(node);
     buffer.check_untouched();
@@ -28,7 +28,7 @@ fn close_with_work_in_flight(rank: Rank) {
 
 fn sender_closes_at_once(rank: Rank) {
     let node = rank.open(FI_TAGGED);
-    node.meet();
+    node.exchange_addresses();
     node.trade(8, 1);
     if rank.is(0) {
         rank.barrier();
@@ -45,7 +45,7 @@ fn sender_closes_at_once(rank: Rank) {
 /// Receives that name the peer fail, and one for any peer stays posted.
 fn peer_closes(rank: Rank) {
     let node = rank.open(FI_TAGGED | FI_DIRECTED_RECV);
-    node.meet();
+    node.exchange_addresses();
     node.trade(8, 1);
     if rank.is(1) {
         return rank.barrier();
@@ -68,7 +68,7 @@ fn peer_pauses(rank: Rank) {
     }
     rank.act(Action::Stop, 1);
     let sent = node.post(send(&node.filled(MIB, 2)).tag(2).flags(FI_DELIVERY_COMPLETE));
-    node.linger();
+    node.poll_briefly();
     assert!(!sent.is_done(), "a stopped peer took delivery");
     rank.act(Action::Resume, 1);
     node.wait(&sent);
@@ -84,7 +84,7 @@ fn peer_restarts(rank: Rank) {
         assert_ne!(node.outcome(&directed).err, FI_SUCCESS);
 
         rank.act(Action::Restart, 1);
-        node.meet();
+        node.exchange_addresses();
         node.trade(8, 1);
         rank.barrier();
     }
@@ -93,9 +93,9 @@ fn peer_restarts(rank: Rank) {
 fn closing_frees_everything(rank: Rank) {
     let cycle = || {
         let node = rank.open(Setup::new(FI_TAGGED).waiting(FI_WAIT_FD));
-        node.meet();
+        node.exchange_addresses();
         node.trade(100_003, 1);
-        node.linger();
+        node.poll_briefly();
         rank.barrier();
     };
     cycle();

@@ -146,7 +146,7 @@ fn others_send_in_turn(node: &Node, tag: Option<u64>) -> Option<Op> {
                 Some(node.post(send(&node.filled(100, sender as u64)).tag(tag).peer(node.peer(0))));
         }
         node.rank.barrier();
-        node.linger();
+        node.poll_briefly();
     }
     sent
 }
@@ -218,7 +218,7 @@ fn sender_inserted_late(rank: Rank) {
             node.wait(&sent);
         } else {
             rank.barrier();
-            node.linger();
+            node.poll_briefly();
             let sender = node.av.insert(name).unwrap();
             let got = node.arrives(&node.expect(size, |recv| recv.tag(1).peer(sender)), 1);
             assert_eq!(got.source, sender);
@@ -260,8 +260,8 @@ fn cancel_too_late(rank: Rank) {
     node.wait(&node.give(8, 1));
     node.arrives(&posted, 1);
     assert!(matches!(code(node.ep.cancel(&posted.0)), FI_SUCCESS | FI_ENOENT));
-    node.linger();
-    node.assert_no_notice();
+    node.poll_briefly();
+    node.assert_no_unsolicited();
 }
 
 /// Either the receive gets the message or the next one does, and never both.

@@ -52,10 +52,10 @@ fn unexpected(rank: Rank) {
         for size in each(sizes()) {
             if rank.is(0) {
                 let sent = node.post(send(&node.filled(size, size as u64)).tag(tag));
-                settle(&node, tag);
+                await_arrival(&node, tag);
                 node.wait(&sent);
             } else {
-                settle(&node, tag);
+                await_arrival(&node, tag);
                 node.arrives(&node.expect(size, |recv| recv.tag(tag)), size as u64);
             }
         }
@@ -64,12 +64,12 @@ fn unexpected(rank: Rank) {
 
 /// Lets earlier sends arrive. Only Weft promises that an untagged one never holds up later ones.
 #[track_caller]
-fn settle(node: &Node, tag: Option<u64>) {
+fn await_arrival(node: &Node, tag: Option<u64>) {
     if tag.is_some() || node.rank.on_weft() {
         flush(node);
     } else {
         node.rank.barrier();
-        node.linger();
+        node.poll_briefly();
     }
 }
 
@@ -220,7 +220,7 @@ fn truncate(rank: Rank, unexpected: bool) {
                 let post = || node.post(transfer.clone().tag(tag));
                 let early = goes_first.then(post);
                 if unexpected {
-                    settle(&node, tag)
+                    await_arrival(&node, tag)
                 } else {
                     rank.barrier()
                 }

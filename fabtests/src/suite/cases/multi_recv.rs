@@ -17,7 +17,7 @@ fn join(rank: Rank, least_room: usize) -> std::sync::Arc<Node> {
     let first = rank.open(FI_MSG | FI_MULTI_RECV);
     let node = rank.adopt(if rank.on_weft() { first } else { first.sibling(set) });
     set(&node.ep);
-    node.meet();
+    node.exchange_addresses();
     node
 }
 
@@ -67,7 +67,7 @@ fn takes_unexpected(rank: Rank) {
     let node = join(rank, 1000);
     let sends = send_all(&node, &SIZES);
     rank.barrier();
-    node.linger();
+    node.poll_briefly();
     let posted = node.expect(73_500, |recv| recv.flags(FI_MULTI_RECV));
     assert_eq!(drain(&node, &posted, &SIZES), [0, 1, 2, 3]);
     node.arrives(&node.expect(1000, |recv| recv), 4);

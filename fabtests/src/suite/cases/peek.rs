@@ -159,7 +159,7 @@ fn makes_progress(rank: Rank) {
     if rank.is(0) {
         rank.barrier();
         node.run(send(&node.filled(8, 2)).tag(2).flags(FI_INJECT_COMPLETE));
-        node.linger();
+        node.poll_briefly();
         rank.barrier();
     } else {
         rank.barrier_without_polling();

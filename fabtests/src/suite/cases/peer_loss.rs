@@ -32,7 +32,7 @@ fn killed_while_idle(rank: Rank) {
         for (len, tag) in [(1000, 1), (8 * MIB, 2), (8 * MIB, 3)] {
             to_first(len, tag);
         }
-        knock(&node, node.peer(0), 4);
+        send_delivered(&node, node.peer(0), 4);
     }
     rank.barrier();
     if rank.is(2) {
@@ -50,13 +50,13 @@ fn killed_while_idle(rank: Rank) {
     let (directed, untouched) = node.expect(8, |recv| recv.tag(5).peer(node.peer(1)));
     let wildcard = node.expect(8, |recv| recv.tag(6));
     rank.act(Action::Kill, 1);
-    assert_blames(&within(PROMPTLY, || node.outcome(&directed)), victim, DIED);
+    assert_peer_error(&within(PROMPTLY, || node.outcome(&directed)), victim, DIED);
     untouched.check_untouched();
 
     let late =
         [claim(&claimed, &node.buffer(8 * MIB)), recv(&untouched).tag(5), send(&untouched).tag(5)];
     for transfer in late {
-        assert_blames(&node.outcome(&node.post(transfer.peer(node.peer(1)))), victim, DIED);
+        assert_peer_error(&node.outcome(&node.post(transfer.peer(node.peer(1)))), victim, DIED);
     }
     let injected = node.try_post(send(&untouched).tag(5).form(Form::Inject));
     assert_eq!(code(injected), FI_ECONNRESET);
@@ -66,7 +66,7 @@ fn killed_while_idle(rank: Rank) {
     let from_survivor = node.expect(8, |recv| recv.tag(3));
     rank.tell(2, ());
     assert_eq!(node.arrives(&from_survivor, 3).source, node.peer(2));
-    knock(&node, node.peer(0), 6);
+    send_delivered(&node, node.peer(0), 6);
     node.arrives(&wildcard, 6);
 }
 
@@ -92,12 +92,14 @@ fn killed_with_work_pending(rank: Rank) {
     let sum = atomic(FI_SUM, FI_UINT64, &word, exposed.remote.slice(0, 8));
     ops.extend((0..2000).map(|_| node.post(sum.clone())));
     ops.push(node.post(send(&word).tag(2).flags(FI_FENCE)));
-    node.linger();
+    node.poll_briefly();
     assert!(!ops.iter().any(Op::is_done), "a stopped peer answered");
 
     rank.act(Action::Kill, 1);
-    within(PROMPTLY, || ops.iter().for_each(|op| assert_blames(&node.outcome(op), victim, DIED)));
-    node.linger();
+    within(PROMPTLY, || {
+        ops.iter().for_each(|op| assert_peer_error(&node.outcome(op), victim, DIED))
+    });
+    node.poll_briefly();
 }
 
 /// Both sides send flat out. Whatever is reported as received is right.
@@ -112,7 +114,7 @@ fn killed_mid_stream(rank: Rank) {
             .map(|source| (node.expect(source.len(), from_peer), node.post(send(source).tag(1))))
     };
     for life in each(0..LIVES) {
-        node.meet();
+        node.exchange_addresses();
         if rank.is(1) {
             loop {
                 for ((received, _), sent) in start_round() {
@@ -134,7 +136,7 @@ fn killed_mid_stream(rank: Rank) {
                 }
             }
         }
-        assert_ne!(within(PROMPTLY, || knock(&node, node.peer(1), 2)).err, FI_SUCCESS);
+        assert_ne!(within(PROMPTLY, || send_delivered(&node, node.peer(1), 2)).err, FI_SUCCESS);
         if life + 1 < LIVES {
             rank.act(Action::Restart, 1);
         }
@@ -150,9 +152,13 @@ fn killed_before_first_contact(rank: Rank) {
     rank.act(Action::Kill, 1);
     let [sender, receiver, injector] = &nodes;
     let why = "nothing answers";
-    assert_blames(&within(PROMPTLY, || knock(sender, sender.peer(1), 1)), victims[0], why);
+    assert_peer_error(
+        &within(PROMPTLY, || send_delivered(sender, sender.peer(1), 1)),
+        victims[0],
+        why,
+    );
     let (directed, _) = receiver.expect(8, |recv| recv.tag(1).peer(receiver.peer(1)));
-    assert_blames(&within(PROMPTLY, || receiver.outcome(&directed)), victims[1], why);
+    assert_peer_error(&within(PROMPTLY, || receiver.outcome(&directed)), victims[1], why);
     let inject = send(&injector.buffer(8)).tag(1).form(Form::Inject);
     assert_eq!(code(within(PROMPTLY, || injector.try_post(inject))), FI_EHOSTUNREACH);
 }
@@ -174,14 +180,18 @@ fn death_wakes_a_sleeper(rank: Rank) {
 
 /// An inject has no completion to carry the error, and must not be refused for ever instead.
 fn nobody_at_a_host_and_port(rank: Rank) {
-    let (node, place) = (rank.open(EVERYTHING), free_place());
-    let peer = insert(&node, Address::plain(place));
+    let (node, socket_addr) = (rank.open(EVERYTHING), free_address());
+    let peer = insert(&node, Address::plain(socket_addr));
     let inject = send(&node.filled(8, 1)).tag(1).form(Form::Inject).peer(peer);
-    assert_blames(&knock(&node, peer, 1), Address::plain(place), "nothing answers");
+    assert_peer_error(
+        &send_delivered(&node, peer, 1),
+        Address::plain(socket_addr),
+        "nothing answers",
+    );
     for _ in each(0..2) {
         assert_eq!(code(node.try_post(inject.clone())), FI_EHOSTUNREACH);
     }
-    let server = rank.adopt(rank.open(listening(FI_TAGGED, place.port())));
+    let server = rank.adopt(rank.open(listening(FI_TAGGED, socket_addr.port())));
     node.post(inject);
     server.take(8, 1);
 }
@@ -227,23 +237,28 @@ fn restart_at_one_address(rank: Rank) {
         node.wait_error(&node.post(peek(2)), FI_ENOMSG);
         return memory.check_untouched();
     }
-    let (node, latecomer, place) = (rank.open(EVERYTHING), rank.open(EVERYTHING), free_place());
+    let (node, latecomer, socket_addr) =
+        (rank.open(EVERYTHING), rank.open(EVERYTHING), free_address());
     let introduce = || {
-        rank.tell(1, place.port());
+        rank.tell(1, socket_addr.port());
         let (name, window): (Vec<u8>, Window) = rank.hear(1);
         (Address::from_bytes(&name).unwrap(), window)
     };
     let (old, old_window) = introduce();
-    let peer = insert(&node, Address::plain(place));
-    assert_eq!(knock(&node, peer, 1).err, FI_SUCCESS);
+    let peer = insert(&node, Address::plain(socket_addr));
+    assert_eq!(send_delivered(&node, peer, 1).err, FI_SUCCESS);
     let (directed, _) = node.expect(8, |recv| recv.tag(1).peer(peer));
 
     rank.act(Action::Restart, 1);
     let (new, _) = introduce();
     assert!(new != old && new.socket_addr() == old.socket_addr());
-    assert_blames(&node.outcome(&directed), Address::plain(place), DIED);
-    assert_blames(&knock(&latecomer, insert(&latecomer, old), 2), old, "nothing answers");
-    assert_eq!(knock(&node, peer, 1).err, FI_SUCCESS);
+    assert_peer_error(&node.outcome(&directed), Address::plain(socket_addr), DIED);
+    assert_peer_error(
+        &send_delivered(&latecomer, insert(&latecomer, old), 2),
+        old,
+        "nothing answers",
+    );
+    assert_eq!(send_delivered(&node, peer, 1).err, FI_SUCCESS);
     node.wait_error(&node.post(write(&node.filled(8, 1), old_window).peer(peer)), FI_EACCES);
     rank.tell(1, ());
 }
@@ -267,8 +282,8 @@ fn cut_link(rank: Rank) {
 
     at_the_switch(os::Network::cut);
     let sent = busy.give(MIB, 2);
-    busy.linger();
-    at_the_switch(os::Network::mend);
+    busy.poll_briefly();
+    at_the_switch(os::Network::reconnect);
     busy.take(MIB, 2);
     busy.wait(&sent);
 
@@ -287,7 +302,7 @@ fn cut_link(rank: Rank) {
         })
     });
     for (op, peer) in ops.iter().zip(far) {
-        assert_blames(&op.take().unwrap(), peer, "answer");
+        assert_peer_error(&op.take().unwrap(), peer, "answer");
     }
     rank.barrier();
 }

@@ -56,7 +56,7 @@ pub fn service(port: u16) -> CString {
 }
 
 /// A port on loopback that nobody listens at.
-pub fn free_place() -> SocketAddr {
+pub fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
@@ -70,7 +70,7 @@ pub fn shares_memory(rank: Rank) -> bool {
 pub fn join_without_shared_memory(rank: Rank, caps: u64) -> Arc<Node> {
     let forbid = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &[0]).unwrap();
     let node = rank.adopt(rank.open(caps).sibling(forbid));
-    node.meet();
+    node.exchange_addresses();
     node
 }
 

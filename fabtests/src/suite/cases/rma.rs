@@ -102,7 +102,7 @@ fn inject(rank: Rank) {
         buffer.fill(2);
         node.post(write(&buffer, target.remote).data(7).form(Form::Inject));
         buffer.poison();
-        assert_eq!(node.notice().data, 7);
+        assert_eq!(node.wait_unsolicited().data, 7);
         target.buffer.check(2);
     }
 }
@@ -117,11 +117,11 @@ fn write_with_data(rank: Rank) {
             let written = node.post(
                 write(&node.filled(size, 1), target.remote.slice(0, size)).data(DATA).form(form),
             );
-            let notice = node.notice();
+            let completion = node.wait_unsolicited();
             target.buffer.check_bytes(&pattern(1, size));
-            assert_eq!(notice.data, DATA);
+            assert_eq!(completion.data, DATA);
             assert_flags(
-                &notice,
+                &completion,
                 FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA,
                 FI_SEND | FI_RECV | FI_READ | FI_WRITE,
             );

@@ -21,8 +21,9 @@ pub const CASES: &[Case] = &[
 fn hundred_thousand_addresses(rank: Rank) {
     const COUNT: usize = 100_000;
     let node = rank.open(EVERYTHING);
-    let place = address_of(&node).socket_addr();
-    let name = |number: u64| Address::full(place, number.try_into().unwrap(), [1; 16]).to_bytes();
+    let socket_addr = address_of(&node).socket_addr();
+    let name =
+        |number: u64| Address::full(socket_addr, number.try_into().unwrap(), [1; 16]).to_bytes();
     let names: Vec<Vec<u8>> = (1..=COUNT as u64).map(|number| name(number).into()).collect();
     let (memory, descriptors, start) = (footprint(), usage::descriptors(), usage::cpu_time());
     for batch in names.chunks(1000) {
@@ -47,7 +48,7 @@ fn serve_clients(rank: Rank, count: u64) -> Option<usize> {
         return None;
     }
     let (idle, mut settled) = (usage::descriptors(), (0, 0));
-    let settle = || {
+    let measure_idle = || {
         node.until("descriptors to be given back", || {
             (usage::descriptors() <= idle + 2).then_some(())
         });
@@ -60,10 +61,10 @@ fn serve_clients(rank: Rank, count: u64) -> Option<usize> {
         node.run(send(&node.filled(10_000, number)).tag(number).peer(client));
         node.av.remove(client).unwrap();
         if number == count / 10 {
-            settled = settle();
+            settled = measure_idle();
         }
     }
-    let (memory, mappings) = settle();
+    let (memory, mappings) = measure_idle();
     let growth = memory.saturating_sub(settled.0);
     assert!(
         growth < MIB && mappings <= settled.1 + 4,
@@ -173,7 +174,7 @@ fn ten_times_the_peers(rank: Rank) {
     allow_descriptors(rank, 16_000);
     assert_linear(rank, 100, |count| {
         let node = rank.open(EVERYTHING);
-        node.meet();
+        node.exchange_addresses();
         let clients: Vec<_> = (0..count * rank.index()).map(|_| node.sibling(|_| ())).collect();
         let (before, start) = (footprint(), usage::cpu_time());
         rank.barrier_without_polling();

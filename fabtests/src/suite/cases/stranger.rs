@@ -19,8 +19,8 @@ pub const CASES: &[Case] = &[
         .one_host()
         .environment(|_| vec![("FI_WEFT_ANY_USER", "on")]),
     case!(keys_cannot_be_guessed).weft_only(),
-    case!(junk_and_silence).weft_only().one_host().environment(impatient),
-    case!(impostor_answers).weft_only().network().one_host().ranks(1).environment(impatient),
+    case!(junk_and_silence).weft_only().one_host().environment(short_timeout),
+    case!(impostor_answers).weft_only().network().one_host().ranks(1).environment(short_timeout),
 ];
 
 const JOB_KEYS: [Option<&str>; 4] = [Some("sesame"), Some("sesame"), Some("barley"), None];
@@ -29,13 +29,13 @@ fn job_keys(rank: usize) -> Vec<(&'static str, &'static str)> {
     vec![("FI_WEFT_AUTH_KEY", JOB_KEYS[rank].unwrap_or(""))]
 }
 
-fn impatient(_: usize) -> Vec<(&'static str, &'static str)> {
+fn short_timeout(_: usize) -> Vec<(&'static str, &'static str)> {
     [("FI_WEFT_TIMEOUT", "500ms")].into_iter().chain(job_keys(0)).collect()
 }
 
 /// Every rank but 0 tries a message and a write at the address that `guess` makes of rank 0's.
-/// The ranks up to `welcome` get in, and the others leave no trace.
-fn assert_admits(node: &Node, welcome: usize, guess: impl Fn(Address) -> Address) {
+/// The ranks up to `last_accepted` get in, and the others leave no trace.
+fn assert_accepts(node: &Node, last_accepted: usize, guess: impl Fn(Address) -> Address) {
     let rank = node.rank;
     let memory = node.buffer(8 * rank.job().ranks);
     let region = node.domain.register(&memory, FI_REMOTE_WRITE).unwrap();
@@ -43,10 +43,10 @@ fn assert_admits(node: &Node, welcome: usize, guess: impl Fn(Address) -> Address
     if !rank.is(0) {
         let (peer, window) = (insert(node, target), window.slice(8 * rank.index(), 8));
         let written = node.post(write(&node.filled(8, 1), window).peer(peer));
-        for outcome in [knock(node, peer, rank.index() as u64), node.outcome(&written)] {
-            match rank.index() <= welcome {
+        for outcome in [send_delivered(node, peer, rank.index() as u64), node.outcome(&written)] {
+            match rank.index() <= last_accepted {
                 true => assert_eq!(outcome.err, FI_SUCCESS, "{outcome:?}"),
-                false => assert_blames(&outcome, target, ""),
+                false => assert_peer_error(&outcome, target, ""),
             }
         }
     }
@@ -54,13 +54,13 @@ fn assert_admits(node: &Node, welcome: usize, guess: impl Fn(Address) -> Address
     for other in each(rank.others().filter(|_| rank.is(0))) {
         let (found, slot) =
             (node.outcome(&node.post(peek(other as u64))), memory.slice(8 * other, 8));
-        assert_eq!(found.err, if other <= welcome { FI_SUCCESS } else { FI_ENOMSG });
-        if other <= welcome { slot.check(1) } else { slot.check_untouched() }
+        assert_eq!(found.err, if other <= last_accepted { FI_SUCCESS } else { FI_ENOMSG });
+        if other <= last_accepted { slot.check(1) } else { slot.check_untouched() }
     }
 }
 
 fn wrong_token(rank: Rank) {
-    assert_admits(&rank.adopt(rank.open(EVERYTHING)), 0, |address| {
+    assert_accepts(&rank.adopt(rank.open(EVERYTHING)), 0, |address| {
         let mut token = *address.token();
         token[15] ^= 1;
         Address::full(address.socket_addr(), address.instance_id().unwrap(), token)
@@ -72,21 +72,21 @@ fn plain(address: Address) -> Address {
 }
 
 fn host_and_port_are_not_enough(rank: Rank) {
-    assert_admits(&rank.adopt(rank.open(EVERYTHING)), 0, plain);
+    assert_accepts(&rank.adopt(rank.open(EVERYTHING)), 0, plain);
 }
 
 fn server_or_client(rank: Rank) -> Setup {
-    if rank.is(0) { listening(EVERYTHING, free_place().port()) } else { EVERYTHING.into() }
+    if rank.is(0) { listening(EVERYTHING, free_address().port()) } else { EVERYTHING.into() }
 }
 
 fn job_key_from_the_environment(rank: Rank) {
-    assert_admits(&rank.adopt(rank.open(server_or_client(rank))), 1, plain);
+    assert_accepts(&rank.adopt(rank.open(server_or_client(rank))), 1, plain);
 }
 
 fn job_key_from_the_hints(rank: Rank) {
     let setup = server_or_client(rank)
         .hint(|hints| hints.auth_key = JOB_KEYS[rank.index()].map(Into::into));
-    assert_admits(&rank.adopt(rank.open(setup)), 1, plain);
+    assert_accepts(&rank.adopt(rank.open(setup)), 1, plain);
 }
 
 fn open_as_two_users(rank: Rank) -> std::sync::Arc<Node> {
@@ -100,13 +100,13 @@ fn open_as_two_users(rank: Rank) -> std::sync::Arc<Node> {
 /// The full address admits another user over the network, but never to shared memory.
 fn other_user(rank: Rank) {
     let node = open_as_two_users(rank);
-    assert_admits(&node, usize::from(rank.job().provider != "weft_shm"), |address| address);
+    assert_accepts(&node, usize::from(rank.job().provider != "weft_shm"), |address| address);
     assert_eq!(statistic(&node, "shm_operations"), 0);
 }
 
 fn other_user_by_consent(rank: Rank) {
     let node = open_as_two_users(rank);
-    node.meet();
+    node.exchange_addresses();
     trade_few_sizes(&node);
     assert_eq!(statistic(&node, "shm_operations") > 0, shares_memory(rank));
 }
@@ -120,7 +120,7 @@ fn keys_cannot_be_guessed(rank: Rank) {
 }
 
 /// A connection to each socket that the endpoint at `address` listens on.
-fn doors(rank: Rank, address: Address) -> Vec<TcpStream> {
+fn connect_to_listeners(rank: Rank, address: Address) -> Vec<TcpStream> {
     let network = (rank.job().provider != "weft_shm")
         .then(|| TcpStream::connect(address.socket_addr()).unwrap());
     let local = shares_memory(rank).then(|| {
@@ -137,7 +137,7 @@ fn doors(rank: Rank, address: Address) -> Vec<TcpStream> {
 fn junk_and_silence(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     node.trade(8, 1);
-    node.linger();
+    node.poll_briefly();
     let target = addresses(&node)[0];
     let (descriptors, memory) = (usage::descriptors(), footprint());
     rank.barrier();
@@ -147,11 +147,11 @@ fn junk_and_silence(rank: Rank) {
         let openings = [vec![], b"weft".into(), vec![0xff; 4096], pattern(1, 4096), future];
         let mut calls = Vec::new();
         for opening in openings.iter().cycle().take(50) {
-            for mut door in doors(rank, target) {
+            for mut connection in connect_to_listeners(rank, target) {
                 if !opening.is_empty() {
-                    door.write_all(opening).unwrap();
+                    connection.write_all(opening).unwrap();
                 }
-                calls.push(door);
+                calls.push(connection);
             }
         }
         for mut call in calls {
@@ -176,7 +176,7 @@ fn impostor_answers(rank: Rank) {
     ];
     for (reply, why) in replies {
         let (node, listener) = (rank.open(FI_TAGGED), TcpListener::bind("127.0.0.1:0").unwrap());
-        let place: SocketAddr = listener.local_addr().unwrap();
+        let socket_addr: SocketAddr = listener.local_addr().unwrap();
         let impostor = std::thread::spawn(move || {
             let (mut call, mut heard) = (listener.accept().unwrap().0, vec![0; 12]);
             call.read_exact(&mut heard).unwrap();
@@ -184,8 +184,8 @@ fn impostor_answers(rank: Rank) {
             _ = call.read_to_end(&mut heard);
             heard
         });
-        let target = Address::plain(place);
-        assert_blames(&knock(&node, insert(&node, target), 1), target, why);
+        let target = Address::plain(socket_addr);
+        assert_peer_error(&send_delivered(&node, insert(&node, target), 1), target, why);
         let heard = impostor.join().unwrap();
         for secret in [JOB_KEYS[0].unwrap().as_bytes(), address_of(&node).token(), &pattern(1, 8)] {
             assert!(!heard.windows(secret.len()).any(|bytes| bytes == secret));

@@ -15,7 +15,7 @@ pub const CASES: &[Case] = &[
 const THREADS: u64 = 3;
 
 /// Trades messages under tags that no other thread uses.
-fn chatter(node: &Node, thread: u64) {
+fn trade_messages(node: &Node, thread: u64) {
     for round in each(0..60) {
         node.trade([8, 41, 5001, 100_003][round as usize % 4], thread << 32 | round);
     }
@@ -24,14 +24,16 @@ fn chatter(node: &Node, thread: u64) {
 fn one_endpoint(rank: Rank) {
     let node = &rank.join(Setup::new(FI_TAGGED).thread_safe());
     thread::scope(|scope| {
-        (0..THREADS).for_each(|thread| _ = scope.spawn(move || chatter(node, thread)))
+        (0..THREADS).for_each(|thread| _ = scope.spawn(move || trade_messages(node, thread)))
     });
 }
 
 fn a_domain_each(rank: Rank) {
     let nodes: Vec<_> = (0..THREADS).map(|_| rank.join(FI_TAGGED)).collect();
     thread::scope(|scope| {
-        (0..).zip(&nodes).for_each(|(thread, node)| _ = scope.spawn(move || chatter(node, thread)))
+        (0..)
+            .zip(&nodes)
+            .for_each(|(thread, node)| _ = scope.spawn(move || trade_messages(node, thread)))
     });
 }
 

@@ -5,7 +5,7 @@ use super::prelude::*;
 pub const CASES: &[Case] = &[case!(gpu_cases).weft_only().any_device_memory().one_host().slow(300)];
 
 /// These end a rank, by killing it or by skipping, or rely on no timer being due.
-const APART: [&str; 3] = [
+const EXCLUDED: [&str; 3] = [
     "gpu_lifetime/death_unmaps",
     "gpu_lifetime/kernel_waits_for_the_message",
     "completion/delivery_waits_for_the_receiver",
@@ -14,7 +14,7 @@ const APART: [&str; 3] = [
 fn gpu_cases(rank: Rank) {
     let placement = rank.job().placement;
     let cases = super::all().filter(|case| case.suits(placement) && case.can_share_ranks());
-    for name in each(cases.map(Case::name).filter(|name| !APART.contains(&&**name))) {
+    for name in each(cases.map(Case::name).filter(|name| !EXCLUDED.contains(&&**name))) {
         (crate::suite::find(&name).unwrap().script)(rank);
         rank.leave();
     }

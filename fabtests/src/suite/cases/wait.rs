@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::prelude::*;
 use crate::job::usage;
-use crate::os::MemoryHoard;
+use crate::os::MemoryHog;
 
 pub const CASES: &[Case] = &[
     case!(times_out),
@@ -20,7 +20,7 @@ pub const CASES: &[Case] = &[
     case!(trywait_sees_an_unread_entry),
     case!(signal).ranks(1),
     case!(sleeps_cost_nothing).weft_only(),
-    case!(sleeper_notices_that_memory_is_back).weft_only().environment(MemoryHoard::environment),
+    case!(sleeper_notices_that_memory_is_back).weft_only().environment(MemoryHog::environment),
     case!(auto_progress).any_memory(),
 ];
 
@@ -228,14 +228,14 @@ fn sleeper_notices_that_memory_is_back(rank: Rank) {
         node.wait_all(&flood);
     } else {
         let last = node.post(recv(&buffer).tag(2));
-        let hoarded = Barrier::new(2);
+        let exhausted = Barrier::new(2);
         thread::scope(|scope| {
             scope.spawn(|| {
-                let _hoard = MemoryHoard::take();
-                hoarded.wait();
+                let _hog = MemoryHog::take();
+                exhausted.wait();
                 thread::sleep(Duration::from_millis(300));
             });
-            hoarded.wait();
+            exhausted.wait();
             rank.barrier_without_polling();
             sleep_in_sread(&node, &last);
         });

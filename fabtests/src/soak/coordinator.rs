@@ -29,45 +29,45 @@ pub struct Summary {
     cuts: u32,
     /// Why no link was cut.
     no_network: Option<String>,
-    total: Tally,
+    total: Totals,
     /// The most that a survivor held, in the first third of the rounds and in the last.
     memory: [usize; 2],
     descriptors: [usize; 2],
 }
 
-struct Conductor {
+struct Coordinator {
     rank: Rank,
     random: Rng,
     network: Option<Network>,
     summary: Summary,
 }
 
-pub(super) fn conduct(rank: Rank, time: Duration) -> Summary {
+pub(super) fn run(rank: Rank, time: Duration) -> Summary {
     let network = match rank.job().provider.as_str() {
         "weft_shm" => Err("shared memory has no links".into()),
         _ => Network::new(HOSTS).map_err(|why| format!("that needs root: {why}")),
     };
     let summary = Summary { no_network: network.as_ref().err().cloned(), ..Default::default() };
     let random = Rng::with_seed(rank.job().seed);
-    let mut conductor = Conductor { rank, random, network: network.ok(), summary };
-    let mut cards: Vec<_> = WORKERS.map(|worker| conductor.welcome(worker)).collect();
+    let mut coordinator = Coordinator { rank, random, network: network.ok(), summary };
+    let mut peers: Vec<_> = WORKERS.map(|worker| coordinator.start_worker(worker)).collect();
 
-    let (start, mut holdings) = (Instant::now(), Vec::new());
+    let (start, mut usages) = (Instant::now(), Vec::new());
     for number in each((0..).take_while(|&number| number < 12 || start.elapsed() < time)) {
-        let harm = conductor.choose_harm(number);
-        let round = Round { number, seed: conductor.random.u64(..), harm, cards: cards.clone() };
-        holdings.push(conductor.play(&round));
-        if let Harm::Kill(victim) = harm {
+        let fault = coordinator.choose_fault(number);
+        let round = Round { number, seed: coordinator.random.u64(..), fault, peers: peers.clone() };
+        usages.push(coordinator.run_round(&round));
+        if let InjectedFault::Kill(victim) = fault {
             rank.act(Action::Restart, victim);
-            cards[victim - 1] = conductor.welcome(victim);
+            peers[victim - 1] = coordinator.start_worker(victim);
         }
     }
     WORKERS.for_each(|worker| rank.tell(worker, None::<Round>));
 
-    let mut summary = conductor.summary;
-    let third = holdings.len() / 3;
-    let thirds = [&holdings[..third], &holdings[holdings.len() - third..]];
-    let peaks = |of: fn(&Tally) -> usize| {
+    let mut summary = coordinator.summary;
+    let third = usages.len() / 3;
+    let thirds = [&usages[..third], &usages[usages.len() - third..]];
+    let peaks = |of: fn(&Totals) -> usize| {
         thirds.map(|rounds| rounds.iter().flatten().map(of).max().unwrap_or(0))
     };
     (summary.memory, summary.descriptors) = (peaks(|t| t.memory), peaks(|t| t.descriptors));
@@ -79,85 +79,86 @@ pub(super) fn conduct(rank: Rank, time: Duration) -> Summary {
     summary
 }
 
-impl Conductor {
+impl Coordinator {
     #[track_caller]
-    fn news(&self, worker: usize) -> News {
-        await_word(self.rank, worker, || thread::sleep(Duration::from_millis(2)))
+    fn await_status(&self, worker: usize) -> Status {
+        await_message(self.rank, worker, || thread::sleep(Duration::from_millis(2)))
     }
 
     /// Gives a new worker its host. Whatever its last life said is skipped.
-    fn welcome(&self, worker: usize) -> Card {
+    fn start_worker(&self, worker: usize) -> PeerInfo {
         self.rank.tell(worker, self.network.as_ref().map(|network| network.host(host_of(worker))));
         loop {
-            if let News::Born(card) = self.news(worker) {
-                return card;
+            if let Status::Started(info) = self.await_status(worker) {
+                return info;
             }
         }
     }
 
     /// The first rounds have one of each kind, so that even a short soak has them all.
-    fn choose_harm(&mut self, number: u32) -> Harm {
+    fn choose_fault(&mut self, number: u32) -> InjectedFault {
         let random = &mut self.random;
         let (worker, host) = (random.usize(WORKERS), random.usize(..HOSTS));
         let victim = random.usize(LAST_SURVIVOR + 1..=*WORKERS.end());
         let moment = Duration::from_millis(random.u64(..300));
         let kind = [99, 10, 50, 5, 0].get(number as usize).copied().unwrap_or(random.u32(..100));
         match kind {
-            0..2 if self.network.is_some() => Harm::Cut(host),
-            2 => Harm::Stop(worker, TIMEOUT + Duration::from_secs(1)),
-            3..10 if self.network.is_some() => Harm::Glitch(host, moment),
-            10..50 => Harm::Kill(victim),
-            50..75 => Harm::Stop(worker, moment),
-            _ => Harm::None,
+            0..2 if self.network.is_some() => InjectedFault::Cut(host),
+            2 => InjectedFault::Stop(worker, TIMEOUT + Duration::from_secs(1)),
+            3..10 if self.network.is_some() => InjectedFault::BriefCut(host, moment),
+            10..50 => InjectedFault::Kill(victim),
+            50..75 => InjectedFault::Stop(worker, moment),
+            _ => InjectedFault::None,
         }
     }
 
     /// Returns what the survivors held at the end.
-    fn play(&mut self, round: &Round) -> Vec<Tally> {
+    fn run_round(&mut self, round: &Round) -> Vec<Totals> {
         let rank = self.rank;
         WORKERS.for_each(|worker| rank.tell(worker, Some(round)));
-        WORKERS.for_each(|worker| assert!(matches!(self.news(worker), News::Ready)));
+        WORKERS.for_each(|worker| assert!(matches!(self.await_status(worker), Status::Ready)));
         WORKERS.for_each(|worker| rank.tell(worker, ()));
         let delay = 1 << self.random.u32(8..17);
         thread::sleep(Duration::from_micros(self.random.u64(..delay)));
-        self.do_harm(round.harm);
+        self.inject(round.fault);
 
-        let mut held = Vec::new();
-        for worker in WORKERS.filter(|&worker| !matches!(round.harm, Harm::Kill(v) if v == worker))
+        let mut usage = Vec::new();
+        for worker in
+            WORKERS.filter(|&worker| !matches!(round.fault, InjectedFault::Kill(v) if v == worker))
         {
-            let News::Done(tally) = self.news(worker) else {
+            let Status::Done(totals) = self.await_status(worker) else {
                 panic!("rank {worker} is out of step")
             };
             let total = &mut self.summary.total;
-            total.operations += tally.operations;
-            total.failures += tally.failures;
-            total.bytes += tally.bytes;
-            held.extend((worker <= LAST_SURVIVOR).then_some(tally));
+            total.operations += totals.operations;
+            total.failures += totals.failures;
+            total.bytes += totals.bytes;
+            usage.extend((worker <= LAST_SURVIVOR).then_some(totals));
         }
-        if let (Harm::Cut(host), Some(network)) = (round.harm, &self.network) {
-            network.mend(host);
+        if let (InjectedFault::Cut(host), Some(network)) = (round.fault, &self.network) {
+            network.reconnect(host);
         }
         self.summary.rounds += 1;
-        held
+        usage
     }
 
-    fn do_harm(&mut self, harm: Harm) {
-        match (harm, &self.network) {
-            (Harm::Kill(victim), _) => {
+    fn inject(&mut self, fault: InjectedFault) {
+        match (fault, &self.network) {
+            (InjectedFault::Kill(victim), _) => {
                 self.rank.act(Action::Kill, victim);
                 self.summary.kills += 1;
             }
-            (Harm::Stop(worker, time), _) => {
+            (InjectedFault::Stop(worker, time), _) => {
                 self.rank.act(Action::Stop, worker);
                 thread::sleep(time);
                 self.rank.act(Action::Resume, worker);
                 self.summary.stops += 1;
             }
-            (Harm::Glitch(host, time), Some(network)) => {
+            (InjectedFault::BriefCut(host, time), Some(network)) => {
                 let start = Instant::now();
                 network.cut(host);
                 thread::sleep(time);
-                network.mend(host);
+                network.reconnect(host);
                 let lasted = start.elapsed();
                 assert!(
                     lasted < TIMEOUT / 3,
@@ -165,7 +166,7 @@ impl Conductor {
                 );
                 self.summary.cuts += 1;
             }
-            (Harm::Cut(host), Some(network)) => {
+            (InjectedFault::Cut(host), Some(network)) => {
                 network.cut(host);
                 self.summary.cuts += 1;
             }
@@ -182,7 +183,7 @@ impl fmt::Display for Summary {
             Some(why) => writeln!(f, "no cuts ({why})")?,
             None => writeln!(f, "{cuts} cuts")?,
         }
-        let Tally { operations, failures, bytes, .. } = total;
+        let Totals { operations, failures, bytes, .. } = total;
         let moved = bytes / MIB as u64;
         writeln!(
             f,
