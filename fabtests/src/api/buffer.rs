@@ -17,7 +17,7 @@ pub const POISON: u8 = 0xa5;
 /// The poisoned bytes on each side of an allocation, which show an overrun.
 const GUARD: usize = 64;
 
-/// `len` bytes that differ with the seed and do not repeat, so a misplaced run shows.
+/// `len` bytes that differ with the seed and do not repeat, so that misplaced bytes show.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     let mut bytes = vec![0; len.next_multiple_of(8)];
@@ -41,7 +41,7 @@ struct Piece {
     len: usize,
 }
 
-/// A run of bytes, in one piece or several. Clones and slices share them. The default has no piece.
+/// Bytes in one piece or several, which clones and slices share. The default has no piece.
 #[derive(Clone, Default)]
 pub struct Buffer {
     pieces: Vec<Piece>,
@@ -120,7 +120,7 @@ impl Buffer {
         self.store(&pattern(seed, self.len()));
     }
 
-    /// Makes it as if fresh.
+    /// Overwrites it with [`POISON`].
     pub fn poison(&self) {
         self.store(&vec![POISON; self.len()]);
     }

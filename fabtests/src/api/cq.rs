@@ -46,7 +46,7 @@ struct Context {
     completions: Mutex<VecDeque<Completion>>,
 }
 
-/// What `FI_CONTEXT2` lends to the provider.
+/// The memory behind a context, which `FI_CONTEXT2` lets the provider use.
 #[derive(Default)]
 pub(super) struct Scratch(UnsafeCell<[usize; 8]>);
 
@@ -176,7 +176,7 @@ impl Cq {
         self.requests.lock().unwrap().in_flight.insert(op.context().addr(), entry);
     }
 
-    /// Lets go of an operation that the provider refused.
+    /// Releases an operation that the provider refused.
     pub(super) fn untrack(&self, op: &Op) {
         self.requests.lock().unwrap().in_flight.remove(&op.context().addr());
     }

@@ -1,4 +1,4 @@
-//! `fi_getinfo`: the question and its answers.
+//! `fi_getinfo`: its hints and its results.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::offset_of;
@@ -37,7 +37,7 @@ pub struct Hints {
 }
 
 impl Hints {
-    /// Asks for an RDM endpoint with `caps`, and offers the provider no help.
+    /// Asks for an RDM endpoint with `caps`, and offers the provider no mode bits.
     pub fn new(caps: u64) -> Hints {
         Hints {
             caps,

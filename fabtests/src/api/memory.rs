@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use weft_hmem::Iface;
 use weft_hmem::testing::{self, BufferKind, Gpu};
 
-/// The GPU that buffers go on. `CUDA_VISIBLE_DEVICES` and its ROCm twin say which that is.
+/// The GPU that buffers go on. `CUDA_VISIBLE_DEVICES` and `HIP_VISIBLE_DEVICES` say which that is.
 const DEVICE: u32 = 0;
 
 /// Where a buffer lives: `host`, `cuda`, `rocm`, or a way to allocate such as `cuda-managed`.

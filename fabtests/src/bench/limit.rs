@@ -16,7 +16,7 @@ use super::{Kind, Measurement};
 use crate::api::pattern;
 use crate::text::KIB;
 
-/// A yardstick for a measurement.
+/// A hardware limit to compare a measurement with.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Limit {
@@ -29,7 +29,7 @@ pub enum Limit {
 }
 
 impl Limit {
-    /// The yardstick that suits `provider` on one host, if one does.
+    /// The limit that suits `provider` on one host, if one does.
     pub fn of(provider: &str, measurement: &Measurement) -> Option<Limit> {
         let shares_memory = provider == "weft" || provider.contains("shm");
         match measurement.kind {
@@ -60,7 +60,7 @@ impl Limit {
     }
 }
 
-/// Times `lead` against `follow`, each on its own core, and returns the seconds of one repeat.
+/// Runs `initiator` and `responder` on a core each, and returns the seconds of one repeat.
 fn time_pair(
     measurement: &Measurement,
     mut initiator: impl FnMut(),

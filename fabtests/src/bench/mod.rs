@@ -149,7 +149,7 @@ impl Options {
         measurements
     }
 
-    /// Shared machines drift, so the contenders take turns, and swap places every round.
+    /// Shared machines drift, so the providers take turns, in reverse order every other round.
     fn measure(
         &self,
         cluster: &mut Cluster,

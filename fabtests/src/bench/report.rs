@@ -53,7 +53,7 @@ impl Comparison {
         }
     }
 
-    /// How much faster than the rival the bare hardware is.
+    /// How much faster than the baseline the bare hardware is.
     pub fn limit_speed_up(&self) -> Option<f64> {
         Some(self.seconds / self.limit_seconds?)
     }
@@ -130,7 +130,7 @@ pub fn table(rows: &[Row]) -> String {
     align(&lines)
 }
 
-/// A table for each provider, beside the rival and the hardware.
+/// A table for each provider, beside the baseline and the hardware.
 pub fn comparison(rows: &[Row]) -> String {
     let one_table = |rows: &&[Row]| {
         let baseline = rows

@@ -30,7 +30,7 @@ pub fn spin(mut attempt: impl FnMut() -> bool) {
     }
 }
 
-/// One end of a benchmark. Rank 0 leads.
+/// One end of a benchmark. Rank 0 is the initiator.
 pub struct Side<'a> {
     node: &'a Node,
     is_initiator: bool,
@@ -180,13 +180,13 @@ impl<'a> Side<'a> {
         self.pending += completions;
     }
 
-    /// Polls until no completion is owed.
+    /// Polls until no completion is pending.
     #[inline(always)]
     fn wait_all(&mut self) {
         spin(|| self.pending == 0 || self.poll() == 0);
     }
 
-    /// Polls once, and returns how many completions are still owed.
+    /// Polls once, and returns how many completions are still pending.
     #[inline(always)]
     fn poll(&mut self) -> usize {
         match self.signals.read_cq(self.pending.max(1)) {

@@ -11,7 +11,7 @@ use super::remote::RemoteHost;
 use crate::Result;
 
 /// Ranks watch the deadline themselves, because they know what they were waiting for. This much
-/// later, one that has not spoken up is stuck inside a call.
+/// later, one that has not reported is stuck inside a call.
 const DEADLINE_GRACE: Duration = Duration::from_secs(3);
 
 /// This host, and perhaps a second.
@@ -27,7 +27,7 @@ enum State {
     /// Its script has ended, and it keeps polling for the others.
     Finished,
     Released,
-    /// Another rank has asked for its death.
+    /// Another rank has asked to have it killed.
     Killing,
     Gone,
 }

@@ -47,7 +47,7 @@ impl LocalHost {
                     _ = self.events.send(Event::Broken(format!("cannot start a process: {error}")));
                 }
             }
-            // A rank that has gone misses its mail, and its exit is reported apart.
+            // A message for a rank that has gone is dropped. Its exit is reported separately.
             Command::Deliver { to, directive } => {
                 _ = self.processes.get(&to).map(|process| write_line(&process.link, &directive))
             }

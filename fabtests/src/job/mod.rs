@@ -1,7 +1,7 @@
 //! Jobs: one task, run by several fresh processes called ranks.
 //!
 //! The [`Cluster`] starts the ranks, passes messages between them, and ends them. All of that goes
-//! over sockets of its own, so the provider under test never carries its own synchronisation.
+//! over sockets of its own, out of band, so it does not depend on the provider under test.
 
 mod cluster;
 mod local;

@@ -113,7 +113,7 @@ pub enum Action {
     Restart,
 }
 
-/// One process's place in a job.
+/// What a process needs to know to be one rank of a job.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RankInfo {
     pub job: Job,

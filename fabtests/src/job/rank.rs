@@ -19,14 +19,14 @@ use crate::api::{Memory, Provider, is_weft};
 use crate::node::Node;
 use crate::os;
 
-/// How long a wait polls flat out, before it naps between polls so that other ranks get a core.
+/// How long a wait spins before it sleeps between polls, so that other ranks get a core.
 const SPIN: Duration = Duration::from_micros(50);
 
 /// A wait for another rank lasts this much longer than one for the provider, so that the rank
 /// that is really stuck is the one that reports.
 const PEER_WAIT_GRACE: Duration = Duration::from_secs(1);
 
-/// This process's place in its job.
+/// This process, as one rank of its job.
 ///
 /// A panic on any thread fails the job. The waits here poll every endpoint from [`Rank::join`],
 /// except for [`Rank::barrier_without_polling`].
@@ -48,7 +48,7 @@ struct Inbox {
 }
 
 impl Inbox {
-    /// Takes in one order, if it comes within `patience`.
+    /// Reads one directive, if it comes within `timeout`.
     fn read_one(&mut self, timeout: &Timespec) -> bool {
         let link = PollFd::new(self.link.get_ref(), PollFlags::IN);
         let has_come = !self.link.buffer().is_empty() || poll(&mut [link], Some(timeout)) == Ok(1);
@@ -142,7 +142,7 @@ impl Rank {
         self.abort(Verdict::Skipped(why.to_string()))
     }
 
-    /// Ends the job for want of a feature: a failure on Weft, and a skip on any other provider.
+    /// Ends the job because a feature is missing: a failure on Weft, and a skip on any other provider.
     #[track_caller]
     pub fn lacks(self, what: impl Display) -> ! {
         assert!(!self.on_weft(), "the provider lacks {what}");

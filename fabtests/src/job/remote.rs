@@ -13,7 +13,7 @@ use super::local::LocalHost;
 use super::protocol::{Command, Event, VERSION_LINE, read_line, write_line};
 use crate::Result;
 
-/// How long to wait for the other host to start listening, or to say hello.
+/// How long to wait for the other host to start listening, or to send its version.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A host that listens.

@@ -1,4 +1,4 @@
-//! Loops that a failure can name its place in.
+//! Loops that tell a failure which iteration it happened in.
 
 use std::cell::RefCell;
 use std::fmt::Debug;
@@ -21,7 +21,7 @@ pub fn each<T: Debug>(items: impl IntoIterator<Item = T>) -> impl Iterator<Item 
     })
 }
 
-/// The place that this thread has reached, to follow a file and line.
+/// The current items of this thread's loops, as text to follow a file and line.
 pub(super) fn current() -> String {
     STEPS.with_borrow(|steps| steps.iter().map(|step| format!(", with {step}")).collect())
 }

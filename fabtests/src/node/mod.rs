@@ -1,4 +1,4 @@
-//! An endpoint that is ready to use, with the verbs that scripts are written in.
+//! An endpoint that is ready to use, with the operations that cases are written in.
 //!
 //! Whatever goes wrong here fails the job, and names the line of the script.
 
@@ -40,7 +40,7 @@ pub struct Exposed {
 }
 
 impl Rank {
-    /// Opens a node on every rank and introduces them. It is polled whenever this rank waits for
+    /// Opens a node on every rank and exchanges addresses. It is polled whenever this rank waits for
     /// another, stays open until all have finished, and must by then have had no stray completion.
     #[track_caller]
     pub fn join(self, setup: impl Into<Setup>) -> Arc<Node> {

@@ -1,4 +1,4 @@
-//! Hard conditions for a rank to live in: forks, signals, filters, limits and namespaces.
+//! Conditions to test a rank under: forks, signals, filters, limits and namespaces.
 //!
 //! Each changes only the calling process, or namespaces that it has made.
 

@@ -1,4 +1,4 @@
-//! Hosts made of network namespaces, on a switch whose cables can be pulled.
+//! Hosts made of network namespaces, on a bridge that can disconnect each of them.
 #![allow(unsafe_code)]
 
 use std::fs::File;

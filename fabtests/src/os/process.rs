@@ -129,7 +129,7 @@ pub fn exhaust_descriptors() -> Vec<OwnedFd> {
     std::iter::from_fn(|| rustix::io::fcntl_dupfd_cloexec(io::stdin(), 0).ok()).collect()
 }
 
-/// All the memory that `malloc` had left, until it is dropped.
+/// Holds all the memory that `malloc` had left, until it is dropped.
 pub struct MemoryHog(&'static [usize]);
 
 impl MemoryHog {

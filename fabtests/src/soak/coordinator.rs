@@ -1,4 +1,4 @@
-//! The rank that plans the rounds, does the harm, and watches what the workers hold.
+//! The rank that plans the rounds, injects the faults, and watches the workers for leaks.
 
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
@@ -17,7 +17,7 @@ const LAST_SURVIVOR: usize = 2;
 /// What rings and socket buffers may still add once the first rounds are over.
 const MEMORY_SLACK: usize = 8 * MIB;
 
-/// Two sides that call each other at once may keep a connection each.
+/// Two sides that connect to each other at once may keep a connection each.
 const DESCRIPTOR_SLACK: usize = 8;
 
 /// What a soak did.
@@ -85,7 +85,7 @@ impl Coordinator {
         await_message(self.rank, worker, || thread::sleep(Duration::from_millis(2)))
     }
 
-    /// Gives a new worker its host. Whatever its last life said is skipped.
+    /// Gives a new worker its host. Messages from the process that it replaces are skipped.
     fn start_worker(&self, worker: usize) -> PeerInfo {
         self.rank.tell(worker, self.network.as_ref().map(|network| network.host(host_of(worker))));
         loop {

@@ -1,9 +1,9 @@
 //! `weft test --soak`: random traffic among eight workers that get killed, stopped and cut off.
 //!
-//! Rank 0 conducts. In each round it hands out a `Round`, from whose seed every worker knows
-//! what every other will send it, and then it does the round's harm while the traffic flows.
-//! Between workers that the harm does not part, every operation must succeed with the right bytes.
-//! Across it, every operation must end, and one that succeeds must have the right bytes too.
+//! Rank 0 is the coordinator. In each round it hands out a `Round`, from whose seed every worker
+//! knows what every other will send it, and then it injects a fault while the traffic flows.
+//! Between workers that the fault leaves connected, every operation must succeed with the right
+//! bytes. Between the others, every operation must end, and have the right bytes if it succeeds.
 
 mod coordinator;
 mod traffic;
@@ -23,7 +23,7 @@ use crate::job::Rank;
 const WORKERS: std::ops::RangeInclusive<usize> = 1..=8;
 const HOSTS: usize = 4;
 
-/// The workers and the conductor.
+/// The workers and the coordinator.
 pub const RANKS: usize = *WORKERS.end() + 1;
 
 /// A round that takes this long has hung.
@@ -65,7 +65,7 @@ impl InjectedFault {
     }
 }
 
-/// How to reach one life of a worker.
+/// How to reach a worker, until it is restarted.
 #[derive(Clone, Serialize, Deserialize)]
 struct PeerInfo {
     name: Vec<u8>,
@@ -81,7 +81,7 @@ struct Round {
     peers: Vec<PeerInfo>,
 }
 
-/// What a worker did in a round, and what it held afterwards.
+/// What a worker did in a round, and its memory and descriptors afterwards.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Totals {
     operations: u64,
@@ -91,7 +91,7 @@ struct Totals {
     descriptors: usize,
 }
 
-/// From a worker to the conductor.
+/// From a worker to the coordinator.
 #[derive(Serialize, Deserialize)]
 enum Status {
     Started(PeerInfo),
@@ -109,7 +109,7 @@ pub fn run(rank: Rank, time: Duration) -> Value {
     }
 }
 
-/// Waits for word from another rank, calling `nap` meanwhile.
+/// Waits for a message from another rank, calling `sleep` meanwhile.
 #[track_caller]
 fn await_message<T: DeserializeOwned>(rank: Rank, from: usize, sleep: impl Fn()) -> T {
     let start = std::time::Instant::now();

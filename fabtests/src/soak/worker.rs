@@ -1,4 +1,4 @@
-//! One of the eight processes that talk. It sleeps whenever it has nothing to do.
+//! One of the eight processes that carry the traffic. It sleeps whenever it has nothing to do.
 
 use std::collections::VecDeque;
 use std::thread;
@@ -59,7 +59,7 @@ struct Worker {
     /// By rank.
     peers: Vec<Option<Peer>>,
     pending: Vec<Pending>,
-    /// Peeks that found nothing, to be repeated after a nap.
+    /// Peeks that found nothing, to be repeated after a sleep.
     missed: Vec<(usize, Step)>,
     totals: Totals,
 }

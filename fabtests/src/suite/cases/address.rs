@@ -75,7 +75,7 @@ fn inserted_twice(rank: Rank) {
     node.trade(8, 1);
 }
 
-/// One bad address does not spoil the others in its call.
+/// One bad address does not fail the others in its call.
 fn nonsense_is_refused(rank: Rank) {
     let node = rank.adopt(rank.open(FI_TAGGED));
     let name = rank.exchange(node.ep.name()).swap_remove(rank.next());

@@ -46,7 +46,7 @@ fn comparing(rank: Rank) {
     against_the_model(rank, Family::Compare);
 }
 
-/// Every type and operation: all of them on Weft, and elsewhere those that the provider admits to.
+/// Every type and operation: all of them on Weft, and elsewhere those that the provider reports.
 fn against_the_model(rank: Rank, family: Family) {
     const COUNT: usize = 48;
     let node = join(rank);
@@ -217,7 +217,7 @@ fn contended_across_routes(rank: Rank) {
     fetch_and_add(&node);
 }
 
-/// Every rank, rank 0 included, draws tickets from one word on rank 0.
+/// Every rank, rank 0 included, adds to one word on rank 0. No two may fetch the same value.
 fn fetch_and_add(node: &Node) {
     const ADDS: usize = 200;
     let rank = node.rank;

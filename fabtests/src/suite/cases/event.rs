@@ -37,7 +37,7 @@ fn sleeps_until_written(rank: Rank) {
     });
 }
 
-/// An RDM endpoint accepts one, and has nothing to tell it.
+/// An RDM endpoint can be bound to one, and writes no event to it.
 fn bound_to_an_endpoint(rank: Rank) {
     let first = rank.open(FI_TAGGED);
     let eq = rank.supported(first.fabric.eq(FI_WAIT_UNSPEC));

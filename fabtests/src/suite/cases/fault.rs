@@ -9,7 +9,7 @@ pub use super::prelude::*;
 pub use crate::job::{Action, usage};
 pub(super) use crate::os;
 
-/// All that a peer can be waited on for.
+/// The capabilities of every operation that can wait for a peer.
 pub const EVERYTHING: u64 = FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE;
 
 /// How soon a death must be known.
@@ -39,7 +39,7 @@ pub fn permitted<T>(rank: Rank, step: std::result::Result<T, impl Display>) -> T
     step.unwrap_or_else(|why| rank.skip(format_args!("needs root: {why}")))
 }
 
-/// Sends 8 bytes for [`Node::take`], and returns what became of them at the peer.
+/// Sends 8 bytes for [`Node::take`], and returns the completion that says whether they were delivered.
 #[track_caller]
 pub fn send_delivered(node: &Node, peer: fi_addr_t, tag: u64) -> Completion {
     let message = send(&node.filled(8, tag)).tag(tag).flags(FI_DELIVERY_COMPLETE);

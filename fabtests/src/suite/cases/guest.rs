@@ -1,4 +1,4 @@
-//! Living in another program's process, and in its container.
+//! Running inside another program's process, and inside its container.
 
 use std::time::Duration;
 use std::{fs, thread};
@@ -117,7 +117,7 @@ fn interrupted_all_the_time(rank: Rank) {
     os::interrupt_every(Duration::ZERO);
 }
 
-/// First one side loses the right and then the other, each with transfers under way.
+/// First one side loses the right to use CMA and then the other, each with transfers under way.
 fn cross_copy_denied_later(rank: Rank) {
     let node = rank.join(EVERYTHING);
     let exposed = node.expose(node.buffer(4 * MIB));
@@ -152,7 +152,7 @@ fn membarrier_denied_later(rank: Rank) {
     trade_few_sizes(&sibling);
 }
 
-/// `ENOBUFS` leaves a socket open, so nothing that either side reads would tell of the loss.
+/// `ENOBUFS` leaves a socket open, so nothing that either side reads would report the loss.
 fn kernel_refuses_a_send(rank: Rank) {
     let node = join_without_shared_memory(rank, EVERYTHING);
     let peer = addresses(&node)[rank.next()];
@@ -254,7 +254,7 @@ fn calling_without_descriptors(rank: Rank) {
     trade_few_sizes(&node);
 }
 
-/// The call waits, at no cost, and is answered once there is a descriptor for it.
+/// The incoming connection waits, at no cost, and is accepted once there is a descriptor for it.
 fn answering_without_descriptors(rank: Rank) {
     let node = rank.join(EVERYTHING);
     let hog = rank.is(0).then(os::exhaust_descriptors);
@@ -298,7 +298,7 @@ fn crowd_meets_few_descriptors(rank: Rank) {
     });
 }
 
-/// A container bridge has the same address on every host. With nothing else, loopback serves.
+/// A container bridge has the same address on every host. With nothing else, loopback is used.
 fn bridge_is_passed_over(rank: Rank) {
     let network = permitted(rank, os::Network::new(1));
     network.host(0).enter();

@@ -1,4 +1,4 @@
-//! Senders that leave at once, and memory that is taken back in the middle of a transfer.
+//! Senders that close or exit at once, and memory that is released in the middle of a transfer.
 
 use std::time::Duration;
 
@@ -131,7 +131,7 @@ fn region_closed_mid_write(rank: Rank) {
     exposed.buffer.check_untouched();
 }
 
-/// What the target puts in the memory afterwards never passes for the region's bytes.
+/// What the target puts in the memory afterwards is never delivered as the region's bytes.
 fn region_closed_mid_read(rank: Rank) {
     let node = rank.join(EVERYTHING);
     let exposed = node.expose(node.filled(LARGE, 1));
@@ -169,7 +169,7 @@ fn receiver_closed_mid_message(rank: Rank) {
     buffer.check_untouched();
 }
 
-/// What the sender puts in the buffer afterwards never passes for the message.
+/// What the sender puts in the buffer afterwards is never delivered as the message.
 fn sender_closed_mid_message(rank: Rank) {
     let node = rank.open(EVERYTHING);
     node.exchange_addresses();

@@ -62,7 +62,7 @@ fn killed_while_idle(rank: Rank) {
     assert_eq!(code(injected), FI_ECONNRESET);
     node.arrives(&node.expect(1000, |recv| recv.tag(1).peer(node.peer(1))), 1);
 
-    // The message with this tag that can never be whole must not spoil a wildcard receive.
+    // The message with this tag that can never arrive in full must not fail a wildcard receive.
     let from_survivor = node.expect(8, |recv| recv.tag(3));
     rank.tell(2, ());
     assert_eq!(node.arrives(&from_survivor, 3).source, node.peer(2));
@@ -102,7 +102,7 @@ fn killed_with_work_pending(rank: Rank) {
     node.poll_briefly();
 }
 
-/// Both sides send flat out. Whatever is reported as received is right.
+/// Both sides send as fast as they can. Whatever is reported as received is right.
 fn killed_mid_stream(rank: Rank) {
     const LIVES: usize = 4;
     let node = rank.adopt(rank.open(EVERYTHING));
@@ -224,7 +224,7 @@ fn stopped_is_not_dead(rank: Rank) {
     node.wait_all(&ops);
 }
 
-/// The old full address and the old key are refused. The host and port lead to the newcomer.
+/// The old full address and the old key are refused. The host and port lead to the new process.
 fn restart_at_one_address(rank: Rank) {
     if rank.is(1) {
         let setup = listening(EVERYTHING, rank.hear(0));

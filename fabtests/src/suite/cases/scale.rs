@@ -17,7 +17,7 @@ pub const CASES: &[Case] = &[
     case!(ten_times_the_peers).weft_only().slow(300),
 ];
 
-/// None of them is ever called.
+/// None of them is ever connected to.
 fn hundred_thousand_addresses(rank: Rank) {
     const COUNT: usize = 100_000;
     let node = rank.open(EVERYTHING);

@@ -1,4 +1,4 @@
-//! Callers that do not belong. Every socket here leads to the case's own endpoint or listener.
+//! Peers that are not authorised. Every socket here leads to the case's own endpoint or listener.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -34,7 +34,7 @@ fn short_timeout(_: usize) -> Vec<(&'static str, &'static str)> {
 }
 
 /// Every rank but 0 tries a message and a write at the address that `guess` makes of rank 0's.
-/// The ranks up to `last_accepted` get in, and the others leave no trace.
+/// The ranks up to `last_accepted` are accepted, and the others change nothing.
 fn assert_accepts(node: &Node, last_accepted: usize, guess: impl Fn(Address) -> Address) {
     let rank = node.rank;
     let memory = node.buffer(8 * rank.job().ranks);
@@ -133,7 +133,7 @@ fn connect_to_listeners(rank: Rank, address: Address) -> Vec<TcpStream> {
     network.into_iter().chain(local).collect()
 }
 
-/// Rank 0 makes no call meanwhile, and afterwards has all that it had and no more.
+/// Rank 0 makes no call meanwhile, and afterwards holds the same resources as before.
 fn junk_and_silence(rank: Rank) {
     let node = rank.join(FI_TAGGED);
     node.trade(8, 1);

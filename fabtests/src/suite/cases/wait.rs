@@ -199,7 +199,7 @@ fn auto_progress(rank: Rank) {
 /// Peers stop checking for a sleeper that has taken to polling, and must start again.
 fn wakes_after_a_long_poll(rank: Rank) {
     let node = connected(rank, Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
-    // The first sleep tells them, and an alarm left from connecting may end another.
+    // The first sleep tells them, and a timer left from connecting may end another.
     for round in each(0..3) {
         if rank.is(0) {
             rank.barrier_without_polling();
