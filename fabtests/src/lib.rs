@@ -6,9 +6,11 @@
 //! | `job` | Runs a task as several processes, on one host or two, and carries their messages |
 //! | `node` | Gives each of those processes an endpoint that is ready to use |
 //! | `os` | Puts those processes under forks, filters, limits and namespaces |
-//! | `suite` | `weft test` |
-//! | `soak` | `weft test --soak` |
-//! | `bench` | `weft bench` |
+//! | `suite` | The cases of `weft test` |
+//! | `soak` | The ranks of `weft test --soak` |
+//! | `bench` | The measurements of `weft bench` |
+//! | `task` | Names those three kinds of work, which `job` carries without knowing them |
+//! | `command` | Reads the command line, and runs the jobs of `weft test` and `weft bench` |
 //! | `info` | `weft info` |
 //! | `launch` | `weft run` |
 //!
@@ -23,7 +25,6 @@ mod info;
 mod job;
 mod launch;
 mod node;
-mod options;
 mod os;
 mod output;
 mod provider_files;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::bench::{Limit, Measurement};
-use crate::job::Rank;
+use crate::job::{Job, Rank};
 use crate::{soak, suite};
 
 /// The work of one job.
@@ -24,35 +24,37 @@ pub enum Task {
     Limit(Limit, Measurement),
 }
 
-impl Task {
-    /// Does this rank's part, and returns its result.
-    pub fn run(&self, rank: Rank) -> Value {
-        match self {
-            Task::Probe => {
-                if let Err(error) = rank.memory().probe() {
-                    rank.skip(error);
-                }
-                rank.open(libfabric_sys::FI_MSG);
-                rank.provider().to_string().into()
-            }
-            Task::Case(name) => {
-                (suite::find(name).expect("no such case").script)(rank);
-                Value::Null
-            }
-            Task::Soak(time) => soak::run(rank, *time),
-            Task::Measure(measurement) => measurement.run(rank).into(),
-            Task::Limit(limit, measurement) => limit.run(measurement).into(),
-        }
-    }
+fn task_of(job: &Job) -> serde_json::Result<Task> {
+    Task::deserialize(&job.task)
+}
 
-    /// Extra variables for one rank. Each host looks them up itself and accepts none from outside.
-    pub fn environment(&self, rank: usize) -> Vec<(&'static str, &'static str)> {
-        match self {
-            Task::Case(name) => {
-                suite::find(name).map(|case| (case.environment)(rank)).unwrap_or_default()
+/// Does this rank's part of its job's task, and returns its result.
+pub fn run(rank: Rank) -> Value {
+    match task_of(rank.job()).expect("no such task") {
+        Task::Probe => {
+            if let Err(error) = rank.memory().probe() {
+                rank.skip(error);
             }
-            Task::Soak(_) => soak::ENVIRONMENT.into(),
-            _ => Vec::new(),
+            rank.open(libfabric_sys::FI_MSG);
+            rank.provider().to_string().into()
         }
+        Task::Case(name) => {
+            (suite::find(&name).expect("no such case").script)(rank);
+            Value::Null
+        }
+        Task::Soak(time) => soak::run(rank, time),
+        Task::Measure(measurement) => measurement.run(rank).into(),
+        Task::Limit(limit, measurement) => limit.run(&measurement).into(),
+    }
+}
+
+/// The extra variables that one rank of `job` starts with.
+pub fn environment(job: &Job, rank: usize) -> Vec<(&'static str, &'static str)> {
+    match task_of(job) {
+        Ok(Task::Case(name)) => {
+            suite::find(&name).map(|case| (case.environment)(rank)).unwrap_or_default()
+        }
+        Ok(Task::Soak(_)) => soak::ENVIRONMENT.into(),
+        _ => Vec::new(),
     }
 }

@@ -3,13 +3,14 @@
 use std::ffi::c_void;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use libfabric_sys::*;
 
 use super::error::Result;
+use super::handle::Handle;
 use super::memory::Allocation;
-use super::{Domain, Memory, Region};
+use super::{Domain, Memory, Region, Window};
 
 /// What a fresh buffer holds.
 pub const POISON: u8 = 0xa5;
@@ -48,6 +49,47 @@ pub struct Buffer {
 }
 
 impl Domain {
+    /// Registers `buffer` under a key that no other region of this process has.
+    pub fn register(&self, buffer: &Buffer, access: u64) -> Result<Region> {
+        static NEXT_KEY: AtomicU64 = AtomicU64::new(0x1000);
+        self.register_as(buffer, access, NEXT_KEY.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Registers `buffer`, asking for `key`. Host memory goes through the simplest call that fits.
+    pub fn register_as(&self, buffer: &Buffer, access: u64, key: u64) -> Result<Region> {
+        let (domain, fid, iov, none) =
+            (self.handle.raw(), self.handle.fid(), buffer.iov(), null_mut());
+        let (iface, device) = buffer.label();
+        let attr = fi_mr_attr {
+            mr_iov: iov.as_ptr(),
+            iov_count: iov.len(),
+            access,
+            requested_key: key,
+            iface,
+            device,
+            ..Default::default()
+        };
+        // SAFETY: the region keeps the buffer alive.
+        let handle = Handle::open("fi_mr_reg", (self.clone(), buffer.clone()), |out| unsafe {
+            match iov[..] {
+                _ if iface != FI_HMEM_SYSTEM => call!(domain, mr.regattr(fid, &attr, 0, out)),
+                [one] => call!(
+                    domain,
+                    mr.reg(fid, one.iov_base, one.iov_len, access, 0, key, 0, out, none)
+                ),
+                _ => call!(
+                    domain,
+                    mr.regv(fid, iov.as_ptr(), iov.len(), access, 0, key, 0, out, none)
+                ),
+            }
+        })?;
+        let by_address = self.info.domain().mr_mode & FI_MR_VIRT_ADDR != 0;
+        let addr = if by_address { buffer.address() as u64 } else { 0 };
+        // SAFETY: the region is open.
+        let key = unsafe { (*handle.raw()).key };
+        Ok(Region { handle, window: Window { addr, len: buffer.len(), key } })
+    }
+
     /// Allocates `len` poisoned bytes, and registers them if the domain's modes call for it.
     pub fn buffer(&self, memory: Memory, len: usize) -> Result<Buffer> {
         let allocation = Arc::new(Allocation::new(memory, GUARD + len + GUARD, POISON));

@@ -11,7 +11,7 @@ use libfabric_sys::*;
 
 use super::error::{Error, Result, check};
 use super::handle::Handle;
-use super::{Buffer, Domain};
+use super::{Buffer, Domain, Fabric};
 
 /// How many entries one read asks for.
 const BATCH: usize = 16;
@@ -100,6 +100,16 @@ pub struct Cq {
     requests: Arc<Mutex<Requests>>,
     entry_size: usize,
     with_sources: bool,
+}
+
+impl Fabric {
+    /// Whether it is safe to sleep on the queue's descriptor.
+    pub fn trywait(&self, cq: &Cq) -> Result<()> {
+        let fabric = self.0.raw();
+        // SAFETY: both are open, and the list has one entry.
+        check("fi_trywait", unsafe { call!(fabric, ops.trywait(fabric, &mut cq.handle.fid(), 1)) })
+            .map(drop)
+    }
 }
 
 impl Domain {

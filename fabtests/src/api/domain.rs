@@ -1,15 +1,13 @@
-//! Fabrics, domains and registered regions.
+//! Fabrics and domains.
 
-use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use libfabric_sys::*;
 
+use super::Info;
 use super::error::{Result, check, code};
 use super::handle::Handle;
-use super::{Buffer, Counter, Cq, Info, Window};
 
 /// An open fabric.
 #[derive(Clone)]
@@ -40,14 +38,6 @@ impl Fabric {
         Ok(Domain { handle, info: info.clone() })
     }
 
-    /// Whether it is safe to sleep on the queue's descriptor.
-    pub fn trywait(&self, cq: &Cq) -> Result<()> {
-        let fabric = self.0.raw();
-        // SAFETY: both are open, and the list has one entry.
-        check("fi_trywait", unsafe { call!(fabric, ops.trywait(fabric, &mut cq.handle.fid(), 1)) })
-            .map(drop)
-    }
-
     /// Fails unless `fi_close` answers `FI_EBUSY`.
     #[track_caller]
     pub fn assert_busy(&self) {
@@ -63,47 +53,6 @@ pub struct Domain {
 }
 
 impl Domain {
-    /// Registers `buffer` under a key that no other region of this process has.
-    pub fn register(&self, buffer: &Buffer, access: u64) -> Result<Region> {
-        static NEXT_KEY: AtomicU64 = AtomicU64::new(0x1000);
-        self.register_as(buffer, access, NEXT_KEY.fetch_add(1, Ordering::Relaxed))
-    }
-
-    /// Registers `buffer`, asking for `key`. Host memory goes through the simplest call that fits.
-    pub fn register_as(&self, buffer: &Buffer, access: u64, key: u64) -> Result<Region> {
-        let (domain, fid, iov, none) =
-            (self.handle.raw(), self.handle.fid(), buffer.iov(), null_mut());
-        let (iface, device) = buffer.label();
-        let attr = fi_mr_attr {
-            mr_iov: iov.as_ptr(),
-            iov_count: iov.len(),
-            access,
-            requested_key: key,
-            iface,
-            device,
-            ..Default::default()
-        };
-        // SAFETY: the region keeps the buffer alive.
-        let handle = Handle::open("fi_mr_reg", (self.clone(), buffer.clone()), |out| unsafe {
-            match iov[..] {
-                _ if iface != FI_HMEM_SYSTEM => call!(domain, mr.regattr(fid, &attr, 0, out)),
-                [one] => call!(
-                    domain,
-                    mr.reg(fid, one.iov_base, one.iov_len, access, 0, key, 0, out, none)
-                ),
-                _ => call!(
-                    domain,
-                    mr.regv(fid, iov.as_ptr(), iov.len(), access, 0, key, 0, out, none)
-                ),
-            }
-        })?;
-        let by_address = self.info.domain().mr_mode & FI_MR_VIRT_ADDR != 0;
-        let addr = if by_address { buffer.address() as u64 } else { 0 };
-        // SAFETY: the region is open.
-        let key = unsafe { (*handle.raw()).key };
-        Ok(Region { handle, window: Window { addr, len: buffer.len(), key } })
-    }
-
     /// The most elements that one such atomic may have, and their size.
     pub fn query_atomic(
         &self,
@@ -156,25 +105,5 @@ impl Domain {
     #[track_caller]
     pub fn assert_busy(&self) {
         self.handle.assert_busy();
-    }
-}
-
-/// Registered memory.
-#[derive(Clone)]
-pub struct Region {
-    handle: Arc<Handle<fid_mr>>,
-    /// How a peer names the whole of it.
-    pub window: Window,
-}
-
-impl Region {
-    pub(super) fn descriptor(&self) -> *mut c_void {
-        // SAFETY: the region is open.
-        unsafe { (*self.handle.raw()).mem_desc }
-    }
-
-    /// Has `counter` count the accesses in `flags`.
-    pub fn bind(&self, counter: &Counter, flags: u64) -> Result<()> {
-        self.handle.bind(counter.0.fid(), counter.clone(), flags)
     }
 }

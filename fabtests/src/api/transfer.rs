@@ -1,27 +1,8 @@
 //! Describing an operation, as in `send(&buffer).tag(7).data(1)`.
 
 use libfabric_sys::*;
-use serde::{Deserialize, Serialize};
 
-use super::{Buffer, Op};
-
-/// Part of a peer's region.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Window {
-    /// An offset or a virtual address, as the domain's `mr_mode` has it.
-    pub addr: u64,
-    /// In bytes.
-    pub len: usize,
-    /// The region's key.
-    pub key: u64,
-}
-
-impl Window {
-    /// `len` bytes from `offset`, whether or not the region has them.
-    pub fn slice(self, offset: usize, len: usize) -> Window {
-        Window { addr: self.addr.wrapping_add(offset as u64), len, ..self }
-    }
-}
+use super::{Buffer, Op, Window};
 
 /// Which of an operation's calls carries it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,8 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Kind, Limit, Measurement, median};
-use crate::job::{Placement, Verdict};
-use crate::options::Target;
+use crate::job::{Placement, Target, Verdict};
 
 /// One measurement of one provider.
 pub struct Row {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::local::LocalHost;
+use super::local::{Environment, LocalHost};
 use super::protocol::{Action, Command, Directive, Event, Job, RankInfo, Report, Verdict};
 use super::remote::RemoteHost;
 use crate::Result;
@@ -34,11 +34,11 @@ enum State {
 
 impl Cluster {
     /// Connects to the host that listens at `second_host`, if there is one.
-    pub fn new(second_host: Option<&str>) -> Result<Cluster> {
+    pub fn new(second_host: Option<&str>, environment: Environment) -> Result<Cluster> {
         let (sender, events) = mpsc::channel();
         let remote =
             second_host.map(|address| RemoteHost::connect(address, sender.clone())).transpose()?;
-        Ok(Cluster { local: LocalHost::new(sender), remote, events })
+        Ok(Cluster { local: LocalHost::new(sender, environment), remote, events })
     }
 
     /// Runs `job`. None of its processes is left afterwards.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitIdStatus, kill_process, waitid};
 
-use super::protocol::{Action, Command, Directive, Event, RankInfo, read_line, write_line};
+use super::protocol::{Action, Command, Directive, Event, Job, RankInfo, read_line, write_line};
 use crate::api::is_weft;
 use crate::provider_files;
 
@@ -23,10 +23,15 @@ const GRACE: Duration = Duration::from_millis(500);
 const INTERFACE_SETTINGS: [&str; 5] =
     ["FI_WEFT_IFACE", "FI_TCP_IFACE", "FI_NET_IFACE", "FI_UDP_IFACE", "FI_SOCKETS_IFACE"];
 
+/// Looks up the extra variables for one rank of a job. Each host does that itself, so that the
+/// other host cannot set variables here.
+pub type Environment = fn(&Job, usize) -> Vec<(&'static str, &'static str)>;
+
 /// Starts and ends ranks. They are killed when the thread that started them ends.
 pub struct LocalHost {
     processes: HashMap<usize, Process>,
     events: Sender<Event>,
+    environment: Environment,
 }
 
 struct Process {
@@ -36,8 +41,8 @@ struct Process {
 }
 
 impl LocalHost {
-    pub fn new(events: Sender<Event>) -> LocalHost {
-        LocalHost { processes: HashMap::new(), events }
+    pub fn new(events: Sender<Event>, environment: Environment) -> LocalHost {
+        LocalHost { processes: HashMap::new(), events, environment }
     }
 
     pub fn execute(&mut self, command: Command) {
@@ -66,8 +71,11 @@ impl LocalHost {
         let (link, theirs) = UnixStream::pair()?;
         link.set_write_timeout(Some(Duration::from_secs(5)))?;
         let (rank, mut reports) = (info.rank, BufReader::new(link.try_clone()?));
-        let child =
-            command_for(&info)?.stdin(OwnedFd::from(theirs)).stdout(io::stderr()).spawn()?;
+        let child = command_for(&info.job)?
+            .envs((self.environment)(&info.job, rank))
+            .stdin(OwnedFd::from(theirs))
+            .stdout(io::stderr())
+            .spawn()?;
         _ = write_line(&link, &Directive::Start(info));
 
         let (events, pid) = (self.events.clone(), Pid::from_child(&child));
@@ -144,7 +152,7 @@ fn describe_fault(status: WaitIdStatus) -> Option<String> {
     }
 }
 
-fn command_for(RankInfo { job, rank, .. }: &RankInfo) -> io::Result<process::Command> {
+fn command_for(job: &Job) -> io::Result<process::Command> {
     let mut command = process::Command::new(std::env::current_exe()?);
     command.arg("rank").env("FI_PROVIDER", &job.provider);
     if !job.two_hosts {
@@ -153,6 +161,5 @@ fn command_for(RankInfo { job, rank, .. }: &RankInfo) -> io::Result<process::Com
     if is_weft(&job.provider) && std::env::var_os("FI_PROVIDER_PATH").is_none() {
         command.envs(provider_files::installed().map(|path| ("FI_PROVIDER_PATH", path)));
     }
-    command.envs(job.task.environment(*rank));
     Ok(command)
 }

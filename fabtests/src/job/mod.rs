@@ -9,10 +9,12 @@ mod protocol;
 mod rank;
 mod remote;
 mod step;
+mod target;
 pub mod usage;
 
 pub use cluster::Cluster;
 pub use protocol::{Action, Job, Placement, Verdict};
-pub use rank::{Rank, run_rank};
+pub use rank::{Progress, Rank, run_rank};
 pub use remote::serve;
 pub use step::each;
+pub use target::Target;

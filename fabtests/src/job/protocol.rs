@@ -9,18 +9,17 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::api::Memory;
-use crate::task::Task;
 
 /// The first line between two hosts. Both need the same cases, so the whole version must agree.
-pub const VERSION_LINE: &str = concat!("weft ", env!("CARGO_PKG_VERSION"), ", job protocol 1");
+pub const VERSION_LINE: &str = concat!("weft ", env!("CARGO_PKG_VERSION"), ", job protocol 2");
 
 const MAX_LINE: u64 = 1 << 20;
 
 /// A task, and how to run it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
-    /// What every rank does.
-    pub task: Task,
+    /// What every rank does. It is only carried here, for the caller to interpret.
+    pub task: Value,
     /// The provider's name.
     pub provider: String,
     /// Whether to bypass libfabric for Weft's names.
@@ -42,9 +41,9 @@ impl Job {
     pub const DEADLINE: Duration = Duration::from_secs(30);
 
     /// Two ranks with host memory.
-    pub fn new(task: Task, provider: &str, builtin: bool) -> Job {
+    pub fn new(task: impl Serialize, provider: &str, builtin: bool) -> Job {
         Job {
-            task,
+            task: serde_json::to_value(task).expect("a task is plain data"),
             provider: provider.into(),
             builtin,
             ranks: 2,

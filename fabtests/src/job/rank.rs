@@ -12,11 +12,11 @@ use std::{panic, process, thread};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::protocol::{Action, Directive, Job, RankInfo, Report, Verdict, read_line, write_line};
 use super::step;
 use crate::api::{Memory, Provider, is_weft};
-use crate::node::Node;
 use crate::os;
 
 /// How long a wait spins before it sleeps between polls, so that other ranks get a core.
@@ -28,10 +28,18 @@ const PEER_WAIT_GRACE: Duration = Duration::from_secs(1);
 
 /// This process, as one rank of its job.
 ///
-/// A panic on any thread fails the job. The waits here poll every endpoint from [`Rank::join`],
-/// except for [`Rank::barrier_without_polling`].
+/// A panic on any thread fails the job. The waits here poll every endpoint given to
+/// [`Rank::keep_polling`], except for [`Rank::barrier_without_polling`].
 #[derive(Clone, Copy)]
 pub struct Rank(&'static Shared);
+
+/// An endpoint that needs polling while its rank waits for another.
+pub trait Progress: Send + Sync {
+    /// Reads its completion queues once.
+    fn progress(&self);
+    /// Makes the last checks before it closes.
+    fn finish(&self);
+}
 
 struct Shared {
     info: RankInfo,
@@ -39,7 +47,7 @@ struct Shared {
     outbox: Mutex<UnixStream>,
     inbox: Mutex<Inbox>,
     provider: OnceLock<Provider>,
-    joined: Mutex<Vec<Arc<Node>>>,
+    joined: Mutex<Vec<Arc<dyn Progress>>>,
 }
 
 struct Inbox {
@@ -59,8 +67,8 @@ impl Inbox {
     }
 }
 
-/// Runs the task that arrives on standard input, which is a socket to the cluster.
-pub fn run_rank() -> crate::Result<()> {
+/// Runs `task` for the job that arrives on standard input, which is a socket to the cluster.
+pub fn run_rank(task: impl FnOnce(Rank) -> Value) -> crate::Result<()> {
     os::die_with_parent();
     let outbox = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut link = BufReader::new(outbox.try_clone()?);
@@ -86,10 +94,10 @@ pub fn run_rank() -> crate::Result<()> {
     if rank.on_weft() {
         os::restore_sigpipe();
     }
-    let result = rank.job().task.run(rank);
+    let result = task(rank);
     rank.report(Report::Verdict(Verdict::Passed(result)));
     rank.await_directive(true, |directive| matches!(directive, Directive::Release));
-    rank.close_nodes();
+    rank.close_endpoints();
     Ok(())
 }
 
@@ -219,24 +227,21 @@ impl Rank {
         }
     }
 
-    /// Closes the nodes that this rank has joined, once every rank has got here.
+    /// Closes the endpoints that this rank has joined, once every rank has got here.
     #[track_caller]
     pub fn leave(self) {
         self.barrier();
-        self.close_nodes();
+        self.close_endpoints();
     }
 
-    /// Polls `node` during every later wait, and keeps it open until all ranks have finished.
-    pub fn adopt(self, node: Node) -> Arc<Node> {
-        let node = Arc::new(node);
-        self.0.joined.lock().unwrap().push(node.clone());
-        node
+    /// Polls `endpoint` during every later wait, and keeps it open until all ranks have finished.
+    pub fn keep_polling(self, endpoint: Arc<dyn Progress>) {
+        self.0.joined.lock().unwrap().push(endpoint);
     }
 
-    #[track_caller]
-    fn close_nodes(self) {
+    fn close_endpoints(self) {
         let joined = std::mem::take(&mut *self.0.joined.lock().unwrap());
-        joined.iter().for_each(|node| node.assert_no_unsolicited());
+        joined.iter().for_each(|endpoint| endpoint.finish());
     }
 
     #[track_caller]
@@ -272,7 +277,7 @@ impl Rank {
                 "timed out waiting for another rank"
             );
             if polling {
-                self.0.joined.lock().unwrap().iter().for_each(|node| node.poll());
+                self.0.joined.lock().unwrap().iter().for_each(|endpoint| endpoint.progress());
             }
             inbox.read_one(&timeout);
         }

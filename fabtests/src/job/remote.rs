@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::local::LocalHost;
+use super::local::{Environment, LocalHost};
 use super::protocol::{Command, Event, VERSION_LINE, read_line, write_line};
 use crate::Result;
 
@@ -57,7 +57,7 @@ impl Drop for RemoteHost {
 }
 
 /// Runs ranks for the first host that connects to `address`, until it leaves.
-pub fn serve(address: &str) -> Result<()> {
+pub fn serve(address: &str, environment: Environment) -> Result<()> {
     let listener = TcpListener::bind(address)
         .map_err(|error| format!("cannot listen at {address}: {error}"))?;
     eprintln!("Listening at {}", listener.local_addr()?);
@@ -73,7 +73,7 @@ pub fn serve(address: &str) -> Result<()> {
 
     let (events, outgoing) = mpsc::channel();
     thread::spawn(move || outgoing.iter().try_for_each(|event| write_line(&stream, &event)));
-    let mut host = LocalHost::new(events);
+    let mut host = LocalHost::new(events, environment);
     while let Some(command) = read_line(&mut incoming) {
         host.execute(command);
     }

@@ -11,7 +11,7 @@ use libfabric_sys::*;
 pub use setup::Setup;
 
 use crate::api::*;
-use crate::job::Rank;
+use crate::job::{Progress, Rank};
 
 /// An enabled endpoint and everything that it is bound to.
 pub struct Node {
@@ -49,6 +49,13 @@ impl Rank {
         node
     }
 
+    /// Polls `node` during every later wait, and keeps it open until all ranks have finished.
+    pub fn adopt(self, node: Node) -> Arc<Node> {
+        let node = Arc::new(node);
+        self.keep_polling(node.clone());
+        node
+    }
+
     /// Opens a node that knows no peer, is polled only by its own methods, and closes on drop.
     #[track_caller]
     pub fn open(self, setup: impl Into<Setup>) -> Node {
@@ -66,6 +73,16 @@ impl Rank {
             }
             Err(error) => panic!("{error}"),
         }
+    }
+}
+
+impl Progress for Node {
+    fn progress(&self) {
+        self.poll();
+    }
+
+    fn finish(&self) {
+        self.assert_no_unsolicited();
     }
 }
 

@@ -6,8 +6,8 @@ use std::{fmt, thread};
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
 
-use super::*;
-use crate::job::{Action, each};
+use super::protocol::*;
+use crate::job::{Action, Rank, each};
 use crate::os::Network;
 use crate::text::MIB;
 

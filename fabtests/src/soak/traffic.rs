@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use libfabric_sys::*;
 
-use super::Round;
+use super::protocol::Round;
 use crate::text::{KIB, MIB};
 
 /// The longest transfer.

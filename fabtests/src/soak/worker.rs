@@ -2,15 +2,15 @@
 
 use std::collections::VecDeque;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use libfabric_sys::*;
 
+use super::protocol::*;
 use super::traffic::{IN_ORDER, MAX_LEN, Message, ReceiveMode, any_len};
-use super::*;
 use crate::api::*;
-use crate::job::{each, usage};
+use crate::job::{Rank, each, usage};
 use crate::node::{Node, Setup};
 use crate::os::{self, Host};
 

@@ -19,11 +19,11 @@ pub struct Case {
     function: &'static str,
     pub(crate) script: fn(Rank),
     pub(crate) environment: fn(usize) -> Vec<(&'static str, &'static str)>,
-    pub(super) ranks: usize,
-    pub(super) deadline: Duration,
+    pub(crate) ranks: usize,
+    pub(crate) deadline: Duration,
     suits: fn(Placement) -> bool,
-    pub(super) one_host: bool,
-    pub(super) slow: bool,
+    pub(crate) one_host: bool,
+    pub(crate) slow: bool,
     weft_only: bool,
     network: bool,
 }
@@ -103,17 +103,17 @@ impl Case {
     }
 
     /// Whether it is run with buffers placed like this.
-    pub(super) fn suits(&self, placement: Placement) -> bool {
+    pub(crate) fn suits(&self, placement: Placement) -> bool {
         (self.suits)(placement)
     }
 
     /// Whether it is quick, and needs nothing of its two ranks that they could not give another.
-    pub(super) fn can_share_ranks(&self) -> bool {
+    pub(crate) fn can_share_ranks(&self) -> bool {
         self.ranks == 2 && !self.slow && (0..2).all(|rank| (self.environment)(rank).is_empty())
     }
 
     /// Why it does not apply to `provider`, if it does not.
-    pub(super) fn exemption(&self, provider: &str) -> Option<&'static str> {
+    pub(crate) fn exemption(&self, provider: &str) -> Option<&'static str> {
         if self.weft_only && !is_weft(provider) {
             Some("a promise of Weft's own")
         } else {

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use crate::job::Verdict;
-use crate::options::Target;
+use crate::job::{Target, Verdict};
 use crate::text::escape_xml;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]

@@ -28,7 +28,6 @@ mod route;
 mod scale;
 mod stranger;
 mod thread;
-mod together;
 mod wait;
 
 use super::Case;
@@ -61,7 +60,6 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         scale::CASES,
         gpu::CASES,
         gpu_lifetime::CASES,
-        together::CASES,
     ]
     .into_iter()
     .flatten()

@@ -1,10 +1,14 @@
 //! The `weft` command line.
 
+mod bench;
+mod common;
+mod test;
+
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::{bench, info, job, launch, suite};
+use crate::{info, job, launch, task};
 
 /// Run jobs on Weft, and test and measure it or any other libfabric provider.
 #[derive(Parser)]
@@ -22,7 +26,7 @@ enum Command {
     /// Run a command, such as mpirun, on Weft
     Run(launch::Options),
     /// Run the conformance suite
-    Test(suite::Options),
+    Test(test::Options),
     /// Measure latency, message rate and bandwidth
     Bench(bench::Options),
     /// Be one process of a test or benchmark
@@ -39,9 +43,9 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Info => info::run().map(status),
         Command::Run(options) => launch::run(&options),
-        Command::Test(options) => suite::run(&options).map(status),
+        Command::Test(options) => test::run(&options).map(status),
         Command::Bench(options) => bench::run(&options).map(status),
-        Command::Rank => job::run_rank().map(|()| ExitCode::SUCCESS),
+        Command::Rank => job::run_rank(task::run).map(|()| ExitCode::SUCCESS),
         Command::Probe(role) => Ok(info::probe::run(&role)),
     };
     result.unwrap_or_else(|error| {

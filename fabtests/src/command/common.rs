@@ -5,8 +5,8 @@ use std::time::Duration;
 use clap::Args;
 
 use crate::Result;
-use crate::api::{BUILT_IN, Memory, weft_names};
-use crate::job::{Cluster, Job, Placement, Verdict};
+use crate::api::{Memory, weft_names};
+use crate::job::{Cluster, Job, Placement, Target, Verdict};
 use crate::task::Task;
 
 /// What to run on, and where.
@@ -27,22 +27,6 @@ pub struct Common {
     /// Run every other process on the host that listens at this HOST:PORT
     #[arg(long, value_name = "ADDR")]
     pub connect: Option<String>,
-}
-
-/// A provider that opens.
-pub struct Target {
-    /// Its name.
-    pub name: String,
-    /// Where it was found, such as "libfabric 2.6".
-    pub origin: String,
-}
-
-impl Target {
-    /// A job of two ranks with host memory. If libfabric did not offer the provider, they do not
-    /// load it again: some builds take far longer to load than a case takes to run.
-    pub fn job(&self, task: Task) -> Job {
-        Job::new(task, &self.name, self.origin == BUILT_IN)
-    }
 }
 
 impl Common {

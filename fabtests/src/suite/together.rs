@@ -1,6 +1,7 @@
 //! Many cases in one pair of processes, since a real GPU is far slower to start than they are.
 
-use super::prelude::*;
+use super::{Case, cases};
+use crate::job::{Rank, each};
 
 pub const CASES: &[Case] = &[case!(gpu_cases).weft_only().any_device_memory().one_host().slow(300)];
 
@@ -13,9 +14,9 @@ const EXCLUDED: [&str; 3] = [
 
 fn gpu_cases(rank: Rank) {
     let placement = rank.job().placement;
-    let cases = super::all().filter(|case| case.suits(placement) && case.can_share_ranks());
+    let cases = cases::all().filter(|case| case.suits(placement) && case.can_share_ranks());
     for name in each(cases.map(Case::name).filter(|name| !EXCLUDED.contains(&&**name))) {
-        (crate::suite::find(&name).unwrap().script)(rank);
+        (cases::all().find(|case| case.name() == name).unwrap().script)(rank);
         rank.leave();
     }
 }

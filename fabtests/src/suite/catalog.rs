@@ -1,0 +1,13 @@
+//! Every case, in the order in which they run.
+
+use super::{Case, cases, together};
+
+/// All of them.
+pub fn all() -> impl Iterator<Item = &'static Case> {
+    cases::all().chain(together::CASES)
+}
+
+/// The case of that name.
+pub fn find(name: &str) -> Option<&'static Case> {
+    all().find(|case| case.name() == name)
+}
