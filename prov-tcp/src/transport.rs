@@ -19,7 +19,7 @@ use crate::connection::{Connection, Read, SCRATCH};
 use crate::tx::TxHalf;
 
 /// Names the layout of every frame.
-const PROTOCOL: Protocol = *b"weft tcp v1\0";
+const PROTOCOL: Protocol = *b"weft tcp v2\0";
 
 /// Reads in a row that one connection gets from a poll, and from a full poll.
 const READS_PER_POLL: usize = 16;

@@ -25,11 +25,12 @@ pub enum Kind {
     Transport,
     Put,
     Applied,
+    Get,
 }
 
 impl Kind {
     /// All of them, in the order of their numbers.
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 14] = [
         Self::Eager,
         Self::Rts,
         Self::Write,
@@ -43,6 +44,7 @@ impl Kind {
         Self::Transport,
         Self::Put,
         Self::Applied,
+        Self::Get,
     ];
 }
 
@@ -59,8 +61,8 @@ pub enum Fields {
     Write { data: Option<u64> },
     /// The payload is a request to read.
     Read,
-    /// The payload is a request with operands.
-    Atomic { atomic: Atomic, data: Option<u64> },
+    /// The payload is `rma_iov_count` RMA iovs, the operands and the compare values.
+    Atomic { atomic: Atomic, rma_iov_count: u8, data: Option<u64> },
     /// The payload is the bytes of a flow from `offset`.
     Data { key: u64, offset: u64 },
     /// The payload tells the reader's transport where to get what was asked for.
@@ -75,8 +77,11 @@ pub enum Fields {
     Transport { key: u64, value: u64 },
     /// The payload is a region's key, and a few bytes to write at `address` in it.
     Put { address: u64, data: Option<u64> },
-    /// `count` more puts succeeded. If `next` is an error, the one after them failed with it.
+    /// `count` more puts, gets and atomics succeeded, and the payload is what the last of them
+    /// fetched. If `next` is an error, the one after them failed with it.
     Applied { count: u64, next: Result<(), Cause> },
+    /// The payload is the RMA iovs of a small read.
+    Get,
 }
 
 const KIND_MASK: u32 = 0xf;
@@ -112,7 +117,11 @@ impl Frame {
             Fields::Rts(header) => message(Kind::Rts, header),
             Fields::Write { data } => with_data(Kind::Write, 0, data),
             Fields::Read => plain(Kind::Read, 0, 0),
-            Fields::Atomic { atomic, data } => with_data(Kind::Atomic, encode_atomic(atomic), data),
+            Fields::Atomic { atomic, rma_iov_count, data } => {
+                let (datatype, op) = (atomic.datatype() as u8, atomic.op() as u8);
+                let bytes = [datatype, op, atomic.fetches().into(), rma_iov_count];
+                with_data(Kind::Atomic, u32::from_le_bytes(bytes).into(), data)
+            }
             Fields::Data { key, offset } => plain(Kind::Data, key, offset),
             Fields::RemoteDescriptor { key } => plain(Kind::RemoteDescriptor, key, 0),
             Fields::Cts { key, end } => plain(Kind::Cts, key, end),
@@ -123,6 +132,7 @@ impl Frame {
             Fields::Transport { key, value } => plain(Kind::Transport, key, value),
             Fields::Put { address, data } => with_data(Kind::Put, address, data),
             Fields::Applied { count, next } => plain(Kind::Applied, count, encode_status(next)),
+            Fields::Get => plain(Kind::Get, 0, 0),
         };
         Self { descriptor: bits | (len as u32) << LEN_SHIFT, words }
     }
@@ -137,7 +147,12 @@ impl Frame {
             Kind::Rts => Fields::Rts(header),
             Kind::Write => Fields::Write { data },
             Kind::Read => Fields::Read,
-            Kind::Atomic => Fields::Atomic { atomic: parse_atomic(first)?, data },
+            Kind::Atomic => {
+                let [datatype, op, fetch, rma_iov_count, ..] = first.to_le_bytes();
+                let datatype = Datatype::from_number(datatype.into())?;
+                let atomic = Atomic::new(datatype, Op::from_number(op.into())?, fetch != 0)?;
+                Fields::Atomic { atomic, rma_iov_count, data }
+            }
             Kind::Data => Fields::Data { key: first, offset: second },
             Kind::RemoteDescriptor => Fields::RemoteDescriptor { key: first },
             Kind::Cts => Fields::Cts { key: first, end: second },
@@ -150,6 +165,7 @@ impl Frame {
             Kind::Transport => Fields::Transport { key: first, value: second },
             Kind::Put => Fields::Put { address: first, data },
             Kind::Applied => Fields::Applied { count: first, next: parse_status(second) },
+            Kind::Get => Fields::Get,
         })
     }
 
@@ -201,15 +217,6 @@ fn parse_status(word: u64) -> Result<(), Cause> {
         1 => Err(Cause::Denied),
         _ => Err(Cause::Device),
     }
-}
-
-fn encode_atomic(atomic: Atomic) -> u64 {
-    atomic.datatype() as u64 | (atomic.op() as u64) << 8 | u64::from(atomic.fetches()) << 16
-}
-
-fn parse_atomic(word: u64) -> Option<Atomic> {
-    let [datatype, op, fetch, ..] = word.to_le_bytes();
-    Atomic::new(Datatype::from_number(datatype.into())?, Op::from_number(op.into())?, fetch != 0)
 }
 
 /// The other end's key for a flow. A key is even at the flow's initiator and odd at the other end,

@@ -7,7 +7,8 @@ use super::flow::{End, Flow, Sink, Source};
 use super::frame::{Fields, Frame};
 use super::pipe::{Limits, Pipe, RemoteDescriptor};
 use super::request::{Receipt, Request};
-use super::state::{Channel, ONE_SIDED_LIMIT};
+use super::short::GET_LIMIT;
+use super::state::{Channel, Short};
 
 /// Up to this, a message costs its receiver less to hold eagerly than as an RTS.
 const ALWAYS_EAGER: usize = Envelope::RTS_OVERHEAD - Envelope::EAGER_OVERHEAD;
@@ -42,7 +43,7 @@ impl<P: Pipe> Channel<P> {
         let len = core.buffer(transfer).len();
         match core.action(transfer) {
             &Action::Send { header, level } => self.start_send(core, transfer, header, level),
-            _ if self.our_one_sided.max(self.puts.len()) >= ONE_SIDED_LIMIT => Err(Busy),
+            _ if !self.may_start_one_sided() => Err(Busy),
             Action::Write { rma_iovs, data } => {
                 let (request, data) = (self.request(len, rma_iovs.clone()), *data);
                 let remote = match core.is_injected(transfer) {
@@ -53,14 +54,19 @@ impl<P: Pipe> Channel<P> {
                 let request = Request { eager_len, remote: &remote, ..request };
                 self.open_source(core, transfer, Fields::Write { data }, &request)
             }
+            Action::Read { rma_iovs } if len <= GET_LIMIT => {
+                self.get(rma_iovs, Short::Transfer { transfer, len })
+            }
             Action::Read { rma_iovs } => {
-                let request = self.request(len, rma_iovs.clone()).encode();
-                self.open_query(transfer, len, Fields::Read, [&request, &[]])
+                let request = self.request(len, rma_iovs.clone());
+                self.send_request(Fields::Read, [&request.encode(), &[]])?;
+                let end = End::Sink(Sink::awaiting_reply(len));
+                self.open_flow(request.key, Flow { transfer, len, one_sided: true, end });
+                Ok(())
             }
             &Action::Atomic { ref rma_iovs, atomic, ref operands, data } => {
-                let request = self.request(0, rma_iovs.clone()).encode();
-                let fields = Fields::Atomic { atomic, data };
-                self.open_query(transfer, len, fields, [&request, operands])
+                let len = if atomic.fetches() { len } else { 0 };
+                self.atomic(atomic, rma_iovs, operands, data, Short::Transfer { transfer, len })
             }
         }
     }
@@ -135,24 +141,6 @@ impl<P: Pipe> Channel<P> {
         let one_sided = matches!(fields, Fields::Write { .. });
         self.open_flow(key, Flow { transfer, len, one_sided, end: End::Source(source) });
         self.schedule_send(core, key);
-        Ok(())
-    }
-
-    /// Sends a request that is answered with `len` bytes, or if that is none, with a FIN.
-    fn open_query(
-        &mut self,
-        transfer: TransferId,
-        len: usize,
-        fields: Fields,
-        parts: [&[u8]; 2],
-    ) -> Result<(), Busy> {
-        let key = self.next_key;
-        self.send_request(fields, parts)?;
-        let end = match len {
-            0 => End::Source(Source::new(0, 0, true, false)),
-            _ => End::Sink(Sink::awaiting_reply(len)),
-        };
-        self.open_flow(key, Flow { transfer, len, one_sided: true, end });
         Ok(())
     }
 

@@ -1,9 +1,9 @@
 //! Messages, RMA and atomics over an ordered, reliable pipe of frames.
 //!
-//! An eager message is one frame. A small write is one frame and its reply. Everything else is a
-//! *flow* of bytes from a source to a sink, opened by a request. The source sends the first bytes
-//! eagerly. For the rest it either sends a remote descriptor, with which the sink's transport gets
-//! them by its own means, or waits for the sink's CTS.
+//! An eager message is one frame. An atomic, or a small write or read, is one frame and its reply.
+//! Everything else is a *flow* of bytes from a source to a sink, opened by a request. The source
+//! sends the first bytes eagerly. For the rest it either sends a remote descriptor, with which the
+//! sink's transport gets them by its own means, or waits for the sink's CTS.
 //!
 //! A transport implements [`Pipe`]. It calls [`Channel::receive`] for each frame, then
 //! [`Channel::advance`] while [`Channel::has_work`].

@@ -27,7 +27,9 @@ impl<P: Pipe> Channel<P> {
             Fields::Rts(header) => self.receive_rts(core, header, payload),
             Fields::Write { data } => self.receive_write(core, data, payload),
             Fields::Read => self.receive_read(core, payload),
-            Fields::Atomic { atomic, data } => self.receive_atomic(core, atomic, data, payload),
+            Fields::Atomic { atomic, rma_iov_count, data } => {
+                self.receive_atomic(core, atomic, rma_iov_count, data, payload)
+            }
             Fields::Data { .. } => self.receive_data(core, frame, payload),
             Fields::RemoteDescriptor { key } => {
                 self.receive_remote_descriptor(core, mirror(key), payload)
@@ -35,7 +37,8 @@ impl<P: Pipe> Channel<P> {
             Fields::Cts { key, end } => self.receive_cts(core, mirror(key), end as usize),
             Fields::Fin { key, status } => self.receive_fin(core, mirror(key), status),
             Fields::Put { address, data } => self.receive_put(core, address, data, payload),
-            Fields::Applied { count, next } => self.receive_applied(core, count, next),
+            Fields::Get => self.receive_get(core, payload),
+            Fields::Applied { count, next } => self.receive_applied(core, count, next, payload),
             Fields::Credit(grant) => {
                 self.tx_credits.top_up(grant);
                 Ok(())

@@ -1,6 +1,5 @@
 //! Acting on the requests with which the peer opens flows.
 
-use weft_fabric::atomic::Atomic;
 use weft_fabric::transport::{Core, Envelope, TransferId};
 use weft_fabric::{Access, Cause, Header, RmaIov};
 
@@ -8,6 +7,7 @@ use super::flow::{End, Flow, Source};
 use super::frame::{Fields, Kind};
 use super::pipe::Pipe;
 use super::request::Request;
+use super::short::GET_LIMIT;
 use super::state::Channel;
 
 impl<P: Pipe> Channel<P> {
@@ -32,23 +32,6 @@ impl<P: Pipe> Channel<P> {
         self.open_sink(core, arrival.transfer, Kind::Rts, arrival.matched, &request, first)
     }
 
-    pub(super) fn receive_atomic(
-        &mut self,
-        core: &mut Core,
-        atomic: Atomic,
-        data: Option<u64>,
-        payload: &[u8],
-    ) -> Result<(), Cause> {
-        let (Request { key, rma_iovs, .. }, operands) = self.parse_request(payload)?;
-        match core.apply_atomic(self.peer, atomic, &rma_iovs, operands, data) {
-            Ok(old) if atomic.fetches() && !old.is_empty() => {
-                self.reply(Fields::Data { key, offset: 0 }, &old, true);
-            }
-            status => self.reply(Fields::Fin { key, status: status.map(drop) }, &[], true),
-        }
-        Ok(())
-    }
-
     pub(super) fn receive_write(
         &mut self,
         core: &mut Core,
@@ -64,6 +47,9 @@ impl<P: Pipe> Channel<P> {
 
     pub(super) fn receive_read(&mut self, core: &mut Core, payload: &[u8]) -> Result<(), Cause> {
         let (request @ Request { key, len, .. }, _) = self.parse_request(payload)?;
+        if len <= GET_LIMIT {
+            return Err(Cause::Protocol);
+        }
         let Some(transfer) = self.open_target(core, &request, Access::READ, None)? else {
             return Ok(());
         };
@@ -72,8 +58,6 @@ impl<P: Pipe> Channel<P> {
         let exposed = !remote.is_empty();
         if exposed {
             self.reply(Fields::RemoteDescriptor { key }, &remote, true);
-        } else if len == 0 {
-            self.reply(Fields::Fin { key, status: Ok(()) }, &[], true);
         }
         let source = Source::new(0, if exposed { 0 } else { len }, exposed, exposed);
         self.open_flow(key, Flow { transfer, len, one_sided: true, end: End::Source(source) });

@@ -1,28 +1,65 @@
-//! Small writes, which need no flow: one frame each, applied on arrival, acknowledged in bulk.
+//! Atomics, and small writes and reads, which need no flow.
+//!
+//! Each is one frame, which the target applies on arrival. Its replies come in the same order, so
+//! they need no key. One reply covers all that succeeded before it.
 
-use weft_fabric::transport::{Core, Put};
-use weft_fabric::{Cause, RmaIov};
+use weft_fabric::atomic::Atomic;
+use weft_fabric::transport::{Busy, Core, Put, TransferId};
+use weft_fabric::{Access, Cause, INJECT_LIMIT, IOV_LIMIT, RmaIov};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::frame::{Fields, Frame};
 use super::pipe::Pipe;
-use super::state::{Channel, ONE_SIDED_LIMIT};
+use super::state::{Channel, Short};
+
+/// The longest read that needs no flow.
+pub(super) const GET_LIMIT: usize = INJECT_LIMIT;
+
+/// The handle of a get at its target. It is over before anyone could name it.
+const NO_FLOW: u64 = u64::MAX;
 
 impl<P: Pipe> Channel<P> {
     /// See [`Transport::put`](weft_fabric::transport::Transport::put).
     #[inline]
     pub fn put(&mut self, put: &Put) -> bool {
-        let fields = Fields::Put { address: put.address, data: put.data };
-        let frame = Frame::new(fields, size_of::<U64>() + put.bytes.len());
-        let sent = self.puts.len() < ONE_SIDED_LIMIT
-            && self.pipe.write(frame, [U64::new(put.key).as_bytes(), put.bytes]);
-        if sent {
-            self.puts.push_back(put.receipt);
+        let (fields, key) =
+            (Fields::Put { address: put.address, data: put.data }, U64::new(put.key));
+        let sent = self.send_short(fields, [key.as_bytes(), put.bytes], Short::Put(put.receipt));
+        if sent.is_ok() {
             self.traffic.bytes_sent += put.bytes.len() as u64;
-            self.traffic.operations += 1;
         }
-        sent
+        sent.is_ok()
+    }
+
+    /// Reads at most [`GET_LIMIT`] bytes.
+    #[inline]
+    pub(super) fn get(&mut self, rma_iovs: &[RmaIov], short: Short) -> Result<(), Busy> {
+        self.send_short(Fields::Get, [&[], rma_iovs.as_bytes()], short)
+    }
+
+    #[inline]
+    pub(super) fn atomic(
+        &mut self,
+        atomic: Atomic,
+        rma_iovs: &[RmaIov],
+        operands: &[u8],
+        data: Option<u64>,
+        short: Short,
+    ) -> Result<(), Busy> {
+        let fields = Fields::Atomic { atomic, rma_iov_count: rma_iovs.len() as u8, data };
+        self.send_short(fields, [rma_iovs.as_bytes(), operands], short)
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, fields: Fields, parts: [&[u8]; 2], short: Short) -> Result<(), Busy> {
+        let frame = Frame::new(fields, parts[0].len() + parts[1].len());
+        if !(self.may_start_one_sided() && self.pipe.write(frame, parts)) {
+            return Err(Busy);
+        }
+        self.short.push_back(short);
+        self.traffic.operations += 1;
+        Ok(())
     }
 
     pub(super) fn receive_put(
@@ -35,17 +72,65 @@ impl<P: Pipe> Channel<P> {
         let (key, bytes) = U64::read_from_prefix(payload).map_err(|_| Cause::Protocol)?;
         let rma_iov = RmaIov::new(address, bytes.len(), key.get());
         self.traffic.bytes_received += bytes.len() as u64;
-        match core.apply_put(self.peer, rma_iov, data, bytes) {
-            Ok(()) => (self.applied, self.busy) = (self.applied + 1, true),
-            next => {
-                self.check_one_sided()?;
-                let count = std::mem::take(&mut self.applied);
-                self.reply(Fields::Applied { count, next }, &[], true);
+        let status = core.apply_put(self.peer, rma_iov, data, bytes);
+        self.reply_to_short(status.map(|()| &[][..]))
+    }
+
+    pub(super) fn receive_get(&mut self, core: &mut Core, payload: &[u8]) -> Result<(), Cause> {
+        let rma_iovs = <[RmaIov]>::ref_from_bytes(payload).map_err(|_| Cause::Protocol)?;
+        let len = RmaIov::total(rma_iovs).filter(|&len| len <= GET_LIMIT);
+        let len = len.filter(|_| rma_iovs.len() <= IOV_LIMIT).ok_or(Cause::Protocol)?;
+        let origin = self.origin(NO_FLOW);
+        let target = match core.open_rma_target(self.peer, origin, rma_iovs, Access::READ, None) {
+            Ok(target) => target,
+            Err(cause) => return self.reply_to_short(Err(cause)),
+        };
+        self.traffic.bytes_sent += len as u64;
+        let (status, replied) = match core.buffer(target).as_bytes() {
+            Some(bytes) => (Ok(()), self.reply_to_short(Ok(bytes))),
+            None => {
+                let mut bytes = vec![0; len];
+                let status = core.load(target, 0, &mut bytes);
+                (status, self.reply_to_short(status.map(|()| &bytes[..])))
             }
+        };
+        core.finish(target, status.and(replied));
+        replied
+    }
+
+    pub(super) fn receive_atomic(
+        &mut self,
+        core: &mut Core,
+        atomic: Atomic,
+        rma_iov_count: u8,
+        data: Option<u64>,
+        payload: &[u8],
+    ) -> Result<(), Cause> {
+        let parsed = <[RmaIov]>::ref_from_prefix_with_elems(payload, rma_iov_count.into()).ok();
+        let (rma_iovs, operands) =
+            parsed.filter(|(rma_iovs, _)| rma_iovs.len() <= IOV_LIMIT).ok_or(Cause::Protocol)?;
+        match core.apply_atomic(self.peer, atomic, rma_iovs, operands, data) {
+            Ok(old) => self.reply_to_short(Ok(if atomic.fetches() { &old } else { &[] })),
+            Err(cause) => self.reply_to_short(Err(cause)),
         }
+    }
+
+    /// Replies at once with bytes or a failure. A success without bytes is only counted.
+    #[inline]
+    fn reply_to_short(&mut self, result: Result<&[u8], Cause>) -> Result<(), Cause> {
+        self.applied += u64::from(result.is_ok());
+        if let Ok([]) = result {
+            self.busy = true;
+            return Ok(());
+        }
+        self.check_one_sided()?;
+        let count = std::mem::take(&mut self.applied);
+        let fields = Fields::Applied { count, next: result.map(drop) };
+        self.reply(fields, result.unwrap_or_default(), true);
         Ok(())
     }
 
+    /// Reports the successes that no reply has covered yet.
     pub(super) fn send_applied(&mut self) {
         let frame = Frame::new(Fields::Applied { count: self.applied, next: Ok(()) }, 0);
         if self.applied > 0 && self.deferred.is_empty() && self.pipe.write(frame, [&[], &[]]) {
@@ -58,14 +143,43 @@ impl<P: Pipe> Channel<P> {
         core: &mut Core,
         count: u64,
         next: Result<(), Cause>,
+        payload: &[u8],
     ) -> Result<(), Cause> {
-        for status in (0..count).map(|_| Ok(())).chain(next.err().map(Err)) {
-            core.complete_put(self.peer, self.puts.pop_front().ok_or(Cause::Protocol)?, status);
+        for later in (0..count).rev() {
+            let bytes = if later == 0 { payload } else { &[] };
+            let short = self.short.pop_front_if(|short| short.reply_len() == bytes.len());
+            self.complete_short(core, short.ok_or(Cause::Protocol)?, Ok(bytes));
+        }
+        if let Err(cause) = next {
+            let short = self.short.pop_front().ok_or(Cause::Protocol)?;
+            self.complete_short(core, short, Err(cause));
         }
         Ok(())
     }
 
     pub(super) fn fail_short(&mut self, core: &mut Core, cause: Cause) {
-        self.puts.drain(..).for_each(|receipt| core.complete_put(self.peer, receipt, Err(cause)));
+        while let Some(short) = self.short.pop_front() {
+            self.complete_short(core, short, Err(cause));
+        }
+    }
+
+    #[inline]
+    fn complete_short(&mut self, core: &mut Core, short: Short, result: Result<&[u8], Cause>) {
+        match short {
+            Short::Put(receipt) => core.complete_put(self.peer, receipt, result.map(drop)),
+            Short::Transfer { transfer, .. } => self.finish_short(core, transfer, result),
+        }
+    }
+
+    fn finish_short(
+        &mut self,
+        core: &mut Core,
+        transfer: TransferId,
+        result: Result<&[u8], Cause>,
+    ) {
+        let bytes = result.unwrap_or_default();
+        self.traffic.bytes_received += bytes.len() as u64;
+        core.store(transfer, 0, bytes);
+        core.finish(transfer, result.map(drop));
     }
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Link, Origin, PeerId, PutReceipt};
+use weft_fabric::transport::{Core, Link, Origin, PeerId, PutReceipt, TransferId};
 
 use super::flow::{Chunk, End, Flow, Phase};
 use super::frame::{Fields, Frame, is_from_peer};
@@ -13,7 +13,7 @@ use super::pipe::Pipe;
 use crate::credit::{RxCredits, TxCredits};
 
 /// The most reads, writes and atomics that one side has under way on a channel.
-pub(super) const ONE_SIDED_LIMIT: usize = 1024;
+const ONE_SIDED_LIMIT: usize = 1024;
 
 /// Payload bytes and operations, for the counters.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,9 +54,9 @@ pub struct Channel<P> {
     pub(super) their_one_sided: usize,
     /// Flows whose bytes the peer is to get.
     pub(super) exposed_sources: usize,
-    /// Small writes that await their reply, oldest first.
-    pub(super) puts: VecDeque<PutReceipt>,
-    /// The peer's small writes that have succeeded since the last reply.
+    /// This end's operations without a flow that await their reply, oldest first.
+    pub(super) short: VecDeque<Short>,
+    /// The peer's operations without a flow that have succeeded since the last reply.
     pub(super) applied: u64,
     /// Replies that found the pipe full.
     pub(super) deferred: VecDeque<Deferred>,
@@ -68,6 +68,26 @@ pub struct Channel<P> {
     pub(super) staged_bytes: usize,
     /// Sinks whose last bytes are on their way into GPU memory.
     pub(super) device_copies: Vec<u64>,
+}
+
+/// What the reply to an operation without a flow completes.
+pub(super) enum Short {
+    Put(PutReceipt),
+    /// A read or an atomic, whose reply brings `len` bytes for its buffer.
+    Transfer {
+        transfer: TransferId,
+        len: usize,
+    },
+}
+
+impl Short {
+    #[inline]
+    pub fn reply_len(&self) -> usize {
+        match *self {
+            Self::Put(_) => 0,
+            Self::Transfer { len, .. } => len,
+        }
+    }
 }
 
 pub(super) struct Deferred {
@@ -92,7 +112,7 @@ impl<P: Pipe> Channel<P> {
             our_one_sided: 0,
             their_one_sided: 0,
             exposed_sources: 0,
-            puts: VecDeque::new(),
+            short: VecDeque::new(),
             applied: 0,
             deferred: VecDeque::new(),
             send_queue: VecDeque::new(),
@@ -109,6 +129,11 @@ impl<P: Pipe> Channel<P> {
 
     pub(super) fn origin(&self, key: u64) -> Origin {
         Origin { link: self.link, handle: key }
+    }
+
+    #[inline]
+    pub(super) fn may_start_one_sided(&self) -> bool {
+        self.our_one_sided + self.short.len() < ONE_SIDED_LIMIT
     }
 
     /// Fails if the peer has more one-sided operations under way than it may. Each can hold a flow
