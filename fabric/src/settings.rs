@@ -74,7 +74,7 @@ settings! {
     stats: bool = "no", switch;
     /// Copy large messages straight between processes, where the kernel allows it
     cross_copy: bool = "yes", switch;
-    /// Least size that is copied that way, if it does not go in one frame. Unset, each sender finds it by timing, between 6KiB and 80KiB
+    /// Least size that is copied that way, if it does not go in one frame. Unset, each sender finds it by timing, between 6KiB and 64KiB
     cross_copy_from: Option<usize> = "", optional_size;
     /// Share memory with processes of other users too
     any_user: bool = "no", switch;

@@ -14,7 +14,7 @@ use weft_prov_util::stream::{Protocol, bytes_read};
 use crate::device::Route;
 
 /// Names the layout of every note.
-pub const PROTOCOL: Protocol = *b"weft efa v1\0";
+pub const PROTOCOL: Protocol = *b"weft efa v2\0";
 
 /// A note is its kind, its length in two bytes, and that many more.
 const HEADER: usize = 3;

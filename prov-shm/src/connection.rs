@@ -86,7 +86,7 @@ impl Pipe for TxHalf {
     const LIMITS: Limits = Limits {
         eager: 8 << 10,
         chunk: 8 << 10,
-        eager_len: MID_SIZE.end,
+        eager_len: MID_SIZE.end - 1,
         window: 1 << 20,
         // What is in the ring outlives its sender.
         receipt_from: CompletionLevel::Delivery,

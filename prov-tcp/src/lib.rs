@@ -16,7 +16,7 @@ pub const PATHS: [(usize, &str); 3] = {
     let limits = <tx::TxHalf as weft_prov_util::channel::Pipe>::LIMITS;
     [
         (0, "one frame, batched with its neighbours"),
-        (limits.eager + 1, "sent at once as credit allows, and received in place"),
+        (limits.eager + 1, "sent at once, and received in place"),
         (limits.eager_len + 1, "the start at once, the rest when its receive is posted"),
     ]
 };

@@ -12,7 +12,7 @@ impl Pipe for FullPipe {
         eager: 8 << 10,
         chunk: 8 << 10,
         eager_len: 8 << 10,
-        window: 64 << 10,
+        window: 1 << 20,
         receipt_from: CompletionLevel::Transmit,
     };
 

@@ -98,8 +98,9 @@ bitflags::bitflags! {
         const PEER_ERROR = 1 << 9;
         /// It reads the sources that a long-read or runt-read request lists.
         const READS_SOURCES = 1 << 62;
-        /// Version 1 of Weft's extensions: credits, refusals, and receipts before a match.
-        const WEFT = 1 << 63;
+        /// Version 2 of Weft's extensions: credits, refusals, and receipts before a match. Version 1
+        /// had bit 63, so the two speak the plain protocol to each other.
+        const WEFT = 1 << 61;
     }
 }
 

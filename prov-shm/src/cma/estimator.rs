@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 /// Shorter buffers always take the ring, and longer ones never.
-pub const MID_SIZE: Range<usize> = 6 << 10..80 << 10;
+pub const MID_SIZE: Range<usize> = 6 << 10..(64 << 10) + 1;
 
 /// What a straight copy takes, in nanoseconds. It varies far less than the ring.
 const STRAIGHT_PER_COPY: usize = 1000;
@@ -82,7 +82,7 @@ mod tests {
         let estimator = &mut ThresholdEstimator::default();
         for _ in 0..2 {
             assert_eq!(through_ring(estimator, 64, 30), 1000);
-            assert_eq!(through_ring(estimator, 80, 30), 0);
+            assert_eq!(through_ring(estimator, 65, 30), 0);
             assert!(through_ring(estimator, 64, 100) < 10);
             assert_eq!(through_ring(estimator, 16, 100), 1000);
             assert!(through_ring(estimator, 16, 300) < 10);

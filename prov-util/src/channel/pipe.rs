@@ -29,9 +29,10 @@ pub struct Limits {
     pub eager: usize,
     /// The longest payload of a data frame.
     pub chunk: usize,
-    /// The most bytes of a message that are sent before it is matched.
+    /// The most bytes of a message that are sent before it is matched. At least 64 KiB. The send of a
+    /// longer message always waits for its receive.
     pub eager_len: usize,
-    /// The widest window of credit.
+    /// The widest window of credit. At least [`LEAST_WINDOW`](crate::credit::LEAST_WINDOW).
     pub window: usize,
     /// The lowest level of completion that a written frame has not reached yet.
     pub receipt_from: CompletionLevel,

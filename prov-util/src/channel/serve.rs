@@ -6,9 +6,10 @@ use weft_fabric::{Access, Cause, Header, RmaIov};
 use super::flow::{End, Flow, Source};
 use super::frame::{Fields, Kind};
 use super::pipe::Pipe;
-use super::request::Request;
+use super::request::{Receipt, Request};
 use super::short::GET_LIMIT;
 use super::state::Channel;
+use crate::credit;
 
 impl<P: Pipe> Channel<P> {
     /// The request in `payload` and the bytes that follow it, if the peer may open that flow.
@@ -25,11 +26,23 @@ impl<P: Pipe> Channel<P> {
         payload: &[u8],
     ) -> Result<(), Cause> {
         let (request, first) = self.parse_request(payload)?;
-        let Request { key, len, eager_len, .. } = request;
+        let Request { key, len, eager_len, receipt, remote, .. } = request;
         self.rx_credits.charge(Envelope::RTS_OVERHEAD.saturating_add(eager_len))?;
+        // If the sender only lacked credit, the rest is asked for at once. Otherwise the width of the
+        // window, which changes over time, would decide whether the send waits for its receive.
+        let takes_all = eager_len < len
+            && len <= P::LIMITS.eager_len
+            && remote.is_empty()
+            && receipt != Receipt::OnMatch
+            && credit::has_room_for(core, len);
         let envelope = Envelope { peer: self.peer, header, len };
-        let arrival = core.receive_rts(envelope, eager_len, self.origin(key));
-        self.open_sink(core, arrival.transfer, Kind::Rts, arrival.matched, &request, first)
+        let early = if takes_all { len } else { eager_len };
+        let arrival = core.receive_rts(envelope, early, self.origin(key));
+        self.open_sink(core, arrival.transfer, Kind::Rts, arrival.matched, &request, first)?;
+        if takes_all && !arrival.matched {
+            self.send_cts(key, len);
+        }
+        Ok(())
     }
 
     pub(super) fn receive_write(
