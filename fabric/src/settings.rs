@@ -76,6 +76,8 @@ settings! {
     cross_copy: bool = "yes", switch;
     /// Least size that is copied that way, if it does not go in one frame. Unset, each sender finds it by timing, between 6KiB and 64KiB
     cross_copy_from: Option<usize> = "", optional_size;
+    /// Memory per endpoint by which its outgoing shared-memory rings may grow while they are busy
+    shm_budget: usize = "4MiB", size;
     /// Share memory with processes of other users too
     any_user: bool = "no", switch;
     /// Map registered CUDA memory with gdrcopy, where it is installed

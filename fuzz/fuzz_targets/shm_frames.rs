@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use weft_fabric::Cause;
@@ -44,9 +45,10 @@ impl Wire for Rings {
         near_end.set_nonblocking(true).unwrap();
         let credentials = Credentials { user: 0, pid: NO_PROCESS };
         let established = Established { segment: Segment::attach(&file).unwrap(), credentials };
-        let connection =
-            Connection::new(Fd::new(near_end.into()), established, peer, link, Policy::From(0));
-        let (producer, consumer) = (Producer::new(theirs.ours), Consumer::new(theirs.theirs));
+        let (socket, budget) = (Fd::new(near_end.into()), Arc::new(Budget::new(1 << 20).unwrap()));
+        let producer = Producer::new(theirs.ours, budget.clone());
+        let consumer = Consumer::new(theirs.theirs);
+        let connection = Connection::new(socket, established, peer, link, Policy::From(0), budget);
         Self { connection, file: file.into(), _far_end, producer, consumer }
     }
 
@@ -81,6 +83,7 @@ impl Wire for Rings {
     fn drain(&mut self) {
         while self.consumer.read(|_, _| Ok(())).is_ok_and(|size| size > 0) {}
         self.consumer.release();
+        self.connection.trim();
     }
 }
 

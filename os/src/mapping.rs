@@ -1,10 +1,13 @@
 //! Mapped memory that is unmapped on drop and that a forked child does not inherit.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::{io, ptr};
 
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::param::page_size;
 
 /// A readable and writable mapping.
 #[derive(Debug)]
@@ -49,6 +52,39 @@ impl Mapping {
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    /// Backs these addresses with pages now, when that can fail with an error and not with SIGBUS.
+    pub fn populate(&self, addresses: Range<usize>) -> io::Result<()> {
+        let start = addresses.start - addresses.start % page_size();
+        // SAFETY: the advice changes no byte.
+        match unsafe { self.advise(start..addresses.end, Advice::LinuxPopulateWrite) } {
+            // Linux before 5.14. No file system's size limits a memfd, so faulting in works there.
+            Ok(()) | Err(Errno::INVAL) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+
+    /// Frees the pages of a shared mapping that lie wholly within these addresses. Every process
+    /// then reads zeros there.
+    ///
+    /// # Safety
+    ///
+    /// Nothing may rely on those bytes staying as they are.
+    pub unsafe fn discard(&self, addresses: Range<usize>) {
+        let start = addresses.start.next_multiple_of(page_size());
+        let end = addresses.end - addresses.end % page_size();
+        if start < end {
+            // SAFETY: the caller gives the bytes up. If the kernel refuses, the pages merely stay.
+            let _ = unsafe { self.advise(start..end, Advice::LinuxRemove) };
+        }
+    }
+
+    unsafe fn advise(&self, addresses: Range<usize>, advice: Advice) -> Result<(), Errno> {
+        assert!(self.address <= addresses.start && addresses.end <= self.address + self.len);
+        let start = ptr::with_exposed_provenance_mut(addresses.start);
+        // SAFETY: the range is within the mapping, and the caller answers for the advice.
+        unsafe { mm::madvise(start, addresses.len(), advice) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! One peer's rings and socket, and how a sleeping side is woken.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{compiler_fence, fence};
 use std::time::Instant;
@@ -14,7 +15,7 @@ use weft_prov_util::channel::{Channel, Frame, GetRequest, Kind, Limits, Pipe, Re
 use crate::cma::{Cma, MID_SIZE, Policy};
 use crate::gpu::{self, Gpu};
 use crate::handshake::{self, Established};
-use crate::ring::{Consumer, Producer, Refusal};
+use crate::ring::{Budget, Consumer, Producer, Refusal};
 use crate::segment::{Half, Segment};
 
 /// The values of `ControlFlags::asleep`.
@@ -76,6 +77,8 @@ impl TxHalf {
     #[cold]
     fn refused(&mut self, refusal: Refusal) {
         self.was_full = true;
+        // The room may lie behind a jump that the peer has yet to read.
+        notify(&self.segment, &self.socket, FOR_FRAMES);
         if refusal == Refusal::NoMemory {
             self.failure = Some(Cause::Resources);
         }
@@ -141,11 +144,12 @@ impl Connection {
         peer: PeerId,
         link: Link,
         policy: Policy,
+        budget: Arc<Budget>,
     ) -> Self {
         let Established { segment, credentials } = established;
         let ring = Consumer::new(segment.theirs.clone());
         let tx = TxHalf {
-            ring: Producer::new(segment.ours.clone()),
+            ring: Producer::new(segment.ours.clone(), budget),
             cma: Cma::new(&segment, credentials.pid, policy),
             gpu: Gpu::new(credentials.pid),
             segment,
@@ -198,7 +202,7 @@ impl Connection {
             }
         }
         // What comes in is often answered.
-        channel.pipe.ring.prepare();
+        channel.pipe.ring.prefetch();
         self.ring.release();
         notify(&channel.pipe.segment, &channel.pipe.socket, FOR_ROOM_TOO);
         Ok(())
@@ -257,6 +261,11 @@ impl Connection {
             }
         }
         Ok(())
+    }
+
+    /// Gives back the memory of the outgoing ring, if that has fallen idle.
+    pub fn trim(&mut self) {
+        self.channel.pipe.ring.trim();
     }
 
     /// Tells the peer whether it must check for a sleeper after each frame.

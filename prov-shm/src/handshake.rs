@@ -23,7 +23,7 @@ use crate::cma::Credentials;
 use crate::segment::Segment;
 
 /// Names the layout of the segment and of every frame too.
-const PROTOCOL: [u8; 16] = *b"weft shm v1\0\0\0\0\0";
+const PROTOCOL: [u8; 16] = *b"weft shm v2\0\0\0\0\0";
 
 /// What a refused caller is told, as one byte on the socket.
 const REFUSALS: [(u8, Cause); 2] = [(b'R', Cause::Rejected), (b'V', Cause::Version)];

@@ -47,6 +47,6 @@ pub mod fuzzing {
     pub use crate::cma::{Credentials, Policy};
     pub use crate::connection::{Connection, TxHalf};
     pub use crate::handshake::{Established, Handshake};
-    pub use crate::ring::{Consumer, Producer};
+    pub use crate::ring::{Budget, Consumer, Producer};
     pub use crate::segment::{Half, Segment};
 }

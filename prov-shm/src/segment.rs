@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
@@ -20,10 +21,8 @@ use crate::ring::{self, LINE};
 pub const SLOTS: usize = 64;
 
 const FIRST_PAGES: usize = 8 << 10;
-const SMALL: usize = FIRST_PAGES - size_of::<Control>();
-const LARGE: usize = (320 << 10) - FIRST_PAGES - size_of::<[Slot; SLOTS]>();
-const SLOTS_AT: usize = FIRST_PAGES + LARGE;
-const HALF: usize = SLOTS_AT + size_of::<[Slot; SLOTS]>();
+const HALF: usize = 320 << 10;
+const SLOTS_AT: usize = HALF - size_of::<[Slot; SLOTS]>();
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
 /// Keeps what it holds off its neighbours' cache lines, and off the lines prefetched with those.
@@ -68,7 +67,7 @@ pub struct Slot {
 #[derive(Clone)]
 pub struct Half {
     start: usize,
-    _mapping: Arc<Mapping>,
+    mapping: Arc<Mapping>,
 }
 
 /// A segment, as one side sees it.
@@ -113,8 +112,8 @@ impl Segment {
         let mapping = Arc::new(Mapping::shared(file, 2 * HALF)?);
         let half = |side: usize| {
             let start = mapping.as_ptr().expose_provenance() + side * HALF;
-            let half = Half { start, _mapping: mapping.clone() };
-            half.reserve(0, FIRST_PAGES).map(|()| half)
+            mapping.populate(start..start + FIRST_PAGES)?;
+            io::Result::Ok(Half { start, mapping: mapping.clone() })
         };
         Ok(Self { ours: half(side)?, theirs: half(1 - side)? })
     }
@@ -124,20 +123,6 @@ impl Half {
     #[inline(always)]
     fn at<T>(&self, offset: usize) -> *mut T {
         std::ptr::with_exposed_provenance_mut(self.start + offset)
-    }
-
-    /// Backs a range with pages now, when that can still fail with an error and not with SIGBUS.
-    fn reserve(&self, offset: usize, len: usize) -> io::Result<()> {
-        let skew = (self.start + offset) % rustix::param::page_size();
-        let advice = rustix::mm::Advice::LinuxPopulateWrite;
-        // SAFETY: the pages are within the mapping, and their contents do not change.
-        match unsafe {
-            rustix::mm::madvise(self.at::<u8>(offset).sub(skew).cast(), len + skew, advice)
-        } {
-            // Linux before 5.14. No file system's size limits a memfd, so faulting in works there.
-            Ok(()) | Err(rustix::io::Errno::INVAL) => Ok(()),
-            Err(errno) => Err(errno.into()),
-        }
     }
 
     #[inline(always)]
@@ -152,7 +137,7 @@ impl Half {
     }
 
     pub fn reserve_slots(&self) -> bool {
-        self.reserve(SLOTS_AT, size_of::<[Slot; SLOTS]>()).is_ok()
+        self.mapping.populate(self.start + SLOTS_AT..self.start + HALF).is_ok()
     }
 
     /// The copies whose bytes go to this side.
@@ -162,45 +147,52 @@ impl Half {
     }
 
     #[inline(always)]
-    fn in_ring<T>(&self, offset: usize, len: usize) -> *mut T {
-        debug_assert!(offset + len <= SMALL + LARGE);
-        self.at(size_of::<Control>() + offset)
+    fn in_ring<T>(&self, address: usize, len: usize) -> *mut T {
+        debug_assert!(address >= self.start + size_of::<Control>());
+        debug_assert!(address + len <= self.start + SLOTS_AT);
+        std::ptr::with_exposed_provenance_mut(address)
     }
 
     #[inline(always)]
-    fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the ring asks only for aligned words within its two areas.
-        unsafe { &*self.in_ring(offset, 8) }
+    fn word(&self, address: usize) -> &AtomicU64 {
+        // SAFETY: the ring asks only for aligned words within itself.
+        unsafe { &*self.in_ring(address, 8) }
     }
 }
 
-const _: () = assert!(SMALL.is_multiple_of(LINE) && LARGE.is_multiple_of(LINE));
+const _: () = assert!(size_of::<Control>().is_multiple_of(LINE) && SLOTS_AT.is_multiple_of(LINE));
 
 impl ring::Memory for Half {
-    const SMALL: usize = SMALL;
-    const LARGE: usize = LARGE;
+    const START: usize = size_of::<Control>();
+    const MIN_END: usize = FIRST_PAGES;
+    const MAX_END: usize = SLOTS_AT;
 
     #[inline(always)]
-    fn load(&self, offset: usize, ordering: Ordering) -> u64 {
-        self.word(offset).load(ordering)
+    fn base(&self) -> usize {
+        self.start
     }
 
     #[inline(always)]
-    fn store(&self, offset: usize, word: u64, ordering: Ordering) {
-        self.word(offset).store(word, ordering);
+    fn load(&self, address: usize, ordering: Ordering) -> u64 {
+        self.word(address).load(ordering)
     }
 
     #[inline(always)]
-    fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the ring writes only within its two areas, where the peer is not reading.
-        unsafe { copy_bytes(bytes, self.in_ring(offset, bytes.len())) }
+    fn store(&self, address: usize, word: u64, ordering: Ordering) {
+        self.word(address).store(word, ordering);
     }
 
     #[inline(always)]
-    fn read<R>(&self, offset: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
+    fn write(&self, address: usize, bytes: &[u8]) {
+        // SAFETY: the ring writes only within itself, where the peer is not reading.
+        unsafe { copy_bytes(bytes, self.in_ring(address, bytes.len())) }
+    }
+
+    #[inline(always)]
+    fn read<R>(&self, address: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: the ring has checked the range. A peer that writes there meanwhile garbles only
         // its own bytes, since readers copy a value out before they check it.
-        reader(unsafe { std::slice::from_raw_parts(self.in_ring(offset, len), len) })
+        reader(unsafe { std::slice::from_raw_parts(self.in_ring(address, len), len) })
     }
 
     #[inline(always)]
@@ -214,8 +206,7 @@ impl ring::Memory for Half {
     }
 
     #[inline(always)]
-    fn prepare(&self, offset: usize) {
-        let line: *mut u8 = self.in_ring(offset, LINE);
+    fn prefetch_for_write(&self, line: usize) {
         // SAFETY: a prefetch changes nothing and cannot fault.
         unsafe {
             #[cfg(target_arch = "x86_64")]
@@ -226,8 +217,7 @@ impl ring::Memory for Half {
     }
 
     #[inline(always)]
-    fn fetch(&self, offset: usize) {
-        let line = self.start + size_of::<Control>() + offset;
+    fn prefetch_for_read(&self, line: usize) {
         // SAFETY: a prefetch changes nothing and cannot fault.
         unsafe {
             #[cfg(target_arch = "x86_64")]
@@ -237,7 +227,12 @@ impl ring::Memory for Half {
         }
     }
 
-    fn reserve_large(&self) -> bool {
-        self.reserve(FIRST_PAGES, LARGE).is_ok()
+    fn populate(&self, addresses: Range<usize>) -> bool {
+        self.mapping.populate(addresses).is_ok()
+    }
+
+    fn discard(&self, addresses: Range<usize>) {
+        // SAFETY: the segment is only ever read through atomics and raw pointers.
+        unsafe { self.mapping.discard(addresses) }
     }
 }

@@ -1,6 +1,7 @@
 //! The transport: its listeners, its connections and its passes.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -21,6 +22,7 @@ use crate::cma::Policy;
 use crate::connection::{Connection, FRAMES_PER_PASS};
 use crate::gpu;
 use crate::handshake::{self, Established, Handshake, HandshakeError};
+use crate::ring::Budget;
 use crate::segment::Segment;
 
 /// Passes between looks at the descriptors. The progress thread serves them meanwhile.
@@ -38,6 +40,9 @@ const LOOKS_AWAKE: u32 = 32;
 /// The token of the listeners and of callers that have not been greeted.
 const ACCEPTOR: u64 = 1 << 32;
 
+/// The token of the timer for trimming rings. Tokens below both are indices of connections.
+const TRIM_TIMER: u64 = ACCEPTOR + 1;
+
 /// Shared memory, for the peers on this host.
 pub struct Shm {
     connections: Slab<Connection>,
@@ -52,6 +57,7 @@ pub struct Shm {
     /// While peers must check for a sleeper: the looks until they are told that they need not.
     looks_until_awake: Option<u32>,
     policy: Policy,
+    budget: Arc<Budget>,
     /// The counters of closed connections.
     past: (Traffic, u64),
 }
@@ -84,6 +90,8 @@ impl Shm {
 
     fn open(identity: &Identity, settings: &Settings, alone: bool) -> io::Result<Self> {
         let poller = Poller::new()?;
+        let budget = Arc::new(Budget::new(settings.shm_budget)?);
+        poller.watch_setup(&budget, TRIM_TIMER, false)?;
         let handshake =
             Handshake { identity: identity.clone(), any_user: settings.any_user, alone };
         let plain = identity.is_public().then(|| Address::plain(identity.address().socket_addr()));
@@ -100,6 +108,7 @@ impl Shm {
             hello_timeout: HELLO_TIMEOUT.min(settings.timeout),
             looks_until_awake: None,
             policy: Policy::of(settings),
+            budget,
             past: Default::default(),
         })
     }
@@ -111,7 +120,8 @@ impl Shm {
     fn add(&mut self, socket: Fd, established: Established, peer: PeerId) -> Link {
         let link = self.next_link();
         let watched = self.poller.watch_traffic(&socket, link.index.into(), false);
-        let mut connection = Connection::new(socket, established, peer, link, self.policy);
+        let mut connection =
+            Connection::new(socket, established, peer, link, self.policy, self.budget.clone());
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
         connection.set_only_polls(self.looks_until_awake.is_none());
         self.connections.insert(connection);
@@ -184,9 +194,11 @@ impl Shm {
         if alarmed {
             self.tend_gpu(core);
         }
-        for index in
-            ready.iter().filter(|ready| ready.token != ACCEPTOR).map(|ready| ready.token as u32)
-        {
+        if ready.iter().any(|ready| ready.token == TRIM_TIMER) {
+            self.connections.iter_mut().for_each(|(_, connection)| connection.trim());
+            self.budget.restart_timer();
+        }
+        for index in ready.iter().filter_map(|ready| u32::try_from(ready.token).ok()) {
             worked = true;
             self.active_set.mark_used(index);
             if let Err(cause) = self.connections[index as usize].drain_doorbell() {
