@@ -1,15 +1,15 @@
-//! A place kept alive, and entered without disturbing the caller's choice of GPU.
+//! A GPU context that is kept alive, and made current without disturbing the caller's choice of GPU.
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::driver::{self, Driver, Place, Transfer};
-use crate::error::carry_on;
+use crate::error::log_failure;
 use crate::{Error, Result};
 
 /// Long enough for an idle GPU to say so, even if it must first switch to this process.
-const IDLE_PATIENCE: Duration = Duration::from_micros(400);
+const IDLE_TIMEOUT: Duration = Duration::from_micros(400);
 
 /// Shared by everything made in one context, so that the context is released last.
 pub(crate) struct Context {
@@ -38,7 +38,7 @@ impl Context {
     pub fn with<T>(&self, calls: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
         let previous = self.driver.enter(self.place)?;
         let result = calls(self.driver);
-        carry_on(self.driver.leave(previous));
+        log_failure(self.driver.leave(previous));
         result
     }
 
@@ -49,13 +49,13 @@ impl Context {
             let (event, start) = (driver.create_event()?, Instant::now());
             let mut passed = driver.record_all(&event).map(|()| false);
             while passed == Ok(false) {
-                let is_last_look = start.elapsed() > IDLE_PATIENCE;
-                passed = driver.has_passed(&event);
-                if is_last_look {
+                let is_last_poll = start.elapsed() > IDLE_TIMEOUT;
+                passed = driver.query(&event);
+                if is_last_poll {
                     break;
                 }
             }
-            carry_on(driver.destroy_event(event));
+            log_failure(driver.destroy_event(event));
             passed
         });
         is_idle == Ok(false)
@@ -72,7 +72,7 @@ impl Context {
             let queued =
                 unsafe { driver.copy(&stream, &Transfer { to, from, len, is_upload: false }) };
             let result = queued.and(driver.synchronize(&stream));
-            carry_on(driver.destroy_stream(stream));
+            log_failure(driver.destroy_stream(stream));
             result
         })
     }
@@ -81,7 +81,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         if self.retained {
-            carry_on(self.driver.release(self.place));
+            log_failure(self.driver.release(self.place));
         }
     }
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use crate::context::Context;
+use crate::copy_stream::CopyStream;
 use crate::counters::{Counters, Path};
 use crate::driver::{self, Place, Transfer};
-use crate::error::carry_on;
-use crate::ipc::Sharing;
-use crate::lane::Lane;
-use crate::span::Span;
+use crate::error::log_failure;
+use crate::ipc::IpcState;
+use crate::range::AddrRange;
 use crate::{Config, Error, Iface, Registration, Result};
 
 /// Which way a copy goes, seen from the host.
@@ -23,9 +23,9 @@ pub enum Direction {
 /// How far [`Copier::copy`] got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Copied {
-    /// The bytes have landed, and the ticket will not be reported.
+    /// The bytes have completed, and the id will not be reported.
     Done,
-    /// [`Copier::poll`] will report the ticket, once.
+    /// [`Copier::poll`] will report the id, once.
     Queued,
 }
 
@@ -35,9 +35,9 @@ pub enum Copied {
 /// Dropping the copier waits for those still queued and then closes its imports; it never waits
 /// for a peer.
 pub struct Copier {
-    // Lanes come first so that they drop first.
-    pub(crate) lanes: Vec<Lane>,
-    pub(crate) sharing: Sharing,
+    // Copy streams come first so that they drop first.
+    pub(crate) streams: Vec<CopyStream>,
+    pub(crate) ipc: IpcState,
     pub(crate) counters: Counters,
     pub(crate) unreported: usize,
     config: Config,
@@ -48,8 +48,8 @@ impl Copier {
     /// Touches no GPU, unless [`Config::early_setup`] is set and the thread has chosen one.
     pub fn new(config: &Config) -> Copier {
         let mut copier = Copier {
-            lanes: Vec::new(),
-            sharing: Sharing::new(config.ipc_cache_limit),
+            streams: Vec::new(),
+            ipc: IpcState::new(config.ipc_cache_limit),
             counters: Counters::default(),
             unreported: 0,
             config: config.clone(),
@@ -57,7 +57,7 @@ impl Copier {
         };
         if config.early_setup {
             for place in driver::all().filter_map(|driver| driver.current_place()) {
-                if let Err(error) = copier.lane(place) {
+                if let Err(error) = copier.stream(place) {
                     log::warn!("GPU set-up is put off until first use: {error}");
                 }
             }
@@ -70,17 +70,17 @@ impl Copier {
         self.gpu_calls_permitted = false;
     }
 
-    /// The lane for memory at `place`, made on first use. Every GPU call starts here.
-    pub(crate) fn lane(&mut self, place: Place) -> Result<&mut Lane> {
+    /// The copy stream for memory at `place`, made on first use. Every GPU call starts here.
+    pub(crate) fn stream(&mut self, place: Place) -> Result<&mut CopyStream> {
         self.check_permitted()?;
-        let index = match self.lanes.iter().position(|lane| lane.context().serves(place)) {
+        let index = match self.streams.iter().position(|stream| stream.context().serves(place)) {
             Some(index) => index,
             None => {
-                self.lanes.push(Lane::new(Context::open(place)?, self.config.event_pool)?);
-                self.lanes.len() - 1
+                self.streams.push(CopyStream::new(Context::open(place)?, self.config.event_pool)?);
+                self.streams.len() - 1
             }
         };
-        Ok(&mut self.lanes[index])
+        Ok(&mut self.streams[index])
     }
 
     /// Whether copies may call the GPU library.
@@ -94,11 +94,11 @@ impl Copier {
 
     /// Copies `len` bytes between `device`, which lies in `memory`, and `host`.
     ///
-    /// After an error nothing is queued. A queued copy reports its own failure with its ticket.
+    /// After an error nothing is queued. A queued copy reports its own failure with its id.
     ///
     /// # Safety
     /// Both ranges stay valid, and `host` stays pinned if it is, until the copy is done or its
-    /// ticket is reported.
+    /// id is reported.
     pub unsafe fn copy(
         &mut self,
         memory: &Registration,
@@ -106,13 +106,13 @@ impl Copier {
         device: usize,
         host: *mut u8,
         len: usize,
-        ticket: u64,
+        id: u64,
     ) -> Result<Copied> {
         // SAFETY: the caller's promise.
-        unsafe { self.dispatch(memory, direction, device, host, len, Some(ticket)) }
+        unsafe { self.dispatch(memory, direction, device, host, len, Some(id)) }
     }
 
-    /// The same copy, waited for. `host` may be pageable. Other tickets are left for `poll`.
+    /// The same copy, waited for. `host` may be pageable. Other ids are left for `poll`.
     ///
     /// # Safety
     /// Both ranges are valid.
@@ -131,7 +131,7 @@ impl Copier {
     /// The one place that chooses between the CPU, gdrcopy and the GPU library.
     ///
     /// # Safety
-    /// As for [`Self::copy`] with a `ticket`, and as for [`Self::copy_now`] without.
+    /// As for [`Self::copy`] with an `id`, and as for [`Self::copy_now`] without.
     unsafe fn dispatch(
         &mut self,
         memory: &Registration,
@@ -139,7 +139,7 @@ impl Copier {
         device: usize,
         host: *mut u8,
         len: usize,
-        ticket: Option<u64>,
+        id: Option<u64>,
     ) -> Result<Copied> {
         if len == 0 {
             return Ok(Copied::Done);
@@ -151,7 +151,7 @@ impl Copier {
         };
         let is_upload = direction == Direction::ToDevice
             && memory.is_resident()
-            && !self.lanes.iter().any(|lane| lane.will_write(Span::new(from, len)));
+            && !self.streams.iter().any(|stream| stream.will_write(AddrRange::new(from, len)));
         let transfer = Transfer { to, from, len, is_upload };
 
         if memory.is_host() {
@@ -168,15 +168,15 @@ impl Copier {
             self.counters.count(Path::Gdrcopy, len);
             return Ok(Copied::Done);
         }
-        let lane = self.lane(memory.place())?;
-        let copied = if let Some(ticket) = ticket {
+        let stream = self.stream(memory.place())?;
+        let copied = if let Some(id) = id {
             // SAFETY: the caller's promise.
-            unsafe { lane.push(transfer, ticket, None) };
+            unsafe { stream.push(transfer, id, None) };
             self.unreported += 1;
             Copied::Queued
         } else {
             // SAFETY: the caller's promise.
-            unsafe { lane.copy_now(&transfer) }?;
+            unsafe { stream.copy_now(&transfer) }?;
             Copied::Done
         };
         self.counters
@@ -185,7 +185,10 @@ impl Copier {
     }
 
     fn would_overtake(&self, transfer: &Transfer) -> bool {
-        self.lanes.iter().flat_map(Lane::unfinished).any(|queued| queued.conflicts_with(transfer))
+        self.streams
+            .iter()
+            .flat_map(CopyStream::unfinished)
+            .any(|queued| queued.conflicts_with(transfer))
     }
 
     /// Whether nothing is queued or waiting to be reported.
@@ -194,27 +197,27 @@ impl Copier {
         self.unreported == 0
     }
 
-    /// Starts the copies gathered since the last call, and reports those that have landed.
+    /// Starts the copies gathered since the last call, and reports those that have completed.
     pub fn poll(&mut self, done: impl FnMut(u64, Result<()>)) {
-        self.report_after(Lane::advance, done);
+        self.report_after(CopyStream::advance, done);
     }
 
     /// Starts the copies gathered since the last call.
     pub fn flush(&mut self) {
-        self.lanes.iter_mut().for_each(Lane::flush);
+        self.streams.iter_mut().for_each(CopyStream::flush);
     }
 
     /// Waits for every queued copy, and reports them all.
     pub fn drain(&mut self, done: impl FnMut(u64, Result<()>)) {
-        self.report_after(Lane::wait, done);
+        self.report_after(CopyStream::wait, done);
     }
 
-    fn report_after(&mut self, step: fn(&mut Lane), mut done: impl FnMut(u64, Result<()>)) {
-        for lane in &mut self.lanes {
-            step(lane);
-            while let Some((ticket, result)) = lane.take_landed() {
+    fn report_after(&mut self, step: fn(&mut CopyStream), mut done: impl FnMut(u64, Result<()>)) {
+        for stream in &mut self.streams {
+            step(stream);
+            while let Some((id, result)) = stream.take_completed() {
                 self.unreported -= 1;
-                done(ticket, result);
+                done(id, result);
             }
         }
     }
@@ -224,17 +227,17 @@ impl Copier {
     /// # Safety
     /// The range stays mapped until the result is dropped.
     pub unsafe fn pin(&mut self, near: &Registration, host: *mut u8, len: usize) -> Result<Pinned> {
-        let context = self.lane(near.place())?.context().clone();
-        let span = Span::new(host as usize, len);
+        let context = self.stream(near.place())?.context().clone();
+        let range = AddrRange::new(host as usize, len);
         // SAFETY: the caller's promise.
-        context.with(|driver| unsafe { driver.pin(span) })?;
-        Ok(Pinned { context, span })
+        context.with(|driver| unsafe { driver.pin(range) })?;
+        Ok(Pinned { context, range })
     }
 
     /// Each counter's name and value: `copies_` and `bytes_` for each of `gdrcopy`, `cuda`, `rocm`
     /// and `ipc`; `ipc_opens`; `ipc_fallbacks`; and, as they are now, `ipc_mappings` and `gpu_streams`.
     pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let now = [("ipc_mappings", self.sharing.mappings()), ("gpu_streams", self.lanes.len())];
+        let now = [("ipc_mappings", self.ipc.mappings()), ("gpu_streams", self.streams.len())];
         self.counters.iter().chain(now.map(|(name, count)| (name, count as u64)))
     }
 }
@@ -243,7 +246,7 @@ impl Copier {
 #[derive(Debug)]
 pub struct Pinned {
     context: Arc<Context>,
-    span: Span,
+    range: AddrRange,
 }
 
 impl Pinned {
@@ -255,6 +258,6 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        carry_on(self.context.with(|driver| driver.unpin(self.span)));
+        log_failure(self.context.with(|driver| driver.unpin(self.range)));
     }
 }

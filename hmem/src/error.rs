@@ -52,7 +52,7 @@ pub(crate) fn check(call: &'static str, code: i32) -> Result<()> {
 }
 
 /// Logs a failed step of teardown, so that the remaining steps still run.
-pub(crate) fn carry_on(step: Result<()>) {
+pub(crate) fn log_failure(step: Result<()>) {
     if let Err(error) = step {
         log::warn!("while releasing GPU resources: {error}");
     }

@@ -8,8 +8,8 @@ use gdrcopy_sys::{Api, GPU_PAGE_SIZE, LIBRARY, gdr_mh_t, gdr_t};
 
 use crate::context::Context;
 use crate::driver::Place;
-use crate::error::{carry_on, check, not_loaded};
-use crate::span::Span;
+use crate::error::{check, log_failure, not_loaded};
+use crate::range::AddrRange;
 use crate::{Direction, Error, Result};
 
 /// The opened library.
@@ -57,15 +57,15 @@ impl Gdrcopy {
         format!("{major}.{minor}")
     }
 
-    /// Maps the GPU pages under `span`, or shares a mapping that already holds them.
-    pub fn map(&'static self, place: Place, span: Span) -> Result<Arc<Mapping>> {
+    /// Maps the GPU pages under `range`, or shares a mapping that already holds them.
+    pub fn map(&'static self, place: Place, range: AddrRange) -> Result<Arc<Mapping>> {
         let context = Context::open(place)?;
-        let allocation = context.with(|driver| driver.allocation(span.start))?;
-        if !allocation.span.covers(span) {
+        let allocation = context.with(|driver| driver.allocation(range.start))?;
+        if !allocation.range.covers(range) {
             return Err(Error::Unsupported("the buffer is not within one allocation"));
         }
-        let start = span.start - span.start % GPU_PAGE_SIZE;
-        let pages = Span::new(start, span.end().next_multiple_of(GPU_PAGE_SIZE) - start);
+        let start = range.start - range.start % GPU_PAGE_SIZE;
+        let pages = AddrRange::new(start, range.end().next_multiple_of(GPU_PAGE_SIZE) - start);
         let key = (allocation.id, start);
         let nearest = lock(&self.mappings)
             .range((allocation.id, 0)..=key)
@@ -77,7 +77,7 @@ impl Gdrcopy {
             return Ok(mapping);
         }
         let mapping = Arc::new(self.pin_and_map(context, key, pages)?);
-        mapping.read_back(span)?;
+        mapping.read_back(range)?;
         lock(&self.mappings).insert(key, Arc::downgrade(&mapping));
         Ok(mapping)
     }
@@ -86,7 +86,7 @@ impl Gdrcopy {
         &'static self,
         context: Arc<Context>,
         key: (u64, usize),
-        pages: Span,
+        pages: AddrRange,
     ) -> Result<Mapping> {
         let (api, connection) = (&self.api, lock(&self.connection));
         let (mut pin, mut window) = (gdr_mh_t::default(), null_mut());
@@ -96,7 +96,12 @@ impl Gdrcopy {
                 (api.gdr_pin_buffer)(connection.0, pages.start as _, pages.len, 0, 0, &mut pin);
             check("gdr_pin_buffer", code)?;
             check("gdr_map", (api.gdr_map)(connection.0, pin, &mut window, pages.len)).inspect_err(
-                |_| carry_on(check("gdr_unpin_buffer", (api.gdr_unpin_buffer)(connection.0, pin))),
+                |_| {
+                    log_failure(check(
+                        "gdr_unpin_buffer",
+                        (api.gdr_unpin_buffer)(connection.0, pin),
+                    ))
+                },
             )
         })?;
         Ok(Mapping { library: self, context, key, pages, pin, window: window as usize })
@@ -108,7 +113,7 @@ pub(crate) struct Mapping {
     library: &'static Gdrcopy,
     context: Arc<Context>,
     key: (u64, usize),
-    pages: Span,
+    pages: AddrRange,
     pin: gdr_mh_t,
     /// Where the CPU sees the first page.
     window: usize,
@@ -124,7 +129,7 @@ impl Mapping {
         host: *mut u8,
         len: usize,
     ) -> Result<()> {
-        if !self.pages.covers(Span::new(device, len)) {
+        if !self.pages.covers(AddrRange::new(device, len)) {
             return Err(Error::OutOfBounds);
         }
         let (api, host) = (&self.library.api, host.cast());
@@ -145,13 +150,13 @@ impl Mapping {
     }
 
     /// Checks that the mapping shows what CUDA sees. It only reads: the bytes are the user's.
-    fn read_back(&self, span: Span) -> Result<()> {
+    fn read_back(&self, range: AddrRange) -> Result<()> {
         let (mut mapped, mut actual) = ([0x55u8; 16], [0xaau8; 16]);
-        let len = span.len.min(mapped.len());
+        let len = range.len.min(mapped.len());
         // SAFETY: both arrays hold `len` bytes.
         unsafe {
-            self.copy(Direction::FromDevice, span.start, mapped.as_mut_ptr(), len)?;
-            self.context.copy_once(actual.as_mut_ptr() as usize, span.start, len)?;
+            self.copy(Direction::FromDevice, range.start, mapped.as_mut_ptr(), len)?;
+            self.context.copy_once(actual.as_mut_ptr() as usize, range.start, len)?;
         }
         if mapped[..len] != actual[..len] {
             return Err(Error::Unsupported("the mapping does not show the buffer's bytes"));
@@ -171,8 +176,8 @@ impl Drop for Mapping {
         // SAFETY: the lock is held, and no copy runs, since a copy borrows the mapping.
         unsafe {
             let code = (api.gdr_unmap)(connection.0, self.pin, self.window as _, self.pages.len);
-            carry_on(check("gdr_unmap", code));
-            carry_on(check("gdr_unpin_buffer", (api.gdr_unpin_buffer)(connection.0, self.pin)));
+            log_failure(check("gdr_unmap", code));
+            log_failure(check("gdr_unpin_buffer", (api.gdr_unpin_buffer)(connection.0, self.pin)));
         }
     }
 }

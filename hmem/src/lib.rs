@@ -20,19 +20,19 @@
 //! # Ok::<(), weft_hmem::Error>(())
 //! ```
 
-mod beacon;
+mod completion_flag;
 mod config;
 mod context;
 mod copier;
+mod copy_stream;
 mod counters;
 mod driver;
 mod error;
 mod gdrcopy;
 mod ipc;
-mod lane;
+mod range;
 mod registration;
 mod slice;
-mod span;
 pub mod testing;
 
 pub use config::Config;

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{Arc, Once};
 
 use crate::driver::{self, Class, Place};
-use crate::span::Span;
+use crate::range::AddrRange;
 use crate::{Config, Error, GpuUuid, Result, gdrcopy};
 
 /// The library that owns some memory: libfabric's `fi_hmem_iface`.
@@ -46,7 +46,7 @@ const SYSTEM: Class = Class {
 /// A classified buffer. Drop it before freeing the memory.
 #[derive(Clone, Debug)]
 pub struct Registration {
-    span: Span,
+    range: AddrRange,
     class: Class,
     gdrcopy: Option<Arc<gdrcopy::Mapping>>,
 }
@@ -88,9 +88,9 @@ impl Registration {
 
     fn classify(address: usize, len: usize) -> Result<Registration> {
         let mut memory =
-            Registration { span: Span::new(address, len), class: SYSTEM, gdrcopy: None };
+            Registration { range: AddrRange::new(address, len), class: SYSTEM, gdrcopy: None };
         for driver in driver::all() {
-            if let Some(class) = driver.classify(memory.span)? {
+            if let Some(class) = driver.classify(memory.range)? {
                 address.checked_add(len).ok_or(Error::OutOfBounds)?;
                 memory.class = class;
                 break;
@@ -100,11 +100,11 @@ impl Registration {
     }
 
     fn map_with_gdrcopy(&self) -> Option<Arc<gdrcopy::Mapping>> {
-        static SAID: Once = Once::new();
+        static LOGGED: Once = Once::new();
         let library = gdrcopy::load().map_err(Error::clone);
-        let mapping = library.and_then(|library| library.map(self.place(), self.span));
-        let say = |error: &Error| log::info!("short GPU copies use CUDA, not gdrcopy: {error}");
-        mapping.inspect_err(|error| SAID.call_once(|| say(error))).ok()
+        let mapping = library.and_then(|library| library.map(self.place(), self.range));
+        let log = |error: &Error| log::info!("short GPU copies use CUDA, not gdrcopy: {error}");
+        mapping.inspect_err(|error| LOGGED.call_once(|| log(error))).ok()
     }
 
     /// The library that owns the memory.
@@ -153,7 +153,7 @@ impl Registration {
     /// Whether the range lies within the registration.
     #[inline]
     pub fn covers(&self, address: usize, len: usize) -> bool {
-        self.span.covers(Span::new(address, len))
+        self.range.covers(AddrRange::new(address, len))
     }
 
     pub(crate) fn check(&self, address: usize, len: usize) -> Result<()> {

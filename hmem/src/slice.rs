@@ -1,4 +1,4 @@
-//! Taking a cudarc slice out of stream order.
+//! Waiting for the work that is queued on a cudarc slice.
 
 use cudarc::driver::{CudaSlice, DevicePtrMut};
 

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use crate::context::Context;
 use crate::driver::{self, Mapped, Place};
-use crate::error::carry_on;
-use crate::span::Span;
+use crate::error::log_failure;
+use crate::range::AddrRange;
 use crate::{Copier, Error, Iface, Result};
 
 /// How many bytes of peers' memory the import cache of `copier` holds.
 pub fn cached_import_bytes(copier: &Copier) -> usize {
-    copier.sharing.cached_bytes()
+    copier.ipc.cached_bytes()
 }
 
 /// How to allocate a [`Buffer`].
@@ -126,7 +126,7 @@ pub struct Buffer {
 impl Buffer {
     /// The address of the first byte.
     pub fn address(&self) -> usize {
-        self.mapped.span.start
+        self.mapped.range.start
     }
 
     /// The length that was asked for.
@@ -134,7 +134,7 @@ impl Buffer {
         self.len
     }
 
-    /// Stores `bytes` at `offset`, and waits until they have landed.
+    /// Stores `bytes` at `offset`, and waits until they have completed.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let Some(address) = self.locate(offset, bytes.len())? else { return Ok(()) };
         // SAFETY: the range is within the buffer.
@@ -160,7 +160,7 @@ impl Buffer {
 
     /// The address of a range, unless it is empty.
     fn locate(&self, offset: usize, len: usize) -> Result<Option<usize>> {
-        if !Span::new(0, self.len).covers(Span::new(offset, len)) {
+        if !AddrRange::new(0, self.len).covers(AddrRange::new(offset, len)) {
             return Err(Error::OutOfBounds);
         }
         Ok((len > 0).then(|| self.address() + offset))
@@ -170,6 +170,6 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: whoever took the address for a copy promised not to outlive the buffer.
-        carry_on(self.context.with(|driver| unsafe { driver.free(self.kind, self.mapped) }));
+        log_failure(self.context.with(|driver| unsafe { driver.free(self.kind, self.mapped) }));
     }
 }

@@ -5,9 +5,9 @@ use std::os::fd::BorrowedFd;
 
 use libloading::Library;
 
-use super::{Allocation, Class, Driver, Event, Handle, Mapped, Place, Route, Stream, Transfer};
-use crate::error::{carry_on, check, not_loaded};
-use crate::span::Span;
+use super::{Allocation, Class, Driver, Event, Handle, IpcMethod, Mapped, Place, Stream, Transfer};
+use crate::error::{check, log_failure, not_loaded};
+use crate::range::AddrRange;
 use crate::testing::BufferKind;
 use crate::{Error, GpuUuid, Iface, Kind, Result};
 
@@ -135,11 +135,11 @@ impl Hip {
         unsafe { hip!(self, hipGetDevice(&mut device)) }.map(|()| device)
     }
 
-    fn extent(&self, address: usize) -> Result<Span> {
-        let mut span = Span::default();
+    fn extent(&self, address: usize) -> Result<AddrRange> {
+        let mut range = AddrRange::default();
         // SAFETY: the runtime only looks the address up.
-        unsafe { hip!(self, hipMemGetAddressRange(&mut span.start, &mut span.len, address)) }?;
-        Ok(span)
+        unsafe { hip!(self, hipMemGetAddressRange(&mut range.start, &mut range.len, address)) }?;
+        Ok(range)
     }
 }
 
@@ -170,10 +170,10 @@ impl Driver for Hip {
         &self.uuids
     }
 
-    fn classify(&self, span: Span) -> Result<Option<Class>> {
+    fn classify(&self, range: AddrRange) -> Result<Option<Class>> {
         let mut attributes = Attributes::default();
         // SAFETY: the runtime only looks the address up.
-        match unsafe { hip!(self, hipPointerGetAttributes(&mut attributes, span.start)) } {
+        match unsafe { hip!(self, hipPointerGetAttributes(&mut attributes, range.start)) } {
             Err(Error::Call { code: INVALID_VALUE, .. }) => return Ok(None),
             other => other?,
         }
@@ -245,7 +245,7 @@ impl Driver for Hip {
         unsafe { hip!(self, hipEventRecord(event.0, stream.raw)) }
     }
 
-    fn has_passed(&self, event: &Event) -> Result<bool> {
+    fn query(&self, event: &Event) -> Result<bool> {
         // SAFETY: the event is live.
         match unsafe { hip!(self, hipEventQuery(event.0)) } {
             Err(Error::Call { code: NOT_READY, .. }) => Ok(false),
@@ -259,12 +259,12 @@ impl Driver for Hip {
         unsafe { hip!(self, hipMemcpyAsync(to, from, len, INFER_DIRECTION, stream.raw)) }
     }
 
-    unsafe fn pin(&self, host: Span) -> Result<()> {
+    unsafe fn pin(&self, host: AddrRange) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { hip!(self, hipHostRegister(host.start, host.len, HOST_REGISTER_PORTABLE)) }
     }
 
-    fn unpin(&self, host: Span) -> Result<()> {
+    fn unpin(&self, host: AddrRange) -> Result<()> {
         // SAFETY: the runtime only looks the address up.
         unsafe { hip!(self, hipHostUnregister(host.start)) }
     }
@@ -274,30 +274,30 @@ impl Driver for Hip {
         let mut id = 0;
         // SAFETY: the runtime only looks the address up.
         unsafe { hip!(self, hipPointerGetAttribute(&mut id, ATTRIBUTE_BUFFER_ID, address)) }?;
-        let route = match self.classify(Span::new(address, 1))? {
-            Some(Class { kind: Kind::Device, .. }) => Route::Legacy,
-            _ => Route::Pointer,
+        let method = match self.classify(AddrRange::new(address, 1))? {
+            Some(Class { kind: Kind::Device, .. }) => IpcMethod::Legacy,
+            _ => IpcMethod::Pointer,
         };
-        Ok(Allocation { id, span: self.extent(address)?, route })
+        Ok(Allocation { id, range: self.extent(address)?, method })
     }
 
     fn handle(&self, allocation: &Allocation) -> Result<Handle> {
         let mut handle = IpcHandle([0; _]);
         // SAFETY: the runtime only looks the address up.
-        unsafe { hip!(self, hipIpcGetMemHandle(&mut handle, allocation.span.start)) }?;
+        unsafe { hip!(self, hipIpcGetMemHandle(&mut handle, allocation.range.start)) }?;
         Ok(handle.0)
     }
 
     fn open(
         &self,
-        route: Route,
+        method: IpcMethod,
         handle: &Handle,
         _descriptor: Option<BorrowedFd>,
         _len: usize,
         _device: u32,
     ) -> Result<Mapped> {
-        if route != Route::Legacy {
-            return Err(Error::Malformed("a route that ROCm does not have"));
+        if method != IpcMethod::Legacy {
+            return Err(Error::Malformed("a method that ROCm does not have"));
         }
         // Each release accepts exactly one value of the "lazy peer access" flag.
         let flags = c_uint::from(self.major() >= 6);
@@ -306,14 +306,15 @@ impl Driver for Hip {
         unsafe {
             hip!(self, hipIpcOpenMemHandle(&mut base, IpcHandle(*handle), flags))?;
             let whole = self.extent(base);
-            let whole = whole.inspect_err(|_| carry_on(hip!(self, hipIpcCloseMemHandle(base))))?;
+            let whole =
+                whole.inspect_err(|_| log_failure(hip!(self, hipIpcCloseMemHandle(base))))?;
             Ok(Mapped::new(base, whole.end() - base))
         }
     }
 
-    unsafe fn close(&self, _route: Route, mapped: Mapped) -> Result<()> {
+    unsafe fn close(&self, _route: IpcMethod, mapped: Mapped) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { hip!(self, hipIpcCloseMemHandle(mapped.span.start)) }
+        unsafe { hip!(self, hipIpcCloseMemHandle(mapped.range.start)) }
     }
 
     fn allocate(&self, kind: BufferKind, len: usize, _device: u32) -> Result<Mapped> {
@@ -334,8 +335,8 @@ impl Driver for Hip {
         // SAFETY: the caller's promise.
         unsafe {
             match kind {
-                BufferKind::Pinned => hip!(self, hipHostFree(mapped.span.start)),
-                _ => hip!(self, hipFree(mapped.span.start)),
+                BufferKind::Pinned => hip!(self, hipHostFree(mapped.range.start)),
+                _ => hip!(self, hipFree(mapped.range.start)),
             }
         }
     }

@@ -7,7 +7,7 @@ use std::cell::OnceCell;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::LazyLock;
 
-use crate::span::Span;
+use crate::range::AddrRange;
 use crate::testing::BufferKind;
 use crate::{Error, GpuUuid, Iface, Kind, Result};
 
@@ -48,7 +48,7 @@ pub(crate) struct Class {
 
 /// How another process can map an allocation. The values are part of an export.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Route {
+pub(crate) enum IpcMethod {
     /// It cannot; only this process can use it, by its address.
     Pointer = 0,
     /// By a handle.
@@ -64,8 +64,8 @@ pub(crate) enum Route {
 pub(crate) struct Allocation {
     /// Never reused within the process, unlike the address.
     pub id: u64,
-    pub span: Span,
-    pub route: Route,
+    pub range: AddrRange,
+    pub method: IpcMethod,
 }
 
 /// The opaque bytes that name an allocation to another process.
@@ -74,13 +74,13 @@ pub(crate) type Handle = [u8; 64];
 /// Memory that a driver mapped or allocated, with what it needs to undo that.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Mapped {
-    pub span: Span,
+    pub range: AddrRange,
     pool: usize,
 }
 
 impl Mapped {
     fn new(start: usize, len: usize) -> Mapped {
-        Mapped { span: Span::new(start, len), pool: 0 }
+        Mapped { range: AddrRange::new(start, len), pool: 0 }
     }
 }
 
@@ -114,12 +114,12 @@ pub(crate) struct Transfer {
 }
 
 impl Transfer {
-    pub fn written(&self) -> Span {
-        Span::new(self.to, self.len)
+    pub fn written(&self) -> AddrRange {
+        AddrRange::new(self.to, self.len)
     }
 
-    pub fn read(&self) -> Span {
-        Span::new(self.from, self.len)
+    pub fn read(&self) -> AddrRange {
+        AddrRange::new(self.from, self.len)
     }
 
     /// Whether it matters which of the two runs first.
@@ -138,8 +138,8 @@ pub(crate) trait Driver: Sync {
     fn version(&self) -> String;
     /// The visible devices, by ordinal.
     fn uuids(&self) -> &[GpuUuid];
-    /// What memory starts at `span`; `None` if it is not this library's. Makes no context.
-    fn classify(&self, span: Span) -> Result<Option<Class>>;
+    /// What memory starts at `range`; `None` if it is not this library's. Makes no context.
+    fn classify(&self, range: AddrRange) -> Result<Option<Class>>;
     /// The place that the calling thread has chosen, if any.
     fn current_place(&self) -> Option<Place>;
     /// Resolves `place` to a context, and says whether that must be [released](Driver::release).
@@ -156,19 +156,19 @@ pub(crate) trait Driver: Sync {
     fn create_event(&self) -> Result<Event>;
     fn destroy_event(&self, event: Event) -> Result<()>;
     fn record(&self, event: &Event, stream: &Stream) -> Result<()>;
-    fn has_passed(&self, event: &Event) -> Result<bool>;
+    fn query(&self, event: &Event) -> Result<bool>;
     /// Records `event` behind the work of every stream, the application's too.
     fn record_all(&self, _event: &Event) -> Result<()> {
         Err(Error::Unsupported("events cover one stream only"))
     }
 
     /// Host memory for [`signal`](Driver::signal), if this driver has that.
-    fn create_signal_word(&self) -> Result<Mapped> {
+    fn create_flag(&self) -> Result<Mapped> {
         Err(NO_SIGNALS)
     }
     /// # Safety
     /// No stream has yet to write the word.
-    unsafe fn destroy_signal_word(&self, _word: Mapped) -> Result<()> {
+    unsafe fn destroy_flag(&self, _word: Mapped) -> Result<()> {
         Err(NO_SIGNALS)
     }
     /// Queues a store of `value` to `word`, behind the effects of all that is queued.
@@ -193,8 +193,8 @@ pub(crate) trait Driver: Sync {
     }
     /// # Safety
     /// `host` stays mapped until it is unpinned.
-    unsafe fn pin(&self, host: Span) -> Result<()>;
-    fn unpin(&self, host: Span) -> Result<()>;
+    unsafe fn pin(&self, host: AddrRange) -> Result<()>;
+    fn unpin(&self, host: AddrRange) -> Result<()>;
 
     /// The allocation under `address`.
     fn allocation(&self, address: usize) -> Result<Allocation>;
@@ -205,15 +205,15 @@ pub(crate) trait Driver: Sync {
     /// Maps another process's allocation. The result has the true length, whatever `len` claims.
     fn open(
         &self,
-        route: Route,
+        method: IpcMethod,
         handle: &Handle,
         descriptor: Option<BorrowedFd>,
         len: usize,
         device: u32,
     ) -> Result<Mapped>;
     /// # Safety
-    /// `mapped` came from [`open`](Driver::open) by this route, and nothing uses it any more.
-    unsafe fn close(&self, route: Route, mapped: Mapped) -> Result<()>;
+    /// `mapped` came from [`open`](Driver::open) by this method, and nothing uses it any more.
+    unsafe fn close(&self, method: IpcMethod, mapped: Mapped) -> Result<()>;
 
     /// Allocates a test buffer.
     fn allocate(&self, kind: BufferKind, len: usize, device: u32) -> Result<Mapped>;

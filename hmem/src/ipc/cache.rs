@@ -5,22 +5,22 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::context::Context;
-use crate::driver::{Mapped, Place, Route};
-use crate::error::carry_on;
-use crate::span::Span;
+use crate::driver::{IpcMethod, Mapped, Place};
+use crate::error::log_failure;
+use crate::range::AddrRange;
 
 /// A peer's allocation, mapped until the cache, every import and every queued copy let go of it.
 #[derive(Debug)]
 pub(crate) struct Mapping {
     pub context: Arc<Context>,
-    pub route: Route,
+    pub method: IpcMethod,
     pub mapped: Mapped,
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: a queued copy would hold a reference.
-        carry_on(self.context.with(|driver| unsafe { driver.close(self.route, self.mapped) }));
+        log_failure(self.context.with(|driver| unsafe { driver.close(self.method, self.mapped) }));
     }
 }
 
@@ -36,7 +36,7 @@ pub(super) struct Key {
 struct Entry {
     mapping: Arc<Mapping>,
     /// The allocation's addresses in its own process.
-    origin: Span,
+    origin: AddrRange,
     last_use: u64,
     /// Whether it only waits for a moment at which it can be unmapped.
     is_retired: bool,
@@ -62,15 +62,15 @@ impl Cache {
 
     /// Keeps `mapping` if it fits the limit, at the cost of those least recently used.
     /// True if that retired any.
-    pub fn insert(&mut self, key: Key, origin: Span, mapping: Arc<Mapping>) -> bool {
-        let room = self.limit.checked_sub(mapping.mapped.span.len);
+    pub fn insert(&mut self, key: Key, origin: AddrRange, mapping: Arc<Mapping>) -> bool {
+        let room = self.limit.checked_sub(mapping.mapped.range.len);
         let mut bytes = self.bytes();
         let is_crowded = room.is_some_and(|room| bytes > room);
         while room.is_some_and(|room| bytes > room) {
             let kept = self.entries.values_mut().filter(|entry| !entry.is_retired);
             let Some(oldest) = kept.min_by_key(|entry| entry.last_use) else { break };
             oldest.is_retired = true;
-            bytes -= oldest.mapping.mapped.span.len;
+            bytes -= oldest.mapping.mapped.range.len;
         }
         self.clock += 1;
         let entry = Entry { mapping, origin, last_use: self.clock, is_retired: room.is_none() };
@@ -79,7 +79,7 @@ impl Cache {
     }
 
     /// Retires the entries that `unwanted` picks by key and origin, and says if there were any.
-    pub fn retire(&mut self, unwanted: impl Fn(&Key, Span) -> bool) -> bool {
+    pub fn retire(&mut self, unwanted: impl Fn(&Key, AddrRange) -> bool) -> bool {
         let picked = self.entries.iter_mut().filter(|(key, entry)| unwanted(key, entry.origin));
         picked.map(|(_, entry)| entry.is_retired = true).count() > 0
     }
@@ -101,6 +101,6 @@ impl Cache {
 
     pub fn bytes(&self) -> usize {
         let kept = self.entries.values().filter(|entry| !entry.is_retired);
-        kept.map(|entry| entry.mapping.mapped.span.len).sum()
+        kept.map(|entry| entry.mapping.mapped.range.len).sum()
     }
 }

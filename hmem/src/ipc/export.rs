@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::driver::{Allocation, Handle, Route};
-use crate::span::Span;
+use crate::driver::{Allocation, Handle, IpcMethod};
+use crate::range::AddrRange;
 use crate::{Error, GpuUuid, Iface, Result};
 
 const VERSION: u8 = 1;
@@ -16,7 +16,7 @@ const VERSION: u8 = 1;
 struct Wire {
     version: u8,
     iface: u8,
-    route: u8,
+    method: u8,
     reserved: [u8; 5],
     process: U64,
     allocation: U64,
@@ -47,7 +47,7 @@ pub struct Export {
     pub(super) allocation: Allocation,
     pub(super) handle: Handle,
     /// The exported bytes, counted from the start of the allocation.
-    pub(super) piece: Span,
+    pub(super) piece: AddrRange,
 }
 
 impl Export {
@@ -60,12 +60,12 @@ impl Export {
         zerocopy::transmute!(Wire {
             version: VERSION,
             iface: self.iface as u8,
-            route: self.allocation.route as u8,
+            method: self.allocation.method as u8,
             reserved: [0; 5],
             process: self.process.into(),
             allocation: self.allocation.id.into(),
-            base: number(self.allocation.span.start),
-            size: number(self.allocation.span.len),
+            base: number(self.allocation.range.start),
+            size: number(self.allocation.range.len),
             offset: number(self.piece.start),
             len: number(self.piece.len),
             gpu: self.gpu,
@@ -80,22 +80,22 @@ impl Export {
             return Err(Error::Malformed("another version"));
         }
         let iface = [Iface::Cuda, Iface::Rocr].into_iter().find(|&iface| iface as u8 == wire.iface);
-        let routes = [Route::Pointer, Route::Legacy, Route::Vmm, Route::Pool];
-        let route = routes.into_iter().find(|&route| route as u8 == wire.route);
-        let span = |start: U64, len: U64| {
+        let methods = [IpcMethod::Pointer, IpcMethod::Legacy, IpcMethod::Vmm, IpcMethod::Pool];
+        let method = methods.into_iter().find(|&method| method as u8 == wire.method);
+        let range = |start: U64, len: U64| {
             let (start, len) = (usize::try_from(start.get()).ok()?, len.get().try_into().ok()?);
-            start.checked_add(len).map(|_| Span::new(start, len))
+            start.checked_add(len).map(|_| AddrRange::new(start, len))
         };
-        let (whole, piece) = span(wire.base, wire.size)
-            .zip(span(wire.offset, wire.len))
+        let (whole, piece) = range(wire.base, wire.size)
+            .zip(range(wire.offset, wire.len))
             .filter(|(whole, piece)| piece.len > 0 && piece.end() <= whole.len)
             .ok_or(Error::Malformed("a range outside its allocation"))?;
-        let route = route.ok_or(Error::Malformed("an unknown route"))?;
+        let method = method.ok_or(Error::Malformed("an unknown method"))?;
         Ok(Export {
             iface: iface.ok_or(Error::Malformed("an unknown GPU library"))?,
             process: wire.process.get(),
             gpu: wire.gpu,
-            allocation: Allocation { id: wire.allocation.get(), span: whole, route },
+            allocation: Allocation { id: wire.allocation.get(), range: whole, method },
             handle: wire.handle,
             piece,
         })
@@ -124,6 +124,6 @@ impl Export {
     /// Whether a peer that does not have the allocation mapped needs its
     /// [descriptor](crate::Copier::descriptor).
     pub fn has_descriptor(&self) -> bool {
-        matches!(self.allocation.route, Route::Vmm | Route::Pool)
+        matches!(self.allocation.method, IpcMethod::Vmm | IpcMethod::Pool)
     }
 }

@@ -1,7 +1,7 @@
 //! Copies straight from another process's GPU memory.
 //!
 //! The sender calls [`Copier::export`] and sends the bytes of each [`Export`]. The receiver calls
-//! [`Copier::import`] and [`Copier::copy_from_peer`], and tells the sender when its tickets are
+//! [`Copier::import`] and [`Copier::copy_from_peer`], and tells the sender when its ids are
 //! reported. If exporting or importing fails, the message is staged through the host instead.
 
 mod cache;
@@ -17,32 +17,32 @@ pub use export::{Export, process_token};
 use foldhash::HashMap;
 pub use policy::{Traffic, prefers_ipc};
 
+use crate::copy_stream::CopyStream;
 use crate::counters::Path;
-use crate::driver::{self, Allocation, Driver, Handle, Place, Route, Transfer};
-use crate::lane::Lane;
-use crate::span::Span;
+use crate::driver::{self, Allocation, Driver, Handle, IpcMethod, Place, Transfer};
+use crate::range::AddrRange;
 use crate::{Copier, Error, Iface, Registration, Result};
 
 /// Handles are cheap to make again, so they are all forgotten when there are this many.
 const HANDLE_LIMIT: usize = 1024;
 
 /// A copier's part in sharing memory.
-pub(crate) struct Sharing {
+pub(crate) struct IpcState {
     process: u64,
     imports: Cache,
     /// The handles of our own allocations, by id.
     handles: HashMap<(Iface, u64), Handle>,
     /// The reasons for staging that have been logged.
-    said: Vec<Error>,
+    logged: Vec<Error>,
 }
 
-impl Sharing {
-    pub fn new(cache_limit: usize) -> Sharing {
-        Sharing {
+impl IpcState {
+    pub fn new(cache_limit: usize) -> IpcState {
+        IpcState {
             process: process_token(),
             imports: Cache::new(cache_limit),
             handles: HashMap::default(),
-            said: Vec::new(),
+            logged: Vec::new(),
         }
     }
 
@@ -55,7 +55,7 @@ impl Sharing {
     }
 
     fn handle(&mut self, driver: &dyn Driver, iface: Iface, of: &Allocation) -> Result<Handle> {
-        if of.route == Route::Pointer {
+        if of.method == IpcMethod::Pointer {
             return Err(Error::Unsupported("the memory was not allocated as shareable"));
         }
         if let Some(handle) = self.handles.get(&(iface, of.id)) {
@@ -71,7 +71,7 @@ impl Sharing {
 /// The bytes of an [`Export`], readable here. It keeps them mapped, so drop it when done.
 #[derive(Clone, Debug)]
 pub struct Import {
-    span: Span,
+    range: AddrRange,
     place: Place,
     /// `None` for memory of this process.
     mapping: Option<Arc<Mapping>>,
@@ -82,7 +82,7 @@ impl Copier {
     ///
     /// `peer_process` is the peer's [`process_token`], or any other number if it is not known.
     /// Within one process even memory that cannot be shared is exported. Queued copies into the
-    /// range land before this returns. An error is counted and logged once; stage instead.
+    /// range complete before this returns. An error is counted and logged once; stage instead.
     pub fn export(
         &mut self,
         memory: &Registration,
@@ -91,11 +91,11 @@ impl Copier {
         peer_process: u64,
     ) -> Result<Vec<Export>> {
         memory.check(address, len)?;
-        let exports = self.export_pieces(memory, Span::new(address, len), peer_process);
+        let exports = self.export_pieces(memory, AddrRange::new(address, len), peer_process);
         let exports = exports.inspect_err(|error| self.note_fallback(error))?;
-        for lane in &mut self.lanes {
-            if lane.will_write(Span::new(address, len)) {
-                lane.wait();
+        for stream in &mut self.streams {
+            if stream.will_write(AddrRange::new(address, len)) {
+                stream.wait();
             }
         }
         Ok(exports)
@@ -104,28 +104,28 @@ impl Copier {
     fn export_pieces(
         &mut self,
         memory: &Registration,
-        span: Span,
+        range: AddrRange,
         peer_process: u64,
     ) -> Result<Vec<Export>> {
         let gpu = memory.gpu_uuid().filter(|_| !memory.is_host());
         let gpu = gpu.ok_or(Error::Unsupported("host memory is not shared through the GPU"))?;
-        let (iface, process) = (memory.iface(), self.sharing.process);
-        let context = self.lane(memory.place())?.context().clone();
+        let (iface, process) = (memory.iface(), self.ipc.process);
+        let context = self.stream(memory.place())?.context().clone();
         context.with(|driver| {
-            let (mut exports, mut next) = (Vec::new(), span.start);
-            while next < span.end() {
+            let (mut exports, mut next) = (Vec::new(), range.start);
+            while next < range.end() {
                 let mut allocation = driver.allocation(next)?;
-                if !allocation.span.covers(Span::new(next, 1)) {
+                if !allocation.range.covers(AddrRange::new(next, 1)) {
                     return Err(Error::Unsupported("the driver does not report the allocation"));
                 }
                 let handle = if peer_process == process {
-                    allocation.route = Route::Pointer;
+                    allocation.method = IpcMethod::Pointer;
                     [0; _]
                 } else {
-                    self.sharing.handle(driver, iface, &allocation)?
+                    self.ipc.handle(driver, iface, &allocation)?
                 };
-                let end = span.end().min(allocation.span.end());
-                let piece = Span::new(next - allocation.span.start, end - next);
+                let end = range.end().min(allocation.range.end());
+                let piece = AddrRange::new(next - allocation.range.start, end - next);
                 exports.push(Export { iface, process, gpu, allocation, handle, piece });
                 next = end;
             }
@@ -137,7 +137,7 @@ impl Copier {
     /// It keeps the memory alive, so close it once it is sent.
     pub fn descriptor(&mut self, export: &Export) -> Result<OwnedFd> {
         let descriptor = self.own_allocation(export).and_then(|(place, allocation)| {
-            self.lane(place)?.context().with(|driver| driver.descriptor(&allocation))
+            self.stream(place)?.context().with(|driver| driver.descriptor(&allocation))
         });
         descriptor.inspect_err(|error| self.note_fallback(error))
     }
@@ -145,13 +145,13 @@ impl Copier {
     /// Finds the allocation of this process that `export` names, as the driver knows it now.
     fn own_allocation(&mut self, export: &Export) -> Result<(Place, Allocation)> {
         self.check_permitted()?;
-        let base = export.allocation.span.start;
+        let base = export.allocation.range.start;
         let gone = Error::Malformed("no such allocation in this process");
         let memory = Registration::detect(base, 1)?;
-        let memory =
-            memory.filter(|_| export.process == self.sharing.process).ok_or(gone.clone())?;
-        let actual = self.lane(memory.place())?.context().with(|driver| driver.allocation(base))?;
-        if (actual.id, actual.span) != (export.allocation.id, export.allocation.span) {
+        let memory = memory.filter(|_| export.process == self.ipc.process).ok_or(gone.clone())?;
+        let actual =
+            self.stream(memory.place())?.context().with(|driver| driver.allocation(base))?;
+        if (actual.id, actual.range) != (export.allocation.id, export.allocation.range) {
             return Err(gone);
         }
         Ok((memory.place(), actual))
@@ -159,7 +159,7 @@ impl Copier {
 
     /// Makes a peer's export readable from the GPU of `near`, the memory it will be copied to.
     ///
-    /// `peer` is the peer's incarnation, never a pid or an address. Without a `descriptor`, the
+    /// `peer` is the peer's instance id, never a pid or an address. Without a `descriptor`, the
     /// error [`NeedsDescriptor`](Error::NeedsDescriptor) asks for one. Any other error is counted
     /// and logged once; have the peer stage instead.
     pub fn import(
@@ -189,17 +189,17 @@ impl Copier {
             Some(_) => return Err(Error::Unsupported("the two GPUs are of different makes")),
             None => place_of(export)?,
         };
-        let (whole, mapping) = if export.process == self.sharing.process {
-            (self.own_allocation(export)?.1.span, None)
+        let (whole, mapping) = if export.process == self.ipc.process {
+            (self.own_allocation(export)?.1.range, None)
         } else {
             let mapping = self.map(peer, export, descriptor, place)?;
-            (mapping.mapped.span, Some(mapping))
+            (mapping.mapped.range, Some(mapping))
         };
         if export.piece.end() > whole.len {
             return Err(Error::OutOfBounds);
         }
-        let span = Span::new(whole.start + export.piece.start, export.piece.len);
-        Ok(Import { span, place, mapping })
+        let range = AddrRange::new(whole.start + export.piece.start, export.piece.len);
+        Ok(Import { range, place, mapping })
     }
 
     fn map(
@@ -209,43 +209,44 @@ impl Copier {
         descriptor: Option<BorrowedFd>,
         place: Place,
     ) -> Result<Arc<Mapping>> {
-        let context = self.lane(place)?.context().clone();
-        let Allocation { id, span, route } = export.allocation;
+        let context = self.stream(place)?.context().clone();
+        let Allocation { id, range, method } = export.allocation;
         let key = Key { peer, allocation: id, place: context.place() };
-        if let Some(mapping) = self.sharing.imports.get(&key) {
+        if let Some(mapping) = self.ipc.imports.get(&key) {
             return Ok(mapping);
         }
         // The peer has freed whatever it used to have at these addresses. Drivers refuse or hang
-        // if that is still mapped, and it stays mapped until the copies from it have landed.
-        let is_stale = |old: &Key, origin: Span| {
-            old.peer == peer && old.allocation != id && origin.overlaps(span)
+        // if that is still mapped, and it stays mapped until the copies from it have completed.
+        let is_stale = |old: &Key, origin: AddrRange| {
+            old.peer == peer && old.allocation != id && origin.overlaps(range)
         };
-        if self.sharing.imports.retire(is_stale) {
+        if self.ipc.imports.retire(is_stale) {
             self.close_retired_now()?;
         }
         let open = || {
             let device = place.device;
-            context.with(|driver| driver.open(route, &export.handle, descriptor, span.len, device))
+            context
+                .with(|driver| driver.open(method, &export.handle, descriptor, range.len, device))
         };
         let mapped = match open() {
             // Another of the peer's freed allocations may be in the way.
-            Err(Error::Call { .. }) if self.sharing.imports.retire(|old, _| old.peer == peer) => {
+            Err(Error::Call { .. }) if self.ipc.imports.retire(|old, _| old.peer == peer) => {
                 self.close_retired_now()?;
                 open()?
             }
             other => other?,
         };
         self.counters.ipc_opens += 1;
-        let mapping = Arc::new(Mapping { context, route, mapped });
-        if self.sharing.imports.insert(key, span, mapping.clone()) {
+        let mapping = Arc::new(Mapping { context, method, mapped });
+        if self.ipc.imports.insert(key, range, mapping.clone()) {
             self.tidy();
         }
         Ok(mapping)
     }
 
     fn close_retired_now(&mut self) -> Result<()> {
-        self.lanes.iter_mut().for_each(Lane::wait);
-        self.sharing.imports.close_retired().then_some(()).ok_or(Error::Busy)
+        self.streams.iter_mut().for_each(CopyStream::wait);
+        self.ipc.imports.close_retired().then_some(()).ok_or(Error::Busy)
     }
 
     /// Queues a copy of `len` bytes from `offset` in `import` to `address`, which lies in `into`,
@@ -253,7 +254,7 @@ impl Copier {
     /// process has been read by the time this returns.
     ///
     /// # Safety
-    /// The destination stays valid until the ticket is reported.
+    /// The destination stays valid until the id is reported.
     pub unsafe fn copy_from_peer(
         &mut self,
         import: &Import,
@@ -261,20 +262,20 @@ impl Copier {
         into: Option<&Registration>,
         address: usize,
         len: usize,
-        ticket: u64,
+        id: u64,
     ) -> Result<()> {
-        if !Span::new(0, import.span.len).covers(Span::new(offset, len)) {
+        if !AddrRange::new(0, import.range.len).covers(AddrRange::new(offset, len)) {
             return Err(Error::OutOfBounds);
         }
         into.map_or(Ok(()), |memory| memory.check(address, len))?;
         let transfer =
-            Transfer { to: address, from: import.span.start + offset, len, is_upload: false };
-        let lane = self.lane(import.place)?;
-        // SAFETY: the caller vouches for the destination, and the lane keeps the source mapped.
-        unsafe { lane.push(transfer, ticket, import.mapping.clone()) };
+            Transfer { to: address, from: import.range.start + offset, len, is_upload: false };
+        let stream = self.stream(import.place)?;
+        // SAFETY: the caller vouches for the destination, and the copy stream keeps the source mapped.
+        unsafe { stream.push(transfer, id, import.mapping.clone()) };
         // No mapping keeps memory of this process alive once its owner has withdrawn it.
         if import.mapping.is_none() {
-            lane.wait();
+            stream.wait();
         }
         self.unreported += 1;
         self.counters.count(Path::Ipc, len);
@@ -283,26 +284,26 @@ impl Copier {
 
     /// Leaves an allocation that its owner has deregistered to [`Self::tidy`].
     pub fn forget_allocation(&mut self, peer: u64, allocation: u64) {
-        self.sharing.imports.retire(|key, _| key.peer == peer && key.allocation == allocation);
+        self.ipc.imports.retire(|key, _| key.peer == peer && key.allocation == allocation);
     }
 
     /// Leaves everything of a peer that has closed or died to [`Self::tidy`].
     pub fn forget_peer(&mut self, peer: u64) {
-        self.sharing.imports.retire(|key, _| key.peer == peer);
+        self.ipc.imports.retire(|key, _| key.peer == peer);
     }
 
     /// Unmaps what was forgotten or did not fit the cache, unless a copy still reads it or that
     /// would wait for a running kernel. True while anything at all is mapped.
     pub fn tidy(&mut self) -> bool {
-        self.sharing.imports.close_retired();
-        self.sharing.mappings() > 0
+        self.ipc.imports.close_retired();
+        self.ipc.mappings() > 0
     }
 
     fn note_fallback(&mut self, reason: &Error) {
         self.counters.ipc_fallbacks += 1;
-        if !self.sharing.said.contains(reason) {
+        if !self.ipc.logged.contains(reason) {
             log::warn!("staging GPU memory through the host, which is slower than IPC: {reason}");
-            self.sharing.said.push(reason.clone());
+            self.ipc.logged.push(reason.clone());
         }
     }
 }

@@ -7,8 +7,8 @@ use cudarc::driver::sys;
 use super::vmm::{self, Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical};
 use super::{Cuda, share};
 use crate::Result;
-use crate::driver::{Driver, Mapped, Route};
-use crate::error::carry_on;
+use crate::driver::{Driver, IpcMethod, Mapped};
+use crate::error::log_failure;
 use crate::testing::BufferKind;
 
 const PINNED: sys::CUmemAllocationType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -49,7 +49,7 @@ fn virtual_range(
     let create = |_| Physical::create(piece_len, location, handle_types);
     let pieces = (0..len / piece_len).map(create).collect::<Result<Vec<_>>>()?;
     let access: Vec<_> = users.iter().copied().map(Access::read_write).collect();
-    vmm::map(&pieces, piece_len, &access).map(|span| Mapped::new(span.start, span.len))
+    vmm::map(&pieces, piece_len, &access).map(|range| Mapped::new(range.start, range.len))
 }
 
 fn pooled(cuda: &Cuda, len: usize, location: Location) -> Result<Mapped> {
@@ -65,7 +65,7 @@ fn pooled(cuda: &Cuda, len: usize, location: Location) -> Result<Mapped> {
             let result = cu!(cuMemAllocFromPoolAsync(&mut base, len, pool, stream.raw as _));
             result.and(cuda.synchronize(&stream)).and(cuda.destroy_stream(stream))
         });
-        allocated.inspect_err(|_| carry_on(cu!(cuMemPoolDestroy(pool))))?;
+        allocated.inspect_err(|_| log_failure(cu!(cuMemPoolDestroy(pool))))?;
     }
     Ok(Mapped { pool: pool as usize, ..Mapped::new(base as usize, len) })
 }
@@ -76,10 +76,12 @@ pub unsafe fn free(kind: BufferKind, mapped: Mapped) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         match kind {
-            BufferKind::Device | BufferKind::Managed => cu!(cuMemFree_v2(mapped.span.start as u64)),
-            BufferKind::Pinned => cu!(cuMemFreeHost(mapped.span.start as _)),
-            BufferKind::Pool => share::close(Route::Pool, mapped),
-            _ => vmm::unmap(mapped.span, mapped.span.len),
+            BufferKind::Device | BufferKind::Managed => {
+                cu!(cuMemFree_v2(mapped.range.start as u64))
+            }
+            BufferKind::Pinned => cu!(cuMemFreeHost(mapped.range.start as _)),
+            BufferKind::Pool => share::close(IpcMethod::Pool, mapped),
+            _ => vmm::unmap(mapped.range, mapped.range.len),
         }
     }
 }

@@ -5,17 +5,17 @@
 
 use super::vmm::{self, Access, GRANULE, Location, Physical};
 use crate::Result;
-use crate::error::carry_on;
-use crate::span::Span;
+use crate::error::log_failure;
+use crate::range::AddrRange;
 
 /// A mapping of the table's memory.
 #[derive(Debug)]
-struct View(Span);
+struct View(AddrRange);
 
 impl Drop for View {
     fn drop(&mut self) {
         // SAFETY: a table is dropped with its stream, which has been waited for.
-        carry_on(unsafe { vmm::unmap(self.0, self.0.len) });
+        log_failure(unsafe { vmm::unmap(self.0, self.0.len) });
     }
 }
 

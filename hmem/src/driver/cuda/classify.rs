@@ -6,8 +6,8 @@ use cudarc::driver::sys::{self, CUpointer_attribute::*};
 
 use super::Cuda;
 use super::vmm::{Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical};
-use crate::driver::{Allocation, Class, Driver, Place, Route};
-use crate::span::Span;
+use crate::driver::{Allocation, Class, Driver, IpcMethod, Place};
+use crate::range::AddrRange;
 use crate::{Error, Iface, Kind, Result};
 
 const UNKNOWN: u32 = 0;
@@ -27,10 +27,10 @@ macro_rules! attributes {
     }};
 }
 
-pub fn classify(cuda: &Cuda, span: Span) -> Result<Option<Class>> {
+pub fn classify(cuda: &Cuda, range: AddrRange) -> Result<Option<Class>> {
     let (mut memory_type, mut managed, mut ordinal, mut synchronous) = (0u32, 0u32, 0i32, 0u32);
     let (mut context, mut pool) = (0usize, 0usize);
-    match attributes!(span.start;
+    match attributes!(range.start;
         CU_POINTER_ATTRIBUTE_MEMORY_TYPE => memory_type,
         CU_POINTER_ATTRIBUTE_IS_MANAGED => managed,
         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL => ordinal,
@@ -53,15 +53,15 @@ pub fn classify(cuda: &Cuda, span: Span) -> Result<Option<Class>> {
         class(Kind::Pool, false)
     } else if pool != 0 {
         let home = Location { kind: Location::HOST_NUMA, id: ordinal.max(0) as u32 };
-        off_device(cuda, Kind::Pool, span, home, |location| pool_grants(pool, location))?
+        off_device(cuda, Kind::Pool, range, home, |location| pool_grants(pool, location))?
     } else if memory_type == DEVICE && context != 0 {
         if synchronous == 0 {
-            make_synchronous(cuda, place, span.start);
+            make_synchronous(cuda, place, range.start);
         }
         class(Kind::Device, false)
     } else {
-        match Physical::under(span.start) {
-            Ok(physical) => virtually_mapped(cuda, span, physical.properties()?.location)?,
+        match Physical::under(range.start) {
+            Ok(physical) => virtually_mapped(cuda, range, physical.properties()?.location)?,
             Err(_) if memory_type == DEVICE => class(Kind::Device, false),
             // Only pinned memory has a context. Guessing that of anything else risks a fault.
             Err(_) if context != 0 => class(Kind::Pinned, true),
@@ -70,19 +70,19 @@ pub fn classify(cuda: &Cuda, span: Span) -> Result<Option<Class>> {
     }))
 }
 
-fn virtually_mapped(cuda: &Cuda, span: Span, home: Location) -> Result<Class> {
+fn virtually_mapped(cuda: &Cuda, range: AddrRange, home: Location) -> Result<Class> {
     if home.kind == Location::DEVICE {
         return Ok(Class { kind: Kind::VmmDevice, place: on_device(home.id), is_host: false });
     }
-    off_device(cuda, Kind::VmmHost, span, home, |location| {
-        probes(span).all(|address| mapping_grants(address, location))
+    off_device(cuda, Kind::VmmHost, range, home, |location| {
+        probes(range).all(|address| mapping_grants(address, location))
     })
 }
 
-/// An address in each allocation that `span` may cross, since each has access of its own.
-fn probes(span: Span) -> impl Iterator<Item = usize> {
-    let last = span.start.max(span.end() - 1);
-    (span.start..last).step_by(GRANULE).chain([last])
+/// An address in each allocation that `range` may cross, since each has access of its own.
+fn probes(range: AddrRange) -> impl Iterator<Item = usize> {
+    let last = range.start.max(range.end() - 1);
+    (range.start..last).step_by(GRANULE).chain([last])
 }
 
 /// Asks the kernel, which answers with an error where a load would fault.
@@ -97,12 +97,12 @@ fn cpu_can_read(address: usize) -> bool {
 fn off_device(
     cuda: &Cuda,
     kind: Kind,
-    span: Span,
+    range: AddrRange,
     home: Location,
     grants: impl Fn(Location) -> bool,
 ) -> Result<Class> {
     // Asked about the plain "host" location, the driver reports access that the CPU does not have.
-    let is_host = home.is_host() && grants(home) && probes(span).all(cpu_can_read);
+    let is_host = home.is_host() && grants(home) && probes(range).all(cpu_can_read);
     let current = cuda.current_place().map(|place| place.device);
     let mut devices = current.into_iter().chain(0..cuda.uuids.len() as u32);
     match devices.find(|&device| grants(Location::device(device))) {
@@ -156,21 +156,21 @@ pub fn allocation(address: usize) -> Result<Allocation> {
         CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES => handle_types,
         CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE => pool
     )?;
-    let route = match (legacy != 0, handle_types & POSIX_DESCRIPTOR.0 as u64 != 0) {
-        (true, _) => Route::Legacy,
-        (false, true) if pool != 0 => Route::Pool,
-        (false, true) => Route::Vmm,
-        (false, false) => Route::Pointer,
+    let method = match (legacy != 0, handle_types & POSIX_DESCRIPTOR.0 as u64 != 0) {
+        (true, _) => IpcMethod::Legacy,
+        (false, true) if pool != 0 => IpcMethod::Pool,
+        (false, true) => IpcMethod::Vmm,
+        (false, false) => IpcMethod::Pointer,
     };
-    Ok(Allocation { id, span: extent(address)?, route })
+    Ok(Allocation { id, range: extent(address)?, method })
 }
 
 /// The whole of the allocation under `address`.
-pub fn extent(address: usize) -> Result<Span> {
+pub fn extent(address: usize) -> Result<AddrRange> {
     let (mut base, mut len) = (0, 0);
     // SAFETY: the outputs are locals.
     unsafe { cu!(cuMemGetAddressRange_v2(&mut base, &mut len, address as u64)) }?;
-    Ok(Span::new(base as usize, len))
+    Ok(AddrRange::new(base as usize, len))
 }
 
 /// The pool that `address` was allocated from.

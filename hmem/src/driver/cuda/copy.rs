@@ -10,6 +10,7 @@ use cudarc::driver::sys::{self, CUdeviceptr, CUmemcpyAttributes, CUstream};
 
 use super::{ByteTable, symbol};
 use crate::Result;
+use crate::copy_stream::BATCH_LIMIT;
 use crate::driver::{Stream, Transfer};
 
 /// The longest upload that the driver gives to the compute engine.
@@ -27,9 +28,6 @@ const FEWEST_ROWS: usize = 3;
 
 /// The widest distance between rows that every GPU takes.
 const PITCH_LIMIT: usize = i32::MAX as usize;
-
-/// The most transfers in one batch.
-const BATCH_LIMIT: usize = crate::lane::RUN_LIMIT;
 
 fn is_short_upload(transfer: &Transfer) -> bool {
     transfer.is_upload && transfer.len <= COMPUTE_ENGINE_LIMIT

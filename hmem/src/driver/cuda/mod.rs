@@ -29,8 +29,8 @@ use std::ptr::null_mut;
 pub(super) use byte_table::ByteTable;
 use cudarc::driver::sys;
 
-use super::{Allocation, Class, Driver, Event, Handle, Mapped, Place, Route, Stream, Transfer};
-use crate::span::Span;
+use super::{Allocation, Class, Driver, Event, Handle, IpcMethod, Mapped, Place, Stream, Transfer};
+use crate::range::AddrRange;
 use crate::testing::BufferKind;
 use crate::{Error, GpuUuid, Iface, Result};
 
@@ -99,8 +99,8 @@ impl Driver for Cuda {
         &self.uuids
     }
 
-    fn classify(&self, span: Span) -> Result<Option<Class>> {
-        classify::classify(self, span)
+    fn classify(&self, range: AddrRange) -> Result<Option<Class>> {
+        classify::classify(self, range)
     }
 
     fn current_place(&self) -> Option<Place> {
@@ -179,7 +179,7 @@ impl Driver for Cuda {
         unsafe { cu!(cuEventRecord(event.0 as _, stream.raw as _)) }
     }
 
-    fn has_passed(&self, event: &Event) -> Result<bool> {
+    fn query(&self, event: &Event) -> Result<bool> {
         // SAFETY: the event is live.
         match unsafe { cu!(cuEventQuery(event.0 as _)) } {
             Err(Error::Call { code: NOT_READY, .. }) => Ok(false),
@@ -196,21 +196,21 @@ impl Driver for Cuda {
         }
     }
 
-    fn create_signal_word(&self) -> Result<Mapped> {
+    fn create_flag(&self) -> Result<Mapped> {
         let (mut word, len) = (null_mut(), size_of::<u32>());
         // SAFETY: the output is a local.
         unsafe { cu!(cuMemHostAlloc(&mut word, len, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }?;
         Ok(Mapped::new(word as usize, len))
     }
 
-    unsafe fn destroy_signal_word(&self, word: Mapped) -> Result<()> {
+    unsafe fn destroy_flag(&self, word: Mapped) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { cu!(cuMemFreeHost(word.span.start as _)) }
+        unsafe { cu!(cuMemFreeHost(word.range.start as _)) }
     }
 
     unsafe fn signal(&self, stream: &Stream, word: Mapped, value: u32) -> Result<()> {
         // SAFETY: the caller's promise. Without flags, the write follows a fence.
-        unsafe { cu!(cuStreamWriteValue32_v2(stream.raw as _, word.span.start as u64, value, 0)) }
+        unsafe { cu!(cuStreamWriteValue32_v2(stream.raw as _, word.range.start as u64, value, 0)) }
     }
 
     unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()> {
@@ -223,13 +223,13 @@ impl Driver for Cuda {
         unsafe { copy::several(self.batch, stream, transfers) }
     }
 
-    unsafe fn pin(&self, host: Span) -> Result<()> {
+    unsafe fn pin(&self, host: AddrRange) -> Result<()> {
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE;
         // SAFETY: the caller's promise.
         unsafe { cu!(cuMemHostRegister_v2(host.start as _, host.len, flags)) }
     }
 
-    fn unpin(&self, host: Span) -> Result<()> {
+    fn unpin(&self, host: AddrRange) -> Result<()> {
         // SAFETY: the driver only looks the address up.
         unsafe { cu!(cuMemHostUnregister(host.start as _)) }
     }
@@ -248,18 +248,18 @@ impl Driver for Cuda {
 
     fn open(
         &self,
-        route: Route,
+        method: IpcMethod,
         handle: &Handle,
         descriptor: Option<BorrowedFd>,
         len: usize,
         device: u32,
     ) -> Result<Mapped> {
-        share::open(route, handle, descriptor, len, device)
+        share::open(method, handle, descriptor, len, device)
     }
 
-    unsafe fn close(&self, route: Route, mapped: Mapped) -> Result<()> {
+    unsafe fn close(&self, method: IpcMethod, mapped: Mapped) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { share::close(route, mapped) }
+        unsafe { share::close(method, mapped) }
     }
 
     fn allocate(&self, kind: BufferKind, len: usize, device: u32) -> Result<Mapped> {

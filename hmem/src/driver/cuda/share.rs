@@ -9,8 +9,8 @@ use cudarc::driver::sys;
 
 use super::classify::{extent, pool};
 use super::vmm::{self, Access, Location, POSIX_DESCRIPTOR, Physical};
-use crate::driver::{Allocation, Handle, Mapped, NO_DESCRIPTOR, Route};
-use crate::error::carry_on;
+use crate::driver::{Allocation, Handle, IpcMethod, Mapped, NO_DESCRIPTOR};
+use crate::error::log_failure;
 use crate::{Error, Result};
 
 /// How many imports use each pool and each pooled address. Importing either again gives the same
@@ -51,17 +51,17 @@ impl Users {
 
 pub fn handle(allocation: &Allocation) -> Result<Handle> {
     let mut handle: Handle = [0; _];
-    let (output, base) = (&raw mut handle, allocation.span.start as u64);
+    let (output, base) = (&raw mut handle, allocation.range.start as u64);
     // SAFETY: both C types are 64 plain bytes.
     unsafe {
-        match allocation.route {
-            Route::Legacy => cu!(cuIpcGetMemHandle(output.cast(), base))?,
-            Route::Pool => {
+        match allocation.method {
+            IpcMethod::Legacy => cu!(cuIpcGetMemHandle(output.cast(), base))?,
+            IpcMethod::Pool => {
                 // The driver exports pointers only from a pool that has itself been exported.
                 drop(descriptor(allocation)?);
                 cu!(cuMemPoolExportPointer(output.cast(), base))?
             }
-            Route::Vmm | Route::Pointer => {}
+            IpcMethod::Vmm | IpcMethod::Pointer => {}
         }
     }
     Ok(handle)
@@ -69,26 +69,26 @@ pub fn handle(allocation: &Allocation) -> Result<Handle> {
 
 pub fn descriptor(allocation: &Allocation) -> Result<OwnedFd> {
     let mut descriptor: RawFd = -1;
-    let (output, base) = ((&raw mut descriptor).cast(), allocation.span.start);
-    match allocation.route {
-        Route::Vmm => {
+    let (output, base) = ((&raw mut descriptor).cast(), allocation.range.start);
+    match allocation.method {
+        IpcMethod::Vmm => {
             let physical = Physical::under(base)?;
             // SAFETY: the handle is live, and the output for this type is an `int`.
             unsafe { cu!(cuMemExportToShareableHandle(output, physical.0, POSIX_DESCRIPTOR, 0)) }?;
         }
-        Route::Pool => {
+        IpcMethod::Pool => {
             let pool = pool(base)?;
             // SAFETY: the pool holds a live allocation, and the output for this type is an `int`.
             unsafe { cu!(cuMemPoolExportToShareableHandle(output, pool, POSIX_DESCRIPTOR, 0)) }?;
         }
-        Route::Legacy | Route::Pointer => return Err(NO_DESCRIPTOR),
+        IpcMethod::Legacy | IpcMethod::Pointer => return Err(NO_DESCRIPTOR),
     }
     // SAFETY: the driver has just opened it for us.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
 }
 
 pub fn open(
-    route: Route,
+    method: IpcMethod,
     handle: &Handle,
     descriptor: Option<BorrowedFd>,
     len: usize,
@@ -96,21 +96,21 @@ pub fn open(
 ) -> Result<Mapped> {
     let descriptor = descriptor.map(|fd| fd.as_raw_fd() as usize).ok_or(Error::NeedsDescriptor);
     let access = Access::read_write(Location::device(device));
-    let mapped = match route {
-        Route::Pointer => return Err(Error::Malformed("a pointer of another process")),
-        Route::Legacy => open_legacy(handle)?,
-        Route::Pool => open_pooled(handle, descriptor?, &access)?,
+    let mapped = match method {
+        IpcMethod::Pointer => return Err(Error::Malformed("a pointer of another process")),
+        IpcMethod::Legacy => open_legacy(handle)?,
+        IpcMethod::Pool => open_pooled(handle, descriptor?, &access)?,
         // Mapping fails if `len` is more than the allocation holds.
-        Route::Vmm => return open_virtual(descriptor?, len, access),
+        IpcMethod::Vmm => return open_virtual(descriptor?, len, access),
     };
-    match extent(mapped.span.start) {
+    match extent(mapped.range.start) {
         Ok(whole) => Ok(Mapped {
             pool: mapped.pool,
-            ..Mapped::new(mapped.span.start, whole.end() - mapped.span.start)
+            ..Mapped::new(mapped.range.start, whole.end() - mapped.range.start)
         }),
         Err(error) => {
             // SAFETY: nobody else has seen the mapping.
-            carry_on(unsafe { close(route, mapped) });
+            log_failure(unsafe { close(method, mapped) });
             Err(error)
         }
     }
@@ -129,8 +129,8 @@ fn open_virtual(descriptor: usize, len: usize, access: Access) -> Result<Mapped>
     let mut handle = 0;
     // SAFETY: the output is a local, and the "pointer" is a descriptor.
     unsafe { cu!(cuMemImportFromShareableHandle(&mut handle, descriptor as _, POSIX_DESCRIPTOR)) }?;
-    let span = vmm::map(&[Physical(handle)], len, &[access])?;
-    Ok(Mapped::new(span.start, span.len))
+    let range = vmm::map(&[Physical(handle)], len, &[access])?;
+    Ok(Mapped::new(range.start, range.len))
 }
 
 fn open_pooled(handle: &Handle, descriptor: usize, access: &Access) -> Result<Mapped> {
@@ -143,26 +143,26 @@ fn open_pooled(handle: &Handle, descriptor: usize, access: &Access) -> Result<Ma
         users.add(PoolPart::Pool(pool as usize));
         cu!(cuMemPoolSetAccess(pool, std::ptr::from_ref(access).cast(), 1))
             .and_then(|()| cu!(cuMemPoolImportPointer(&mut base, pool, &mut data)))
-            .inspect_err(|_| carry_on(users.leave_pool(pool as usize)))?;
+            .inspect_err(|_| log_failure(users.leave_pool(pool as usize)))?;
     }
     users.add(PoolPart::Address(base));
     Ok(Mapped { pool: pool as usize, ..Mapped::new(base as usize, 0) })
 }
 
 /// # Safety
-/// `mapped` was made by this route, and nothing uses it any more.
-pub unsafe fn close(route: Route, mapped: Mapped) -> Result<()> {
-    let base = mapped.span.start as u64;
+/// `mapped` was made by this method, and nothing uses it any more.
+pub unsafe fn close(method: IpcMethod, mapped: Mapped) -> Result<()> {
+    let base = mapped.range.start as u64;
     // SAFETY: the caller's promise.
     unsafe {
-        match route {
-            Route::Pointer => Ok(()),
-            Route::Legacy => cu!(cuIpcCloseMemHandle(base)),
-            Route::Vmm => vmm::unmap(mapped.span, mapped.span.len),
-            Route::Pool => {
+        match method {
+            IpcMethod::Pointer => Ok(()),
+            IpcMethod::Legacy => cu!(cuIpcCloseMemHandle(base)),
+            IpcMethod::Vmm => vmm::unmap(mapped.range, mapped.range.len),
+            IpcMethod::Pool => {
                 let mut users = POOL_USERS.lock().unwrap_or_else(PoisonError::into_inner);
                 if users.remove(PoolPart::Address(base)) {
-                    carry_on(cu!(cuMemFree_v2(base)));
+                    log_failure(cu!(cuMemFree_v2(base)));
                 }
                 users.leave_pool(mapped.pool)
             }

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use super::Cuda;
 use crate::Result;
 use crate::driver::Driver;
-use crate::error::carry_on;
+use crate::error::log_failure;
 
 const PROGRAM: &CStr = c"
 .version 6.0
@@ -50,6 +50,6 @@ pub unsafe fn spin(
             outcome.and(cu!(cuModuleUnload(module)))
         })
     };
-    carry_on(cuda.destroy_stream(stream));
+    log_failure(cuda.destroy_stream(stream));
     outcome
 }

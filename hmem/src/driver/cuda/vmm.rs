@@ -3,8 +3,8 @@
 use cudarc::driver::sys;
 
 use crate::Result;
-use crate::error::carry_on;
-use crate::span::Span;
+use crate::error::log_failure;
+use crate::range::AddrRange;
 
 /// Allocations are made and mapped in multiples of this.
 pub const GRANULE: usize = 2 << 20;
@@ -101,12 +101,12 @@ impl Physical {
 impl Drop for Physical {
     fn drop(&mut self) {
         // SAFETY: this is the one release of this reference.
-        carry_on(unsafe { cu!(cuMemRelease(self.0)) });
+        log_failure(unsafe { cu!(cuMemRelease(self.0)) });
     }
 }
 
 /// Maps `pieces`, each `piece_len` long, one after another at a new address.
-pub fn map(pieces: &[Physical], piece_len: usize, access: &[Access]) -> Result<Span> {
+pub fn map(pieces: &[Physical], piece_len: usize, access: &[Access]) -> Result<AddrRange> {
     let (len, mut base) = (pieces.len() * piece_len, 0);
     // SAFETY: the output is a local.
     unsafe { cu!(cuMemAddressReserve(&mut base, len, 0, 0, 0)) }?;
@@ -121,20 +121,20 @@ pub fn map(pieces: &[Physical], piece_len: usize, access: &[Access]) -> Result<S
         // SAFETY: the range is ours, and `Access` has the C layout.
         unsafe { cu!(cuMemSetAccess(base, len, access.as_ptr().cast(), access.len())) }
     });
-    let span = Span::new(base as usize, len);
+    let range = AddrRange::new(base as usize, len);
     // SAFETY: nobody else has seen the range.
-    result.map(|()| span).inspect_err(|_| carry_on(unsafe { unmap(span, mapped) }))
+    result.map(|()| range).inspect_err(|_| log_failure(unsafe { unmap(range, mapped) }))
 }
 
 /// Unmaps the first `mapped` bytes of `reserved`, and gives all its addresses back.
 ///
 /// # Safety
 /// Nothing uses the range any more.
-pub unsafe fn unmap(reserved: Span, mapped: usize) -> Result<()> {
+pub unsafe fn unmap(reserved: AddrRange, mapped: usize) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
         if mapped > 0 {
-            carry_on(cu!(cuMemUnmap(reserved.start as u64, mapped)));
+            log_failure(cu!(cuMemUnmap(reserved.start as u64, mapped)));
         }
         cu!(cuMemAddressFree(reserved.start as u64, reserved.len))
     }

@@ -2,14 +2,14 @@
 
 /// `len` bytes from `start`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Span {
+pub(crate) struct AddrRange {
     pub start: usize,
     pub len: usize,
 }
 
-impl Span {
-    pub fn new(start: usize, len: usize) -> Span {
-        Span { start, len }
+impl AddrRange {
+    pub fn new(start: usize, len: usize) -> AddrRange {
+        AddrRange { start, len }
     }
 
     pub fn end(self) -> usize {
@@ -17,13 +17,13 @@ impl Span {
     }
 
     #[inline]
-    pub fn covers(self, inner: Span) -> bool {
+    pub fn covers(self, inner: AddrRange) -> bool {
         inner.start >= self.start
             && inner.len <= self.len
             && inner.start - self.start <= self.len - inner.len
     }
 
-    pub fn overlaps(self, other: Span) -> bool {
+    pub fn overlaps(self, other: AddrRange) -> bool {
         self.start < other.end() && other.start < self.end()
     }
 }
