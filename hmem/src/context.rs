@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::driver::{self, Driver, Place, Transfer};
-use crate::error::log_failure;
-use crate::{Error, Result};
+use crate::error::{Error, Result, log_failure};
 
 /// Long enough for an idle GPU to say so, even if it must first switch to this process.
 const IDLE_TIMEOUT: Duration = Duration::from_micros(400);

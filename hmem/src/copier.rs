@@ -1,24 +1,18 @@
 //! An endpoint's copies between registered memory and the host.
 
-use std::sync::Arc;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
-use crate::context::Context;
+use crate::config::Config;
 use crate::copy_stream::CopyStream;
 use crate::counters::{Counters, Path};
-use crate::driver::{self, Place, Transfer};
-use crate::error::log_failure;
-use crate::ipc::IpcState;
+use crate::driver::{self, Transfer};
+use crate::error::{Error, Result};
+use crate::ipc::{self, Export, Exporter, Import, Importer};
+use crate::kind::{Direction, Iface};
+use crate::pinned::Pinned;
 use crate::range::AddrRange;
-use crate::{Config, Error, Iface, Registration, Result};
-
-/// Which way a copy goes, seen from the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// From host memory into the registered memory.
-    ToDevice,
-    /// From the registered memory into host memory.
-    FromDevice,
-}
+use crate::registration::Registration;
+use crate::streams::Streams;
 
 /// How far [`Copier::copy`] got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,28 +30,31 @@ pub enum Copied {
 /// for a peer.
 pub struct Copier {
     // Copy streams come first so that they drop first.
-    pub(crate) streams: Vec<CopyStream>,
-    pub(crate) ipc: IpcState,
-    pub(crate) counters: Counters,
-    pub(crate) unreported: usize,
+    streams: Streams,
+    pub(crate) importer: Importer,
+    exporter: Exporter,
+    counters: Counters,
+    unreported: usize,
     config: Config,
-    gpu_calls_permitted: bool,
+    /// The reasons for staging that have been logged.
+    logged: Vec<Error>,
 }
 
 impl Copier {
     /// Touches no GPU, unless [`Config::early_setup`] is set and the thread has chosen one.
     pub fn new(config: &Config) -> Copier {
         let mut copier = Copier {
-            streams: Vec::new(),
-            ipc: IpcState::new(config.ipc_cache_limit),
+            streams: Streams::new(config),
+            importer: Importer::new(config.ipc_cache_limit),
+            exporter: Exporter::default(),
             counters: Counters::default(),
             unreported: 0,
             config: config.clone(),
-            gpu_calls_permitted: true,
+            logged: Vec::new(),
         };
         if config.early_setup {
             for place in driver::all().filter_map(|driver| driver.current_place()) {
-                if let Err(error) = copier.stream(place) {
+                if let Err(error) = copier.streams.get(place) {
                     log::warn!("GPU set-up is put off until first use: {error}");
                 }
             }
@@ -67,29 +64,12 @@ impl Copier {
 
     /// From now on gdrcopy makes copies of any size, and all else that needs a GPU is an error.
     pub fn forbid_gpu_calls(&mut self) {
-        self.gpu_calls_permitted = false;
-    }
-
-    /// The copy stream for memory at `place`, made on first use. Every GPU call starts here.
-    pub(crate) fn stream(&mut self, place: Place) -> Result<&mut CopyStream> {
-        self.check_permitted()?;
-        let index = match self.streams.iter().position(|stream| stream.context().serves(place)) {
-            Some(index) => index,
-            None => {
-                self.streams.push(CopyStream::new(Context::open(place)?, self.config.event_pool)?);
-                self.streams.len() - 1
-            }
-        };
-        Ok(&mut self.streams[index])
+        self.streams.gpu_calls_permitted = false;
     }
 
     /// Whether copies may call the GPU library.
     pub fn may_call_gpu(&self) -> bool {
-        self.gpu_calls_permitted
-    }
-
-    pub(crate) fn check_permitted(&self) -> Result<()> {
-        if self.gpu_calls_permitted { Ok(()) } else { Err(Error::Forbidden) }
+        self.streams.gpu_calls_permitted
     }
 
     /// Copies `len` bytes between `device`, which lies in `memory`, and `host`.
@@ -151,7 +131,7 @@ impl Copier {
         };
         let is_upload = direction == Direction::ToDevice
             && memory.is_resident()
-            && !self.streams.iter().any(|stream| stream.will_write(AddrRange::new(from, len)));
+            && !self.streams.will_write(AddrRange::new(from, len));
         let transfer = Transfer { to, from, len, is_upload };
 
         if memory.is_host() {
@@ -160,15 +140,15 @@ impl Copier {
             return Ok(Copied::Done);
         }
         if let Some(gdrcopy) = memory.gdrcopy()
-            && (len <= gdrcopy_limit || !self.gpu_calls_permitted)
-            && !self.would_overtake(&transfer)
+            && (len <= gdrcopy_limit || !self.streams.gpu_calls_permitted)
+            && !self.streams.conflict_with(&transfer)
         {
             // SAFETY: the caller's promise.
             unsafe { gdrcopy.copy(direction, device, host, len) }?;
             self.counters.count(Path::Gdrcopy, len);
             return Ok(Copied::Done);
         }
-        let stream = self.stream(memory.place())?;
+        let stream = self.streams.get(memory.place())?;
         let copied = if let Some(id) = id {
             // SAFETY: the caller's promise.
             unsafe { stream.push(transfer, id, None) };
@@ -182,13 +162,6 @@ impl Copier {
         self.counters
             .count(if memory.iface() == Iface::Cuda { Path::Cuda } else { Path::Rocm }, len);
         Ok(copied)
-    }
-
-    fn would_overtake(&self, transfer: &Transfer) -> bool {
-        self.streams
-            .iter()
-            .flat_map(CopyStream::unfinished)
-            .any(|queued| queued.conflicts_with(transfer))
     }
 
     /// Whether nothing is queued or waiting to be reported.
@@ -213,7 +186,7 @@ impl Copier {
     }
 
     fn report_after(&mut self, step: fn(&mut CopyStream), mut done: impl FnMut(u64, Result<()>)) {
-        for stream in &mut self.streams {
+        for stream in self.streams.iter_mut() {
             step(stream);
             while let Some((id, result)) = stream.take_completed() {
                 self.unreported -= 1;
@@ -227,37 +200,127 @@ impl Copier {
     /// # Safety
     /// The range stays mapped until the result is dropped.
     pub unsafe fn pin(&mut self, near: &Registration, host: *mut u8, len: usize) -> Result<Pinned> {
-        let context = self.stream(near.place())?.context().clone();
+        let context = self.streams.context(near.place())?;
         let range = AddrRange::new(host as usize, len);
         // SAFETY: the caller's promise.
-        context.with(|driver| unsafe { driver.pin(range) })?;
-        Ok(Pinned { context, range })
+        unsafe { Pinned::new(context, range) }
     }
 
     /// Each counter's name and value: `copies_` and `bytes_` for each of `gdrcopy`, `cuda`, `rocm`
     /// and `ipc`; `ipc_opens`; `ipc_fallbacks`; and, as they are now, `ipc_mappings` and `gpu_streams`.
     pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let now = [("ipc_mappings", self.ipc.mappings()), ("gpu_streams", self.streams.len())];
+        let now = [
+            ("ipc_opens", self.importer.opens),
+            ("ipc_mappings", self.importer.cache.count()),
+            ("gpu_streams", self.streams.count()),
+        ];
         self.counters.iter().chain(now.map(|(name, count)| (name, count as u64)))
     }
 }
 
-/// Page-locked host memory. Drop it, which unlocks it, only when no queued copy uses it.
-#[derive(Debug)]
-pub struct Pinned {
-    context: Arc<Context>,
-    range: AddrRange,
-}
-
-impl Pinned {
-    /// Whether dropping it now would wait for a running kernel.
-    pub fn would_block(&self) -> bool {
-        self.context.is_busy()
+/// Copies straight from the GPU memory of a peer on this host.
+impl Copier {
+    /// Describes a range of `memory` to a peer: one export for each allocation it spans, in order.
+    ///
+    /// `peer_process` is the peer's [`process_token`](crate::process_token), or any other number if it is not known.
+    /// Within one process even memory that cannot be shared is exported. Queued copies into the
+    /// range complete before this returns. An error is counted and logged once; stage instead.
+    pub fn export(
+        &mut self,
+        memory: &Registration,
+        address: usize,
+        len: usize,
+        peer_process: u64,
+    ) -> Result<Vec<Export>> {
+        memory.check(address, len)?;
+        let range = AddrRange::new(address, len);
+        let exports = self.exporter.export(&mut self.streams, memory, range, peer_process);
+        let exports = exports.inspect_err(|error| self.note_fallback(error))?;
+        self.streams.wait_for_writes(range);
+        Ok(exports)
     }
-}
 
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        log_failure(self.context.with(|driver| driver.unpin(self.range)));
+    /// A new descriptor for one of our own exports that [has one](Export::has_descriptor).
+    /// It keeps the memory alive, so close it once it is sent.
+    pub fn descriptor(&mut self, export: &Export) -> Result<OwnedFd> {
+        ipc::descriptor(&mut self.streams, export).inspect_err(|error| self.note_fallback(error))
+    }
+
+    /// Makes a peer's export readable from the GPU of `near`, the memory it will be copied to.
+    ///
+    /// `peer` is the peer's instance id, never a pid or an address. Without a `descriptor`, the
+    /// error [`NeedsDescriptor`](Error::NeedsDescriptor) asks for one. Any other error is counted
+    /// and logged once; have the peer stage instead.
+    pub fn import(
+        &mut self,
+        peer: u64,
+        export: &Export,
+        descriptor: Option<BorrowedFd>,
+        near: Option<&Registration>,
+    ) -> Result<Import> {
+        let import = self.importer.import(&mut self.streams, peer, export, descriptor, near);
+        import.inspect_err(|error| {
+            if *error != Error::NeedsDescriptor {
+                self.note_fallback(error);
+            }
+        })
+    }
+
+    /// Queues a copy of `len` bytes from `offset` in `import` to `address`, which lies in `into`,
+    /// or in host memory if that is `None`. The import may be dropped at once. Memory of this
+    /// process has been read by the time this returns.
+    ///
+    /// # Safety
+    /// The destination stays valid until the id is reported.
+    pub unsafe fn copy_from_peer(
+        &mut self,
+        import: &Import,
+        offset: usize,
+        into: Option<&Registration>,
+        address: usize,
+        len: usize,
+        id: u64,
+    ) -> Result<()> {
+        if !AddrRange::new(0, import.range.len).covers(AddrRange::new(offset, len)) {
+            return Err(Error::OutOfBounds);
+        }
+        into.map_or(Ok(()), |memory| memory.check(address, len))?;
+        let transfer =
+            Transfer { to: address, from: import.range.start + offset, len, is_upload: false };
+        let stream = self.streams.get(import.place)?;
+        // SAFETY: the caller vouches for the destination, and the copy stream keeps the source mapped.
+        unsafe { stream.push(transfer, id, import.mapping.clone()) };
+        // No mapping keeps memory of this process alive once its owner has withdrawn it.
+        if import.mapping.is_none() {
+            stream.wait();
+        }
+        self.unreported += 1;
+        self.counters.count(Path::Ipc, len);
+        Ok(())
+    }
+
+    /// Leaves an allocation that its owner has deregistered to [`Self::tidy`].
+    pub fn forget_allocation(&mut self, peer: u64, allocation: u64) {
+        self.importer.cache.retire(|key, _| key.peer == peer && key.allocation == allocation);
+    }
+
+    /// Leaves everything of a peer that has closed or died to [`Self::tidy`].
+    pub fn forget_peer(&mut self, peer: u64) {
+        self.importer.cache.retire(|key, _| key.peer == peer);
+    }
+
+    /// Unmaps what was forgotten or did not fit the cache, unless a copy still reads it or that
+    /// would wait for a running kernel. True while anything at all is mapped.
+    pub fn tidy(&mut self) -> bool {
+        self.importer.cache.close_retired();
+        self.importer.cache.count() > 0
+    }
+
+    fn note_fallback(&mut self, reason: &Error) {
+        self.counters.ipc_fallbacks += 1;
+        if !self.logged.contains(reason) {
+            log::warn!("staging GPU memory through the host, which is slower than IPC: {reason}");
+            self.logged.push(reason.clone());
+        }
     }
 }

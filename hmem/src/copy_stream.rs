@@ -9,16 +9,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::Result;
 use crate::completion_flag::CompletionFlag;
 use crate::context::Context;
-use crate::driver::{Event, Stream, Transfer};
-use crate::error::log_failure;
-use crate::ipc::Mapping;
+use crate::driver::{BATCH_LIMIT, Event, Stream, Transfer};
+use crate::error::{Result, log_failure};
+use crate::mapping::Mapping;
 use crate::range::AddrRange;
-
-/// The most copies in a batch. A longer one would keep the peer waiting for the first of them.
-pub(crate) const BATCH_LIMIT: usize = 32;
 
 /// A copy this long takes more time than the calls that batching would save.
 const WORTH_ITS_OWN_EVENT: usize = 64 << 10;

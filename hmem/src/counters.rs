@@ -20,8 +20,6 @@ const NAMES: [[&str; 2]; 4] = [
 #[derive(Default)]
 pub(crate) struct Counters {
     paths: [[u64; 2]; 4],
-    /// Imports that the cache could not serve.
-    pub ipc_opens: u64,
     /// Exports and imports that failed, leaving the caller to stage.
     pub ipc_fallbacks: u64,
 }
@@ -35,6 +33,6 @@ impl Counters {
 
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         let paths = NAMES.into_iter().flatten().zip(self.paths.into_iter().flatten());
-        paths.chain([("ipc_opens", self.ipc_opens), ("ipc_fallbacks", self.ipc_fallbacks)])
+        paths.chain([("ipc_fallbacks", self.ipc_fallbacks)])
     }
 }

@@ -8,9 +8,9 @@ use gdrcopy_sys::{Api, GPU_PAGE_SIZE, LIBRARY, gdr_mh_t, gdr_t};
 
 use crate::context::Context;
 use crate::driver::Place;
-use crate::error::{check, log_failure, not_loaded};
+use crate::error::{Error, Result, check, log_failure, not_loaded};
+use crate::kind::Direction;
 use crate::range::AddrRange;
-use crate::{Direction, Error, Result};
 
 /// The opened library.
 pub(crate) struct Gdrcopy {

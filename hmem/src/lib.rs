@@ -30,21 +30,25 @@ mod driver;
 mod error;
 mod gdrcopy;
 mod ipc;
+mod kind;
+mod mapping;
+mod pinned;
 mod range;
 mod registration;
 mod slice;
+mod streams;
+#[cfg(feature = "testing")]
 pub mod testing;
 
 pub use config::Config;
-pub use copier::{Copied, Copier, Direction, Pinned};
+pub use copier::{Copied, Copier};
 pub use cudarc;
 pub use error::{Error, Result};
 pub use ipc::{Export, Import, Traffic, prefers_ipc, process_token};
-pub use registration::{Iface, Kind, Registration};
+pub use kind::{Direction, GpuUuid, Iface, Kind};
+pub use pinned::Pinned;
+pub use registration::Registration;
 pub use slice::settle;
-
-/// Names one GPU in every process of a host, whatever its ordinal is there.
-pub type GpuUuid = [u8; 16];
 
 /// Whether the library for `iface` loads and finds a device. Cached; makes no context.
 pub fn available(iface: Iface) -> bool {

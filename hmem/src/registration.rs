@@ -3,39 +3,12 @@
 use std::ffi::c_void;
 use std::sync::{Arc, Once};
 
+use crate::config::Config;
 use crate::driver::{self, Class, Place};
+use crate::error::{Error, Result};
+use crate::gdrcopy;
+use crate::kind::{GpuUuid, Iface, Kind};
 use crate::range::AddrRange;
-use crate::{Config, Error, GpuUuid, Result, gdrcopy};
-
-/// The library that owns some memory: libfabric's `fi_hmem_iface`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Iface {
-    /// None.
-    System,
-    /// NVIDIA's CUDA.
-    Cuda,
-    /// AMD's ROCm.
-    Rocr,
-}
-
-/// How some memory was allocated, which decides how it is copied and shared.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// Ordinary host memory.
-    System,
-    /// Host memory that a GPU library has page-locked.
-    Pinned,
-    /// Memory that migrates between host and GPU.
-    Managed,
-    /// GPU memory from `cudaMalloc` or `hipMalloc`.
-    Device,
-    /// GPU memory from `cuMemCreate`.
-    VmmDevice,
-    /// Host memory from `cuMemCreate`, which the CPU may touch only if granted access.
-    VmmHost,
-    /// Memory from a stream-ordered pool.
-    Pool,
-}
 
 const SYSTEM: Class = Class {
     kind: Kind::System,

@@ -2,7 +2,9 @@
 
 use cudarc::driver::{CudaSlice, DevicePtrMut};
 
-use crate::{Error, Iface, Result, driver};
+use crate::driver;
+use crate::error::{Error, Result};
+use crate::kind::Iface;
 
 /// Waits until no stream has work queued on `slice`, and returns its address.
 pub fn settle<T>(slice: &mut CudaSlice<T>) -> Result<usize> {

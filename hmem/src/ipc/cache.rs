@@ -4,29 +4,13 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::context::Context;
-use crate::driver::{IpcMethod, Mapped, Place};
-use crate::error::log_failure;
+use crate::driver::Place;
+use crate::mapping::Mapping;
 use crate::range::AddrRange;
-
-/// A peer's allocation, mapped until the cache, every import and every queued copy let go of it.
-#[derive(Debug)]
-pub(crate) struct Mapping {
-    pub context: Arc<Context>,
-    pub method: IpcMethod,
-    pub mapped: Mapped,
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: a queued copy would hold a reference.
-        log_failure(self.context.with(|driver| unsafe { driver.close(self.method, self.mapped) }));
-    }
-}
 
 /// Addresses are reused, so they are no part of a key.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Key {
+pub(crate) struct Key {
     pub peer: u64,
     pub allocation: u64,
     /// Where it is mapped here.
@@ -42,7 +26,7 @@ struct Entry {
     is_retired: bool,
 }
 
-pub(super) struct Cache {
+pub(crate) struct Cache {
     entries: HashMap<Key, Entry>,
     limit: usize,
     clock: u64,

@@ -6,8 +6,9 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::driver::{Allocation, Handle, IpcMethod};
+use crate::error::{Error, Result};
+use crate::kind::{GpuUuid, Iface};
 use crate::range::AddrRange;
-use crate::{Error, GpuUuid, Iface, Result};
 
 const VERSION: u8 = 1;
 

@@ -3,46 +3,33 @@
 //! One byte cannot be copied as rows. But a batch of two or more copies from such memory goes to
 //! a copy engine, so a byte is uploaded by copying its entry in this table, twice.
 
+use super::call::cu;
 use super::vmm::{self, Access, GRANULE, Location, Physical};
-use crate::Result;
-use crate::error::log_failure;
-use crate::range::AddrRange;
+use crate::driver::interface::ByteTable;
+use crate::error::{Result, log_failure};
 
-/// A mapping of the table's memory.
-#[derive(Debug)]
-struct View(AddrRange);
-
-impl Drop for View {
-    fn drop(&mut self) {
-        // SAFETY: a table is dropped with its stream, which has been waited for.
-        log_failure(unsafe { vmm::unmap(self.0, self.0.len) });
-    }
+/// A table for the current device. The GPU finds a value at that offset in the closed mapping.
+pub fn create() -> Result<ByteTable> {
+    let mut device = 0;
+    // SAFETY: the output is a local.
+    unsafe { cu!(cuCtxGetDevice(&mut device)) }?;
+    let (gpu, node) = (Location::device(device as u32), Location::FIRST_NODE);
+    let memory = [Physical::create(GRANULE, node, 0)?];
+    let open = vmm::map(&memory, GRANULE, &[gpu, node].map(Access::read_write))?;
+    let closed = vmm::map(&memory, GRANULE, &[Access::read_write(gpu)])
+        // SAFETY: nobody else has seen the mapping.
+        .inspect_err(|_| log_failure(unsafe { vmm::unmap(open, GRANULE) }))?;
+    let values: [u8; 256] = std::array::from_fn(|value| value as u8);
+    // SAFETY: the CPU was just given access to this mapping.
+    unsafe { (open.start as *mut [u8; 256]).write_volatile(values) };
+    Ok(ByteTable { open, closed })
 }
 
-#[derive(Debug)]
-pub struct ByteTable {
-    _open: View,
-    closed: View,
-}
-
-impl ByteTable {
-    /// A table for the current device.
-    pub fn new() -> Result<ByteTable> {
-        let mut device = 0;
-        // SAFETY: the output is a local.
-        unsafe { cu!(cuCtxGetDevice(&mut device)) }?;
-        let (gpu, node) = (Location::device(device as u32), Location::FIRST_NODE);
-        let memory = [Physical::create(GRANULE, node, 0)?];
-        let open = View(vmm::map(&memory, GRANULE, &[gpu, node].map(Access::read_write))?);
-        let closed = View(vmm::map(&memory, GRANULE, &[Access::read_write(gpu)])?);
-        let values: [u8; 256] = std::array::from_fn(|value| value as u8);
-        // SAFETY: the CPU was just given access to this mapping.
-        unsafe { (open.0.start as *mut [u8; 256]).write_volatile(values) };
-        Ok(ByteTable { _open: open, closed })
-    }
-
-    /// Where the GPU finds `value`.
-    pub fn address_of(&self, value: u8) -> usize {
-        self.closed.0.start + usize::from(value)
+/// # Safety
+/// Nothing uses the table any more.
+pub unsafe fn destroy(table: &ByteTable) {
+    for mapping in [table.open, table.closed] {
+        // SAFETY: the caller's promise.
+        log_failure(unsafe { vmm::unmap(mapping, GRANULE) });
     }
 }

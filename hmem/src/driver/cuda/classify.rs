@@ -4,11 +4,12 @@ use std::os::fd::AsRawFd;
 
 use cudarc::driver::sys::{self, CUpointer_attribute::*};
 
-use super::Cuda;
+use super::call::cu;
 use super::vmm::{Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical};
-use crate::driver::{Allocation, Class, Driver, IpcMethod, Place};
+use crate::driver::interface::{Allocation, Class, Driver, IpcMethod, Place};
+use crate::error::{Error, Result};
+use crate::kind::{Iface, Kind};
 use crate::range::AddrRange;
-use crate::{Error, Iface, Kind, Result};
 
 const UNKNOWN: u32 = 0;
 const DEVICE: u32 = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u32;
@@ -27,7 +28,7 @@ macro_rules! attributes {
     }};
 }
 
-pub fn classify(cuda: &Cuda, range: AddrRange) -> Result<Option<Class>> {
+pub fn classify(cuda: &dyn Driver, range: AddrRange) -> Result<Option<Class>> {
     let (mut memory_type, mut managed, mut ordinal, mut synchronous) = (0u32, 0u32, 0i32, 0u32);
     let (mut context, mut pool) = (0usize, 0usize);
     match attributes!(range.start;
@@ -70,7 +71,7 @@ pub fn classify(cuda: &Cuda, range: AddrRange) -> Result<Option<Class>> {
     }))
 }
 
-fn virtually_mapped(cuda: &Cuda, range: AddrRange, home: Location) -> Result<Class> {
+fn virtually_mapped(cuda: &dyn Driver, range: AddrRange, home: Location) -> Result<Class> {
     if home.kind == Location::DEVICE {
         return Ok(Class { kind: Kind::VmmDevice, place: on_device(home.id), is_host: false });
     }
@@ -95,7 +96,7 @@ fn cpu_can_read(address: usize) -> bool {
 
 /// Classifies memory that calls itself "host", yet faults under a CPU that was not granted access.
 fn off_device(
-    cuda: &Cuda,
+    cuda: &dyn Driver,
     kind: Kind,
     range: AddrRange,
     home: Location,
@@ -104,7 +105,7 @@ fn off_device(
     // Asked about the plain "host" location, the driver reports access that the CPU does not have.
     let is_host = home.is_host() && grants(home) && probes(range).all(cpu_can_read);
     let current = cuda.current_place().map(|place| place.device);
-    let mut devices = current.into_iter().chain(0..cuda.uuids.len() as u32);
+    let mut devices = current.into_iter().chain(0..cuda.uuids().len() as u32);
     match devices.find(|&device| grants(Location::device(device))) {
         None if !is_host => {
             Err(Error::Unsupported("neither the CPU nor a GPU may use this memory"))
@@ -135,7 +136,7 @@ fn pool_grants(pool: usize, mut location: Location) -> bool {
 
 /// Makes the application's own `cudaMemcpy` into this allocation finish before it returns.
 /// Otherwise our streams, gdrcopy and peers, which do not wait for it, could read old bytes.
-fn make_synchronous(cuda: &Cuda, place: Place, address: usize) {
+fn make_synchronous(cuda: &dyn Driver, place: Place, address: usize) {
     let result = cuda.enter(place).and_then(|previous| {
         let enable = 1u32;
         let (value, attribute) = ((&raw const enable).cast(), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);

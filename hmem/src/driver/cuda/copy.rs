@@ -8,10 +8,10 @@ use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{self, CUdeviceptr, CUmemcpyAttributes, CUstream};
 
-use super::{ByteTable, symbol};
-use crate::Result;
-use crate::copy_stream::BATCH_LIMIT;
-use crate::driver::{Stream, Transfer};
+use super::byte_table;
+use super::call::{cu, symbol};
+use crate::driver::interface::{BATCH_LIMIT, Stream, Transfer};
+use crate::error::Result;
 
 /// The longest upload that the driver gives to the compute engine.
 const COMPUTE_ENGINE_LIMIT: usize = 24 << 10;
@@ -52,15 +52,17 @@ pub unsafe fn single(batch: Option<BatchCall>, stream: &Stream, transfer: &Trans
     }
 }
 
-/// Uploads one byte by way of the stream's [`ByteTable`], if it has one.
+/// Uploads one byte by way of the stream's [byte table](byte_table), if it has one.
 ///
 /// # Safety
 /// As for [`single`], and the transfer is an upload.
 unsafe fn from_table(batch: BatchCall, stream: &Stream, transfer: &Transfer) -> bool {
-    let Some(table) = stream.byte_table.get_or_init(|| ByteTable::new().ok()) else { return false };
+    let Some(table) = stream.byte_table.get_or_init(|| byte_table::create().ok()) else {
+        return false;
+    };
     // SAFETY: an upload's source may be read now, and the table lives as long as the stream.
     unsafe {
-        let from = table.address_of(*(transfer.from as *const u8));
+        let from = table.closed.start + usize::from(*(transfer.from as *const u8));
         batch.queue(stream, &[Transfer { from, is_upload: false, ..*transfer }; 2])
     }
 }

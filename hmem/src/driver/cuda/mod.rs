@@ -1,48 +1,28 @@
 //! CUDA, through its driver API.
 
-/// Calls a driver function. cudarc would panic if it were missing, so that is checked first.
-macro_rules! cu {
-    ($name:ident($($argument:expr),* $(,)?)) => {{
-        static PRESENT: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-            $crate::driver::cuda::symbol::<*const ()>(stringify!($name)).is_some()
-        });
-        if *PRESENT {
-            let code = cudarc::driver::sys::$name($($argument),*) as i32;
-            $crate::error::check(stringify!($name), code)
-        } else {
-            Err($crate::Error::Unsupported(concat!("the CUDA driver lacks ", stringify!($name))))
-        }
-    }};
-}
-
-mod allocate;
 mod byte_table;
+pub mod call;
 mod classify;
 mod copy;
 mod share;
-mod spin;
-mod vmm;
+pub mod vmm;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 
-pub(super) use byte_table::ByteTable;
+use call::cu;
 use cudarc::driver::sys;
 
-use super::{Allocation, Class, Driver, Event, Handle, IpcMethod, Mapped, Place, Stream, Transfer};
+use super::interface::{
+    Allocation, Class, Driver, Event, Handle, IpcMethod, Mapped, Place, Stream, Transfer,
+};
+use crate::error::{Error, Result};
+use crate::kind::{GpuUuid, Iface};
 use crate::range::AddrRange;
-use crate::testing::BufferKind;
-use crate::{Error, GpuUuid, Iface, Result};
 
 const STUB_LIBRARY: i32 = sys::CUresult::CUDA_ERROR_STUB_LIBRARY as i32;
 const NO_DEVICE: i32 = sys::CUresult::CUDA_ERROR_NO_DEVICE as i32;
 const NOT_READY: i32 = sys::CUresult::CUDA_ERROR_NOT_READY as i32;
-
-/// Looks up a function, as the pointer type `F`. Only for use once the library is known to load.
-fn symbol<F: Copy>(name: &str) -> Option<F> {
-    // SAFETY: the library is never unloaded, and calling the result is unsafe in its turn.
-    unsafe { sys::culib().get::<F>(name).ok().map(|function| *function) }
-}
 
 pub(super) struct Cuda {
     version: i32,
@@ -153,6 +133,10 @@ impl Driver for Cuda {
     }
 
     fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        if let Some(Some(table)) = stream.byte_table.get() {
+            // SAFETY: a stream is waited for before it is destroyed.
+            unsafe { byte_table::destroy(table) };
+        }
         // SAFETY: the stream is live.
         unsafe { cu!(cuStreamDestroy_v2(stream.raw as _)) }
     }
@@ -260,25 +244,5 @@ impl Driver for Cuda {
     unsafe fn close(&self, method: IpcMethod, mapped: Mapped) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { share::close(method, mapped) }
-    }
-
-    fn allocate(&self, kind: BufferKind, len: usize, device: u32) -> Result<Mapped> {
-        allocate::allocate(self, kind, len, device)
-    }
-
-    unsafe fn free(&self, kind: BufferKind, mapped: Mapped) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { allocate::free(kind, mapped) }
-    }
-
-    unsafe fn spin(&self, address: usize, value: u8, meanwhile: &mut dyn FnMut()) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { spin::spin(self, address, value, meanwhile) }
-    }
-
-    fn free_bytes(&self) -> Result<usize> {
-        let mut free = 0;
-        // SAFETY: the outputs are a local and a temporary.
-        unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut 0)) }.map(|()| free)
     }
 }

@@ -7,11 +7,11 @@ use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::sys;
 
+use super::call::cu;
 use super::classify::{extent, pool};
 use super::vmm::{self, Access, Location, POSIX_DESCRIPTOR, Physical};
-use crate::driver::{Allocation, Handle, IpcMethod, Mapped, NO_DESCRIPTOR};
-use crate::error::log_failure;
-use crate::{Error, Result};
+use crate::driver::interface::{Allocation, Handle, IpcMethod, Mapped, NO_DESCRIPTOR};
+use crate::error::{Error, Result, log_failure};
 
 /// How many imports use each pool and each pooled address. Importing either again gives the same
 /// one, but the driver does not count that, so only the last user may let go.

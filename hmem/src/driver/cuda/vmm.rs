@@ -2,8 +2,8 @@
 
 use cudarc::driver::sys;
 
-use crate::Result;
-use crate::error::log_failure;
+use super::call::cu;
+use crate::error::{Result, log_failure};
 use crate::range::AddrRange;
 
 /// Allocations are made and mapped in multiples of this.

@@ -3,10 +3,9 @@
 use std::ffi::CStr;
 use std::ptr::null_mut;
 
-use super::Cuda;
-use crate::Result;
 use crate::driver::Driver;
-use crate::error::log_failure;
+use crate::driver::cuda::call::cu;
+use crate::error::{Result, log_failure};
 
 const PROGRAM: &CStr = c"
 .version 6.0
@@ -25,10 +24,12 @@ again:
     ret;
 }";
 
+/// Runs `meanwhile` beside a kernel that spins while the byte at `address` is `value`.
+///
 /// # Safety
-/// See [`Driver::spin`].
+/// The byte is GPU memory that stays allocated.
 pub unsafe fn spin(
-    cuda: &Cuda,
+    cuda: &dyn Driver,
     address: usize,
     value: u8,
     meanwhile: &mut dyn FnMut(),

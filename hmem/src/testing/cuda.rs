@@ -4,16 +4,15 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys;
 
-use super::vmm::{self, Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical};
-use super::{Cuda, share};
-use crate::Result;
-use crate::driver::{Driver, IpcMethod, Mapped};
-use crate::error::log_failure;
-use crate::testing::BufferKind;
+use super::kind::BufferKind;
+use crate::driver::cuda::call::cu;
+use crate::driver::cuda::vmm::{self, Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical};
+use crate::driver::{Driver, Mapped};
+use crate::error::{Result, log_failure};
 
 const PINNED: sys::CUmemAllocationType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
 
-pub fn allocate(cuda: &Cuda, kind: BufferKind, len: usize, device: u32) -> Result<Mapped> {
+pub fn allocate(cuda: &dyn Driver, kind: BufferKind, len: usize, device: u32) -> Result<Mapped> {
     let gpu = Location::device(device);
     let node = Location::FIRST_NODE;
     let whole = len.next_multiple_of(GRANULE);
@@ -52,7 +51,7 @@ fn virtual_range(
     vmm::map(&pieces, piece_len, &access).map(|range| Mapped::new(range.start, range.len))
 }
 
-fn pooled(cuda: &Cuda, len: usize, location: Location) -> Result<Mapped> {
+fn pooled(cuda: &dyn Driver, len: usize, location: Location) -> Result<Mapped> {
     let (mut pool, mut base) = (null_mut(), 0);
     // SAFETY: zero is valid for every field, `Location` has the C layout, and the pool is ours.
     unsafe {
@@ -80,8 +79,15 @@ pub unsafe fn free(kind: BufferKind, mapped: Mapped) -> Result<()> {
                 cu!(cuMemFree_v2(mapped.range.start as u64))
             }
             BufferKind::Pinned => cu!(cuMemFreeHost(mapped.range.start as _)),
-            BufferKind::Pool => share::close(IpcMethod::Pool, mapped),
+            BufferKind::Pool => cu!(cuMemFree_v2(mapped.range.start as u64))
+                .and(cu!(cuMemPoolDestroy(mapped.pool as _))),
             _ => vmm::unmap(mapped.range, mapped.range.len),
         }
     }
+}
+
+pub fn free_bytes() -> Result<usize> {
+    let mut free = 0;
+    // SAFETY: the outputs are a local and a temporary.
+    unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut 0)) }.map(|()| free)
 }

@@ -1,76 +1,26 @@
 //! For tests and benchmarks: GPU buffers of every kind, which do not go through a [`Copier`].
+//!
+//! This module needs the `testing` feature. The provider libraries are built without it.
+
+mod cuda;
+mod hip;
+mod kind;
+mod spin;
 
 use std::sync::Arc;
 
+pub use kind::BufferKind;
+
 use crate::context::Context;
+use crate::copier::Copier;
 use crate::driver::{self, Mapped, Place};
-use crate::error::log_failure;
+use crate::error::{Error, Result, log_failure};
+use crate::kind::Iface;
 use crate::range::AddrRange;
-use crate::{Copier, Error, Iface, Result};
 
 /// How many bytes of peers' memory the import cache of `copier` holds.
 pub fn cached_import_bytes(copier: &Copier) -> usize {
-    copier.ipc.cached_bytes()
-}
-
-/// How to allocate a [`Buffer`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BufferKind {
-    /// As `cudaMalloc` or `hipMalloc` does.
-    Device,
-    /// Managed memory.
-    Managed,
-    /// Page-locked host memory.
-    Pinned,
-    /// One shareable VMM allocation on the device.
-    Vmm,
-    /// Shareable VMM allocations of 2 MiB side by side, like PyTorch's expandable segments.
-    VmmSpanning,
-    /// One VMM allocation on the device that cannot be shared.
-    VmmPrivate,
-    /// From a shareable pool.
-    Pool,
-    /// VMM memory on a host NUMA node, open to the CPU.
-    VmmHost,
-    /// VMM memory on a host NUMA node that faults under the CPU.
-    VmmHostClosed,
-}
-
-impl BufferKind {
-    /// The kinds that `iface` has.
-    pub fn all(iface: Iface) -> &'static [BufferKind] {
-        use BufferKind::*;
-        match iface {
-            Iface::System => &[],
-            Iface::Cuda => &[
-                Device,
-                Managed,
-                Pinned,
-                Vmm,
-                VmmSpanning,
-                VmmPrivate,
-                Pool,
-                VmmHost,
-                VmmHostClosed,
-            ],
-            Iface::Rocr => &[Device, Managed, Pinned],
-        }
-    }
-
-    /// A name for command lines and reports.
-    pub fn name(self) -> &'static str {
-        match self {
-            BufferKind::Device => "device",
-            BufferKind::Managed => "managed",
-            BufferKind::Pinned => "pinned",
-            BufferKind::Vmm => "vmm",
-            BufferKind::VmmSpanning => "vmm-spanning",
-            BufferKind::VmmPrivate => "vmm-private",
-            BufferKind::Pool => "pool",
-            BufferKind::VmmHost => "vmm-host",
-            BufferKind::VmmHostClosed => "vmm-host-closed",
-        }
-    }
+    copier.importer.cache.bytes()
 }
 
 /// One device. Keep it between buffers: starting a GPU's context is slow.
@@ -103,13 +53,19 @@ impl Gpu {
 
     /// The device's free memory, in bytes.
     pub fn free_bytes(&self) -> Result<usize> {
-        self.0.with(|driver| driver.free_bytes())
+        self.0.with(|_| match self.0.place().iface {
+            Iface::Cuda => cuda::free_bytes(),
+            _ => hip::free_bytes(),
+        })
     }
 
     /// Allocates `len` bytes, of no particular value.
     pub fn allocate(&self, kind: BufferKind, len: usize) -> Result<Buffer> {
-        let device = self.0.place().device;
-        let mapped = self.0.with(|driver| driver.allocate(kind, len.max(1), device))?;
+        let Place { iface, device, .. } = self.0.place();
+        let mapped = self.0.with(|driver| match iface {
+            Iface::Cuda => cuda::allocate(driver, kind, len.max(1), device),
+            _ => hip::allocate(kind, len.max(1)),
+        })?;
         Ok(Buffer { context: self.0.clone(), kind, mapped, len })
     }
 }
@@ -154,8 +110,11 @@ impl Buffer {
     /// waits for that kernel. CUDA only.
     pub fn spin(&self, offset: usize, value: u8, mut meanwhile: impl FnMut()) -> Result<()> {
         let address = self.locate(offset, 1)?.ok_or(Error::OutOfBounds)?;
+        if self.context.place().iface != Iface::Cuda {
+            return Err(Error::Unsupported("there is no test kernel for this GPU library"));
+        }
         // SAFETY: the byte is within the buffer.
-        self.context.with(|driver| unsafe { driver.spin(address, value, &mut meanwhile) })
+        self.context.with(|driver| unsafe { spin::spin(driver, address, value, &mut meanwhile) })
     }
 
     /// The address of a range, unless it is empty.
@@ -170,6 +129,11 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: whoever took the address for a copy promised not to outlive the buffer.
-        log_failure(self.context.with(|driver| unsafe { driver.free(self.kind, self.mapped) }));
+        log_failure(self.context.with(|_| unsafe {
+            match self.context.place().iface {
+                Iface::Cuda => cuda::free(self.kind, self.mapped),
+                _ => hip::free(self.kind, self.mapped),
+            }
+        }));
     }
 }

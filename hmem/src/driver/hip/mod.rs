@@ -1,24 +1,24 @@
 //! ROCm, through HIP 5, 6 or 7.
 
+pub mod library;
+
 use std::ffi::{c_int, c_uint};
 use std::os::fd::BorrowedFd;
 
-use libloading::Library;
+use library::{api, open_library};
 
-use super::{Allocation, Class, Driver, Event, Handle, IpcMethod, Mapped, Place, Stream, Transfer};
-use crate::error::{check, log_failure, not_loaded};
+use super::interface::{
+    Allocation, Class, Driver, Event, Handle, IpcMethod, Mapped, Place, Stream, Transfer,
+};
+use crate::error::{Error, Result, check, log_failure, not_loaded};
+use crate::kind::{GpuUuid, Iface, Kind};
 use crate::range::AddrRange;
-use crate::testing::BufferKind;
-use crate::{Error, GpuUuid, Iface, Kind, Result};
-
-const LIBRARIES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"];
 
 const INVALID_VALUE: c_int = 1;
 const NOT_READY: c_int = 600;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 const HOST_REGISTER_PORTABLE: c_uint = 1;
-const ATTACH_GLOBAL: c_uint = 1;
 const INFER_DIRECTION: c_int = 4;
 const ATTRIBUTE_BUFFER_ID: c_int = 7;
 
@@ -37,23 +37,6 @@ struct Attributes {
 /// A `hipIpcMemHandle_t`, which is passed by value.
 #[repr(C)]
 struct IpcHandle(Handle);
-
-/// Declares the functions. Opaque pointers are `usize`; outputs are references.
-macro_rules! api {
-    ($(fn $name:ident($($type:ty),*);)*) => {
-        #[allow(non_snake_case)]
-        struct Api {
-            $($name: unsafe extern "C" fn($($type),*) -> c_int,)*
-        }
-
-        impl Api {
-            fn resolve(library: &Library) -> Result<Api, libloading::Error> {
-                // SAFETY: each type has the ABI of the C declaration.
-                unsafe { Ok(Api { $($name: *library.get(stringify!($name))?,)* }) }
-            }
-        }
-    };
-}
 
 api! {
     fn hipRuntimeGetVersion(&mut c_int);
@@ -78,12 +61,6 @@ api! {
     fn hipIpcGetMemHandle(&mut IpcHandle, usize);
     fn hipIpcOpenMemHandle(&mut usize, IpcHandle, c_uint);
     fn hipIpcCloseMemHandle(usize);
-    fn hipMalloc(&mut usize, usize);
-    fn hipMallocManaged(&mut usize, usize, c_uint);
-    fn hipHostMalloc(&mut usize, usize, c_uint);
-    fn hipFree(usize);
-    fn hipHostFree(usize);
-    fn hipMemGetInfo(&mut usize, &mut usize);
 }
 
 /// Calls a function. A failure is cleared, or the application would find it as its last error.
@@ -141,20 +118,6 @@ impl Hip {
         unsafe { hip!(self, hipMemGetAddressRange(&mut range.start, &mut range.len, address)) }?;
         Ok(range)
     }
-}
-
-/// Prefers the runtime that the application has loaded: another would not know its memory.
-fn open_library() -> Result<(&'static str, Library)> {
-    use libloading::os::unix;
-    let open = |flags| {
-        LIBRARIES.into_iter().find_map(|name| {
-            // SAFETY: the library's initialisers have no preconditions.
-            let library = unsafe { unix::Library::open(Some(name), unix::RTLD_LAZY | flags) };
-            Some((name, library.ok()?.into()))
-        })
-    };
-    let found = open(libc::RTLD_NOLOAD).or_else(|| open(0));
-    found.ok_or_else(|| Error::Unavailable("cannot load libamdhip64.so.7, .6 or .5".to_owned()))
 }
 
 fn on_device(device: c_int) -> Place {
@@ -315,35 +278,5 @@ impl Driver for Hip {
     unsafe fn close(&self, _route: IpcMethod, mapped: Mapped) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { hip!(self, hipIpcCloseMemHandle(mapped.range.start)) }
-    }
-
-    fn allocate(&self, kind: BufferKind, len: usize, _device: u32) -> Result<Mapped> {
-        let mut base = 0;
-        // SAFETY: only a reference is passed.
-        unsafe {
-            match kind {
-                BufferKind::Device => hip!(self, hipMalloc(&mut base, len)),
-                BufferKind::Managed => hip!(self, hipMallocManaged(&mut base, len, ATTACH_GLOBAL)),
-                BufferKind::Pinned => hip!(self, hipHostMalloc(&mut base, len, 0)),
-                _ => Err(Error::Unsupported("only CUDA has this kind of test buffer")),
-            }
-        }?;
-        Ok(Mapped::new(base, len))
-    }
-
-    unsafe fn free(&self, kind: BufferKind, mapped: Mapped) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match kind {
-                BufferKind::Pinned => hip!(self, hipHostFree(mapped.range.start)),
-                _ => hip!(self, hipFree(mapped.range.start)),
-            }
-        }
-    }
-
-    fn free_bytes(&self) -> Result<usize> {
-        let mut free = 0;
-        // SAFETY: only references are passed.
-        unsafe { hip!(self, hipMemGetInfo(&mut free, &mut 0)) }.map(|()| free)
     }
 }

@@ -1,0 +1,207 @@
+//! The calls that differ between GPU vendors. Everything built from them exists once, above.
+
+use std::cell::OnceCell;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use crate::error::{Error, Result};
+use crate::kind::{GpuUuid, Iface, Kind};
+use crate::range::AddrRange;
+
+/// Where calls about some memory are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Place {
+    pub iface: Iface,
+    pub device: u32,
+    /// The CUDA context that owns the memory, or 0 if any context on the device will do.
+    pub context: usize,
+}
+
+/// What a driver knows about an address.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Class {
+    pub kind: Kind,
+    pub place: Place,
+    /// Whether the CPU should simply load and store.
+    pub is_host: bool,
+}
+
+/// How another process can map an allocation. The values are part of an export.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IpcMethod {
+    /// It cannot; only this process can use it, by its address.
+    Pointer = 0,
+    /// By a handle.
+    Legacy = 1,
+    /// By the allocation's descriptor.
+    Vmm = 2,
+    /// By the pool's descriptor and a handle.
+    Pool = 3,
+}
+
+/// One allocation of this process.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Allocation {
+    /// Never reused within the process, unlike the address.
+    pub id: u64,
+    pub range: AddrRange,
+    pub method: IpcMethod,
+}
+
+/// The opaque bytes that name an allocation to another process.
+pub(crate) type Handle = [u8; 64];
+
+/// Memory that a driver mapped or allocated, with what it needs to undo that.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mapped {
+    pub range: AddrRange,
+    /// The CUDA pool that the memory is from, or 0.
+    pub pool: usize,
+}
+
+impl Mapped {
+    pub fn new(start: usize, len: usize) -> Mapped {
+        Mapped { range: AddrRange::new(start, len), pool: 0 }
+    }
+}
+
+/// A live stream: only a driver makes one, and destroying it consumes it.
+#[derive(Debug)]
+pub(crate) struct Stream {
+    pub raw: usize,
+    /// Made for CUDA's first one-byte upload, if it can be.
+    pub byte_table: OnceCell<Option<ByteTable>>,
+}
+
+/// Two mappings of one table of every byte value: one that is open to the CPU, and one that is not.
+#[derive(Debug)]
+pub(crate) struct ByteTable {
+    pub open: AddrRange,
+    pub closed: AddrRange,
+}
+
+impl Stream {
+    pub fn new(raw: usize) -> Stream {
+        Stream { raw, byte_table: OnceCell::new() }
+    }
+}
+
+/// A live event, on the same terms as a [`Stream`].
+#[derive(Debug)]
+pub(crate) struct Event(pub usize);
+
+/// The most copies that [`Driver::copy_batch`] takes.
+pub(crate) const BATCH_LIMIT: usize = 32;
+
+/// One copy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Transfer {
+    pub to: usize,
+    pub from: usize,
+    pub len: usize,
+    /// From host memory that no queued copy writes, into a GPU's own memory. A driver may read
+    /// the source at once.
+    pub is_upload: bool,
+}
+
+impl Transfer {
+    pub fn written(&self) -> AddrRange {
+        AddrRange::new(self.to, self.len)
+    }
+
+    pub fn read(&self) -> AddrRange {
+        AddrRange::new(self.from, self.len)
+    }
+
+    /// Whether it matters which of the two runs first.
+    pub fn conflicts_with(&self, other: &Transfer) -> bool {
+        self.written().overlaps(other.written())
+            || self.written().overlaps(other.read())
+            || self.read().overlaps(other.written())
+    }
+}
+
+pub(crate) const NO_DESCRIPTOR: Error = Error::Unsupported("this memory has no descriptor");
+const NO_SIGNALS: Error = Error::Unsupported("streams cannot signal the host");
+
+/// A GPU library. The methods below `leave` act on the place that the thread has entered.
+pub(crate) trait Driver: Sync {
+    fn version(&self) -> String;
+    /// The visible devices, by ordinal.
+    fn uuids(&self) -> &[GpuUuid];
+    /// What memory starts at `range`; `None` if it is not this library's. Makes no context.
+    fn classify(&self, range: AddrRange) -> Result<Option<Class>>;
+    /// The place that the calling thread has chosen, if any.
+    fn current_place(&self) -> Option<Place>;
+    /// Resolves `place` to a context, and says whether that must be [released](Driver::release).
+    fn retain(&self, place: Place) -> Result<(Place, bool)>;
+    fn release(&self, place: Place) -> Result<()>;
+    /// Makes `place` current, and returns what [`leave`](Driver::leave) needs to undo that.
+    fn enter(&self, place: Place) -> Result<usize>;
+    fn leave(&self, previous: usize) -> Result<()>;
+
+    /// A stream that never waits for the application's work.
+    fn create_stream(&self) -> Result<Stream>;
+    fn destroy_stream(&self, stream: Stream) -> Result<()>;
+    fn synchronize(&self, stream: &Stream) -> Result<()>;
+    fn create_event(&self) -> Result<Event>;
+    fn destroy_event(&self, event: Event) -> Result<()>;
+    fn record(&self, event: &Event, stream: &Stream) -> Result<()>;
+    fn query(&self, event: &Event) -> Result<bool>;
+    /// Records `event` behind the work of every stream, the application's too.
+    fn record_all(&self, _event: &Event) -> Result<()> {
+        Err(Error::Unsupported("events cover one stream only"))
+    }
+
+    /// Host memory for [`signal`](Driver::signal), if this driver has that.
+    fn create_flag(&self) -> Result<Mapped> {
+        Err(NO_SIGNALS)
+    }
+    /// # Safety
+    /// No stream has yet to write the word.
+    unsafe fn destroy_flag(&self, _word: Mapped) -> Result<()> {
+        Err(NO_SIGNALS)
+    }
+    /// Queues a store of `value` to `word`, behind the effects of all that is queued.
+    ///
+    /// # Safety
+    /// The word lives until the stream has passed this point.
+    unsafe fn signal(&self, _stream: &Stream, _word: Mapped, _value: u32) -> Result<()> {
+        Err(NO_SIGNALS)
+    }
+
+    /// Queues one copy.
+    ///
+    /// # Safety
+    /// Both ranges stay valid until the stream has passed the copy.
+    unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()>;
+    /// Queues copies that do not conflict, in one call. After `false`, queue each by itself.
+    ///
+    /// # Safety
+    /// As for [`copy`](Driver::copy).
+    unsafe fn copy_batch(&self, _stream: &Stream, _transfers: &[Transfer]) -> bool {
+        false
+    }
+    /// # Safety
+    /// `host` stays mapped until it is unpinned.
+    unsafe fn pin(&self, host: AddrRange) -> Result<()>;
+    fn unpin(&self, host: AddrRange) -> Result<()>;
+
+    /// The allocation under `address`.
+    fn allocation(&self, address: usize) -> Result<Allocation>;
+    fn handle(&self, allocation: &Allocation) -> Result<Handle>;
+    fn descriptor(&self, _allocation: &Allocation) -> Result<OwnedFd> {
+        Err(NO_DESCRIPTOR)
+    }
+    /// Maps another process's allocation. The result has the true length, whatever `len` claims.
+    fn open(
+        &self,
+        method: IpcMethod,
+        handle: &Handle,
+        descriptor: Option<BorrowedFd>,
+        len: usize,
+        device: u32,
+    ) -> Result<Mapped>;
+    /// # Safety
+    /// `mapped` came from [`open`](Driver::open) by this method, and nothing uses it any more.
+    unsafe fn close(&self, method: IpcMethod, mapped: Mapped) -> Result<()>;
+}
