@@ -7,6 +7,7 @@ use std::{ptr, slice};
 
 use smallvec::SmallVec;
 use weft_hmem::{Copier, Direction, Registration};
+use weft_os::RawBytes;
 
 /// A run of memory of one kind.
 #[derive(Clone, Debug)]
@@ -202,10 +203,10 @@ impl Buffer {
 
     /// Copies in a whole message, if the buffer [takes it at once](Self::can_copy_in).
     #[inline(always)]
-    pub(crate) fn copy_in(&self, bytes: &[u8]) {
+    pub(crate) fn copy_in(&self, bytes: RawBytes) {
         if self.can_copy_in(bytes.len()) {
             // SAFETY: the lender has left this much host memory to us alone.
-            unsafe { copy_bytes(bytes, ptr::with_exposed_provenance_mut(self.address)) };
+            unsafe { bytes.copy_to(ptr::with_exposed_provenance_mut(self.address)) };
         }
     }
 
@@ -231,30 +232,5 @@ impl Buffer {
             }
         }
         Ok(())
-    }
-}
-
-/// `memcpy`, but without the call for the few bytes that latency is measured with.
-///
-/// # Safety
-///
-/// `to` must be valid for writing `bytes.len()` bytes that do not overlap `bytes`.
-#[inline(always)]
-pub unsafe fn copy_bytes(bytes: &[u8], to: *mut u8) {
-    let (from, len) = (bytes.as_ptr(), bytes.len());
-    let both_ends = |width: usize| {
-        // SAFETY: `width <= len`, so both copies lie within the two ranges.
-        unsafe {
-            ptr::copy_nonoverlapping(from, to, width);
-            ptr::copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
-        }
-    };
-    match len {
-        8..=16 => both_ends(8),
-        4..8 => both_ends(4),
-        17..=32 => both_ends(16),
-        0 => {}
-        // SAFETY: the caller vouches for `to`.
-        _ => unsafe { ptr::copy_nonoverlapping(from, to, len) },
     }
 }

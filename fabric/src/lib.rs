@@ -24,7 +24,7 @@ pub mod settings;
 pub mod transport;
 
 pub use av::Addr;
-pub use buffer::{Buffer, Iov, copy_bytes};
+pub use buffer::{Buffer, Iov};
 pub use completion::{Completion, CompletionFlags, ErrorEntry};
 pub use counter::{Count, Event};
 pub use error::{Cause, Error, Result};

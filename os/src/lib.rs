@@ -11,6 +11,7 @@ mod memory;
 mod poll_interval;
 mod poller;
 mod process;
+mod raw_bytes;
 mod waker;
 
 pub use fd::Fd;
@@ -21,4 +22,5 @@ pub use memory::{Allocator, fill_reserve, memory_was_short, require_memory};
 pub use poll_interval::PollInterval;
 pub use poller::{Descriptors, Poller, Readiness};
 pub use process::{ExitDelay, at_exit, is_exiting, preemptions, random, spawn};
+pub use raw_bytes::RawBytes;
 pub use waker::{Waker, wait_readable};

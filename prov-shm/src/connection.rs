@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
 use weft_fabric::{Cause, CompletionLevel};
-use weft_os::Fd;
+use weft_os::{Fd, RawBytes};
 use weft_prov_util::channel::{Channel, Frame, GetRequest, Kind, Limits, Pipe, RemoteDescriptor};
 
 use crate::cma::{Cma, MID_SIZE, Policy};
@@ -70,6 +70,21 @@ fn notify(segment: &Segment, socket: &Fd, reason: u32) {
     compiler_fence(SeqCst);
     if segment.theirs.flags().only_polls.load(Relaxed) == 0 {
         ring_if_asleep(segment, socket, reason);
+    }
+}
+
+#[inline(never)]
+fn receive_transport_frame(
+    channel: &mut Channel<TxHalf>,
+    core: &mut Core,
+    frame: Frame,
+    payload: RawBytes,
+) -> Result<(), Cause> {
+    let payload = payload.to_smallvec::<192>();
+    if gpu::is_control(&payload) {
+        gpu::receive(channel, core, frame, &payload)
+    } else {
+        channel.pipe.cma.receive_put_request(frame, &payload)
     }
 }
 
@@ -189,8 +204,7 @@ impl Connection {
             let size = self.ring.read(
                 #[inline(always)]
                 |frame, payload| match frame.is(Kind::Transport) {
-                    true if gpu::is_control(payload) => gpu::receive(channel, core, frame, payload),
-                    true => channel.pipe.cma.receive_put_request(frame, payload),
+                    true => receive_transport_frame(channel, core, frame, payload),
                     false => channel.receive(core, frame, payload),
                 },
             )?;

@@ -12,8 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::process::{Resource, getrlimit};
-use weft_fabric::copy_bytes;
-use weft_os::Mapping;
+use weft_os::{Mapping, RawBytes};
 
 use crate::ring::{self, LINE};
 
@@ -185,14 +184,13 @@ impl ring::Memory for Half {
     #[inline(always)]
     fn write(&self, address: usize, bytes: &[u8]) {
         // SAFETY: the ring writes only within itself, where the peer is not reading.
-        unsafe { copy_bytes(bytes, self.in_ring(address, bytes.len())) }
+        unsafe { RawBytes::from(bytes).copy_to(self.in_ring(address, bytes.len())) }
     }
 
     #[inline(always)]
-    fn read<R>(&self, address: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
-        // SAFETY: the ring has checked the range. A peer that writes there meanwhile garbles only
-        // its own bytes, since readers copy a value out before they check it.
-        reader(unsafe { std::slice::from_raw_parts(self.in_ring(address, len), len) })
+    fn read<R>(&self, address: usize, len: usize, reader: impl FnOnce(RawBytes) -> R) -> R {
+        // SAFETY: the ring has checked the range, and the mapping outlives the call.
+        reader(unsafe { RawBytes::new(self.in_ring(address, len), len) })
     }
 
     #[inline(always)]

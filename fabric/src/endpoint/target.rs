@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 use weft_hmem::Direction;
+use weft_os::RawBytes;
 
 use super::transfer::{Role, device_failure};
 use super::{Core, Endpoint, PeerId, TransferId};
@@ -63,7 +64,7 @@ impl Core<'_> {
         peer: PeerId,
         rma_iov: RmaIov,
         data: Option<u64>,
-        bytes: &[u8],
+        bytes: RawBytes,
     ) -> Result<(), Cause> {
         let target = self.domain.regions.resolve(&[rma_iov], Access::WRITE)?;
         if target.can_copy_in(bytes.len()) {
@@ -71,7 +72,7 @@ impl Core<'_> {
         } else {
             let copier = &mut self.endpoint.staging.copier;
             target
-                .copy_now(copier, Direction::ToDevice, 0, &mut bytes.to_vec())
+                .copy_now(copier, Direction::ToDevice, 0, &mut bytes.to_smallvec::<64>())
                 .map_err(device_failure)?;
         }
         self.report_access(

@@ -2,6 +2,8 @@
 
 use weft_hmem::Direction;
 
+use weft_os::RawBytes;
+
 use super::receive::Incoming;
 use super::target::RmaTarget;
 use super::{Core, PeerId};
@@ -80,14 +82,12 @@ impl Core<'_> {
     }
 
     /// Puts `bytes` at `offset`, dropping what does not fit. A failure shows in the outcome.
-    pub fn store(&mut self, id: TransferId, mut offset: usize, mut bytes: &[u8]) {
+    pub fn store<'a>(&mut self, id: TransferId, mut offset: usize, bytes: impl Into<RawBytes<'a>>) {
+        let mut bytes = bytes.into();
         while !bytes.is_empty() {
-            let stored = self.fill(id, offset, bytes.len(), |window| {
-                window.copy_from_slice(&bytes[..window.len()]);
-                window.len()
-            });
+            let stored = self.fill(id, offset, bytes.len(), |window| bytes.copy_to_slice(window));
             let Some(stored) = stored else { return };
-            (offset, bytes) = (offset + stored, &bytes[stored..]);
+            (offset, bytes) = (offset + stored, bytes.skip(stored));
         }
     }
 

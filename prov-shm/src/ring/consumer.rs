@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use weft_fabric::Cause;
+use weft_os::RawBytes;
 use weft_prov_util::channel::Frame;
 
 use super::layout::{HEADER, JUMP, LINE, Memory, footprint};
@@ -38,7 +39,7 @@ impl<M: Memory> Consumer<M> {
     #[inline(always)]
     pub fn read(
         &mut self,
-        reader: impl FnOnce(Frame, &[u8]) -> Result<(), Cause>,
+        reader: impl FnOnce(Frame, RawBytes) -> Result<(), Cause>,
     ) -> Result<usize, Cause> {
         let Some(descriptor) = self.next_descriptor() else { return Ok(0) };
         let at = self.head;

@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
+use weft_os::RawBytes;
+
 /// The size of a cache line.
 pub const LINE: usize = 64;
 
@@ -41,7 +43,7 @@ pub trait Memory {
     fn load(&self, address: usize, ordering: Ordering) -> u64;
     fn store(&self, address: usize, word: u64, ordering: Ordering);
     fn write(&self, address: usize, bytes: &[u8]);
-    fn read<R>(&self, address: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R;
+    fn read<R>(&self, address: usize, len: usize, reader: impl FnOnce(RawBytes) -> R) -> R;
 
     /// The offset that the consumer has come to.
     fn consumed(&self, ordering: Ordering) -> usize;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use weft_os::RawBytes;
 use weft_prov_util::channel::{Fields, Frame};
 
 use super::budget::Budget;
@@ -67,9 +68,9 @@ macro_rules! model_memory {
                     self.store(address + 8 * index, u64::from_ne_bytes(*word), Relaxed);
                 }
             }
-            fn read<R>(&self, address: usize, len: usize, reader: impl FnOnce(&[u8]) -> R) -> R {
+            fn read<R>(&self, address: usize, len: usize, reader: impl FnOnce(RawBytes) -> R) -> R {
                 let words = (address..address + len).step_by(8).map(|at| self.load(at, Relaxed));
-                reader(&words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>())
+                reader(RawBytes::from(&words.flat_map(u64::to_ne_bytes).collect::<Vec<_>>()))
             }
             fn consumed(&self, ordering: Ordering) -> usize {
                 self.words[0].load(ordering) as usize
@@ -108,7 +109,8 @@ fn write<M: Memory>(producer: &mut Producer<M>, words: &[u64]) -> bool {
 fn read<M: Memory>(consumer: &mut Consumer<M>) -> Option<Vec<u64>> {
     let mut found = None;
     while found.is_none() && consumer.is_ready() {
-        let reader = |frame: Frame, payload: &[u8]| {
+        let reader = |frame: Frame, payload: RawBytes| {
+            let payload = payload.to_smallvec::<8>();
             assert_eq!(frame.words, [payload.len() as u64 / 8, 7]);
             found = Some(payload.as_chunks().0.iter().map(|w| u64::from_ne_bytes(*w)).collect());
             Ok(())

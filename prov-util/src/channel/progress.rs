@@ -2,6 +2,7 @@
 
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Envelope, Progress};
+use weft_os::RawBytes;
 
 use super::flow::{End, Flow};
 use super::frame::{Fields, Frame, Kind, mirror};
@@ -11,7 +12,13 @@ use super::state::Channel;
 impl<P: Pipe> Channel<P> {
     /// Acts on the next frame from the peer. After an error the channel must be closed.
     #[inline(always)]
-    pub fn receive(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+    pub fn receive<'a>(
+        &mut self,
+        core: &mut Core,
+        frame: Frame,
+        payload: impl Into<RawBytes<'a>>,
+    ) -> Result<(), Cause> {
+        let payload = payload.into();
         if !frame.is(Kind::Eager) {
             return self.dispatch(core, frame, payload);
         }
@@ -21,23 +28,25 @@ impl<P: Pipe> Channel<P> {
         Ok(())
     }
 
+    /// The peer may still be able to change `payload`, so whatever is parsed is copied first.
     #[inline(never)]
-    fn dispatch(&mut self, core: &mut Core, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
+    fn dispatch(&mut self, core: &mut Core, frame: Frame, payload: RawBytes) -> Result<(), Cause> {
+        let copy = || payload.to_smallvec::<128>();
         match frame.fields().ok_or(Cause::Protocol)? {
             Fields::Rts(header) => self.receive_rts(core, header, payload),
             Fields::Write { data } => self.receive_write(core, data, payload),
             Fields::Read => self.receive_read(core, payload),
             Fields::Atomic { atomic, rma_iov_count, data } => {
-                self.receive_atomic(core, atomic, rma_iov_count, data, payload)
+                self.receive_atomic(core, atomic, rma_iov_count, data, &copy())
             }
             Fields::Data { .. } => self.receive_data(core, frame, payload),
             Fields::RemoteDescriptor { key } => {
-                self.receive_remote_descriptor(core, mirror(key), payload)
+                self.receive_remote_descriptor(core, mirror(key), &copy())
             }
             Fields::Cts { key, end } => self.receive_cts(core, mirror(key), end as usize),
             Fields::Fin { key, status } => self.receive_fin(core, mirror(key), status),
             Fields::Put { address, data } => self.receive_put(core, address, data, payload),
-            Fields::Get => self.receive_get(core, payload),
+            Fields::Get => self.receive_get(core, &copy()),
             Fields::Applied { count, next } => self.receive_applied(core, count, next, payload),
             Fields::Credit(grant) => {
                 self.tx_credits.top_up(grant);

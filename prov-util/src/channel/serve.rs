@@ -1,31 +1,47 @@
 //! Acting on the requests with which the peer opens flows.
 
+use std::mem::MaybeUninit;
+
 use weft_fabric::transport::{Core, Envelope, TransferId};
 use weft_fabric::{Access, Cause, Header, RmaIov};
+use weft_os::RawBytes;
 
 use super::flow::{End, Flow, Source};
 use super::frame::{Fields, Kind};
 use super::pipe::Pipe;
-use super::request::{Receipt, Request};
+use super::request::{REQUEST_LIMIT, Receipt, Request};
 use super::short::GET_LIMIT;
 use super::state::Channel;
 use crate::credit;
 
+/// Room for a copy of a request, which the peer cannot change once it has been checked.
+type RequestCopy = [MaybeUninit<u8>; REQUEST_LIMIT];
+const UNINIT: RequestCopy = [MaybeUninit::uninit(); _];
+
 impl<P: Pipe> Channel<P> {
     /// The request in `payload` and the bytes that follow it, if the peer may open that flow.
-    fn parse_request<'a>(&self, payload: &'a [u8]) -> Result<(Request<'a>, &'a [u8]), Cause> {
+    fn parse_request<'a>(
+        &self,
+        payload: RawBytes<'a>,
+        copy: &'a mut RequestCopy,
+    ) -> Result<(Request<'a>, RawBytes<'a>), Cause> {
         self.check_one_sided()?;
-        let parsed = Request::parse(payload);
-        parsed.filter(|(request, _)| !self.flows.contains_key(&request.key)).ok_or(Cause::Protocol)
+        let copy = payload.copy_to_uninit(copy);
+        let (request, rest) = Request::parse(copy).ok_or(Cause::Protocol)?;
+        if self.flows.contains_key(&request.key) {
+            return Err(Cause::Protocol);
+        }
+        Ok((request, payload.skip(copy.len() - rest.len())))
     }
 
     pub(super) fn receive_rts(
         &mut self,
         core: &mut Core,
         header: Header,
-        payload: &[u8],
+        payload: RawBytes,
     ) -> Result<(), Cause> {
-        let (request, first) = self.parse_request(payload)?;
+        let mut copy = UNINIT;
+        let (request, first) = self.parse_request(payload, &mut copy)?;
         let Request { key, len, eager_len, receipt, remote, .. } = request;
         self.rx_credits.charge(Envelope::RTS_OVERHEAD.saturating_add(eager_len))?;
         // If the sender only lacked credit, the rest is asked for at once. Otherwise the width of the
@@ -49,17 +65,19 @@ impl<P: Pipe> Channel<P> {
         &mut self,
         core: &mut Core,
         data: Option<u64>,
-        payload: &[u8],
+        payload: RawBytes,
     ) -> Result<(), Cause> {
-        let (request, first) = self.parse_request(payload)?;
+        let mut copy = UNINIT;
+        let (request, first) = self.parse_request(payload, &mut copy)?;
         match self.open_target(core, &request, Access::WRITE, data)? {
             Some(target) => self.open_sink(core, target, Kind::Write, true, &request, first),
             None => Ok(()),
         }
     }
 
-    pub(super) fn receive_read(&mut self, core: &mut Core, payload: &[u8]) -> Result<(), Cause> {
-        let (request @ Request { key, len, .. }, _) = self.parse_request(payload)?;
+    pub(super) fn receive_read(&mut self, core: &mut Core, payload: RawBytes) -> Result<(), Cause> {
+        let mut copy = UNINIT;
+        let (request @ Request { key, len, .. }, _) = self.parse_request(payload, &mut copy)?;
         if len <= GET_LIMIT {
             return Err(Cause::Protocol);
         }

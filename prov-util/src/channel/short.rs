@@ -6,6 +6,7 @@
 use weft_fabric::atomic::Atomic;
 use weft_fabric::transport::{Busy, Core, Put, TransferId};
 use weft_fabric::{Access, Cause, INJECT_LIMIT, IOV_LIMIT, RmaIov};
+use weft_os::RawBytes;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -67,9 +68,13 @@ impl<P: Pipe> Channel<P> {
         core: &mut Core,
         address: u64,
         data: Option<u64>,
-        payload: &[u8],
+        payload: RawBytes,
     ) -> Result<(), Cause> {
-        let (key, bytes) = U64::read_from_prefix(payload).map_err(|_| Cause::Protocol)?;
+        let mut key = U64::ZERO;
+        if payload.copy_to_slice(key.as_mut_bytes()) < size_of::<U64>() {
+            return Err(Cause::Protocol);
+        }
+        let bytes = payload.skip(size_of::<U64>());
         let rma_iov = RmaIov::new(address, bytes.len(), key.get());
         self.traffic.bytes_received += bytes.len() as u64;
         let status = core.apply_put(self.peer, rma_iov, data, bytes);
@@ -143,10 +148,10 @@ impl<P: Pipe> Channel<P> {
         core: &mut Core,
         count: u64,
         next: Result<(), Cause>,
-        payload: &[u8],
+        payload: RawBytes,
     ) -> Result<(), Cause> {
         for later in (0..count).rev() {
-            let bytes = if later == 0 { payload } else { &[] };
+            let bytes = if later == 0 { payload } else { RawBytes::default() };
             let short = self.short.pop_front_if(|short| short.reply_len() == bytes.len());
             self.complete_short(core, short.ok_or(Cause::Protocol)?, Ok(bytes));
         }
@@ -164,7 +169,7 @@ impl<P: Pipe> Channel<P> {
     }
 
     #[inline]
-    fn complete_short(&mut self, core: &mut Core, short: Short, result: Result<&[u8], Cause>) {
+    fn complete_short(&mut self, core: &mut Core, short: Short, result: Result<RawBytes, Cause>) {
         match short {
             Short::Put(receipt) => core.complete_put(self.peer, receipt, result.map(drop)),
             Short::Transfer { transfer, .. } => self.finish_short(core, transfer, result),
@@ -175,7 +180,7 @@ impl<P: Pipe> Channel<P> {
         &mut self,
         core: &mut Core,
         transfer: TransferId,
-        result: Result<&[u8], Cause>,
+        result: Result<RawBytes, Cause>,
     ) {
         let bytes = result.unwrap_or_default();
         self.traffic.bytes_received += bytes.len() as u64;

@@ -2,6 +2,7 @@
 
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, TransferId};
+use weft_os::RawBytes;
 
 use super::flow::{End, Flow, Phase, Sink};
 use super::frame::{Fields, Frame, Kind, is_from_peer, mirror};
@@ -24,7 +25,7 @@ impl<P: Pipe> Channel<P> {
         kind: Kind,
         matched: bool,
         request: &Request,
-        first: &[u8],
+        first: RawBytes,
     ) -> Result<(), Cause> {
         let &Request { key, len, eager_len, receipt, remote, .. } = request;
         let is_held = eager_len < len || receipt == Receipt::OnMatch;
@@ -149,7 +150,7 @@ impl<P: Pipe> Channel<P> {
         &mut self,
         core: &mut Core,
         frame: Frame,
-        payload: &[u8],
+        payload: RawBytes,
     ) -> Result<(), Cause> {
         if let Some((transfer, offset)) = self.place(frame)? {
             core.store(transfer, offset, payload);

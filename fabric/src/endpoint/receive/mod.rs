@@ -9,6 +9,7 @@ mod post;
 use foldhash::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
+use weft_os::RawBytes;
 
 use super::transfer::Role;
 use super::{Core, PeerId, TransferId};
@@ -73,7 +74,7 @@ struct PostedReceive {
 
 impl PostedReceive {
     #[inline(always)]
-    fn can_copy_in(&self, payload: &[u8]) -> bool {
+    fn can_copy_in(&self, payload: RawBytes) -> bool {
         self.buffer.can_copy_in(payload.len())
             && !self.receive_context.options.contains(OpFlags::MULTI)
     }
@@ -138,7 +139,13 @@ impl Matching {
 impl Core<'_> {
     /// The next message from `peer` is here, whole.
     #[inline(always)]
-    pub fn receive_eager(&mut self, peer: PeerId, header: Header, payload: &[u8]) {
+    pub fn receive_eager<'a>(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        payload: impl Into<RawBytes<'a>>,
+    ) {
+        let payload = payload.into();
         let envelope = Envelope { peer, header, len: payload.len() };
         // The usual case: the oldest receive wants it, and is a plain one.
         let is_usual = |(pattern, posted_receive): &(Pattern, PostedReceive)| {
@@ -154,14 +161,14 @@ impl Core<'_> {
     }
 
     #[inline(never)]
-    fn deliver_by_search(&mut self, peer: PeerId, header: Header, payload: &[u8]) {
+    fn deliver_by_search(&mut self, peer: PeerId, header: Header, payload: RawBytes) {
         let envelope = Envelope { peer, header, len: payload.len() };
         match self.take_receive(&envelope) {
             Some(posted_receive) => self.receive_whole(&envelope, posted_receive, payload),
             None => {
                 self.enqueue_unexpected(UnexpectedMessage {
                     envelope,
-                    body: Body::Whole(SmallVec::from_slice(payload)),
+                    body: Body::Whole(payload.to_smallvec()),
                 });
             }
         }
@@ -214,7 +221,7 @@ impl Core<'_> {
         &mut self,
         envelope: &Envelope,
         posted_receive: PostedReceive,
-        payload: &[u8],
+        payload: RawBytes,
     ) {
         if posted_receive.can_copy_in(payload) {
             self.receive_at_once(envelope, &posted_receive, payload);
@@ -228,7 +235,7 @@ impl Core<'_> {
         &mut self,
         envelope: &Envelope,
         posted_receive: &PostedReceive,
-        payload: &[u8],
+        payload: RawBytes,
     ) {
         let PostedReceive { buffer, receive_context } = posted_receive;
         buffer.copy_in(payload);
@@ -242,7 +249,7 @@ impl Core<'_> {
         &mut self,
         envelope: Envelope,
         posted_receive: PostedReceive,
-        payload: &[u8],
+        payload: RawBytes,
     ) {
         let match_state = MatchState::Received(posted_receive.receive_context);
         let incoming = Incoming { envelope, origin: None, early: Vec::new(), match_state };
@@ -263,7 +270,7 @@ impl Core<'_> {
         self.discharge(&message);
         let origin = match (&message.body, posted_receive) {
             (Body::Whole(payload), Some(posted_receive)) => {
-                self.receive_whole(&message.envelope, posted_receive, payload);
+                self.receive_whole(&message.envelope, posted_receive, payload.into());
                 None
             }
             (Body::Whole(_), None) => None,
