@@ -27,7 +27,7 @@ enum Attachment {
 fn overhear(client: &Handshake, server: &Handshake) -> (Vec<u8>, OwnedFd) {
     let listener = server.bind(server.identity.address()).unwrap();
     listen(&listener, 1).unwrap();
-    let _call = client.call(server.identity.address()).unwrap();
+    let _call = client.connect(server.identity.address()).unwrap();
     let (mut bytes, mut space) =
         (vec![0; 1024], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -75,6 +75,6 @@ libfuzzer_sys::fuzz_target!(|input: ([bool; 2], Tampering, Attachment)| {
 
     sent.resize(hello.len(), 0);
     let belongs = sent == hello && job_keys[0] == job_keys[1] && attachment == Attachment::Segment;
-    let admitted = server.answer(&Fd::new(ours)).ok().map(|(name, _)| name);
+    let admitted = server.accept(&Fd::new(ours)).ok().map(|(name, _)| name);
     assert_eq!(admitted, belongs.then(|| client.identity.address().without_token()));
 });

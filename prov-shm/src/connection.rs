@@ -23,7 +23,7 @@ const FOR_FRAMES: u32 = 1;
 const FOR_ROOM_TOO: u32 = 2;
 
 /// The most frames that one pass takes from a ring, so that it cannot starve the others.
-pub const FRAMES_PER_PASS: usize = 64;
+pub const FRAMES_PER_POLL: usize = 64;
 
 /// Bulk data leaves this much of the ring to other frames.
 const HEADROOM: usize = 16 << 10;
@@ -32,7 +32,7 @@ const HEADROOM: usize = 16 << 10;
 const LONG_WRITE: usize = 6 << 10;
 
 /// The most system calls with which one pass copies between the processes.
-const COPIES_PER_PASS: usize = 8;
+const COPIES_PER_POLL: usize = 8;
 
 /// The sending half.
 pub struct TxHalf {
@@ -127,16 +127,16 @@ impl Pipe for TxHalf {
     }
 
     fn remote_descriptor(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
-        let host = self.cma.offer(&self.segment, core.buffer(transfer));
+        let host = self.cma.remote_descriptor(&self.segment, core.buffer(transfer));
         host.or_else(|| self.gpu.remote_descriptor(core, transfer)).unwrap_or_default()
     }
 
-    fn start_get(&mut self, core: &mut Core, fetch: &GetRequest) -> bool {
-        if self.gpu.get(core, (fetch.key, fetch.sink), fetch.remote, fetch.len) {
+    fn start_get(&mut self, core: &mut Core, get: &GetRequest) -> bool {
+        if self.gpu.get(core, (get.key, get.sink), get.remote, get.len) {
             return true;
         }
         let Self { ring, segment, socket, cma, .. } = self;
-        cma.take(segment, fetch, core.buffer(fetch.sink), |frame, request| {
+        cma.start_get(segment, get, core.buffer(get.sink), |frame, request| {
             let written = ring.write(frame, [&[], request], 0).is_ok();
             notify(segment, socket, FOR_FRAMES);
             written
@@ -186,7 +186,7 @@ impl Connection {
     #[inline(always)]
     pub fn poll(&mut self) -> Option<usize> {
         let was_in_burst = std::mem::replace(&mut self.in_burst, self.ring.is_ready());
-        self.in_burst.then_some(if was_in_burst { FRAMES_PER_PASS } else { 1 })
+        self.in_burst.then_some(if was_in_burst { FRAMES_PER_POLL } else { 1 })
     }
 
     /// Whether a pass is needed even if nothing arrives.
@@ -225,8 +225,8 @@ impl Connection {
     #[inline(never)]
     pub fn advance(&mut self, core: &mut Core) -> Result<Progress, Cause> {
         let mut progress = Progress::empty();
-        for _ in 0..COPIES_PER_PASS {
-            if self.channel.pipe.cma.is_idle() || !self.cma(core) {
+        for _ in 0..COPIES_PER_POLL {
+            if self.channel.pipe.cma.is_idle() || !self.cma_step(core) {
                 break;
             }
             progress = Progress::WORKED;
@@ -241,11 +241,11 @@ impl Connection {
     }
 
     /// Makes one copy between the processes, and ends those that are over. False if there was neither.
-    fn cma(&mut self, core: &mut Core) -> bool {
+    fn cma_step(&mut self, core: &mut Core) -> bool {
         let TxHalf { cma, segment, .. } = &mut self.channel.pipe;
-        let mut worked = cma.read_step(core, segment) || self.help(core);
+        let mut worked = cma.get_step(core, segment) || self.put_step(core);
         while let TxHalf { cma, segment, .. } = &mut self.channel.pipe
-            && let Some((key, success)) = cma.next_ended(segment)
+            && let Some((key, success)) = cma.pop_finished(segment)
         {
             self.channel.finish_get(core, key, success);
             worked = true;
@@ -253,11 +253,11 @@ impl Connection {
         worked
     }
 
-    fn help(&mut self, core: &Core) -> bool {
+    fn put_step(&mut self, core: &Core) -> bool {
         let Some(key) = self.channel.pipe.cma.next_put() else { return false };
         let source = self.channel.exposed(key).map(|transfer| core.buffer(transfer));
         let TxHalf { cma, segment, socket, .. } = &mut self.channel.pipe;
-        cma.write_step(segment, source);
+        cma.put_step(segment, source);
         notify(segment, socket, FOR_FRAMES);
         true
     }
@@ -265,7 +265,7 @@ impl Connection {
     /// Empties the socket. Fails once the peer has hung up or refused us.
     pub fn drain_doorbell(&mut self) -> Result<(), Cause> {
         let TxHalf { gpu, socket, .. } = &mut self.channel.pipe;
-        for _ in 0..FRAMES_PER_PASS {
+        for _ in 0..FRAMES_PER_POLL {
             match gpu.read_byte(socket) {
                 Ok(Some(byte)) => handshake::refusal(byte).map_or(Ok(()), Err)?,
                 // A reset comes before what the peer sent last, which may be its reason.
@@ -287,7 +287,7 @@ impl Connection {
         self.channel.pipe.segment.ours.flags().only_polls.store(only_polls.into(), SeqCst);
     }
 
-    pub fn fall_asleep(&mut self) {
+    pub fn arm(&mut self) {
         let tx = &mut self.channel.pipe;
         let reason = if std::mem::take(&mut tx.was_full) { FOR_ROOM_TOO } else { FOR_FRAMES };
         tx.segment.ours.flags().asleep.fetch_max(reason, Relaxed);

@@ -47,9 +47,9 @@ pub struct Established {
 /// Why a greeting did not complete.
 pub enum HandshakeError {
     /// The hello has not come yet.
-    Early,
+    NoHelloYet,
     /// It has, but descriptors or memory are short. It is still there for another try.
-    Short,
+    NoResources,
     Failed(Cause),
 }
 
@@ -96,7 +96,7 @@ impl Handshake {
         Ok(socket)
     }
 
-    pub fn call(&self, address: &Address) -> Result<(Fd, Established), Cause> {
+    pub fn connect(&self, address: &Address) -> Result<(Fd, Established), Cause> {
         let failed = |error: io::Error| Cause::of_io(&error);
         let is_plain = address.instance_id().is_none();
         if is_plain
@@ -124,7 +124,7 @@ impl Handshake {
     }
 
     /// Reads the hello of an accepted connection. Returns the caller's name too.
-    pub fn answer(&self, socket: &Fd) -> Result<(Address, Established), HandshakeError> {
+    pub fn accept(&self, socket: &Fd) -> Result<(Address, Established), HandshakeError> {
         let credentials = self.authenticate(socket).map_err(HandshakeError::Failed)?;
         let mut hello = Hello::new_zeroed();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -134,7 +134,7 @@ impl Handshake {
         let parts = &mut [IoSliceMut::new(hello.as_mut_bytes())];
         let received = match net::recvmsg(socket, parts, &mut control, flags) {
             Ok(received) if received.bytes > 0 => received,
-            Err(Errno::AGAIN | Errno::INTR) => return Err(HandshakeError::Early),
+            Err(Errno::AGAIN | Errno::INTR) => return Err(HandshakeError::NoHelloYet),
             _ => return Err(HandshakeError::Failed(Cause::Disconnected)),
         };
         let file = control.drain().find_map(|message| match message {
@@ -146,10 +146,10 @@ impl Handshake {
         let segment = match file.map(Segment::attach) {
             Some(Ok(segment)) => segment,
             Some(Err(error)) if Cause::of_io(&error) == Cause::Resources => {
-                return Err(HandshakeError::Short);
+                return Err(HandshakeError::NoResources);
             }
             None if received.flags.contains(ReturnFlags::CTRUNC) => {
-                return Err(HandshakeError::Short);
+                return Err(HandshakeError::NoResources);
             }
             _ => return Err(HandshakeError::Failed(Cause::Protocol)),
         };

@@ -24,19 +24,15 @@ pub fn paths(
     settings: &weft_fabric::settings::Settings,
     may_cross_copy: bool,
 ) -> Vec<(usize, &'static str)> {
-    let whole = <connection::TxHalf as weft_prov_util::channel::Pipe>::LIMITS.eager;
-    let (ring, straight) =
-        ("pipelined through the ring", "copied once, by both processes together");
+    let eager = <connection::TxHalf as weft_prov_util::channel::Pipe>::LIMITS.eager;
+    let (ring, cma) = ("pipelined through the ring", "copied once, by both processes together");
     let longer = match Policy::of(settings) {
-        Policy::From(from) if may_cross_copy && from <= whole + 1 => vec![(whole + 1, straight)],
-        Policy::From(from) if may_cross_copy => vec![(whole + 1, ring), (from, straight)],
+        Policy::From(from) if may_cross_copy && from <= eager + 1 => vec![(eager + 1, cma)],
+        Policy::From(from) if may_cross_copy => vec![(eager + 1, ring), (from, cma)],
         Policy::Estimated if may_cross_copy => {
-            vec![
-                (whole + 1, "through the ring or copied once, as is quicker"),
-                (MID_SIZE.end, straight),
-            ]
+            vec![(eager + 1, "through the ring or copied once, as is quicker"), (MID_SIZE.end, cma)]
         }
-        _ => vec![(whole + 1, ring)],
+        _ => vec![(eager + 1, ring)],
     };
     [(0, "one frame in the ring")].into_iter().chain(longer).collect()
 }

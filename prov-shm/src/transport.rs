@@ -19,7 +19,7 @@ use weft_prov_util::channel::Traffic;
 
 use crate::active_set::ActiveSet;
 use crate::cma::Policy;
-use crate::connection::{Connection, FRAMES_PER_PASS};
+use crate::connection::{Connection, FRAMES_PER_POLL};
 use crate::gpu;
 use crate::handshake::{self, Established, Handshake, HandshakeError};
 use crate::ring::Budget;
@@ -35,7 +35,7 @@ const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 const STORE_DRAIN: Duration = Duration::from_micros(200);
 
 /// So many looks take far longer than the [`STORE_DRAIN`] that the next sleep will then cost.
-const LOOKS_AWAKE: u32 = 32;
+const EPOLLS_UNTIL_AWAKE: u32 = 32;
 
 /// The token of the listeners and of callers that have not been greeted.
 const ACCEPTOR: u64 = 1 << 32;
@@ -47,7 +47,7 @@ const TRIM_TIMER: u64 = ACCEPTOR + 1;
 pub struct Shm {
     connections: Slab<Connection>,
     active_set: ActiveSet,
-    passes: u32,
+    polls: u32,
     poller: Poller,
     handshake: Handshake,
     listeners: Vec<Listener>,
@@ -55,11 +55,11 @@ pub struct Shm {
     pending: Vec<(Fd, Instant)>,
     hello_timeout: Duration,
     /// While peers must check for a sleeper: the looks until they are told that they need not.
-    looks_until_awake: Option<u32>,
+    epolls_until_awake: Option<u32>,
     policy: Policy,
     budget: Arc<Budget>,
     /// The counters of closed connections.
-    past: (Traffic, u64),
+    closed_counters: (Traffic, u64),
 }
 
 impl Shm {
@@ -101,15 +101,15 @@ impl Shm {
             listeners: listeners.collect::<io::Result<_>>()?,
             connections: Slab::new(),
             active_set: ActiveSet::default(),
-            passes: 0,
+            polls: 0,
             poller,
             handshake,
             pending: Vec::new(),
             hello_timeout: HELLO_TIMEOUT.min(settings.timeout),
-            looks_until_awake: None,
+            epolls_until_awake: None,
             policy: Policy::of(settings),
             budget,
-            past: Default::default(),
+            closed_counters: Default::default(),
         })
     }
 
@@ -123,7 +123,7 @@ impl Shm {
         let mut connection =
             Connection::new(socket, established, peer, link, self.policy, self.budget.clone());
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
-        connection.set_only_polls(self.looks_until_awake.is_none());
+        connection.set_only_polls(self.epolls_until_awake.is_none());
         self.connections.insert(connection);
         self.active_set.add(link.index);
         link
@@ -133,12 +133,12 @@ impl Shm {
     /// neither would know of the traffic the other way.
     ///
     /// At least one side finds the other's call here. The first to say so takes that connection.
-    fn settle_crossing(&mut self, core: &mut Core, peer: PeerId, called: &Segment) {
+    fn break_tie(&mut self, core: &mut Core, peer: PeerId, connected: &Segment) {
         self.accept_pending(core);
         let Some(Link { index, .. }) = core.route(peer) else { return };
-        let answered = &self.connections[index as usize].channel.pipe.segment;
+        let accepted = &self.connections[index as usize].channel.pipe.segment;
         let is_lower = Some(self.handshake.identity.instance_id()) < core.instance_id(peer);
-        let half = if is_lower { &called.ours } else { &answered.theirs };
+        let half = if is_lower { &connected.ours } else { &accepted.theirs };
         if half.flags().lost_tie_break.swap(1, SeqCst) != 0 {
             core.forget_route(peer);
         }
@@ -160,18 +160,20 @@ impl Shm {
     }
 
     fn complete_handshake(&mut self, core: &mut Core, socket: Fd, now: Instant, deadline: Instant) {
-        match self.handshake.answer(&socket) {
+        match self.handshake.accept(&socket) {
             Ok((name, established)) => {
                 let peer = core.link_opened(name, self.next_link());
                 self.add(socket, established, peer);
             }
-            Err(HandshakeError::Early) if now < deadline => {
+            Err(HandshakeError::NoHelloYet) if now < deadline => {
                 let _ = self.poller.watch_setup(&socket, ACCEPTOR, false);
                 self.poller.set_alarm(deadline - now);
                 self.pending.push((socket, deadline));
             }
-            Err(HandshakeError::Early) => log::warn!("dropped a local caller that said nothing"),
-            Err(HandshakeError::Short) => {
+            Err(HandshakeError::NoHelloYet) => {
+                log::warn!("dropped a local caller that said nothing")
+            }
+            Err(HandshakeError::NoResources) => {
                 core.fell_back("delayed_connections", "out of descriptors or memory");
                 self.poller.ignore(&socket);
                 self.poller.set_alarm(Listener::REST);
@@ -192,7 +194,7 @@ impl Shm {
             alarmed || ready.iter().any(|ready| ready.token == ACCEPTOR || ready.hung_up);
         let mut worked = may_accept && self.accept_pending(core);
         if alarmed {
-            self.tend_gpu(core);
+            self.clean_up_gpu(core);
         }
         if ready.iter().any(|ready| ready.token == TRIM_TIMER) {
             self.connections.iter_mut().for_each(|(_, connection)| connection.trim());
@@ -202,7 +204,7 @@ impl Shm {
             worked = true;
             self.active_set.mark_used(index);
             if let Err(cause) = self.connections[index as usize].drain_doorbell() {
-                self.hang_up(core, index, cause);
+                self.drain_and_disconnect(core, index, cause);
             }
         }
         if worked { Progress::WORKED } else { Progress::empty() }
@@ -210,16 +212,16 @@ impl Shm {
 
     /// Spares peers the fence after each frame once this side has taken to polling.
     #[cold]
-    fn count_look_awake(&mut self) {
-        if self.looks_until_awake == Some(0) {
+    fn count_epoll_awake(&mut self) {
+        if self.epolls_until_awake == Some(0) {
             self.connections.iter().for_each(|(_, connection)| connection.set_only_polls(true));
         }
-        self.looks_until_awake = self.looks_until_awake.and_then(|polls| polls.checked_sub(1));
+        self.epolls_until_awake = self.epolls_until_awake.and_then(|polls| polls.checked_sub(1));
     }
 
     /// Lets go of GPU memory that is no longer shared, and comes back while any is.
     #[cold]
-    fn tend_gpu(&mut self, core: &mut Core) {
+    fn clean_up_gpu(&mut self, core: &mut Core) {
         let mut shares = core.tidy_gpu();
         for (index, connection) in &mut self.connections {
             shares |= connection.channel.pipe.gpu.invalidate_unused();
@@ -233,12 +235,12 @@ impl Shm {
     }
 
     /// The peer has gone, but what it left in the ring still counts.
-    fn hang_up(&mut self, core: &mut Core, index: u32, cause: Cause) {
+    fn drain_and_disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
         let connection = &mut self.connections[index as usize];
         connection.channel.pipe.failure = Some(cause);
         // The bound is for a peer that hung up only to go on writing.
         let drained = (0..1024).try_for_each(|_| match connection.has_frames() {
-            true => connection.receive(core, FRAMES_PER_PASS),
+            true => connection.receive(core, FRAMES_PER_POLL),
             false => Ok(()),
         });
         self.disconnect(core, index, drained.err().unwrap_or(cause));
@@ -253,14 +255,14 @@ impl Shm {
         if connection.channel.pipe.gpu.close(core) {
             self.poller.set_alarm(Duration::ZERO);
         }
-        self.past.0 += connection.channel.traffic;
-        self.past.1 += connection.channel.pipe.cma.bytes_copied;
+        self.closed_counters.0 += connection.channel.traffic;
+        self.closed_counters.1 += connection.channel.pipe.cma.bytes_copied;
     }
 
     #[inline(always)]
-    fn poll_hot(&mut self, core: &mut Core) -> Progress {
+    fn poll_active(&mut self, core: &mut Core) -> Progress {
         let (mut progress, mut position) = (Progress::empty(), 0);
-        while let Some(&index) = self.active_set.hot.get(position) {
+        while let Some(&index) = self.active_set.active.get(position) {
             position += 1;
             let connection = &mut self.connections[index as usize];
             if let Some(most) = connection.poll() {
@@ -296,7 +298,7 @@ impl Shm {
         &mut self.connections[link.index as usize]
     }
 
-    fn answer_with(
+    fn reply_with(
         &mut self,
         core: &mut Core,
         link: Link,
@@ -317,9 +319,9 @@ impl Transport for Shm {
         if let Some(link) = core.route(peer) {
             return Ok(link);
         }
-        match self.handshake.call(&core.address(peer)) {
+        match self.handshake.connect(&core.address(peer)) {
             Ok((socket, established)) => {
-                self.settle_crossing(core, peer, &established.segment);
+                self.break_tie(core, peer, &established.segment);
                 Ok(self.add(socket, established, peer))
             }
             Err(cause) => {
@@ -343,23 +345,23 @@ impl Transport for Shm {
     }
 
     fn resume(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
-        self.answer_with(core, link, |connection, core| connection.channel.resume(core, handle));
+        self.reply_with(core, link, |connection, core| connection.channel.resume(core, handle));
     }
 
     fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
-        self.answer_with(core, link, |connection, core| connection.channel.revoke(core, handle));
+        self.reply_with(core, link, |connection, core| connection.channel.revoke(core, handle));
     }
 
     #[inline(always)]
     fn progress(&mut self, core: &mut Core) -> Progress {
         let connections = &self.connections;
-        self.active_set.check_cold(|index| connections[index as usize].has_frames());
-        self.passes = self.passes.wrapping_add(1);
-        if !self.passes.is_multiple_of(POLLS_PER_EPOLL) {
-            return self.poll_hot(core);
+        self.active_set.check_idle(|index| connections[index as usize].has_frames());
+        self.polls = self.polls.wrapping_add(1);
+        if !self.polls.is_multiple_of(POLLS_PER_EPOLL) {
+            return self.poll_active(core);
         }
-        self.active_set.cool(|index| connections[index as usize].has_work());
-        self.count_look_awake();
+        self.active_set.deactivate_unused(|index| connections[index as usize].has_work());
+        self.count_epoll_awake();
         self.full_poll(core)
     }
 
@@ -367,17 +369,19 @@ impl Transport for Shm {
     fn full_poll(&mut self, core: &mut Core) -> Progress {
         let progress = self.poll_descriptors(core);
         let connections = &self.connections;
-        self.active_set.check_all_cold(|index| connections[index as usize].has_frames());
-        progress | self.poll_hot(core)
+        self.active_set.check_all_idle(|index| connections[index as usize].has_frames());
+        progress | self.poll_active(core)
     }
 
     fn arm(&mut self, _core: &mut Core) -> bool {
-        if self.looks_until_awake.replace(LOOKS_AWAKE).is_none() && !self.connections.is_empty() {
+        if self.epolls_until_awake.replace(EPOLLS_UNTIL_AWAKE).is_none()
+            && !self.connections.is_empty()
+        {
             // Peers have not fenced so far. Let the last frame of one that saw no need show up.
             self.connections.iter().for_each(|(_, connection)| connection.set_only_polls(false));
             thread::sleep(STORE_DRAIN);
         }
-        self.connections.iter_mut().for_each(|(_, connection)| connection.fall_asleep());
+        self.connections.iter_mut().for_each(|(_, connection)| connection.arm());
         // Pairs with the fence in `notify`.
         fence(SeqCst);
         true
@@ -388,7 +392,7 @@ impl Transport for Shm {
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        let (mut traffic, mut cross_copied) = self.past;
+        let (mut traffic, mut cross_copied) = self.closed_counters;
         for (_, connection) in &self.connections {
             traffic += connection.channel.traffic;
             cross_copied += connection.channel.pipe.cma.bytes_copied;

@@ -10,8 +10,8 @@ use std::time::Duration;
 pub const MID_SIZE: Range<usize> = 6 << 10..(64 << 10) + 1;
 
 /// What a straight copy takes, in nanoseconds. It varies far less than the ring.
-const STRAIGHT_PER_COPY: usize = 1000;
-const STRAIGHT_PER_KIB: usize = 60;
+const CMA_PER_COPY: usize = 1000;
+const CMA_PER_KIB: usize = 60;
 
 const WRITES_PER_TIMING: u32 = 8;
 
@@ -27,7 +27,7 @@ pub struct ThresholdEstimator {
 
 impl Default for ThresholdEstimator {
     fn default() -> Self {
-        Self { ring_per_kib: 4 * STRAIGHT_PER_KIB, writes: 0, copies: 0 }
+        Self { ring_per_kib: 4 * CMA_PER_KIB, writes: 0, copies: 0 }
     }
 }
 
@@ -37,7 +37,7 @@ impl ThresholdEstimator {
             return len < MID_SIZE.start;
         }
         let kib = len >> 10;
-        if kib * self.ring_per_kib < STRAIGHT_PER_COPY + kib * STRAIGHT_PER_KIB {
+        if kib * self.ring_per_kib < CMA_PER_COPY + kib * CMA_PER_KIB {
             return true;
         }
         self.copies = (self.copies + 1) % COPIES_PER_TRIAL;
@@ -55,7 +55,7 @@ impl ThresholdEstimator {
 
     pub fn record(&mut self, len: usize, took: Duration) {
         // A write that was interrupted says little.
-        let most = 2 * self.ring_per_kib.clamp(STRAIGHT_PER_KIB, STRAIGHT_PER_COPY);
+        let most = 2 * self.ring_per_kib.clamp(CMA_PER_KIB, CMA_PER_COPY);
         let per_kib = (1024 * took.as_nanos() / len as u128).min(most as u128) as usize;
         self.ring_per_kib = (3 * self.ring_per_kib + per_kib) / 4;
     }

@@ -85,6 +85,6 @@ impl Cma {
         if !key.is_some_and(|key| self.is_getting(key)) {
             source::invalidate_descriptors(segment);
         }
-        self.abandon_gets(segment, key, peer_is_gone);
+        self.cancel_gets(segment, key, peer_is_gone);
     }
 }

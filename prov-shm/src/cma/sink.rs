@@ -47,15 +47,15 @@ fn is_denial(error: &io::Error) -> bool {
 
 impl Cma {
     /// Begins taking an offer. `ask` sends the request for help.
-    pub fn take(
+    pub fn start_get(
         &mut self,
         segment: &Segment,
-        &GetRequest { key, sink: transfer, remote: offer, len, is_mutual }: &GetRequest,
+        &GetRequest { key, sink: transfer, remote, len, is_mutual }: &GetRequest,
         sink: &Buffer,
-        ask: impl FnOnce(Frame, &[u8]) -> bool,
+        send_request: impl FnOnce(Frame, &[u8]) -> bool,
     ) -> bool {
         let usable = self.may_read && sink.is_host();
-        let Some((invalidations, source)) = Remote::parse(offer).filter(|_| usable) else {
+        let Some((invalidations, source)) = Remote::parse(remote).filter(|_| usable) else {
             return false;
         };
         // A source that has as much to read itself would be little help, and each chunk costs.
@@ -67,10 +67,11 @@ impl Cma {
             self.generation = self.generation.wrapping_add(1);
             segment.ours.slots()[slot].open(self.generation, chunking.chunks());
             let value = u64::from(self.generation) << 32 | slot as u64;
-            ask(Frame::new(Fields::Transport { key, value }, request.len()), &request).then(|| {
-                self.free_slots = self.free_slots.map(|free| free & !(1 << slot));
-                (slot, self.generation)
-            })
+            send_request(Frame::new(Fields::Transport { key, value }, request.len()), &request)
+                .then(|| {
+                    self.free_slots = self.free_slots.map(|free| free & !(1 << slot));
+                    (slot, self.generation)
+                })
         });
         let (invalidations, unclaimed) = (invalidations as u32, 0..chunking.chunks());
         let get =
@@ -87,7 +88,7 @@ impl Cma {
     }
 
     /// Reads a chunk each of the next few copies. False if there was none.
-    pub fn read_step(&mut self, core: &mut Core, segment: &Segment) -> bool {
+    pub fn get_step(&mut self, core: &mut Core, segment: &Segment) -> bool {
         let invalidations = || segment.theirs.flags().invalidations.load(Relaxed);
         let (mut reads, mut batch) = (Reads::default(), SmallVec::<[usize; BATCH]>::new());
         // The source's halves come last, as each that changes hands must also change caches.
@@ -133,7 +134,7 @@ impl Cma {
 
     /// Forgets the next copy that is over. Returns the key of its flow, and whether
     /// that has all its bytes or must pull them.
-    pub fn next_ended(&mut self, segment: &Segment) -> Option<(u64, bool)> {
+    pub fn pop_finished(&mut self, segment: &Segment) -> Option<(u64, bool)> {
         let begun = self.gets.iter().enumerate().take_while(|(_, get)| get.is_begun());
         let (position, put_chunks) =
             begun.filter_map(|(position, get)| Some((position, get.outcome(segment)?))).next()?;
@@ -147,11 +148,11 @@ impl Cma {
     }
 
     /// Gives up the copy for the flow with `key`, or with `None` all of them.
-    pub(super) fn abandon_gets(&mut self, segment: &Segment, key: Option<u64>, peer_is_gone: bool) {
+    pub(super) fn cancel_gets(&mut self, segment: &Segment, key: Option<u64>, peer_is_gone: bool) {
         let deadline = Instant::now() + if peer_is_gone { Duration::ZERO } else { WRITE_PATIENCE };
         self.gets.retain_mut(|get| {
             let is_meant = key.is_none_or(|key| key == get.key);
-            if is_meant && get.abandon(segment, deadline) {
+            if is_meant && get.cancel(segment, deadline) {
                 self.free_slots = self.free_slots.map(|free| free | get.slot_bit());
             }
             !is_meant
@@ -198,7 +199,7 @@ impl Get {
     }
 
     /// Stops the source from writing. True if it has confirmed that.
-    fn abandon(&mut self, segment: &Segment, deadline: Instant) -> bool {
+    fn cancel(&mut self, segment: &Segment, deadline: Instant) -> bool {
         self.failed = true;
         self.claim(segment, false);
         if self.outcome(segment).is_none() {

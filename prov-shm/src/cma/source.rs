@@ -19,7 +19,11 @@ pub struct CooperativePut {
 }
 
 impl Cma {
-    pub fn offer(&mut self, segment: &Segment, buffer: &Buffer) -> Option<RemoteDescriptor> {
+    pub fn remote_descriptor(
+        &mut self,
+        segment: &Segment,
+        buffer: &Buffer,
+    ) -> Option<RemoteDescriptor> {
         let is_worthwhile = match self.policy {
             Policy::Never => false,
             Policy::From(least) => buffer.len() >= least.max(1),
@@ -40,7 +44,7 @@ impl Cma {
             return Err(Cause::Protocol);
         }
         // The sink reuses a slot only when its copy is over.
-        self.puts.retain(|help| help.slot != slot);
+        self.puts.retain(|put| put.slot != slot);
         if self.may_write {
             self.puts.push_back(CooperativePut {
                 key: frame.key(),
@@ -53,23 +57,23 @@ impl Cma {
         Ok(())
     }
 
-    /// The key of the flow that [`Self::write_step`] would work on.
+    /// The key of the flow that [`Self::put_step`] would work on.
     pub fn next_put(&self) -> Option<u64> {
-        self.puts.front().map(|help| help.key)
+        self.puts.front().map(|put| put.key)
     }
 
     /// Writes a chunk of `source`, or forgets the copy if nothing is left to do.
-    pub fn write_step(&mut self, segment: &Segment, source: Option<&Buffer>) {
-        let Some(help) = self.puts.front() else { return };
-        let slot = &segment.theirs.slots()[help.slot];
+    pub fn put_step(&mut self, segment: &Segment, source: Option<&Buffer>) {
+        let Some(put) = self.puts.front() else { return };
+        let slot = &segment.theirs.slots()[put.slot];
         let claim = source
             .filter(|_| self.may_write)
-            .and_then(|s| Some((s, slot.claim_back(help.generation)?)));
+            .and_then(|s| Some((s, slot.claim_back(put.generation)?)));
         let Some((source, chunk)) = claim else { return drop(self.puts.pop_front()) };
 
         let target = &segment.theirs.control().target.0;
-        let range = help.chunking.range(chunk);
-        let copied = help.sink.copy(range.clone(), |offset, remote, len| {
+        let range = put.chunking.range(chunk);
+        let copied = put.sink.copy(range.clone(), |offset, remote, len| {
             let bytes = source.bytes_at(offset, len).unwrap_or_default();
             target[0].store(remote, Relaxed);
             target[1].store(bytes.len(), SeqCst);
