@@ -6,7 +6,7 @@ use weft_fabric::address::{Address, InstanceId};
 
 /// A queue pair of a card.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Station {
+pub struct QpAddress {
     pub gid: [u8; 16],
     pub qpn: u16,
 }
@@ -14,7 +14,7 @@ pub struct Station {
 /// libfabric's `FI_ADDR_EFA`: a queue pair, and the key that tells its present life from others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct RawAddress {
-    pub(crate) station: Station,
+    pub(crate) qp: QpAddress,
     pub(crate) connid: u32,
 }
 
@@ -25,8 +25,8 @@ impl RawAddress {
     /// The form that applications exchange and packets carry.
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         let mut bytes = [0; _];
-        bytes[..16].copy_from_slice(&self.station.gid);
-        bytes[16..18].copy_from_slice(&self.station.qpn.to_le_bytes());
+        bytes[..16].copy_from_slice(&self.qp.gid);
+        bytes[16..18].copy_from_slice(&self.qp.qpn.to_le_bytes());
         bytes[20..24].copy_from_slice(&self.connid.to_le_bytes());
         bytes
     }
@@ -38,24 +38,24 @@ impl RawAddress {
         else {
             return None;
         };
-        let station = Station { gid, qpn: u16::from_le_bytes([q0, q1]) };
-        Some(Self { station, connid: u32::from_le_bytes([c0, c1, c2, c3]) })
+        let qp = QpAddress { gid, qpn: u16::from_le_bytes([q0, q1]) };
+        Some(Self { qp, connid: u32::from_le_bytes([c0, c1, c2, c3]) })
     }
 
     /// The raw address that `address` was made from, if any.
     pub fn of(address: &Address) -> Option<Self> {
         let instance_id = address.instance_id()?.get();
         let gid = in_ipv6(address.socket_addr().ip()).octets();
-        let station = Station { gid, qpn: address.socket_addr().port() };
-        let raw = Self { station, connid: (instance_id >> 32) as u32 };
+        let qp = QpAddress { gid, qpn: address.socket_addr().port() };
+        let raw = Self { qp, connid: (instance_id >> 32) as u32 };
         (Address::from(raw) == *address).then_some(raw)
     }
 }
 
-/// The instance must differ between any two endpoints, so the station is folded into it. It is
+/// The instance must differ between any two endpoints, so the queue pair is folded into it. It is
 /// even, which that of a Weft address never is.
 impl From<RawAddress> for Address {
-    fn from(RawAddress { station: Station { gid, qpn }, connid }: RawAddress) -> Self {
+    fn from(RawAddress { qp: QpAddress { gid, qpn }, connid }: RawAddress) -> Self {
         let mix = |sum: u32, &byte: &u8| sum.wrapping_mul(257).wrapping_add(byte.into());
         let folded = gid.iter().chain(&qpn.to_be_bytes()).fold(0, mix);
         let number = u64::from(connid) << 32 | u64::from(folded << 2 | 2);
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn raw_and_weft_addresses_are_told_apart() {
-        let raw = RawAddress { station: Station { gid: [9; 16], qpn: 513 }, connid: 0x1234_5678 };
+        let raw = RawAddress { qp: QpAddress { gid: [9; 16], qpn: 513 }, connid: 0x1234_5678 };
         assert_eq!(RawAddress::from_bytes(&raw.to_bytes()), Some(raw));
         assert_eq!(RawAddress::of(&raw.into()), Some(raw));
 

@@ -5,16 +5,16 @@
 //! | `packet` | The layouts, as checked values |
 //! | `protocol` | The state machines. No I/O, no clock |
 //! | `device` | Datagrams that arrive once each, in any order: a card, or UDP |
-//! | `line` | The TCP connection that admits a peer and shows that it lives |
+//! | `control` | The TCP connection that authenticates a peer and shows that it lives |
 //! | `transport` | Joins those to the core |
 //! | `simulation` | A seeded network on virtual time, for tests |
 #![deny(unsafe_code)]
 
 mod address;
 mod backoff;
+mod control;
 mod device;
 pub mod diagnosis;
-mod line;
 mod packet;
 mod protocol;
 #[cfg(any(test, feature = "simulation"))]

@@ -11,29 +11,29 @@ use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 use weft_os::Fd;
 
-use crate::address::{RawAddress, Station};
+use crate::address::{QpAddress, RawAddress};
 
 /// A packet on its way out. The device gives it back in an [`Event`].
 #[derive(Debug, Default)]
 pub struct Outgoing {
     pub bytes: Vec<u8>,
     /// A payload that follows `bytes`, and is not copied until it must be.
-    pub loan: Option<Loan>,
+    pub zero_copy: Option<ZeroCopy>,
     /// The flow that waits for it to arrive.
-    pub ticket: Option<u32>,
+    pub flow_id: Option<u32>,
     /// How often the peer has not been ready for it.
     pub refusals: u8,
 }
 
 /// A run of host memory in a transfer's buffer.
 #[derive(Clone, Copy, Debug)]
-pub struct Loan {
+pub struct ZeroCopy {
     pub transfer: TransferId,
     pub offset: usize,
     pub len: usize,
 }
 
-impl Loan {
+impl ZeroCopy {
     pub fn bytes<'a>(&self, core: &'a Core) -> &'a [u8] {
         core.buffer(self.transfer).bytes_at(self.offset, self.len).unwrap_or_default()
     }
@@ -41,27 +41,27 @@ impl Loan {
 
 impl Outgoing {
     pub fn len(&self) -> usize {
-        self.bytes.len() + self.loan.map_or(0, |loan| loan.len)
+        self.bytes.len() + self.zero_copy.map_or(0, |zero_copy| zero_copy.len)
     }
 
     pub fn borrows(&self, transfer: TransferId) -> bool {
-        self.loan.is_some_and(|loan| loan.transfer == transfer)
+        self.zero_copy.is_some_and(|zero_copy| zero_copy.transfer == transfer)
     }
 }
 
-/// Where a read puts its bytes, and the ticket under which its end is reported.
+/// Where a read puts its bytes, and the flow to which its end is reported.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
     pub transfer: TransferId,
     pub offset: usize,
-    pub ticket: u32,
+    pub flow_id: u32,
 }
 
 /// What a device knows of a packet's sender.
 #[derive(Clone, Copy, Debug)]
 pub enum Via {
     Link(u32),
-    Station(Station),
+    QpAddress(QpAddress),
     Unknown,
 }
 
@@ -75,7 +75,7 @@ pub enum Event {
     /// The peer had no room, and nothing was delivered.
     NotReady { link: u32, packet: Outgoing },
     /// A read has ended.
-    Read { link: u32, ticket: u32, outcome: Result<(), Cause> },
+    Read { link: u32, flow_id: u32, outcome: Result<(), Cause> },
     /// Nothing more gets through.
     Failed { link: u32, cause: Cause },
 }
@@ -109,7 +109,7 @@ pub struct Profile {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Path {
     /// The peer's queue pair, if packets are told apart by that.
-    pub station: Option<Station>,
+    pub qp: Option<QpAddress>,
     /// The longest packet.
     pub mtu: usize,
     /// The longest packet that travels in one piece.
@@ -120,7 +120,7 @@ pub struct Path {
 
 /// Which packets the protocol has room for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Intake {
+pub enum RxMode {
     #[default]
     All,
     /// Those that overtake no other, if the device can tell.
@@ -128,7 +128,7 @@ pub enum Intake {
     Nothing,
 }
 
-/// The two ends of the connection on which a peer was admitted.
+/// The two ends of the connection on which a peer was authenticated.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
     pub peer: SocketAddr,
@@ -148,11 +148,11 @@ pub trait Device: Send {
     /// Opens `link` to the peer with a raw address.
     fn attach(&mut self, link: u32, peer: RawAddress) -> Result<Path, Cause>;
 
-    /// What an admitted peer needs to know to reach `link`.
+    /// What an authenticated peer needs to know to reach `link`.
     fn introduce(&mut self, link: u32, route: Route) -> Result<Vec<u8>, Cause>;
 
     /// Opens `link` to the peer that has given this introduction.
-    fn meet(&mut self, link: u32, route: Route, introduction: &[u8]) -> Result<Path, Cause>;
+    fn connect(&mut self, link: u32, route: Route, introduction: &[u8]) -> Result<Path, Cause>;
 
     /// Forgets `link`. No event names it afterwards.
     fn detach(&mut self, link: u32);
@@ -166,11 +166,11 @@ pub trait Device: Send {
     /// Sends what may leave, and acts on timers.
     fn flush(&mut self, core: &mut Core) -> Progress;
 
-    /// The next event. Each pass calls it until there is none, with the same `inbox`.
+    /// The next event. Each poll calls it until there is none, with the same `inbox`.
     fn poll(&mut self, core: &mut Core, inbox: &mut [u8]) -> Option<Event>;
 
-    /// Has peers told that this end is not ready for more than `intake`.
-    fn restrain(&mut self, intake: Intake);
+    /// Refuses packets beyond `rx_mode`, so that their senders see "receiver not ready".
+    fn set_rx_mode(&mut self, rx_mode: RxMode);
 
     /// Whether the device itself can read or write the transfer's buffer.
     fn reaches(&mut self, core: &Core, transfer: TransferId, access: Access) -> bool;
@@ -200,16 +200,17 @@ pub trait Device: Send {
     /// Prepares for sleep. False if there are events first.
     fn arm(&mut self) -> bool;
 
-    /// Since when the peer has acknowledged none of the packets that it owes that for.
+    /// Since when the peer has acknowledged nothing, although packets are outstanding.
     fn unanswered_since(&self, _link: u32) -> Option<Instant> {
         None
     }
 
-    /// Hands `say` what the peer may lack, for another way to carry. Loans are left out.
-    fn last_words(&mut self, link: u32, say: &mut dyn FnMut(&[u8]));
+    /// Hands `forward` what the peer may lack, to go over the control connection. Zero-copy
+    /// payloads are left out.
+    fn unacknowledged(&mut self, link: u32, forward: &mut dyn FnMut(&[u8]));
 
-    /// Takes one of the peer's [last words](Self::last_words), which fills `inbox` up to `len`.
-    fn overhear(
+    /// Takes what the peer has [forwarded](Self::unacknowledged), which fills `inbox` up to `len`.
+    fn receive_forwarded(
         &mut self,
         _core: &mut Core,
         link: u32,
@@ -220,7 +221,7 @@ pub trait Device: Send {
     }
 
     /// Gives the packets that depend on this process alone a short while to arrive.
-    fn settle(&mut self) {}
+    fn wait_for_sends(&mut self) {}
 
     /// Reports counters by name.
     fn counters(&self, _report: &mut dyn FnMut(&'static str, u64)) {}

@@ -214,7 +214,7 @@ pub struct Message {
 pub enum Form {
     /// All in this packet.
     Eager { receipt: Option<u32> },
-    /// In packets like this one, unasked.
+    /// In packets like this one, without a CTS.
     Medium { len: usize, offset: usize, receipt: Option<u32> },
     /// The first in this packet, and the rest as the receiver allows.
     LongCts { len: usize, send_id: u32, receipt: bool },
@@ -236,8 +236,8 @@ impl Form {
         }
     }
 
-    /// How many bytes come unasked.
-    pub fn pushed(&self, payload: usize) -> usize {
+    /// How many bytes come without a CTS.
+    pub fn eager_len(&self, payload: usize) -> usize {
         match *self {
             Self::Eager { .. } | Self::LongCts { .. } => payload,
             Self::Medium { len, .. } => len,

@@ -197,8 +197,8 @@ impl Reader<'_> {
             (RmaIov::total(sources) == Some(*len)).then_some(())?;
         }
         let payload = self.rest.len();
-        let pushed = form.pushed(payload);
-        (form.segment().unwrap_or(0) + payload <= pushed && pushed <= form.len(payload))
+        let eager_len = form.eager_len(payload);
+        (form.segment().unwrap_or(0) + payload <= eager_len && eager_len <= form.len(payload))
             .then_some(())
     }
 

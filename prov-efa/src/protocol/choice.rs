@@ -5,7 +5,7 @@ use weft_fabric::transport::Envelope;
 
 use crate::packet::Features;
 
-/// A message this short costs its receiver no more than the announcement of a long one.
+/// A message this short costs its receiver no more than the request of a long one.
 const ALWAYS_EAGER: usize = Envelope::RTS_OVERHEAD - Envelope::EAGER_OVERHEAD;
 
 /// Runts end at a multiple of this, so that the read after them starts aligned.
@@ -78,10 +78,10 @@ pub struct Capacity {
 
 /// What the choice depends on.
 #[derive(Clone, Copy, Debug)]
-pub struct Circumstances {
+pub struct Conditions {
     pub thresholds: Thresholds,
     pub capacity: Capacity,
-    /// The most bytes that the peer takes unasked.
+    /// The most bytes that the peer takes eagerly.
     pub eager_limit: usize,
     /// Whether the message must leave whole, because its sender may make no further call.
     pub injected: bool,
@@ -91,26 +91,26 @@ pub struct Circumstances {
     pub runt_room: usize,
 }
 
-impl Circumstances {
-    /// Whether `len` bytes may all be sent unasked.
+impl Conditions {
+    /// Whether `len` bytes may all be sent eagerly.
     #[inline]
-    pub fn may_push(len: usize, eager_limit: usize) -> bool {
+    pub fn may_send_eagerly(len: usize, eager_limit: usize) -> bool {
         len <= ALWAYS_EAGER.max(eager_limit)
     }
 
     /// The first protocol that fits.
     pub fn choose(&self, len: usize) -> Method {
-        let must_push = self.injected && len <= INJECT_LIMIT;
-        let may_push = must_push || Self::may_push(len, self.eager_limit);
-        if self.readable && !must_push && len >= self.thresholds.min_read {
+        let must_be_eager = self.injected && len <= INJECT_LIMIT;
+        let may_send_eagerly = must_be_eager || Self::may_send_eagerly(len, self.eager_limit);
+        if self.readable && !must_be_eager && len >= self.thresholds.min_read {
             let room = self.runt_room.min(self.eager_limit);
             match if len <= room { len } else { room - room % RUNT_ALIGNMENT } {
                 0 => Method::LongRead,
                 runt => Method::RuntRead(runt),
             }
-        } else if may_push && len <= self.capacity.packet {
+        } else if may_send_eagerly && len <= self.capacity.packet {
             Method::Eager
-        } else if must_push || (may_push && len <= self.thresholds.max_medium) {
+        } else if must_be_eager || (may_send_eagerly && len <= self.thresholds.max_medium) {
             Method::Medium
         } else {
             Method::LongCts(self.capacity.segment.min(self.eager_limit))
@@ -123,9 +123,9 @@ mod tests {
     use super::Method::*;
     use super::*;
 
-    fn on_a_card(thresholds: Thresholds) -> Circumstances {
+    fn on_a_card(thresholds: Thresholds) -> Conditions {
         let (eager_limit, runt_room) = (usize::MAX, thresholds.runt_budget);
-        Circumstances {
+        Conditions {
             thresholds,
             capacity: Capacity { packet: 8736, segment: 8736 },
             eager_limit,
@@ -140,7 +140,7 @@ mod tests {
         let host = on_a_card(Rules::default().host);
         let methods = [0, 8736, 8737, 65536, 65537, 1 << 20].map(|len| host.choose(len));
         assert_eq!(methods, [Eager, Eager, Medium, Medium, LongCts(8736), LongRead]);
-        assert_eq!(Circumstances { readable: false, ..host }.choose(1 << 20), LongCts(8736));
+        assert_eq!(Conditions { readable: false, ..host }.choose(1 << 20), LongCts(8736));
     }
 
     #[test]
@@ -150,14 +150,14 @@ mod tests {
             [8, 9001, 1 << 20].map(|len| gpu.choose(len)),
             [Eager, RuntRead(9001), RuntRead(307_200)]
         );
-        let with_room = |runt_room| Circumstances { runt_room, ..gpu }.choose(9001);
+        let with_room = |runt_room| Conditions { runt_room, ..gpu }.choose(9001);
         assert_eq!([100, 63].map(with_room), [RuntRead(64), LongRead]);
     }
 
     #[test]
-    fn a_tight_receiver_gets_only_what_is_tiny_or_injected() {
-        let congested = Circumstances { eager_limit: 0, ..on_a_card(Rules::default().host) };
+    fn a_congested_receiver_gets_only_what_is_tiny_or_injected() {
+        let congested = Conditions { eager_limit: 0, ..on_a_card(Rules::default().host) };
         assert_eq!([8, 4096].map(|len| congested.choose(len)), [Eager, LongCts(0)]);
-        assert_eq!(Circumstances { injected: true, ..congested }.choose(4096), Eager);
+        assert_eq!(Conditions { injected: true, ..congested }.choose(4096), Eager);
     }
 }

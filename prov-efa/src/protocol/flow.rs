@@ -4,7 +4,7 @@ use weft_fabric::Cause;
 use weft_fabric::transport::TransferId;
 
 use super::initiate::ONE_SIDED_LIMIT;
-use super::peer::Standing;
+use super::peer::PeerState;
 use super::sink::Sink;
 use super::source::Source;
 use super::{Context, Peer};
@@ -28,7 +28,7 @@ pub struct Flow {
     /// The id of the other end, if it is known and that end waits to hear from this one.
     pub partner: Option<u32>,
     /// Whether the device may have a hold on the buffer.
-    pub lent: bool,
+    pub is_held_by_device: bool,
     pub end: End,
 }
 
@@ -39,7 +39,7 @@ pub enum End {
 
 impl Flow {
     pub fn new(transfer: TransferId, len: usize, purpose: Purpose, end: End) -> Self {
-        Self { transfer, len, purpose, partner: None, lent: false, end }
+        Self { transfer, len, purpose, partner: None, is_held_by_device: false, end }
     }
 
     pub fn has_arrived(&self) -> bool {
@@ -68,7 +68,8 @@ impl Peer {
     }
 
     pub(super) fn end_flow(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
-        let Some(Flow { transfer, purpose, lent, end, .. }) = self.flows.remove(&id) else {
+        let Some(Flow { transfer, purpose, is_held_by_device, end, .. }) = self.flows.remove(&id)
+        else {
             return;
         };
         match (purpose, &end) {
@@ -82,10 +83,10 @@ impl Peer {
             (Purpose::Theirs, _) => self.their_one_sided -= 1,
         }
         match end {
-            End::Source(source) => source.retire(cx),
+            End::Source(source) => source.release(cx),
             End::Sink(sink) => cx.end_copies(sink.copying),
         }
-        if lent {
+        if is_held_by_device {
             self.refused.retain(|packet| !packet.borrows(transfer));
             cx.device.release(self.index, transfer);
         }
@@ -93,26 +94,28 @@ impl Peer {
     }
 
     /// Ends a flow for a reason at this end, and tells the other.
-    pub(super) fn abandon(&mut self, cx: &mut Context, id: u32, cause: Cause) {
+    pub(super) fn abort(&mut self, cx: &mut Context, id: u32, cause: Cause) {
         if let Some(partner) = self.flows.get(&id).and_then(|flow| flow.partner) {
-            self.refuse(cx, partner, cause);
+            self.send_error(cx, partner, cause);
         }
         self.end_flow(cx, id, Err(cause));
     }
 
     /// Tells the peer that its flow `id` has failed, if it knows the packet for that.
-    pub(super) fn refuse(&mut self, cx: &mut Context, id: u32, cause: Cause) {
+    pub(super) fn send_error(&mut self, cx: &mut Context, id: u32, cause: Cause) {
         if self.features.intersects(Features::WEFT | Features::PEER_ERROR) {
             let errno = if cause == Cause::Denied { libc::EACCES } else { libc::EIO };
-            self.tell(cx, Body::PeerError { id, errno: errno.cast_unsigned() });
-        } else if self.standing == Standing::Stranger && self.unsaid.len() < ONE_SIDED_LIMIT {
-            self.unsaid.push((id, cause));
+            self.send_control(cx, Body::PeerError { id, errno: errno.cast_unsigned() });
+        } else if self.state == PeerState::AwaitingHandshake
+            && self.pending_errors.len() < ONE_SIDED_LIMIT
+        {
+            self.pending_errors.push((id, cause));
         } else {
             log::warn!("{} cannot be told that {cause}", cx.core.address(self.id));
         }
     }
 
-    pub(super) fn failed_at_peer(&mut self, cx: &mut Context, id: u32, errno: u32) {
+    pub(super) fn receive_error(&mut self, cx: &mut Context, id: u32, errno: u32) {
         let cause =
             if errno == libc::EACCES.cast_unsigned() { Cause::Denied } else { Cause::Device };
         self.end_flow(cx, id, Err(cause));
@@ -120,6 +123,6 @@ impl Peer {
 
     /// The region under the flow `id` is closing.
     pub fn revoke(&mut self, cx: &mut Context, id: u32) {
-        self.abandon(cx, id, Cause::Denied);
+        self.abort(cx, id, Cause::Denied);
     }
 }

@@ -4,9 +4,9 @@ use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::transport::{Busy, Envelope, TransferId};
 use weft_fabric::{Access, Action, Cause, CompletionLevel, Header, RmaIovs};
 
-use super::choice::{Capacity, Circumstances, Method, Thresholds};
+use super::choice::{Capacity, Conditions, Method, Thresholds};
 use super::flow::{End, Flow, Purpose};
-use super::peer::Standing;
+use super::peer::PeerState;
 use super::sink::Sink;
 use super::source::{Ending, Source};
 use super::{Context, Peer};
@@ -23,14 +23,14 @@ const BACKLOG_LIMIT: usize = 256 << 10;
 pub fn cost(form: &Form, payload: usize) -> usize {
     match form {
         Form::Eager { receipt: None } => Envelope::EAGER_OVERHEAD + payload,
-        _ => Envelope::RTS_OVERHEAD + form.pushed(payload),
+        _ => Envelope::RTS_OVERHEAD + form.eager_len(payload),
     }
 }
 
 impl Peer {
     #[inline]
     fn has_room(&self, cx: &Context) -> bool {
-        self.standing != Standing::Connecting
+        self.state != PeerState::Connecting
             && self.backoff.until().is_none()
             && cx.device.backlog(self.index) < BACKLOG_LIMIT
     }
@@ -41,17 +41,17 @@ impl Peer {
     }
 
     #[inline]
-    fn can_afford(&self, cost: usize) -> bool {
+    fn has_credit_for(&self, cost: usize) -> bool {
         !self.is_metered() || self.tx_credits.covers(cost)
     }
 
-    /// Pays for a message, and gives it its id.
+    /// Spends the credit for a message, and gives it its id.
     #[inline]
-    fn pay_and_number(&mut self, cost: usize) -> u32 {
+    fn spend_and_next_id(&mut self, cost: usize) -> u32 {
         if self.is_metered() {
             self.tx_credits.spend(cost);
         }
-        self.has_asked = true;
+        self.has_sent_request = true;
         let msg_id = self.next_msg_id;
         self.next_msg_id = msg_id.wrapping_add(1);
         msg_id
@@ -63,11 +63,11 @@ impl Peer {
         let (form, len) = (Form::Eager { receipt: None }, payload.len());
         let cost = cost(&form, len);
         let fits = len + LONGEST_HEADER <= self.path.mtu
-            && Circumstances::may_push(len, self.eager_limit());
-        if !(fits && self.has_room(cx) && self.can_afford(cost)) {
+            && Conditions::may_send_eagerly(len, self.eager_limit());
+        if !(fits && self.has_room(cx) && self.has_credit_for(cost)) {
             return false;
         }
-        let msg_id = self.pay_and_number(cost);
+        let msg_id = self.spend_and_next_id(cost);
         let message = Message { msg_id, header, form, receipt_when_held: false, after_nack: false };
         self.send(cx, &Body::Message(message), payload, None);
         cx.common.counters.operations += 1;
@@ -83,8 +83,8 @@ impl Peer {
             action,
             Action::Send { level: CompletionLevel::Inject | CompletionLevel::Transmit, .. }
         );
-        if needs_features && self.standing != Standing::Acquainted {
-            if !self.has_asked {
+        if needs_features && self.state != PeerState::Ready {
+            if !self.has_sent_request {
                 self.probe(cx);
             }
             return Err(Busy);
@@ -117,7 +117,7 @@ impl Peer {
     }
 
     /// The thresholds for a buffer, and whether the peer could read it if it is long enough.
-    fn survey(&self, cx: &mut Context, transfer: TransferId) -> (Thresholds, bool) {
+    fn thresholds_for(&self, cx: &mut Context, transfer: TransferId) -> (Thresholds, bool) {
         let (rules, buffer) = (cx.common.rules, cx.core.buffer(transfer));
         let reads = self.features.intersects(Features::RDMA_READ | Features::READS_SOURCES);
         if buffer.is_host() {
@@ -130,13 +130,13 @@ impl Peer {
 
     /// Sends the first `len` bytes of a buffer, at `most` to a packet, in requests that `body`
     /// makes for each offset. Nothing is sent if they cannot be had. Returns the number of packets.
-    fn push(
+    fn send_request(
         &mut self,
         cx: &mut Context,
         transfer: TransferId,
         len: usize,
         most: usize,
-        ticket: Option<u32>,
+        flow_id: Option<u32>,
         body: impl Fn(usize) -> Body,
     ) -> Result<u32, Cause> {
         let mut staged = Vec::new();
@@ -153,7 +153,7 @@ impl Peer {
             let mut packet = self.packet(cx, &body(offset), end - offset);
             let bytes = cx.core.buffer(transfer).as_bytes().unwrap_or(&staged);
             packet.bytes.extend_from_slice(&bytes[offset..end]);
-            packet.ticket = ticket;
+            packet.flow_id = flow_id;
             self.transmit(cx, packet);
         }
         cx.common.pool.give(staged);
@@ -175,12 +175,13 @@ impl Peer {
         level: CompletionLevel,
     ) -> Result<Result<(), Cause>, Busy> {
         let len = cx.core.buffer(transfer).len();
-        let (thresholds, readable) = self.survey(cx, transfer);
+        let (thresholds, readable) = self.thresholds_for(cx, transfer);
         let wants_receipt = level >= CompletionLevel::Delivery;
         // A runt hides the round trip of a lone read. Among others it only costs a copy.
-        let may_runt =
-            !wants_receipt && cx.common.offers == 0 && self.features.contains(Features::RUNT);
-        let circumstances = Circumstances {
+        let may_runt = !wants_receipt
+            && cx.common.exposed_sources == 0
+            && self.features.contains(Features::RUNT);
+        let conditions = Conditions {
             thresholds,
             capacity: self.capacity(),
             eager_limit: self.eager_limit(),
@@ -188,9 +189,10 @@ impl Peer {
             readable,
             runt_room: if may_runt { thresholds.runt_budget } else { 0 },
         };
-        let mut method = circumstances.choose(len);
+        let mut method = conditions.choose(len);
         let is_read = |method| matches!(method, Method::LongRead | Method::RuntRead(_));
-        let lent = is_read(method) || (readable && !cx.core.buffer(transfer).is_host());
+        let is_held_by_device =
+            is_read(method) || (readable && !cx.core.buffer(transfer).is_host());
         let send_id = self.new_id();
         let receipt = wants_receipt.then_some(send_id);
         let form = |method, sources: &RmaIovs, offset| match method {
@@ -202,7 +204,7 @@ impl Peer {
                 Form::RuntRead { len, send_id, sources: sources.clone(), offset, runt }
             }
         };
-        let pushed = |method| match method {
+        let eager_len = |method| match method {
             Method::Eager | Method::Medium => len,
             // The receiver must be left something to ask for.
             Method::LongCts(first) => first.min(len - 1),
@@ -210,43 +212,43 @@ impl Peer {
             Method::RuntRead(runt) => runt,
         };
         let mut sources = RmaIovs::new();
-        let price = |method| cost(&form(method, &RmaIovs::new(), 0), pushed(method));
-        if is_read(method) && self.can_afford(price(method)) {
+        let cost_of = |method| cost(&form(method, &RmaIovs::new(), 0), eager_len(method));
+        if is_read(method) && self.has_credit_for(cost_of(method)) {
             match cx.device.expose(cx.core, self.index, transfer) {
                 Some(exposed) => sources = exposed,
-                None => method = Circumstances { readable: false, ..circumstances }.choose(len),
+                None => method = Conditions { readable: false, ..conditions }.choose(len),
             }
         }
-        if !self.can_afford(price(method)) {
-            if lent {
+        if !self.has_credit_for(cost_of(method)) {
+            if is_held_by_device {
                 cx.device.release(self.index, transfer);
             }
             return Err(Busy);
         }
 
-        let pushed = pushed(method);
-        let is_offer = is_read(method) && pushed < len;
+        let eager_len = eager_len(method);
+        let is_exposed = is_read(method) && eager_len < len;
         let ending =
-            if wants_receipt || is_offer { Ending::Confirmed } else { Ending::Acknowledged };
-        let ticket = (level == CompletionLevel::Transmit).then_some(send_id);
+            if wants_receipt || is_exposed { Ending::Confirmed } else { Ending::Acknowledged };
+        let flow_id = (level == CompletionLevel::Transmit).then_some(send_id);
         let (msg_id, receipt_when_held) =
             (self.next_msg_id, level == CompletionLevel::Delivery && self.is_weft());
-        let Capacity { packet, segment } = circumstances.capacity;
+        let Capacity { packet, segment } = conditions.capacity;
         let most = if method == Method::Eager { packet } else { segment };
-        let packets = self.push(cx, transfer, pushed, most, ticket, |offset| {
+        let packets = self.send_request(cx, transfer, eager_len, most, flow_id, |offset| {
             let form = form(method, &sources, offset);
             Body::Message(Message { msg_id, header, form, receipt_when_held, after_nack: false })
         });
         Ok(packets.map(|packets| {
-            self.pay_and_number(price(method));
+            self.spend_and_next_id(cost_of(method));
             cx.common.counters.count_sent(method, len);
             let mut source =
-                Source::new(pushed, ending, if ticket.is_some() { packets } else { 0 });
-            if is_offer {
-                source.offer(cx);
+                Source::new(eager_len, ending, if flow_id.is_some() { packets } else { 0 });
+            if is_exposed {
+                source.expose(cx);
             }
             let flow = Flow::new(transfer, len, Purpose::Message(msg_id), End::Source(source));
-            self.open_flow(send_id, Flow { lent, ..flow });
+            self.open_flow(send_id, Flow { is_held_by_device, ..flow });
             self.end_if_sent(cx, send_id);
         }))
     }
@@ -260,11 +262,11 @@ impl Peer {
         data: Option<u64>,
     ) -> Result<(), Cause> {
         let len = cx.core.buffer(transfer).len();
-        let (thresholds, readable) = self.survey(cx, transfer);
+        let (thresholds, readable) = self.thresholds_for(cx, transfer);
         let (Capacity { packet, segment }, send_id) = (self.capacity(), self.new_id());
         let reads = readable && len >= thresholds.min_read_write && !cx.core.is_injected(transfer);
         let sources = reads.then(|| cx.device.expose(cx.core, self.index, transfer)).flatten();
-        let (method, pushed, form) = match sources {
+        let (method, eager_len, form) = match sources {
             Some(sources) => (Method::LongRead, 0, Form::LongRead { len, send_id, sources }),
             None if len <= packet => (Method::Eager, len, Form::Eager { receipt: Some(send_id) }),
             None => {
@@ -272,16 +274,19 @@ impl Peer {
             }
         };
         let body = Body::Write { rma_iovs, data, form };
-        self.push(cx, transfer, pushed, packet, None, |_| body.clone())?;
+        self.send_request(cx, transfer, eager_len, packet, None, |_| body.clone())?;
         cx.common.counters.count_sent(method, len);
-        let mut source = Source::new(pushed, Ending::Confirmed, 0);
+        let mut source = Source::new(eager_len, Ending::Confirmed, 0);
         if method == Method::LongRead {
-            source.offer(cx);
+            source.expose(cx);
         }
-        let lent = reads || (readable && !cx.core.buffer(transfer).is_host());
+        let is_held_by_device = reads || (readable && !cx.core.buffer(transfer).is_host());
         self.open_flow(
             send_id,
-            Flow { lent, ..Flow::new(transfer, len, Purpose::Ours, End::Source(source)) },
+            Flow {
+                is_held_by_device,
+                ..Flow::new(transfer, len, Purpose::Ours, End::Source(source))
+            },
         );
         Ok(())
     }
@@ -289,7 +294,7 @@ impl Peer {
     fn start_read(&mut self, cx: &mut Context, transfer: TransferId, rma_iovs: RmaIovs) {
         let (len, recv_id) = (cx.core.buffer(transfer).len(), self.new_id());
         let (window, short) = (len.min(self.path.window), len + DATA_HEADER <= self.path.segment);
-        self.tell(cx, Body::Read { rma_iovs, recv_id, window: window as u32, short });
+        self.send_control(cx, Body::Read { rma_iovs, recv_id, window: window as u32, short });
         self.open_flow(
             recv_id,
             Flow::new(transfer, len, Purpose::Ours, End::Sink(Sink::asking(window))),
@@ -310,7 +315,7 @@ impl Peer {
         if !is_standard && !self.is_weft() {
             return Err(Cause::Denied);
         }
-        let (id, msg_id) = (self.new_id(), self.pay_and_number(0));
+        let (id, msg_id) = (self.new_id(), self.spend_and_next_id(0));
         self.send(
             cx,
             &Body::Atomic { msg_id, rma_iovs, data, atomic, reply_to: Some(id) },

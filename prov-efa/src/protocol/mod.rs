@@ -1,16 +1,16 @@
 //! EFA RDM version 4 as state machines, with no I/O and no clock of their own.
 //!
 //! The transport [adds](Protocol::add) a link, [opens](Protocol::open) it once the device has a
-//! path, and passes the core's calls to its [`Peer`]. Each pass gives the device's events to
+//! path, and passes the core's calls to its [`Peer`]. Each poll gives the device's events to
 //! [`Protocol::handle`] and then calls [`Protocol::advance`].
 //!
 //! An operation that outlasts its packet is a *flow*, from a source to a sink.
 
 mod choice;
 mod counters;
+mod device_copy;
 mod flow;
 mod initiate;
-mod landing;
 mod peer;
 mod pool;
 mod reorder;
@@ -27,24 +27,24 @@ use weft_fabric::transport::{Core, Link, PeerId, Progress};
 
 pub use choice::Rules;
 use counters::Counters;
-use landing::Landing;
+use device_copy::DeviceCopies;
 pub use peer::Peer;
 use pool::Pool;
 
-use crate::address::{RawAddress, Station};
-use crate::device::{Device, Event, Intake, Path, Profile, Via};
+use crate::address::{QpAddress, RawAddress};
+use crate::device::{Device, Event, Path, Profile, RxMode, Via};
 use crate::packet::{Features, Packet, Sender};
 
 /// One endpoint's side of the protocol.
 pub struct Protocol {
     peers: Slab<Box<Peer>>,
     /// The links at each queue pair. Their connection ids tell them apart.
-    stations: HashMap<Station, Vec<u32>>,
+    links_by_qp: HashMap<QpAddress, Vec<u32>>,
     /// The links that have something to do in [`Self::advance`].
     active: Vec<u32>,
-    /// Whether unknown senders become peers on the word of their raw address.
-    admits_strangers: bool,
-    intake: Intake,
+    /// Whether unknown senders become peers by giving their raw address.
+    accepts_raw_peers: bool,
+    rx_mode: RxMode,
     common: Common,
 }
 
@@ -53,11 +53,11 @@ struct Common {
     profile: Profile,
     rules: Rules,
     pool: Pool,
-    landing: Landing,
+    copies: DeviceCopies,
     /// The memory of packets that have overtaken others.
     early_bytes: usize,
     /// Sends that wait for their receivers to read them.
-    offers: usize,
+    exposed_sources: usize,
     /// Whether a peer that knows no credits has sent a message.
     unmetered: bool,
     random: fastrand::Rng,
@@ -73,20 +73,20 @@ pub struct Context<'a, 'b> {
 
 impl Protocol {
     /// An endpoint without peers. `seed` varies its back-offs.
-    pub fn new(profile: Profile, rules: Rules, admits_strangers: bool, seed: u64) -> Self {
+    pub fn new(profile: Profile, rules: Rules, accepts_raw_peers: bool, seed: u64) -> Self {
         let common = Common {
             profile,
             rules,
             pool: Pool::default(),
-            landing: Landing::default(),
+            copies: DeviceCopies::default(),
             early_bytes: 0,
-            offers: 0,
+            exposed_sources: 0,
             unmetered: false,
             random: fastrand::Rng::with_seed(seed),
             counters: Counters::default(),
         };
-        let (peers, stations, active, intake) = Default::default();
-        Self { peers, stations, active, admits_strangers, intake, common }
+        let (peers, links_by_qp, active, rx_mode) = Default::default();
+        Self { peers, links_by_qp, active, accepts_raw_peers, rx_mode, common }
     }
 
     /// The number that the next link will get.
@@ -115,8 +115,8 @@ impl Protocol {
     pub fn open(&mut self, index: u32, path: Path, our_connid: u32, their_connid: u32) {
         let ours = RawAddress { connid: our_connid, ..self.common.profile.address };
         self.peers[index as usize].open(path, ours, their_connid);
-        if let Some(station) = path.station {
-            self.stations.entry(station).or_default().push(index);
+        if let Some(qp) = path.qp {
+            self.links_by_qp.entry(qp).or_default().push(index);
         }
     }
 
@@ -139,12 +139,12 @@ impl Protocol {
     pub fn close(&mut self, core: &mut Core, device: &mut dyn Device, index: u32, cause: Cause) {
         let peer = self.peers.remove(index as usize);
         self.active.retain(|&other| other != index);
-        if let Some(station) = peer.path.station
-            && let Some(links) = self.stations.get_mut(&station)
+        if let Some(qp) = peer.path.qp
+            && let Some(links) = self.links_by_qp.get_mut(&qp)
         {
             links.retain(|&other| other != index);
             if links.is_empty() {
-                self.stations.remove(&station);
+                self.links_by_qp.remove(&qp);
             }
         }
         peer.close(&mut Context { core, device, common: &mut self.common }, cause);
@@ -161,8 +161,8 @@ impl Protocol {
     ) -> T {
         let peer = &mut self.peers[index as usize];
         let result = call(peer, &mut Context { core, device, common: &mut self.common });
-        if !peer.listed && peer.has_work() {
-            peer.listed = true;
+        if !peer.is_active && peer.has_work() {
+            peer.is_active = true;
             self.active.push(index);
         }
         result
@@ -185,8 +185,8 @@ impl Protocol {
             Event::NotReady { link, packet } => {
                 self.with(core, device, link, |peer, cx| peer.refused(cx, packet))
             }
-            Event::Read { link, ticket, outcome } => {
-                self.with(core, device, link, |peer, cx| peer.read_ended(cx, ticket, outcome))
+            Event::Read { link, flow_id, outcome } => {
+                self.with(core, device, link, |peer, cx| peer.read_ended(cx, flow_id, outcome))
             }
             Event::Failed { link, cause } => return Err((link, cause)),
         }
@@ -209,14 +209,14 @@ impl Protocol {
                 None => return Ok(()),
             },
             // To go on would leave a hole in the peer's messages.
-            (None, Via::Station(station)) => match self.stations.get(&station).map(Vec::as_slice) {
+            (None, Via::QpAddress(qp)) => match self.links_by_qp.get(&qp).map(Vec::as_slice) {
                 Some(&[index]) => return Err((index, Cause::Protocol)),
                 _ => return Ok(()),
             },
             (None, Via::Unknown) => return Ok(()),
         };
         let result = self.with(core, device, index, |peer, cx| peer.receive(cx, packet, bytes));
-        self.regulate(core, device);
+        self.update_rx_mode(core, device);
         result.map_err(|cause| (index, cause))
     }
 
@@ -228,17 +228,15 @@ impl Protocol {
         via: Via,
         from: Sender,
     ) -> Option<u32> {
-        let station = match (via, from) {
-            (Via::Station(station), _) | (_, Sender::Address(RawAddress { station, .. })) => {
-                station
-            }
+        let qp = match (via, from) {
+            (Via::QpAddress(qp), _) | (_, Sender::Address(RawAddress { qp, .. })) => qp,
             _ => return None,
         };
-        let links = self.stations.get(&station).into_iter().flatten().copied();
-        let known = links.rev().find(|&index| self.peers[index as usize].answers_to(from.connid()));
+        let links = self.links_by_qp.get(&qp).into_iter().flatten().copied();
+        let known = links.rev().find(|&index| self.peers[index as usize].has_connid(from.connid()));
         match from {
             Sender::Address(address)
-                if known.is_none() && self.admits_strangers && address.station == station =>
+                if known.is_none() && self.accepts_raw_peers && address.qp == qp =>
             {
                 self.open_raw(device, address, |link| core.link_opened(address.into(), link)).ok()
             }
@@ -246,34 +244,34 @@ impl Protocol {
         }
     }
 
-    /// Holds back senders that credits do not reach.
+    /// Holds back senders that are not bound by credits.
     #[inline]
-    fn regulate(&mut self, core: &Core, device: &mut dyn Device) {
+    fn update_rx_mode(&mut self, core: &Core, device: &mut dyn Device) {
         let (used, limit) = core.unexpected_usage();
-        let intake = if self.common.unmetered && used > limit {
-            Intake::Nothing
+        let rx_mode = if self.common.unmetered && used > limit {
+            RxMode::Nothing
         } else if self.common.early_bytes > limit / 8 {
-            Intake::InOrder
+            RxMode::InOrder
         } else {
-            Intake::All
+            RxMode::All
         };
-        if std::mem::replace(&mut self.intake, intake) != intake {
-            device.restrain(intake);
+        if std::mem::replace(&mut self.rx_mode, rx_mode) != rx_mode {
+            device.set_rx_mode(rx_mode);
         }
     }
 
     /// Sends what is waiting, as far as the device has room.
     #[inline]
     pub fn advance(&mut self, core: &mut Core, device: &mut dyn Device) -> Progress {
-        self.regulate(core, device);
+        self.update_rx_mode(core, device);
         let mut cx = Context { core, device, common: &mut self.common };
         cx.flush_copies();
         let mut progress = Progress::empty();
         self.active.retain(|&index| {
             let peer = &mut self.peers[index as usize];
             progress |= peer.advance(&mut cx);
-            peer.listed = peer.has_work();
-            peer.listed
+            peer.is_active = peer.has_work();
+            peer.is_active
         });
         progress
     }
@@ -288,7 +286,7 @@ impl Protocol {
         self.active.iter().filter_map(|&index| self.peers[index as usize].backoff.until()).min()
     }
 
-    /// Gives the device every packet that is held back, since no pass may follow.
+    /// Gives the device every packet that is held back, since no poll may follow.
     pub fn resend_refused(&mut self, device: &mut dyn Device) {
         self.peers.iter_mut().for_each(|(_, peer)| peer.resend(device));
     }

@@ -23,13 +23,13 @@ const FIRST_CARD: u32 = 0xEFA0;
 
 /// How far a link has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Standing {
+pub(super) enum PeerState {
     /// The peer may not be able to receive yet.
     Connecting,
     /// Only what every peer understands may be sent.
-    Stranger,
+    AwaitingHandshake,
     /// Its features are known.
-    Acquainted,
+    Ready,
 }
 
 /// The state of one link.
@@ -38,17 +38,17 @@ pub struct Peer {
     pub(super) index: u32,
     pub(super) path: Path,
     /// Whether it is on the protocol's list of those to advance.
-    pub(super) listed: bool,
-    pub(super) standing: Standing,
+    pub(super) is_active: bool,
+    pub(super) state: PeerState,
     pub(super) features: Features,
     /// What this end calls itself on this link.
     ours: RawAddress,
     their_connid: u32,
-    /// Whether the peer was admitted, and so always names itself.
-    admitted: bool,
+    /// Whether the peer was authenticated, and so always names itself.
+    authenticated: bool,
     handshake_sent: bool,
     /// Whether a request has gone, which the peer will answer with its handshake.
-    pub(super) has_asked: bool,
+    pub(super) has_sent_request: bool,
     pub(super) next_msg_id: u32,
     pub(super) reorder: Reorder,
     pub(super) tx_credits: TxCredits,
@@ -58,16 +58,16 @@ pub struct Peer {
     /// The sinks that more requests may be for, by message id.
     pub(super) unfinished: HashMap<u32, u32>,
     /// Sources with bytes to send.
-    pub(super) pumping: VecDeque<u32>,
+    pub(super) send_queue: VecDeque<u32>,
     /// Whether another packet has gone since one of those last sent.
-    pub(super) pump_is_due: bool,
+    pub(super) data_is_due: bool,
     /// Sinks that wait for GPU copies.
-    pub(super) landing: Vec<u32>,
+    pub(super) device_copies: Vec<u32>,
     /// How many flows have [`Purpose::Ours`](super::flow::Purpose::Ours), and how many `Theirs`.
     pub(super) our_one_sided: usize,
     pub(super) their_one_sided: usize,
     /// The peer's flows that have failed before its handshake said whether it can be told.
-    pub(super) unsaid: Vec<(u32, Cause)>,
+    pub(super) pending_errors: Vec<(u32, Cause)>,
     pub(super) backoff: Backoff,
     /// Packets that wait for the back-off to end.
     pub(super) refused: VecDeque<Outgoing>,
@@ -81,14 +81,14 @@ impl Peer {
             id,
             index,
             path: Path::default(),
-            listed: false,
-            standing: Standing::Connecting,
+            is_active: false,
+            state: PeerState::Connecting,
             features: Features::empty(),
             ours: RawAddress::default(),
             their_connid: 0,
-            admitted: true,
+            authenticated: true,
             handshake_sent: false,
-            has_asked: false,
+            has_sent_request: false,
             next_msg_id: rules.first_msg_id,
             reorder: Reorder::new(rules.first_msg_id),
             tx_credits: TxCredits::default(),
@@ -96,12 +96,12 @@ impl Peer {
             flows: HashMap::default(),
             next_flow: 0,
             unfinished: HashMap::default(),
-            pumping: VecDeque::new(),
-            pump_is_due: false,
-            landing: Vec::new(),
+            send_queue: VecDeque::new(),
+            data_is_due: false,
+            device_copies: Vec::new(),
             our_one_sided: 0,
             their_one_sided: 0,
-            unsaid: Vec::new(),
+            pending_errors: Vec::new(),
             backoff: Backoff::default(),
             refused: VecDeque::new(),
             outstanding: 0,
@@ -112,19 +112,19 @@ impl Peer {
         (self.path, self.ours, self.their_connid) = (path, ours, their_connid);
     }
 
-    /// The peer can receive. One that was `admitted` is known to have Weft's extensions.
+    /// The peer can receive. One that was `authenticated` is known to have Weft's extensions.
     #[inline]
-    pub fn begin(&mut self, admitted: bool) {
-        if self.standing != Standing::Connecting {
+    pub fn begin(&mut self, authenticated: bool) {
+        if self.state != PeerState::Connecting {
             return;
         }
-        self.admitted = admitted;
-        self.features = if admitted { Features::WEFT } else { Features::empty() };
-        self.standing = if admitted { Standing::Acquainted } else { Standing::Stranger };
+        self.authenticated = authenticated;
+        self.features = if authenticated { Features::WEFT } else { Features::empty() };
+        self.state = if authenticated { PeerState::Ready } else { PeerState::AwaitingHandshake };
     }
 
-    pub(super) fn answers_to(&self, connid: Option<u32>) -> bool {
-        connid.map_or(!self.admitted, |connid| connid == self.their_connid)
+    pub(super) fn has_connid(&self, connid: Option<u32>) -> bool {
+        connid.map_or(!self.authenticated, |connid| connid == self.their_connid)
     }
 
     /// Whether both ends have Weft's extensions.
@@ -136,14 +136,14 @@ impl Peer {
     /// Whether messages to it need credit. Until its handshake says, they might.
     #[inline]
     pub(super) fn is_metered(&self) -> bool {
-        self.is_weft() || self.standing != Standing::Acquainted
+        self.is_weft() || self.state != PeerState::Ready
     }
 
     /// How packets name this end: in full, until the peer is sure to know it.
     #[inline]
     pub(super) fn sender(&self) -> Sender {
-        let is_known = self.standing == Standing::Acquainted
-            && !self.features.contains(Features::CONSTANT_HEADER);
+        let is_known =
+            self.state == PeerState::Ready && !self.features.contains(Features::CONSTANT_HEADER);
         if is_known { Sender::Connid(self.ours.connid) } else { Sender::Address(self.ours) }
     }
 
@@ -158,7 +158,7 @@ impl Peer {
     #[inline]
     pub(super) fn transmit(&mut self, cx: &mut Context, packet: Outgoing) {
         self.outstanding += 1;
-        self.pump_is_due = true;
+        self.data_is_due = true;
         cx.device.send(self.index, packet);
     }
 
@@ -168,23 +168,23 @@ impl Peer {
         cx: &mut Context,
         body: &Body,
         payload: &[u8],
-        ticket: Option<u32>,
+        flow_id: Option<u32>,
     ) {
-        let mut packet = Outgoing { ticket, ..self.packet(cx, body, payload.len()) };
+        let mut packet = Outgoing { flow_id, ..self.packet(cx, body, payload.len()) };
         packet.bytes.extend_from_slice(payload);
         self.transmit(cx, packet);
     }
 
-    pub(super) fn tell(&mut self, cx: &mut Context, body: Body) {
+    pub(super) fn send_control(&mut self, cx: &mut Context, body: Body) {
         self.send(cx, &body, &[], None);
     }
 
     /// Sends a write of nothing, which provokes a handshake, and fails if the peer is gone.
     pub fn probe(&mut self, cx: &mut Context) {
-        if self.outstanding == 0 && !self.admitted {
-            self.has_asked = true;
+        if self.outstanding == 0 && !self.authenticated {
+            self.has_sent_request = true;
             let form = Form::Eager { receipt: None };
-            self.tell(cx, Body::Write { rma_iovs: RmaIovs::new(), data: None, form });
+            self.send_control(cx, Body::Write { rma_iovs: RmaIovs::new(), data: None, form });
         }
     }
 
@@ -194,7 +194,7 @@ impl Peer {
             self.backoff.reset();
         }
         cx.common.pool.give(packet.bytes);
-        if let Some(id) = packet.ticket {
+        if let Some(id) = packet.flow_id {
             self.acknowledged(cx, id);
         }
     }
@@ -221,16 +221,18 @@ impl Peer {
         packet: Packet,
         bytes: &[u8],
     ) -> Result<(), Cause> {
-        // It may have overtaken the word that its sender is ready.
+        // It may have overtaken its sender's `Ready` control message.
         self.begin(true);
         if !std::mem::replace(&mut self.handshake_sent, true) {
             let (features, device_version) = (cx.common.features(), cx.common.profile.version);
-            self.tell(cx, Body::Handshake { features, device_version });
+            self.send_control(cx, Body::Handshake { features, device_version });
         }
         let payload = packet.payload;
         cx.common.counters.bytes_received += payload.len() as u64;
         match packet.body {
-            Body::Message(message) if message.after_nack => self.rejoin(cx, &message, payload),
+            Body::Message(message) if message.after_nack => {
+                self.receive_after_nack(cx, &message, payload)
+            }
             Body::Message(Message { msg_id, .. }) | Body::Atomic { msg_id, .. } => {
                 self.receive_in_order(cx, msg_id, packet, bytes)
             }
@@ -240,16 +242,20 @@ impl Peer {
             Body::Read { rma_iovs, recv_id, window, short } => {
                 self.serve_read(cx, &rma_iovs, recv_id, window, short)
             }
-            Body::Cts { send_id, recv_id, window, .. } => self.cleared(send_id, recv_id, window),
-            Body::Data { recv_id, offset } => self.receive_data(cx, recv_id, offset, payload),
-            Body::ReadResponse { send_id, recv_id } => self.answered(cx, recv_id, send_id, payload),
-            Body::AtomicResponse { recv_id } => self.answered(cx, recv_id, 0, payload),
-            Body::EndOfRead { send_id, .. } | Body::Receipt { send_id, .. } => {
-                self.confirmed(cx, send_id)
+            Body::Cts { send_id, recv_id, window, .. } => {
+                self.receive_cts(send_id, recv_id, window)
             }
-            Body::ReadNack { send_id, .. } => self.declined(cx, send_id),
+            Body::Data { recv_id, offset } => self.receive_data(cx, recv_id, offset, payload),
+            Body::ReadResponse { send_id, recv_id } => {
+                self.receive_response(cx, recv_id, send_id, payload)
+            }
+            Body::AtomicResponse { recv_id } => self.receive_response(cx, recv_id, 0, payload),
+            Body::EndOfRead { send_id, .. } | Body::Receipt { send_id, .. } => {
+                self.receive_confirmation(cx, send_id)
+            }
+            Body::ReadNack { send_id, .. } => self.receive_read_nack(cx, send_id),
             Body::PeerError { id, errno } => {
-                self.failed_at_peer(cx, id, errno);
+                self.receive_error(cx, id, errno);
                 Ok(())
             }
             Body::Credit(grant) => {
@@ -262,9 +268,9 @@ impl Peer {
                     features -= Features::RDMA_READ | Features::READS_SOURCES;
                 }
                 self.features = features - cx.common.rules.withheld;
-                self.standing = Standing::Acquainted;
-                for (id, cause) in std::mem::take(&mut self.unsaid) {
-                    self.refuse(cx, id, cause);
+                self.state = PeerState::Ready;
+                for (id, cause) in std::mem::take(&mut self.pending_errors) {
+                    self.send_error(cx, id, cause);
                 }
                 Ok(())
             }
@@ -273,22 +279,22 @@ impl Peer {
 
     #[inline]
     pub(super) fn has_work(&self) -> bool {
-        !(self.pumping.is_empty() && self.landing.is_empty() && self.refused.is_empty())
+        !(self.send_queue.is_empty() && self.device_copies.is_empty() && self.refused.is_empty())
             || self.backoff.until().is_some()
             || (self.rx_credits.is_due() && self.is_weft())
     }
 
     pub(super) fn advance(&mut self, cx: &mut Context) -> Progress {
-        let mut worked = self.confirm_landed(cx);
+        let mut worked = self.end_copied_sinks(cx);
         if self.rx_credits.is_due() && self.is_weft() {
             let mut granted = None;
             self.rx_credits
                 .grant(cx.core, self.id, CREDIT_WINDOW, |grant| granted.replace(grant).is_none());
-            granted.into_iter().for_each(|grant| self.tell(cx, Body::Credit(grant)));
+            granted.into_iter().for_each(|grant| self.send_control(cx, Body::Credit(grant)));
         }
         if self.backoff.until().is_none() || self.backoff.expire(cx.device.now()) {
             self.resend(cx.device);
-            worked |= self.pump(cx);
+            worked |= self.send_queued(cx);
         }
         if worked { Progress::WORKED } else { Progress::empty() }
     }

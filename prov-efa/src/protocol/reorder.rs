@@ -39,7 +39,7 @@ impl Reorder {
 
     /// Ends the present turn, and returns the packets that have waited for the next.
     #[inline]
-    pub fn pass(&mut self) -> Option<Vec<Box<[u8]>>> {
+    pub fn advance(&mut self) -> Option<Vec<Box<[u8]>>> {
         self.next = self.next.wrapping_add(1);
         if self.bytes == 0 {
             return None;
@@ -60,7 +60,7 @@ mod tests {
         let turns = [u32::MAX - 1, u32::MAX, 0].map(|msg_id| reorder.turn(msg_id));
         assert_eq!(turns, [Ordering::Less, Ordering::Equal, Ordering::Greater]);
         reorder.keep(0, b"early");
-        assert_eq!(reorder.pass(), Some(vec![b"early"[..].into()]));
+        assert_eq!(reorder.advance(), Some(vec![b"early"[..].into()]));
         assert_eq!((reorder.turn(u32::MAX), reorder.bytes()), (Ordering::Less, 0));
     }
 }

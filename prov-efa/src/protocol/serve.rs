@@ -7,17 +7,17 @@ use weft_fabric::{Access, Cause, RmaIov};
 
 use super::flow::{End, Flow, Purpose};
 use super::initiate::{ONE_SIDED_LIMIT, cost};
-use super::peer::Standing;
+use super::peer::PeerState;
 use super::sink::Sink;
 use super::source::Source;
 use super::{Context, Peer};
 use crate::packet::{Body, DATA_HEADER, Form, Message, Packet};
 
 /// A peer that goes on asking while this many bytes of answers wait for it is not listening.
-const ANSWER_LIMIT: usize = 32 << 20;
+const REPLY_BYTES_LIMIT: usize = 32 << 20;
 
 /// The most that one peer's early packets, or one of its medium messages, may take up.
-const UNASKED_LIMIT: usize = 64 << 20;
+const EAGER_BYTES_LIMIT: usize = 64 << 20;
 
 /// The most writes and reads that a peer without Weft's limit may have open.
 const FOREIGN_ONE_SIDED_LIMIT: usize = 64 << 10;
@@ -40,7 +40,7 @@ impl Peer {
         let result = match self.reorder.turn(msg_id) {
             Ordering::Equal => self.serve_in_turn(cx, packet).and_then(|()| self.catch_up(cx)),
             Ordering::Less => self.receive_segment(cx, packet),
-            Ordering::Greater if before > UNASKED_LIMIT => Err(Cause::Protocol),
+            Ordering::Greater if before > EAGER_BYTES_LIMIT => Err(Cause::Protocol),
             Ordering::Greater => {
                 cx.common.counters.reordered += 1;
                 self.reorder.keep(msg_id, bytes);
@@ -53,7 +53,7 @@ impl Peer {
 
     #[inline]
     fn catch_up(&mut self, cx: &mut Context) -> Result<(), Cause> {
-        while let Some(waiting) = self.reorder.pass() {
+        while let Some(waiting) = self.reorder.advance() {
             let mut packets = waiting.iter().filter_map(|bytes| Packet::parse(bytes));
             self.serve_in_turn(cx, packets.next().ok_or(Cause::Protocol)?)?;
             packets.try_for_each(|packet| self.receive_segment(cx, packet))?;
@@ -79,9 +79,9 @@ impl Peer {
             (Ok(old), Some(recv_id)) if atomic.fetches() => {
                 self.send(cx, &Body::AtomicResponse { recv_id }, &old, None)
             }
-            (Ok(_), Some(send_id)) => self.tell(cx, Body::Receipt { send_id, msg_id }),
+            (Ok(_), Some(send_id)) => self.send_control(cx, Body::Receipt { send_id, msg_id }),
             (Ok(_), None) => {}
-            (Err(cause), id) => self.turn_down(cx, id, cause),
+            (Err(cause), id) => self.report_error(cx, id, cause),
         }
         Ok(())
     }
@@ -94,21 +94,24 @@ impl Peer {
         payload: &[u8],
     ) -> Result<(), Cause> {
         let Message { msg_id, header, ref form, receipt_when_held, .. } = *message;
-        let (len, pushed) = (form.len(payload.len()), form.pushed(payload.len()));
+        let (len, eager_len) = (form.len(payload.len()), form.eager_len(payload.len()));
         let charged = self.rx_credits.charge(cost(form, payload.len()));
         if self.is_weft() {
             charged?;
         } else {
-            cx.common.unmetered |= charged.is_err() || self.standing == Standing::Acquainted;
-            (pushed <= UNASKED_LIMIT).then_some(()).ok_or(Cause::Protocol)?;
+            cx.common.unmetered |= charged.is_err() || self.state == PeerState::Ready;
+            (eager_len <= EAGER_BYTES_LIMIT).then_some(()).ok_or(Cause::Protocol)?;
         }
         if let Form::Eager { receipt: None } = form {
             cx.core.receive_eager(self.id, header, payload);
             return Ok(());
         }
         let id = self.new_id();
-        let arrival =
-            cx.core.receive_rts(Envelope { peer: self.id, header, len }, pushed, self.origin(id));
+        let arrival = cx.core.receive_rts(
+            Envelope { peer: self.id, header, len },
+            eager_len,
+            self.origin(id),
+        );
         let mut sink = Sink::new(form, payload.len(), arrival.matched);
         sink.confirms_when_held = receipt_when_held;
         if form.segment().is_some() || matches!(form, Form::LongRead { .. }) {
@@ -133,14 +136,14 @@ impl Peer {
     fn check_one_sided(&self, cx: &Context) -> Result<(), Cause> {
         // A read lasts here until its last packet is acknowledged, which is longer than there.
         let limit = if self.is_weft() { 8 * ONE_SIDED_LIMIT } else { FOREIGN_ONE_SIDED_LIMIT };
-        let is_modest =
-            self.their_one_sided < limit && cx.device.backlog(self.index) < ANSWER_LIMIT;
-        is_modest.then_some(()).ok_or(Cause::Protocol)
+        let is_within_limits =
+            self.their_one_sided < limit && cx.device.backlog(self.index) < REPLY_BYTES_LIMIT;
+        is_within_limits.then_some(()).ok_or(Cause::Protocol)
     }
 
-    fn turn_down(&mut self, cx: &mut Context, id: Option<u32>, cause: Cause) {
+    fn report_error(&mut self, cx: &mut Context, id: Option<u32>, cause: Cause) {
         match id {
-            Some(id) => self.refuse(cx, id, cause),
+            Some(id) => self.send_error(cx, id, cause),
             None => log::warn!("an operation of {} was dropped: {cause}", cx.core.address(self.id)),
         }
     }
@@ -159,15 +162,14 @@ impl Peer {
         self.check_one_sided(cx)?;
         let id = self.new_id();
         match cx.core.open_rma_target(self.id, self.origin(id), rma_iovs, Access::WRITE, data) {
-            Ok(open_rma_target) => {
+            Ok(target) => {
                 let sink = End::Sink(Sink::new(form, payload.len(), true));
-                let flow =
-                    Flow::new(open_rma_target, form.len(payload.len()), Purpose::Theirs, sink);
+                let flow = Flow::new(target, form.len(payload.len()), Purpose::Theirs, sink);
                 self.open_flow(id, Flow { partner: waiting_source(form), ..flow });
                 self.receive_data(cx, id, 0, payload)
             }
             Err(cause) => {
-                self.turn_down(cx, waiting_source(form), cause);
+                self.report_error(cx, waiting_source(form), cause);
                 Ok(())
             }
         }
@@ -184,24 +186,24 @@ impl Peer {
         self.check_one_sided(cx)?;
         let id = self.new_id();
         match cx.core.open_rma_target(self.id, self.origin(id), rma_iovs, Access::READ, None) {
-            Ok(open_rma_target) => {
-                let len = cx.core.buffer(open_rma_target).len();
+            Ok(target) => {
+                let len = cx.core.buffer(target).len();
                 let source = End::Source(Source::responding(len.min(window as usize)));
                 self.open_flow(
                     id,
                     Flow {
                         partner: Some(recv_id),
-                        ..Flow::new(open_rma_target, len, Purpose::Theirs, source)
+                        ..Flow::new(target, len, Purpose::Theirs, source)
                     },
                 );
                 cx.common.counters.bytes_sent += len as u64;
                 // A short answer does not wait behind long transfers.
                 match short && len + DATA_HEADER <= self.path.mtu {
-                    true => self.pumping.push_front(id),
-                    false => self.pumping.push_back(id),
+                    true => self.send_queue.push_front(id),
+                    false => self.send_queue.push_back(id),
                 }
             }
-            Err(cause) => self.refuse(cx, recv_id, cause),
+            Err(cause) => self.send_error(cx, recv_id, cause),
         }
         Ok(())
     }

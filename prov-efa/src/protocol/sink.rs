@@ -2,8 +2,8 @@
 
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 
+use super::device_copy::{Copying, Payload};
 use super::flow::{End, Flow, Purpose};
-use super::landing::{Copying, Payload};
 use super::{Context, Peer};
 use crate::device::Destination;
 use crate::packet::{Body, Form, Message};
@@ -14,7 +14,7 @@ pub struct Sink {
     cleared: usize,
     matched: bool,
     /// The first bytes, which the core keeps aside because the message had to wait.
-    stashed: usize,
+    early: usize,
     rest: Rest,
     confirmation: Option<Confirmation>,
     /// Whether the receipt may go before the message is matched.
@@ -31,7 +31,7 @@ enum Rest {
     /// As they are cleared.
     Sent,
     /// They are to be read from these sources.
-    Offered(RmaIovs),
+    Exposed(RmaIovs),
     /// They are being read.
     Read,
     /// They cannot be read, and the source is to be told once its runt is in.
@@ -39,7 +39,7 @@ enum Rest {
     /// The source has been told, and will come back with another request.
     Declined,
     /// All is here, but not yet in GPU memory.
-    Landing,
+    CopyingToDevice,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,7 +51,7 @@ enum Confirmation {
 impl Sink {
     /// The sink for a request with `payload` bytes, which have not been stored yet.
     pub fn new(form: &Form, payload: usize, matched: bool) -> Self {
-        let pushed = form.pushed(payload);
+        let eager_len = form.eager_len(payload);
         let (rest, confirmation) = match form {
             Form::Eager { receipt } | Form::Medium { receipt, .. } => {
                 (Rest::Sent, receipt.map(|_| Confirmation::Receipt))
@@ -59,11 +59,11 @@ impl Sink {
             Form::LongCts { receipt, .. } => (Rest::Sent, receipt.then_some(Confirmation::Receipt)),
             Form::RuntRead { len, runt, .. } if runt == len => (Rest::Sent, None),
             Form::LongRead { sources, .. } | Form::RuntRead { sources, .. } => {
-                (Rest::Offered(sources.clone()), Some(Confirmation::EndOfRead))
+                (Rest::Exposed(sources.clone()), Some(Confirmation::EndOfRead))
             }
         };
-        let stashed = if matched { 0 } else { pushed };
-        Self { matched, stashed, rest, confirmation, ..Self::asking(pushed) }
+        let early = if matched { 0 } else { eager_len };
+        Self { matched, early, rest, confirmation, ..Self::asking(eager_len) }
     }
 
     /// The sink of this end's read or atomic, which has asked for `window` bytes.
@@ -72,7 +72,7 @@ impl Sink {
             arrived: 0,
             cleared: window,
             matched: true,
-            stashed: 0,
+            early: 0,
             rest: Rest::Unanswered,
             confirmation: None,
             confirms_when_held: false,
@@ -87,7 +87,7 @@ impl Sink {
             && self.reads == 0
             && match self.rest {
                 Rest::Sent => self.cleared == len,
-                Rest::Read | Rest::Landing => true,
+                Rest::Read | Rest::CopyingToDevice => true,
                 _ => false,
             }
     }
@@ -108,12 +108,12 @@ impl Peer {
             return Err(Cause::Protocol);
         }
         sink.arrived += bytes.len();
-        let into = Destination { transfer: flow.transfer, offset, ticket: id };
-        if offset < sink.stashed || bytes.is_empty() || cx.core.buffer(flow.transfer).is_host() {
+        let into = Destination { transfer: flow.transfer, offset, flow_id: id };
+        if offset < sink.early || bytes.is_empty() || cx.core.buffer(flow.transfer).is_host() {
             cx.core.store(flow.transfer, offset, bytes);
         } else {
             let payload = Payload { bytes, into, is_last: sink.arrived == flow.len };
-            flow.lent = true;
+            flow.is_held_by_device = true;
             sink.reads += u32::from(cx.copy_to_gpu(self.index, &mut sink.copying, payload));
         }
         self.advance_sink(cx, id);
@@ -121,7 +121,7 @@ impl Peer {
     }
 
     /// The first answer to a read or an atomic.
-    pub(super) fn answered(
+    pub(super) fn receive_response(
         &mut self,
         cx: &mut Context,
         id: u32,
@@ -151,7 +151,7 @@ impl Peer {
     }
 
     /// The source goes on with a message whose read was declined.
-    pub(super) fn rejoin(
+    pub(super) fn receive_after_nack(
         &mut self,
         cx: &mut Context,
         message: &Message,
@@ -183,7 +183,7 @@ impl Peer {
             sink.reads = sink.reads.saturating_sub(1);
             match outcome {
                 Ok(()) => self.advance_sink(cx, id),
-                Err(cause) => self.abandon(cx, id, cause),
+                Err(cause) => self.abort(cx, id, cause),
             }
         }
     }
@@ -197,15 +197,15 @@ impl Peer {
         if needs_match && !sink.matched {
             return;
         }
-        if let Rest::Offered(sources) = &sink.rest {
+        if let Rest::Exposed(sources) = &sink.rest {
             // What has no room in the buffer need not travel.
             let wanted = sink.cleared..flow.len.min(cx.core.buffer(transfer).len());
-            flow.lent = true;
+            flow.is_held_by_device = true;
             sink.rest = if wanted.is_empty() {
                 Rest::Read
             } else if cx.common.profile.reads && cx.device.reaches(cx.core, transfer, Access::WRITE)
             {
-                let into = Destination { transfer, offset: wanted.start, ticket: recv_id };
+                let into = Destination { transfer, offset: wanted.start, flow_id: recv_id };
                 cx.common.counters.bytes_received += wanted.len() as u64;
                 cx.device.read(cx.core, self.index, &within(sources, wanted), into);
                 sink.reads += 1;
@@ -220,7 +220,7 @@ impl Peer {
                 let window = self.path.window.min(flow.len - sink.cleared);
                 sink.cleared += window;
                 let of_read = flow.purpose == Purpose::Ours;
-                self.tell(cx, Body::Cts { send_id, recv_id, window, of_read });
+                self.send_control(cx, Body::Cts { send_id, recv_id, window, of_read });
             }
             Rest::Unreadable => {
                 sink.rest = Rest::Declined;
@@ -228,20 +228,20 @@ impl Peer {
                     // A write starts over, and so must not be reported.
                     self.end_flow(cx, recv_id, Err(Cause::Canceled));
                 }
-                self.tell(cx, Body::ReadNack { send_id, recv_id });
+                self.send_control(cx, Body::ReadNack { send_id, recv_id });
             }
             Rest::Sent | Rest::Read if sink.reads == 0 => {
-                sink.rest = Rest::Landing;
+                sink.rest = Rest::CopyingToDevice;
                 cx.end_copies(std::mem::replace(&mut sink.copying, Copying::Undecided));
-                if !self.end_if_landed(cx, recv_id) {
-                    self.landing.push(recv_id);
+                if !self.end_if_copied(cx, recv_id) {
+                    self.device_copies.push(recv_id);
                 }
             }
             _ => {}
         }
     }
 
-    fn end_if_landed(&mut self, cx: &mut Context, recv_id: u32) -> bool {
+    fn end_if_copied(&mut self, cx: &mut Context, recv_id: u32) -> bool {
         let Some(flow @ Flow { end: End::Sink(sink), .. }) = self.flows.get(&recv_id) else {
             return true;
         };
@@ -249,9 +249,13 @@ impl Peer {
             let msg_id = if let Purpose::Message(msg_id) = flow.purpose { msg_id } else { 0 };
             match (cx.core.landed(flow.transfer), confirmation) {
                 (None, _) => return false,
-                (Some(Err(cause)), _) if self.is_weft() => self.refuse(cx, send_id, cause),
-                (_, Confirmation::Receipt) => self.tell(cx, Body::Receipt { send_id, msg_id }),
-                (_, Confirmation::EndOfRead) => self.tell(cx, Body::EndOfRead { send_id, recv_id }),
+                (Some(Err(cause)), _) if self.is_weft() => self.send_error(cx, send_id, cause),
+                (_, Confirmation::Receipt) => {
+                    self.send_control(cx, Body::Receipt { send_id, msg_id })
+                }
+                (_, Confirmation::EndOfRead) => {
+                    self.send_control(cx, Body::EndOfRead { send_id, recv_id })
+                }
             }
         }
         self.end_flow(cx, recv_id, Ok(()));
@@ -259,12 +263,12 @@ impl Peer {
     }
 
     /// Confirms the flows whose GPU copies have ended. True if there were any.
-    pub(super) fn confirm_landed(&mut self, cx: &mut Context) -> bool {
-        let mut landing = std::mem::take(&mut self.landing);
-        let before = landing.len();
-        landing.retain(|&id| !self.end_if_landed(cx, id));
-        self.landing = landing;
-        self.landing.len() < before
+    pub(super) fn end_copied_sinks(&mut self, cx: &mut Context) -> bool {
+        let mut device_copies = std::mem::take(&mut self.device_copies);
+        let before = device_copies.len();
+        device_copies.retain(|&id| !self.end_if_copied(cx, id));
+        self.device_copies = device_copies;
+        self.device_copies.len() < before
     }
 }
 

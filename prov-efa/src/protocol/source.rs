@@ -7,7 +7,7 @@ use weft_fabric::{Action, Cause, CompletionLevel};
 
 use super::flow::{End, Flow, Purpose};
 use super::{Context, Peer};
-use crate::device::{Loan, Outgoing};
+use crate::device::{Outgoing, ZeroCopy};
 use crate::packet::{Body, DATA_HEADER, Form, Message};
 
 /// GPU memory comes to the host in chunks of this size, this many at a time.
@@ -15,14 +15,14 @@ const CHUNK: usize = 256 << 10;
 const CHUNKS_AHEAD: usize = 3;
 
 /// A shorter payload is copied, which saves waiting for its acknowledgement.
-const LEAST_LOAN: usize = 1 << 10;
+const LEAST_ZERO_COPY: usize = 1 << 10;
 
 /// What ends a source that has sent everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
-    /// The peer's device has every packet with a ticket.
+    /// The peer's device has every packet that names the flow.
     Acknowledged,
-    /// A receipt, or the end of the peer's read.
+    /// A receipt, or the peer's end-of-read packet.
     Confirmed,
 }
 
@@ -31,9 +31,9 @@ pub struct Source {
     /// How far the sink has allowed it to send.
     cleared: usize,
     ending: Ending,
-    tickets: u32,
+    unacked_packets: u32,
     /// Whether the peer has been asked to read the buffer.
-    offered: bool,
+    exposed: bool,
     /// Whether the next packet is the first answer to a read.
     responds: bool,
     /// The next bytes, on their way out of GPU memory.
@@ -45,18 +45,26 @@ struct Chunk {
     bytes: std::ops::Range<usize>,
 }
 
-/// What is left of a source after a turn.
-enum Pumped {
+/// What a source has left to send.
+enum Remaining {
     More,
     /// The next bytes have not left the GPU yet.
     Waiting,
-    All,
+    Nothing,
 }
 
 impl Source {
-    pub fn new(sent: usize, ending: Ending, tickets: u32) -> Self {
+    pub fn new(sent: usize, ending: Ending, unacked_packets: u32) -> Self {
         let chunks = VecDeque::new();
-        Self { sent, cleared: sent, ending, tickets, offered: false, responds: false, chunks }
+        Self {
+            sent,
+            cleared: sent,
+            ending,
+            unacked_packets,
+            exposed: false,
+            responds: false,
+            chunks,
+        }
     }
 
     /// The source of a peer's read, which has cleared `window` bytes.
@@ -64,13 +72,13 @@ impl Source {
         Self { cleared: window, responds: true, ..Self::new(0, Ending::Acknowledged, 0) }
     }
 
-    pub fn offer(&mut self, cx: &mut Context) {
-        self.offered = true;
-        cx.common.offers += 1;
+    pub fn expose(&mut self, cx: &mut Context) {
+        self.exposed = true;
+        cx.common.exposed_sources += 1;
     }
 
-    pub fn retire(self, cx: &mut Context) {
-        cx.common.offers -= usize::from(self.offered);
+    pub fn release(self, cx: &mut Context) {
+        cx.common.exposed_sources -= usize::from(self.exposed);
         self.chunks.into_iter().for_each(|chunk| cx.core.unstage(chunk.staged));
     }
 
@@ -93,7 +101,8 @@ impl Source {
 impl Peer {
     pub(super) fn end_if_sent(&mut self, cx: &mut Context, id: u32) {
         if let Some(Flow { len, end: End::Source(source), .. }) = self.flows.get(&id)
-            && (source.ending, source.sent, source.tickets) == (Ending::Acknowledged, *len, 0)
+            && (source.ending, source.sent, source.unacked_packets)
+                == (Ending::Acknowledged, *len, 0)
             && !source.responds
         {
             self.end_flow(cx, id, Ok(()));
@@ -102,16 +111,16 @@ impl Peer {
 
     pub(super) fn acknowledged(&mut self, cx: &mut Context, id: u32) {
         if let Some(Flow { end: End::Source(source), .. }) = self.flows.get_mut(&id) {
-            source.tickets = source.tickets.saturating_sub(1);
+            source.unacked_packets = source.unacked_packets.saturating_sub(1);
             self.end_if_sent(cx, id);
         }
     }
 
-    pub(super) fn confirmed(&mut self, cx: &mut Context, id: u32) -> Result<(), Cause> {
+    pub(super) fn receive_confirmation(&mut self, cx: &mut Context, id: u32) -> Result<(), Cause> {
         match self.flows.get(&id) {
             Some(Flow { len, end: End::Source(source), .. })
                 if source.ending == Ending::Confirmed
-                    && (source.offered || source.sent == *len) =>
+                    && (source.exposed || source.sent == *len) =>
             {
                 self.end_flow(cx, id, Ok(()));
                 Ok(())
@@ -122,15 +131,20 @@ impl Peer {
     }
 
     /// The sink has room for `window` more bytes.
-    pub(super) fn cleared(&mut self, id: u32, recv_id: u32, window: usize) -> Result<(), Cause> {
+    pub(super) fn receive_cts(
+        &mut self,
+        id: u32,
+        recv_id: u32,
+        window: usize,
+    ) -> Result<(), Cause> {
         let Some(flow) = self.flows.get_mut(&id) else { return Ok(()) };
         match &mut flow.end {
             End::Source(source)
-                if !source.offered && !source.has_bytes_to_send() && source.sent < flow.len =>
+                if !source.exposed && !source.has_bytes_to_send() && source.sent < flow.len =>
             {
                 source.cleared = flow.len.min(source.sent + window);
                 flow.partner = Some(recv_id);
-                self.pumping.push_back(id);
+                self.send_queue.push_back(id);
                 Ok(())
             }
             _ => Err(Cause::Protocol),
@@ -138,13 +152,17 @@ impl Peer {
     }
 
     /// The peer cannot read the buffer, so the rest goes by long-CTS.
-    pub(super) fn declined(&mut self, cx: &mut Context, send_id: u32) -> Result<(), Cause> {
+    pub(super) fn receive_read_nack(
+        &mut self,
+        cx: &mut Context,
+        send_id: u32,
+    ) -> Result<(), Cause> {
         let Some(flow) = self.flows.get_mut(&send_id) else { return Ok(()) };
-        let End::Source(source @ Source { offered: true, .. }) = &mut flow.end else {
+        let End::Source(source @ Source { exposed: true, .. }) = &mut flow.end else {
             return Err(Cause::Protocol);
         };
-        source.offered = false;
-        cx.common.offers -= 1;
+        source.exposed = false;
+        cx.common.exposed_sources -= 1;
         cx.common.counters.read_nacks += 1;
         let form = |receipt| Form::LongCts { len: flow.len, send_id, receipt };
         let body = match (cx.core.action(flow.transfer), flow.purpose) {
@@ -164,40 +182,45 @@ impl Peer {
             (Action::Write { rma_iovs, data }, _) => {
                 Body::Write { rma_iovs: rma_iovs.clone(), data: *data, form: form(true) }
             }
-            _ => unreachable!("only sends and writes are offered"),
+            _ => unreachable!("only sends and writes are exposed"),
         };
-        self.tell(cx, body);
+        self.send_control(cx, body);
         Ok(())
     }
 
     /// Sends cleared bytes, oldest flow first, as long as they can leave at once. Among other
     /// packets they take turns, or a stream of messages would starve them.
-    pub(super) fn pump(&mut self, cx: &mut Context) -> bool {
+    pub(super) fn send_queued(&mut self, cx: &mut Context) -> bool {
         let mut worked = false;
-        while let Some(&id) = self.pumping.front()
-            && (self.pump_is_due || cx.device.backlog(self.index) == 0)
+        while let Some(&id) = self.send_queue.front()
+            && (self.data_is_due || cx.device.backlog(self.index) == 0)
         {
             match self.send_data(cx, id) {
-                Ok(Pumped::More) => {}
-                Ok(Pumped::Waiting) => break,
-                Ok(Pumped::All) => {
-                    self.pumping.pop_front();
+                Ok(Remaining::More) => {}
+                Ok(Remaining::Waiting) => break,
+                Ok(Remaining::Nothing) => {
+                    self.send_queue.pop_front();
                     self.end_if_sent(cx, id);
                 }
-                Err(cause) => self.abandon(cx, id, cause),
+                Err(cause) => self.abort(cx, id, cause),
             }
-            (worked, self.pump_is_due) = (true, false);
+            (worked, self.data_is_due) = (true, false);
         }
         worked
     }
 
     /// Sends the next packet of a source.
-    fn send_data(&mut self, cx: &mut Context, id: u32) -> Result<Pumped, Cause> {
+    fn send_data(&mut self, cx: &mut Context, id: u32) -> Result<Remaining, Cause> {
         let (most, from) = (self.path.segment - DATA_HEADER, self.sender());
-        let Some(Flow { transfer, partner: Some(recv_id), lent, end: End::Source(source), .. }) =
-            self.flows.get_mut(&id)
+        let Some(Flow {
+            transfer,
+            partner: Some(recv_id),
+            is_held_by_device,
+            end: End::Source(source),
+            ..
+        }) = self.flows.get_mut(&id)
         else {
-            return Ok(Pumped::All);
+            return Ok(Remaining::Nothing);
         };
         let (transfer, recv_id, offset) = (*transfer, *recv_id, source.sent);
         let most = most.min(source.cleared - offset);
@@ -209,16 +232,18 @@ impl Peer {
             if most == 0 { Some(&[][..]) } else { cx.core.buffer(transfer).bytes_at(offset, most) };
         let mut packet = Outgoing::default();
         let (len, copied) = match in_host {
-            Some(bytes) if bytes.len() >= LEAST_LOAN => {
-                packet.loan = Some(Loan { transfer, offset, len: bytes.len() });
-                *lent = true;
+            Some(bytes) if bytes.len() >= LEAST_ZERO_COPY => {
+                packet.zero_copy = Some(ZeroCopy { transfer, offset, len: bytes.len() });
+                *is_held_by_device = true;
                 (bytes.len(), &[][..])
             }
             Some(bytes) => (bytes.len(), bytes),
             None => {
                 source.stage_ahead(cx, transfer);
                 let chunk = &source.chunks[0];
-                let Some(bytes) = cx.core.staged(&chunk.staged) else { return Ok(Pumped::Waiting) };
+                let Some(bytes) = cx.core.staged(&chunk.staged) else {
+                    return Ok(Remaining::Waiting);
+                };
                 let bytes = &bytes?[offset - chunk.bytes.start..];
                 (bytes.len().min(most), &bytes[..bytes.len().min(most)])
             }
@@ -232,13 +257,14 @@ impl Peer {
             cx.core.unstage(chunk.staged);
         }
         // A short read needs nothing more of the region, so it is over at once.
-        let is_read = matches!(body, Body::ReadResponse { .. }) && packet.loan.is_none();
+        let is_read = matches!(body, Body::ReadResponse { .. }) && packet.zero_copy.is_none();
         if source.ending == Ending::Acknowledged && !is_read {
-            packet.ticket = Some(id);
-            source.tickets += 1;
+            packet.flow_id = Some(id);
+            source.unacked_packets += 1;
         }
-        let pumped = if source.has_bytes_to_send() { Pumped::More } else { Pumped::All };
+        let remaining =
+            if source.has_bytes_to_send() { Remaining::More } else { Remaining::Nothing };
         self.transmit(cx, packet);
-        Ok(pumped)
+        Ok(remaining)
     }
 }

@@ -1,10 +1,10 @@
-//! What the fuzz targets do: play a peer that has been admitted, and says anything at all.
+//! What the fuzz targets do: play a peer that has been authenticated, and says anything at all.
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::{Action, CompletionLevel, Header, RmaIov};
 use zerocopy::IntoBytes;
 
-use super::network::{Network, Weather};
+use super::network::{FaultModel, Network};
 use super::world::{Medium, World};
 use crate::device::udp::wire;
 use crate::packet::{Body, Features, Packet, Sender};
@@ -27,18 +27,18 @@ pub fn packets(input: &[u8]) {
     if iovs(input).all(|iov| Packet::parse(iov).is_none()) {
         return;
     }
-    let world = World::simulated(2, Weather::default(), rules(), 1 << 20, 0);
+    let world = World::simulated(2, FaultModel::default(), rules(), 1 << 20, 0);
     let forge = |world: &mut World, packet: &[u8]| {
         if let Medium::Simulated(network) = &world.medium {
             network.lock().expect("nothing has panicked").forge(1, 0, packet);
         }
     };
-    assail(world, input, forge);
+    send_forgeries(world, input, forge);
 }
 
 /// Gives an endpoint's UDP device the datagrams in `input`, in the same form, with its secret.
 pub fn datagrams(input: &[u8]) {
-    assail(World::over_udp(2, 1500, 0, rules(), 1 << 20, 0), input, |world, datagram| {
+    send_forgeries(World::over_udp(2, 1500, 0, rules(), 1 << 20, 0), input, |world, datagram| {
         if let Medium::Udp(relay) = &world.medium {
             let mut datagram = spell_out(datagram);
             relay.sign(1, 0, &mut datagram);
@@ -84,9 +84,9 @@ fn survives_encoding(bytes: &[u8]) {
     assert_eq!(Packet::parse(&again), Some(packet));
 }
 
-/// Node 0 has one of everything under way, and node 1 never polls: `say` speaks for it. The pieces
+/// Node 0 has one of everything under way, and node 1 never polls: `forward` speaks for it. The pieces
 /// `[0]` and `[1]` are calls of node 0's program instead.
-fn assail(mut world: World, input: &[u8], say: impl Fn(&mut World, &[u8])) {
+fn send_forgeries(mut world: World, input: &[u8], forward: impl Fn(&mut World, &[u8])) {
     let mut guarded = Vec::new();
     let mut buffer = |world: &mut World, len: usize| {
         let mut memory = world.memory([&vec![0; len][..], &GUARD].concat());
@@ -106,7 +106,7 @@ fn assail(mut world: World, input: &[u8], say: impl Fn(&mut World, &[u8])) {
     if let Medium::Udp(_) = world.medium {
         handshake.splice(..0, [wire::Kind::Packet as u8, 0, 0, 0, 0, 0]);
     }
-    say(&mut world, &handshake);
+    forward(&mut world, &handshake);
     world.poll(0);
 
     let rma_iovs = |len| [RmaIov::new(0, len, 1)].into();
@@ -129,7 +129,7 @@ fn assail(mut world: World, input: &[u8], say: impl Fn(&mut World, &[u8])) {
                 let buffer = buffer(&mut world, 50);
                 world.receive(1, 0, None, buffer);
             }
-            _ => say(&mut world, iov),
+            _ => forward(&mut world, iov),
         }
         world.wait(1000);
         world.poll(0);

@@ -9,7 +9,7 @@ use weft_fabric::hmem::{Config, Iface, Registration};
 use weft_fabric::{Action, Buffer, CompletionLevel, Header, Iov, RmaIov};
 use weft_stand_ins::StandIn::{self, Cuda, CudaGdrcopy};
 
-use super::network::Weather;
+use super::network::FaultModel;
 use super::pattern;
 use super::world::World;
 use crate::protocol::Rules;
@@ -27,8 +27,8 @@ struct Bench {
 impl Bench {
     /// Two nodes that have each other's handshakes.
     fn new(reaches_gpus: bool) -> Self {
-        let weather = Weather { reaches_gpus, ..Weather::default() };
-        let mut world = World::simulated(2, weather, Rules::default(), 64 << 20, 1);
+        let faults = FaultModel { reaches_gpus, ..FaultModel::default() };
+        let mut world = World::simulated(2, faults, Rules::default(), 64 << 20, 1);
         // Enough traffic for the receiver to have widened the sender's credit.
         for _ in 0..3 {
             let received = world.receive(0, 1, None, Buffer::default());
@@ -69,7 +69,7 @@ impl Bench {
         names.map(|name| self.world.counter(node, name))
     }
 
-    fn landings(&self) -> [u64; 3] {
+    fn device_copies(&self) -> [u64; 3] {
         self.counters(1, ["efa_copies_at_once", "efa_copies_batched", "efa_copies_local_read"])
     }
 
@@ -102,7 +102,7 @@ fn payloads_are_batched_but_gdrcopy_takes_the_last_at_once() {
         let mut bench = Bench::new(false);
         bench.transfer(MEDIUM, false);
         let at_once = u64::from(stand_in == CudaGdrcopy);
-        assert_eq!(bench.landings(), [at_once, PACKETS - at_once, 0]);
+        assert_eq!(bench.device_copies(), [at_once, PACKETS - at_once, 0]);
         assert_eq!(bench.copies(1), by(stand_in, PACKETS));
     });
 }
@@ -113,7 +113,7 @@ fn a_device_that_reaches_the_gpu_reads_locally_unless_there_is_gdrcopy() {
         let mut bench = Bench::new(true);
         bench.transfer(MEDIUM, false);
         assert_eq!(
-            bench.landings(),
+            bench.device_copies(),
             if stand_in == Cuda { [0, 0, PACKETS] } else { [1, PACKETS - 1, 0] }
         );
     });
@@ -136,7 +136,7 @@ fn a_fifth_receive_at_a_time_is_left_to_the_device() {
         bench.world.poll(1);
         bench.world.finish(contexts);
         // A message is 12 packets, or 13 if its source is in two pieces.
-        let [at_once, _, local] = bench.landings();
+        let [at_once, _, local] = bench.device_copies();
         assert!(at_once == 4 && (12..=13).contains(&local), "{at_once} and {local}");
         assert!(bench.allocations.iter().all(|sink| sink.read(0, len).unwrap() == pattern(1, len)));
     });

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::{Action, Cause, CompletionLevel, Header, RmaIov};
 
-use super::network::Weather;
+use super::network::FaultModel;
 use super::pattern;
 use super::world::{Memory, World};
 use crate::packet::Features;
@@ -237,7 +237,7 @@ fn on_the_simulated_device() {
         "efa_not_ready",
     ];
     cover(seeds(300), &counters, |seed, random| {
-        let weather = Weather {
+        let faults = FaultModel {
             delay: 1 << random.u32(..10),
             not_ready: random.u8(..30) * random.u8(..2),
             unregistrable: random.u8(..50),
@@ -248,7 +248,7 @@ fn on_the_simulated_device() {
         };
         let mut rules = small_rules(random, 20_000);
         rules.withheld.set(Features::WEFT, random.u8(..4) == 0);
-        let world = World::simulated(NODES, weather, rules, 1 << random.u32(15..24), seed);
+        let world = World::simulated(NODES, faults, rules, 1 << random.u32(15..24), seed);
         Traffic::run(world, 150, 20_000, rules.withheld.is_empty())
     });
 }

@@ -8,12 +8,12 @@ use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 use weft_os::Fd;
 
-use crate::address::{RawAddress, Station};
-use crate::device::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
+use crate::address::{QpAddress, RawAddress};
+use crate::device::{Destination, Device, Event, Outgoing, Path, Profile, Route, RxMode, Via};
 
 /// How the network behaves.
 #[derive(Clone, Copy, Debug)]
-pub struct Weather {
+pub struct FaultModel {
     /// The longest that anything takes, in microseconds.
     pub delay: u64,
     /// The percentages of packets that find the receiver not ready, and of host buffers that
@@ -26,7 +26,7 @@ pub struct Weather {
     pub reaches_gpus: bool,
 }
 
-impl Default for Weather {
+impl Default for FaultModel {
     fn default() -> Self {
         Self {
             delay: 20,
@@ -40,7 +40,7 @@ impl Default for Weather {
     }
 }
 
-enum Happening {
+enum Scheduled {
     Packet(Via, Vec<u8>),
     Event(Event),
     /// Bytes that a read has brought, and the link that hears of it.
@@ -49,7 +49,7 @@ enum Happening {
 
 #[derive(Default)]
 struct Node {
-    agenda: BTreeMap<(Instant, u64), Happening>,
+    timeline: BTreeMap<(Instant, u64), Scheduled>,
     /// Copies of the buffers that peers may read, by key.
     exposed: HashMap<u64, Vec<u8>>,
     is_full: bool,
@@ -58,47 +58,44 @@ struct Node {
 /// What the devices of one simulation share.
 pub struct Network {
     pub now: Instant,
-    pub weather: Weather,
+    pub faults: FaultModel,
     random: fastrand::Rng,
     nodes: Vec<Node>,
     serial: u64,
 }
 
 impl Network {
-    pub fn new(nodes: usize, weather: Weather, seed: u64) -> Arc<Mutex<Self>> {
+    pub fn new(nodes: usize, faults: FaultModel, seed: u64) -> Arc<Mutex<Self>> {
         let (random, nodes) =
             (fastrand::Rng::with_seed(seed), (0..nodes).map(|_| Node::default()).collect());
-        Arc::new(Mutex::new(Self { now: Instant::now(), weather, random, nodes, serial: 0 }))
+        Arc::new(Mutex::new(Self { now: Instant::now(), faults, random, nodes, serial: 0 }))
     }
 
     pub fn address(node: usize) -> RawAddress {
-        RawAddress {
-            station: Station { gid: [1; 16], qpn: node as u16 },
-            connid: 100 + node as u32,
-        }
+        RawAddress { qp: QpAddress { gid: [1; 16], qpn: node as u16 }, connid: 100 + node as u32 }
     }
 
     /// Has `packet` reach `to` at once, as if `from` had sent it.
     pub fn forge(&mut self, from: usize, to: usize, packet: &[u8]) {
-        let via = Via::Station(Self::address(from).station);
+        let via = Via::QpAddress(Self::address(from).qp);
         self.schedule(
             to,
             self.now,
-            Happening::Packet(via, packet[..packet.len().min(self.weather.mtu)].into()),
+            Scheduled::Packet(via, packet[..packet.len().min(self.faults.mtu)].into()),
         );
     }
 
     fn after(&mut self, start: Instant) -> Instant {
-        start + Duration::from_micros(self.random.u64(..=self.weather.delay))
+        start + Duration::from_micros(self.random.u64(..=self.faults.delay))
     }
 
     fn chance(&mut self, percent: u8) -> bool {
         self.random.u8(..100) < percent
     }
 
-    fn schedule(&mut self, node: usize, time: Instant, happening: Happening) {
+    fn schedule(&mut self, node: usize, time: Instant, scheduled: Scheduled) {
         self.serial += 1;
-        self.nodes[node].agenda.insert((time, self.serial), happening);
+        self.nodes[node].timeline.insert((time, self.serial), scheduled);
     }
 }
 
@@ -123,16 +120,16 @@ impl Simulated {
     fn schedule_read(&self, link: u32, into: Destination, bytes: Option<Vec<u8>>) {
         let network = &mut *self.network();
         let time = network.after(network.now);
-        network.schedule(self.node, time, Happening::Read(link, into, bytes));
+        network.schedule(self.node, time, Scheduled::Read(link, into, bytes));
     }
 
     /// Drops what would be reported later, if it is `unwanted`.
-    fn cancel(&mut self, unwanted: impl Fn(&Happening) -> bool) {
+    fn cancel(&mut self, unwanted: impl Fn(&Scheduled) -> bool) {
         let mut network = self.network();
-        let agenda = &mut network.nodes[self.node].agenda;
-        agenda.retain(|_, happening| !unwanted(happening));
+        let timeline = &mut network.nodes[self.node].timeline;
+        timeline.retain(|_, scheduled| !unwanted(scheduled));
         let in_flight =
-            agenda.values().filter(|happening| matches!(happening, Happening::Event(_))).count();
+            timeline.values().filter(|scheduled| matches!(scheduled, Scheduled::Event(_))).count();
         drop(network);
         self.in_flight = in_flight;
     }
@@ -140,7 +137,7 @@ impl Simulated {
 
 impl Device for Simulated {
     fn profile(&self) -> Profile {
-        let Weather { reads, mtu, .. } = self.network().weather;
+        let FaultModel { reads, mtu, .. } = self.network().faults;
         Profile { address: Network::address(self.node), version: 0xEFA1, reads, inbox: mtu }
     }
 
@@ -149,26 +146,26 @@ impl Device for Simulated {
     }
 
     fn attach(&mut self, link: u32, peer: RawAddress) -> Result<Path, Cause> {
-        let (node, Weather { mtu, window, .. }) = (peer.station.qpn.into(), self.network().weather);
+        let (node, FaultModel { mtu, window, .. }) = (peer.qp.qpn.into(), self.network().faults);
         (node < self.network().nodes.len()).then_some(()).ok_or(Cause::Unreachable)?;
         self.peers.insert(link, node);
-        Ok(Path { station: Some(peer.station), mtu, segment: mtu, window })
+        Ok(Path { qp: Some(peer.qp), mtu, segment: mtu, window })
     }
 
     fn introduce(&mut self, _link: u32, _route: Route) -> Result<Vec<u8>, Cause> {
         Err(Cause::Unreachable)
     }
 
-    fn meet(&mut self, _link: u32, _route: Route, _introduction: &[u8]) -> Result<Path, Cause> {
+    fn connect(&mut self, _link: u32, _route: Route, _introduction: &[u8]) -> Result<Path, Cause> {
         Err(Cause::Unreachable)
     }
 
     fn detach(&mut self, link: u32) {
         self.queued.retain(|(other, _)| *other != link);
-        self.cancel(|happening| match happening {
-            Happening::Event(event) => event.link() == Some(link),
-            Happening::Read(other, ..) => *other == link,
-            Happening::Packet(..) => false,
+        self.cancel(|scheduled| match scheduled {
+            Scheduled::Event(event) => event.link() == Some(link),
+            Scheduled::Read(other, ..) => *other == link,
+            Scheduled::Packet(..) => false,
         });
     }
 
@@ -185,61 +182,63 @@ impl Device for Simulated {
         self.in_flight += queued.len();
         let network = &mut *self.network();
         for (link, packet) in queued {
-            assert!(packet.len() <= network.weather.mtu, "a packet is too long");
+            assert!(packet.len() <= network.faults.mtu, "a packet is too long");
             let (to, arrival) = (self.peers[&link], network.after(network.now));
-            let event = if network.nodes[to].is_full || network.chance(network.weather.not_ready) {
+            let event = if network.nodes[to].is_full || network.chance(network.faults.not_ready) {
                 Event::NotReady { link, packet }
             } else {
-                let bytes =
-                    [&packet.bytes[..], packet.loan.map_or(&[][..], |loan| loan.bytes(core))]
-                        .concat();
+                let bytes = [
+                    &packet.bytes[..],
+                    packet.zero_copy.map_or(&[][..], |zero_copy| zero_copy.bytes(core)),
+                ]
+                .concat();
                 // A card does not always know who sent a packet that says so itself.
                 let is_known = bytes[0] < 64 || bytes[2] & 1 == 0 || network.chance(50);
                 let via = if is_known {
-                    Via::Station(Network::address(self.node).station)
+                    Via::QpAddress(Network::address(self.node).qp)
                 } else {
                     Via::Unknown
                 };
-                network.schedule(to, arrival, Happening::Packet(via, bytes));
+                network.schedule(to, arrival, Scheduled::Packet(via, bytes));
                 Event::Sent { link, packet }
             };
             let time = network.after(arrival);
-            network.schedule(self.node, time, Happening::Event(event));
+            network.schedule(self.node, time, Scheduled::Event(event));
         }
         Progress::empty()
     }
 
     fn poll(&mut self, core: &mut Core, inbox: &mut [u8]) -> Option<Event> {
-        let happening = {
+        let scheduled = {
             let Network { now, nodes, .. } = &mut *self.network();
-            nodes[self.node].agenda.first_entry().filter(|first| first.key().0 <= *now)?.remove()
+            nodes[self.node].timeline.first_entry().filter(|first| first.key().0 <= *now)?.remove()
         };
-        Some(match happening {
-            Happening::Packet(via, bytes) => {
+        Some(match scheduled {
+            Scheduled::Packet(via, bytes) => {
                 inbox[..bytes.len()].copy_from_slice(&bytes);
                 Event::Packet { via, bytes: 0..bytes.len() }
             }
-            Happening::Event(event) => {
+            Scheduled::Event(event) => {
                 self.in_flight -= 1;
                 event
             }
-            Happening::Read(link, into, bytes) => {
+            Scheduled::Read(link, into, bytes) => {
                 let outcome = bytes.map(|bytes| core.store(into.transfer, into.offset, &bytes));
-                Event::Read { link, ticket: into.ticket, outcome: outcome.ok_or(Cause::Denied) }
+                Event::Read { link, flow_id: into.flow_id, outcome: outcome.ok_or(Cause::Denied) }
             }
         })
     }
 
-    fn restrain(&mut self, intake: Intake) {
-        self.network().nodes[self.node].is_full = intake == Intake::Nothing;
+    fn set_rx_mode(&mut self, rx_mode: RxMode) {
+        self.network().nodes[self.node].is_full = rx_mode == RxMode::Nothing;
     }
 
     fn reaches(&mut self, core: &Core, transfer: TransferId, _: Access) -> bool {
         let network = &mut *self.network();
         if core.buffer(transfer).is_host() {
-            !network.chance(network.weather.unregistrable)
+            !network.chance(network.faults.unregistrable)
         } else {
-            network.weather.reaches_gpus
+            network.faults.reaches_gpus
         }
     }
 
@@ -281,9 +280,9 @@ impl Device for Simulated {
     fn release(&mut self, _link: u32, transfer: TransferId) {
         self.queued.retain(|(_, packet)| !packet.borrows(transfer));
         self.network().nodes[self.node].exposed.remove(&(transfer.index() as u64));
-        self.cancel(|happening| match happening {
-            Happening::Event(Event::NotReady { packet, .. }) => packet.borrows(transfer),
-            Happening::Read(_, into, _) => into.transfer == transfer,
+        self.cancel(|scheduled| match scheduled {
+            Scheduled::Event(Event::NotReady { packet, .. }) => packet.borrows(transfer),
+            Scheduled::Read(_, into, _) => into.transfer == transfer,
             _ => false,
         });
     }
@@ -296,5 +295,5 @@ impl Device for Simulated {
         false
     }
 
-    fn last_words(&mut self, _link: u32, _say: &mut dyn FnMut(&[u8])) {}
+    fn unacknowledged(&mut self, _link: u32, _forward: &mut dyn FnMut(&[u8])) {}
 }

@@ -10,20 +10,25 @@ use crate::device::{Device, Path, Route};
 
 /// Stands before each device, and passes on what is sent to it.
 pub struct Relay {
-    /// For each device: the socket before it, and its own place.
+    /// For each device: the socket before it, and its own address.
     doors: Vec<(UdpSocket, SocketAddr)>,
     /// What each device has told each peer.
     introductions: Vec<Vec<Introduction>>,
     held: Vec<(usize, Vec<u8>)>,
     buffer: Vec<u8>,
     /// The percentage of datagrams that each mishap befalls.
-    mishaps: u8,
+    fault_percent: u8,
     random: fastrand::Rng,
 }
 
 impl Relay {
     /// `count` devices, each with a link to every one, which has that one's number.
-    pub fn new(count: usize, mtu: usize, mishaps: u8, seed: u64) -> (Self, Vec<(Udp, Vec<Path>)>) {
+    pub fn new(
+        count: usize,
+        mtu: usize,
+        fault_percent: u8,
+        seed: u64,
+    ) -> (Self, Vec<(Udp, Vec<Path>)>) {
         let anywhere = SocketAddr::from(([127, 0, 0, 1], 0));
         let route = Route { peer: anywhere, mtu };
         let mut devices: Vec<_> =
@@ -41,32 +46,34 @@ impl Relay {
             (socket, SocketAddr::new(anywhere.ip(), introductions[0].port.get()))
         };
         let doors: Vec<_> = introductions.iter().map(acceptor).collect();
-        let meet = |node: usize, device: &mut Udp, peer: usize| {
+        let connect = |node: usize, device: &mut Udp, peer: usize| {
             let port = doors[peer].0.local_addr().expect("it is bound").port().into();
             let introduction = Introduction { port, ..introductions[peer][node] };
-            device.meet(peer as u32, route, introduction.as_bytes()).expect("they suit each other")
+            device
+                .connect(peer as u32, route, introduction.as_bytes())
+                .expect("they suit each other")
         };
         let devices = devices.into_iter().enumerate().map(|(node, mut device)| {
-            let paths = (0..count).map(|peer| meet(node, &mut device, peer)).collect();
+            let paths = (0..count).map(|peer| connect(node, &mut device, peer)).collect();
             (device, paths)
         });
         let devices = devices.collect();
         let (buffer, random) = (vec![0; 1 << 16], fastrand::Rng::with_seed(seed));
-        (Self { doors, introductions, held: Vec::new(), buffer, mishaps, random }, devices)
+        (Self { doors, introductions, held: Vec::new(), buffer, fault_percent, random }, devices)
     }
 
     /// Passes on what has come, more or less.
     pub fn step(&mut self) {
         let (buffer, held) = (&mut self.buffer, std::mem::take(&mut self.held));
-        for (node, (socket, place)) in self.doors.iter().enumerate() {
+        for (node, (socket, socket_addr)) in self.doors.iter().enumerate() {
             while let Ok(len) = socket.recv(buffer) {
                 let [is_lost, is_late, is_repeated] =
-                    [(); 3].map(|()| self.random.u8(..100) < self.mishaps);
+                    [(); 3].map(|()| self.random.u8(..100) < self.fault_percent);
                 if !is_lost && (is_late || is_repeated) {
                     self.held.push((node, buffer[..len].into()));
                 }
                 if !is_lost && !is_late {
-                    let _ = socket.send_to(&buffer[..len], place);
+                    let _ = socket.send_to(&buffer[..len], socket_addr);
                 }
             }
         }
@@ -74,8 +81,8 @@ impl Relay {
     }
 
     pub fn deliver(&self, to: usize, datagram: &[u8]) {
-        let (socket, place) = &self.doors[to];
-        let _ = socket.send_to(datagram, place);
+        let (socket, socket_addr) = &self.doors[to];
+        let _ = socket.send_to(datagram, socket_addr);
     }
 
     /// Makes `datagram` one that `from` could have sent to `to`.

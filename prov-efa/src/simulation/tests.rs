@@ -2,7 +2,7 @@
 
 use weft_fabric::{Action, Cause, CompletionLevel, Header, RmaIov};
 
-use super::network::Weather;
+use super::network::FaultModel;
 use super::world::{Medium, World};
 use super::{fuzz, pattern};
 use crate::packet::{Body, Features, Form, Message, Sender};
@@ -11,7 +11,7 @@ use crate::protocol::Rules;
 const LIMIT: usize = 1 << 20;
 
 fn pair(rules: Rules) -> World {
-    World::simulated(2, Weather::default(), rules, LIMIT, 1)
+    World::simulated(2, FaultModel::default(), rules, LIMIT, 1)
 }
 
 fn send(world: &mut World, len: usize, seed: u64) -> usize {
@@ -148,7 +148,7 @@ fn a_datagram_without_the_secret_is_ignored() {
     expect(&mut world, 8, 0);
 }
 
-/// A pass may probe every link, so one that read only a few datagrams would fall ever further behind.
+/// A poll may probe every link, so one that read only a few datagrams would fall ever further behind.
 #[test]
 fn a_busy_pass_reads_all_the_short_datagrams_that_wait() {
     const COUNT: u64 = 50;
@@ -158,7 +158,7 @@ fn a_busy_pass_reads_all_the_short_datagrams_that_wait() {
         world.poll(0);
         world.wait(0);
     }
-    // The first pass after silence takes one.
+    // The first poll after silence takes one.
     world.poll(1);
     world.poll(1);
     assert_eq!(world.counter(1, "efa_bytes_received"), 8 * COUNT);

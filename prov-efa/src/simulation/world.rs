@@ -14,7 +14,7 @@ use weft_fabric::{
     RegionSpec, Selector,
 };
 
-use super::network::{Network, Simulated, Weather};
+use super::network::{FaultModel, Network, Simulated};
 use super::relay::Relay;
 use crate::protocol::Rules;
 use crate::transport::driven::Driven;
@@ -49,12 +49,12 @@ pub struct World {
 impl World {
     pub fn simulated(
         nodes: usize,
-        weather: Weather,
+        faults: FaultModel,
         rules: Rules,
         limit: usize,
         seed: u64,
     ) -> Self {
-        let network = Network::new(nodes, weather, seed);
+        let network = Network::new(nodes, faults, seed);
         let device = |node| Box::new(Simulated::new(network.clone(), node));
         let transports =
             (0..nodes).map(|node| Driven::new(device(node), Vec::new(), rules, seed)).collect();
@@ -64,15 +64,16 @@ impl World {
     pub fn over_udp(
         nodes: usize,
         mtu: usize,
-        mishaps: u8,
+        fault_percent: u8,
         rules: Rules,
         limit: usize,
         seed: u64,
     ) -> Self {
-        let (relay, devices) = Relay::new(nodes, mtu, mishaps, seed);
+        let (relay, devices) = Relay::new(nodes, mtu, fault_percent, seed);
         let transports = devices.into_iter().map(|(device, paths)| {
-            let admitted = (0..).map(|node| Network::address(node).into()).zip(paths).collect();
-            Driven::new(Box::new(device), admitted, rules, seed)
+            let authenticated =
+                (0..).map(|node| Network::address(node).into()).zip(paths).collect();
+            Driven::new(Box::new(device), authenticated, rules, seed)
         });
         Self::new(Medium::Udp(relay), transports.collect(), limit, seed)
     }

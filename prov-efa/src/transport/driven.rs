@@ -18,21 +18,21 @@ use crate::protocol::Rules;
 pub struct Driven {
     efa: Efa,
     driver: ThreadId,
-    /// Links that the device has open already. The first pass tells the core.
-    admitted: Vec<(Address, Path)>,
+    /// Links that the device has open already. The first poll tells the core.
+    authenticated: Vec<(Address, Path)>,
 }
 
 impl Driven {
     pub fn new(
         device: Box<dyn Device>,
-        admitted: Vec<(Address, Path)>,
+        authenticated: Vec<(Address, Path)>,
         rules: Rules,
         seed: u64,
     ) -> Self {
         let poller = Poller::new().expect("there are descriptors");
         let efa = Efa::new(device, poller, None, rules, &Settings::default(), seed)
             .expect("the device opens");
-        Self { efa, driver: thread::current().id(), admitted }
+        Self { efa, driver: thread::current().id(), authenticated }
     }
 
     fn is_driven(&self) -> bool {
@@ -64,14 +64,14 @@ impl Transport for Driven {
     }
 
     fn progress(&mut self, core: &mut Core) -> Progress {
-        for (name, path) in self.admitted.drain(..) {
+        for (name, path) in self.authenticated.drain(..) {
             let protocol = &mut self.efa.protocol;
             let index = protocol.add(core.link_opened(name, Link::network(protocol.vacant())));
             protocol.open(index, path, 0, 0);
             protocol.with(core, &mut *self.efa.device, index, |peer, _| peer.begin(true));
         }
         // A poller that seems idle yields its core, which only slows a simulation down.
-        self.efa.pass(core) | Progress::WORKED
+        self.efa.progress_once(core) | Progress::WORKED
     }
 
     fn full_poll(&mut self, _core: &mut Core) -> Progress {

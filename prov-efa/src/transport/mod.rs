@@ -1,7 +1,7 @@
-//! The transport: passes between the core, the protocol and a device, and their timing.
+//! The transport: joins the core, the protocol and a device, and decides when each is polled.
 
-mod admission;
 mod burst;
+mod control_plane;
 #[cfg(any(test, feature = "simulation"))]
 pub mod driven;
 
@@ -23,21 +23,21 @@ use crate::device::card::{self, Card};
 use crate::device::udp::Udp;
 use crate::device::{Device, Event};
 use crate::protocol::{Context, Peer, Protocol, Rules};
-use admission::Admission;
 use burst::Burst;
+use control_plane::ControlPlane;
 
 const NO_CARD: Error = Error::Unsupported("this host has no EFA card, or no libefa for it");
 
 /// The token of the device's descriptor. Links have those below it.
 const DEVICE: u64 = ACCEPTOR - 1;
 
-/// Passes between looks at the TCP connections, whose events the progress thread serves anyway.
+/// Polls between calls to epoll. The progress thread serves the TCP connections anyway.
 const POLLS_PER_EPOLL: u32 = 1024;
 
-/// The most passes in a row for a visit of the progress thread, or to empty the device before a link ends.
-const PASSES_PER_VISIT: usize = 4096;
+/// The most polls that empty the device before a link ends.
+const DRAIN_LIMIT: usize = 4096;
 
-/// While the application polls, timers need no alarm but one in case it stops.
+/// While the application polls, it drives the timers. This alarm is in case it stops.
 const SPARE_ALARM: Duration = Duration::from_millis(10);
 
 /// The time between probes of a peer with a raw address, which are how its death shows.
@@ -49,26 +49,26 @@ pub struct Efa {
     device: Box<dyn Device>,
     inbox: Box<[u8]>,
     poller: Poller,
-    /// When a pass looks at the poller.
-    look: PollInterval,
+    /// When a poll calls epoll.
+    epoll: PollInterval,
     /// Absent if peers come by raw address.
-    admission: Option<Admission>,
+    control_plane: Option<ControlPlane>,
     burst: Burst,
-    /// Whether the application has made a call since the progress thread's last visit.
+    /// Whether the application has made a call since the last full poll.
     is_polled: bool,
     next_keepalive: Instant,
     timeout: Duration,
 }
 
 impl Efa {
-    /// Listens at `socket_addr`, and settles `identity` at the port that this got.
+    /// Listens at `socket_addr`, and gives `identity` the port that this got.
     pub fn open(
         identity: &mut Identity,
         socket_addr: SocketAddr,
         settings: &Settings,
     ) -> Result<Self> {
         let poller = Poller::new()?;
-        let admission = Admission::open(identity, socket_addr, &poller, settings.timeout)?;
+        let control_plane = ControlPlane::open(identity, socket_addr, &poller, settings.timeout)?;
         let socket_addr =
             SocketAddr::new(socket_addr.ip(), identity.address().socket_addr().port());
         let device: Box<dyn Device> = match settings.efa_device {
@@ -82,11 +82,11 @@ impl Efa {
             },
         };
         let seed = u64::from_ne_bytes(weft_os::random()?);
-        Self::new(device, poller, Some(admission), Rules::default(), settings, seed)
+        Self::new(device, poller, Some(control_plane), Rules::default(), settings, seed)
     }
 
     /// Opens an endpoint that is named by its card's raw address, as those of libfabric's `efa`
-    /// are. It reaches only such endpoints, and admits whoever has its address.
+    /// are. It reaches only such endpoints, and accepts whoever has its address.
     pub fn open_raw(settings: &Settings) -> Result<(Self, Address)> {
         let card = Box::new(Card::open()?.ok_or(NO_CARD)?);
         let (address, seed) = (card.profile().address, u64::from_ne_bytes(weft_os::random()?));
@@ -104,7 +104,7 @@ impl Efa {
     fn new(
         device: Box<dyn Device>,
         poller: Poller,
-        admission: Option<Admission>,
+        control_plane: Option<ControlPlane>,
         rules: Rules,
         settings: &Settings,
         seed: u64,
@@ -114,12 +114,12 @@ impl Efa {
         }
         let now = Instant::now();
         Ok(Self {
-            protocol: Protocol::new(device.profile(), rules, admission.is_none(), seed),
+            protocol: Protocol::new(device.profile(), rules, control_plane.is_none(), seed),
             inbox: vec![0; device.profile().inbox].into(),
             device,
             poller,
-            look: PollInterval::default(),
-            admission,
+            epoll: PollInterval::default(),
+            control_plane,
             burst: Burst::new(now),
             is_polled: false,
             next_keepalive: now,
@@ -148,14 +148,14 @@ impl Efa {
 
     #[cold]
     fn disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
-        if let Some(admission) = &mut self.admission {
-            admission.forget(index, &self.poller);
+        if let Some(control_plane) = &mut self.control_plane {
+            control_plane.forget(index, &self.poller);
         }
         self.protocol.close(core, &mut *self.device, index, cause);
     }
 
     #[inline]
-    fn pass(&mut self, core: &mut Core) -> Progress {
+    fn progress_once(&mut self, core: &mut Core) -> Progress {
         let mut progress = Progress::empty();
         while let Some(event) = self.device.poll(core, &mut self.inbox) {
             progress = Progress::WORKED;
@@ -165,11 +165,11 @@ impl Efa {
         progress | self.protocol.advance(core, &mut *self.device) | self.device.flush(core)
     }
 
-    /// Makes passes until one finds nothing, or there have been `most`.
+    /// Polls until nothing is found, at most `most` times.
     fn drain(&mut self, core: &mut Core, most: usize) -> Progress {
         let (mut last, mut worked) = (Progress::empty(), Progress::empty());
         for _ in 0..most {
-            last = self.pass(core);
+            last = self.progress_once(core);
             if !last.contains(Progress::WORKED) {
                 break;
             }
@@ -200,21 +200,25 @@ impl Efa {
     /// Serves the TCP connections and the alarm. True if anything happened.
     #[inline(never)]
     fn poll_descriptors(&mut self, core: &mut Core) -> bool {
-        let is_settled = self.admission.as_ref().is_none_or(Admission::is_settled);
-        self.look.skip(if is_settled { POLLS_PER_EPOLL } else { 0 });
+        let is_idle = self.control_plane.as_ref().is_none_or(ControlPlane::is_idle);
+        self.epoll.skip(if is_idle { POLLS_PER_EPOLL } else { 0 });
         let (mut ready, alarmed) = self.poller.poll();
         ready.retain(|ready| ready.token != DEVICE);
         let mut worked = !ready.is_empty();
         ready.iter().for_each(|ready| self.serve(core, ready.token));
         if alarmed {
-            worked |= self.advance_calls(core);
+            worked |= self.advance_connections(core);
             self.keep_alive(core);
         }
         worked | self.accept_pending(core)
     }
 
     fn keepalive_period(&self) -> Duration {
-        if self.admission.is_some() { stream::keepalive_period(self.timeout) } else { PROBE_PERIOD }
+        if self.control_plane.is_some() {
+            stream::keepalive_period(self.timeout)
+        } else {
+            PROBE_PERIOD
+        }
     }
 
     fn keep_alive(&mut self, core: &mut Core) {
@@ -222,8 +226,8 @@ impl Efa {
         if now >= self.next_keepalive {
             self.next_keepalive = now + self.keepalive_period();
             for index in self.protocol.links() {
-                match self.admission {
-                    Some(_) => self.check_line(core, index, now),
+                match self.control_plane {
+                    Some(_) => self.check_control(core, index, now),
                     None => self.with(core, index, Peer::probe),
                 }
             }
@@ -237,12 +241,12 @@ impl Efa {
         self.device.deadline().into_iter().chain(self.protocol.deadline()).min()
     }
 
-    /// Gives the peers' hosts what they may lack.
-    fn take_leave(&mut self) {
+    /// Resends what the peers may lack, over the control connections where there are any.
+    fn flush_before_closing(&mut self) {
         self.protocol.resend_refused(&mut *self.device);
-        self.device.settle();
-        if let Some(admission) = &mut self.admission {
-            admission.say_last_words(&mut *self.device);
+        self.device.wait_for_sends();
+        if let Some(control_plane) = &mut self.control_plane {
+            control_plane.forward_unacknowledged(&mut *self.device);
         }
     }
 }
@@ -250,10 +254,10 @@ impl Efa {
 impl Transport for Efa {
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
         let address = core.address(peer);
-        let index = match (&mut self.admission, RawAddress::of(&address)) {
-            (Some(admission), None) => {
-                admission.connector(self.protocol.vacant(), peer, address, &mut self.poller)?;
-                self.look.skip(0);
+        let index = match (&mut self.control_plane, RawAddress::of(&address)) {
+            (Some(control_plane), None) => {
+                control_plane.connect(self.protocol.vacant(), peer, address, &mut self.poller)?;
+                self.epoll.skip(0);
                 self.protocol.add(peer)
             }
             (None, Some(raw)) => self.protocol.open_raw(&mut *self.device, raw, |_| peer)?,
@@ -291,29 +295,29 @@ impl Transport for Efa {
 
     fn progress(&mut self, core: &mut Core) -> Progress {
         self.is_polled = true;
-        let looked = self.look.is_due() && self.poll_descriptors(core);
-        let progress = self.pass(core);
+        let has_events = self.epoll.is_due() && self.poll_descriptors(core);
+        let progress = self.progress_once(core);
         if progress.contains(Progress::WORKED) {
             self.poller.set_alarm(SPARE_ALARM);
         }
-        if looked { progress | Progress::WORKED } else { progress }
+        if has_events { progress | Progress::WORKED } else { progress }
     }
 
     fn full_poll(&mut self, core: &mut Core) -> Progress {
-        let looked = self.poll_descriptors(core);
+        let has_events = self.poll_descriptors(core);
         let is_polled = std::mem::take(&mut self.is_polled);
         let progress = self.drain(core, if is_polled { 1 } else { 16 });
         if let Some(deadline) = self.deadline() {
             let least = if is_polled { SPARE_ALARM } else { Duration::ZERO };
             self.poller.set_alarm(least.max(deadline.saturating_duration_since(self.device.now())));
         }
-        if looked { progress | Progress::WORKED } else { progress }
+        if has_events { progress | Progress::WORKED } else { progress }
     }
 
     fn arm(&mut self, _core: &mut Core) -> bool {
-        // The core attends next, which then sets the alarm exactly.
+        // A full poll comes next, which then sets the alarm exactly.
         self.is_polled = false;
-        self.look.skip(0);
+        self.epoll.skip(0);
         self.device.arm()
     }
 
@@ -327,18 +331,18 @@ impl Transport for Efa {
     }
 
     fn flush_at_exit(&mut self) {
-        self.take_leave();
-        if let Some(admission) = &mut self.admission {
-            admission.wait_for_delivery();
+        self.flush_before_closing();
+        if let Some(control_plane) = &mut self.control_plane {
+            control_plane.wait_for_delivery();
         }
     }
 
     fn close(&mut self, core: &mut Core) {
         self.device.flush(core);
-        self.take_leave();
+        self.flush_before_closing();
         self.protocol.links().into_iter().for_each(|index| self.device.detach(index));
-        if let Some(admission) = self.admission.take() {
-            admission.close();
+        if let Some(control_plane) = self.control_plane.take() {
+            control_plane.close();
         }
     }
 }

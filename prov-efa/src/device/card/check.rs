@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 use super::queue::{Completion, Queue};
 use crate::packet::LONGEST_ATOMIC;
 
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const GREETING: &[u8] = b"weft self-check";
 
 /// Posts the receives, sends a packet to the queue pair itself and, if the card can, reads one.
 pub fn start(queue: &mut Queue) -> io::Result<()> {
     let abilities = queue.abilities;
     require(abilities.mtu >= LONGEST_ATOMIC, "its packets are too short")?;
-    queue.learn(abilities.address.station.gid)?;
+    queue.learn(abilities.address.qp.gid)?;
     (abilities.send_slots..abilities.slots).try_for_each(|slot| queue.post_receive(slot))?;
 
     queue.slot(0)[..GREETING.len()].copy_from_slice(GREETING);
@@ -21,10 +21,7 @@ pub fn start(queue: &mut Queue) -> io::Result<()> {
     let (first, second) = (wait(queue)?, wait(queue)?);
     let Completion { slot, len, from, .. } = if first.slot == 0 { second } else { first };
     require(&queue.slot(slot)[..len] == GREETING, "a packet arrived changed")?;
-    require(
-        from.is_none_or(|from| from == abilities.address.station),
-        "a packet came from elsewhere",
-    )?;
+    require(from.is_none_or(|from| from == abilities.address.qp), "a packet came from elsewhere")?;
     queue.post_receive(slot)?;
 
     if abilities.longest_read > 0 {
@@ -44,7 +41,7 @@ fn require(holds: bool, otherwise: &str) -> io::Result<()> {
 }
 
 fn wait(queue: &mut Queue) -> io::Result<Completion> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let is_late = Instant::now() > deadline;
         match queue.poll() {

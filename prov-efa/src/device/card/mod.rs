@@ -17,7 +17,7 @@ use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, Iov, RmaIov, RmaIovs};
 use weft_os::Fd;
 
-use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
+use super::{Destination, Device, Event, Outgoing, Path, Profile, Route, RxMode, Via};
 use crate::address::RawAddress;
 use crate::packet::DATA_HEADER;
 pub use queue::has_card;
@@ -31,11 +31,11 @@ const SLOTS_PER_LINK: usize = 128;
 /// A sink asks for this many packets at once.
 const CTS_PACKETS: usize = 32;
 
-/// The most completions in a pass.
-const COMPLETIONS_PER_PASS: usize = 256;
+/// The most completions in a poll.
+const COMPLETIONS_PER_POLL: usize = 256;
 
 /// The longest wait for the card to finish what it has begun.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// How often a card that cannot wake a sleeper is looked at.
 const POLL_PERIOD: Duration = Duration::from_millis(4);
@@ -46,9 +46,9 @@ struct Link {
     waiting: VecDeque<Work>,
     waiting_bytes: usize,
     posted: usize,
-    listed: bool,
-    /// Whether its last words have another way to go.
-    has_line: bool,
+    is_active: bool,
+    /// Whether it has a control connection, which can forward packets at close.
+    has_control: bool,
 }
 
 /// A buffer that the card reaches.
@@ -71,7 +71,7 @@ pub struct Card {
     arrived: VecDeque<Completion>,
     withheld: Vec<usize>,
     events: VecDeque<Event>,
-    /// The completions taken in this pass.
+    /// The completions taken in this poll.
     polled: usize,
     /// Whether receive slots are withheld, so that senders find this end not ready.
     is_full: bool,
@@ -154,23 +154,18 @@ impl Device for Card {
     }
 
     fn attach(&mut self, link: u32, peer: RawAddress) -> Result<Path, Cause> {
-        self.queue.learn(peer.station.gid).or(Err(Cause::Unreachable))?;
+        self.queue.learn(peer.qp.gid).or(Err(Cause::Unreachable))?;
         self.links.entry(link).or_default().address = peer;
         let mtu = self.queue.abilities.mtu;
-        Ok(Path {
-            station: Some(peer.station),
-            mtu,
-            segment: mtu,
-            window: CTS_PACKETS * (mtu - DATA_HEADER),
-        })
+        Ok(Path { qp: Some(peer.qp), mtu, segment: mtu, window: CTS_PACKETS * (mtu - DATA_HEADER) })
     }
 
     fn introduce(&mut self, link: u32, _route: Route) -> Result<Vec<u8>, Cause> {
-        self.links.entry(link).or_default().has_line = true;
+        self.links.entry(link).or_default().has_control = true;
         Ok(self.queue.abilities.address.to_bytes().into())
     }
 
-    fn meet(&mut self, link: u32, _route: Route, introduction: &[u8]) -> Result<Path, Cause> {
+    fn connect(&mut self, link: u32, _route: Route, introduction: &[u8]) -> Result<Path, Cause> {
         let address =
             RawAddress::from_bytes(introduction).filter(|_| introduction.len() == RawAddress::LEN);
         self.attach(link, address.ok_or(Cause::Unreachable)?)
@@ -203,7 +198,7 @@ impl Device for Card {
                 progress |= Progress::WORKED;
             }
             match self.links.get_mut(&index) {
-                Some(link) if link.waiting.is_empty() => link.listed = false,
+                Some(link) if link.waiting.is_empty() => link.is_active = false,
                 _ => self.active.push_back(index),
             }
         }
@@ -223,7 +218,7 @@ impl Device for Card {
                 self.repost();
                 if outcome.is_ok() {
                     return Some(Event::Packet {
-                        via: from.map_or(Via::Unknown, Via::Station),
+                        via: from.map_or(Via::Unknown, Via::QpAddress),
                         bytes: 0..len,
                     });
                 }
@@ -231,7 +226,7 @@ impl Device for Card {
             }
             // What a peer sent before it went is received before its link fails.
             let may_wait = matches!(self.events.front(), None | Some(Event::Failed { .. }));
-            if may_wait && self.polled < COMPLETIONS_PER_PASS && self.reap() {
+            if may_wait && self.polled < COMPLETIONS_PER_POLL && self.reap() {
                 self.polled += 1;
                 continue;
             }
@@ -241,8 +236,8 @@ impl Device for Card {
         }
     }
 
-    fn restrain(&mut self, intake: Intake) {
-        self.is_full = intake == Intake::Nothing;
+    fn set_rx_mode(&mut self, rx_mode: RxMode) {
+        self.is_full = rx_mode == RxMode::Nothing;
         self.repost();
     }
 
@@ -324,20 +319,20 @@ impl Device for Card {
         self.events.is_empty() && self.arrived.is_empty()
     }
 
-    fn last_words(&mut self, link: u32, say: &mut dyn FnMut(&[u8])) {
+    fn unacknowledged(&mut self, link: u32, forward: &mut dyn FnMut(&[u8])) {
         let Some(link) = self.links.get_mut(&link) else { return };
         link.waiting_bytes = 0;
         for work in link.waiting.drain(..) {
-            if let Work::Send(Outgoing { bytes, loan: None, .. }) = work {
-                say(&bytes);
+            if let Work::Send(Outgoing { bytes, zero_copy: None, .. }) = work {
+                forward(&bytes);
             }
         }
     }
 
-    /// Learns the fate of every packet. One that was refused waits for the last words or, if its
-    /// link has no line for those, is tried again.
-    fn settle(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
+    /// Waits for the completion of every packet. One that was refused is left to be forwarded or,
+    /// if its link has no control connection, is tried again.
+    fn wait_for_sends(&mut self) {
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             self.wait_for(|_, _| true);
             for event in std::mem::take(&mut self.events) {
@@ -346,13 +341,13 @@ impl Device for Card {
                     event => self.events.push_back(event),
                 }
             }
-            let stranded =
-                self.links.iter().filter(|(_, link)| !link.has_line && !link.waiting.is_empty());
-            let stranded: Vec<u32> = stranded.map(|(&index, _)| index).collect();
-            if stranded.is_empty() || Instant::now() > deadline {
+            let without_control =
+                self.links.iter().filter(|(_, link)| !link.has_control && !link.waiting.is_empty());
+            let without_control: Vec<u32> = without_control.map(|(&index, _)| index).collect();
+            if without_control.is_empty() || Instant::now() > deadline {
                 return;
             }
-            stranded.into_iter().for_each(|index| _ = self.post_waiting(None, index));
+            without_control.into_iter().for_each(|index| _ = self.post_waiting(None, index));
             std::thread::sleep(POLL_PERIOD);
         }
     }

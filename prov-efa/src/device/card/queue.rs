@@ -10,7 +10,7 @@ use weft_fabric::Access;
 use weft_os::{Fd, Mapping};
 
 use super::verbs::{self, *};
-use crate::address::{RawAddress, Station};
+use crate::address::{QpAddress, RawAddress};
 
 const PORT: u8 = 1;
 
@@ -80,7 +80,7 @@ pub struct Completion {
     pub outcome: Result<(), u32>,
     /// The length and the sender of a received packet.
     pub len: usize,
-    pub from: Option<Station>,
+    pub from: Option<QpAddress>,
 }
 
 /// The fields drop in the order that the library demands.
@@ -245,7 +245,7 @@ impl Queue {
         let qp = create_qp(verbs, &context, &pd, &cq, sends, receives, reads)?;
         let qpn = start_qp(verbs, &qp, qkey, can(CAN_LIMIT_RETRIES))?;
         let abilities = Abilities {
-            address: RawAddress { station: Station { gid, qpn }, connid: qkey },
+            address: RawAddress { qp: QpAddress { gid, qpn }, connid: qkey },
             version,
             mtu,
             longest_read: if reads { efa.max_rdma_size as usize } else { 0 },
@@ -337,7 +337,7 @@ impl Queue {
         remote: Option<Remote>,
     ) -> io::Result<()> {
         let (qp, handle) =
-            (self.qp.0, self.handles.get(&to.station.gid).ok_or(io::ErrorKind::NotFound)?);
+            (self.qp.0, self.handles.get(&to.qp.gid).ok_or(io::ErrorKind::NotFound)?);
         // SAFETY: this is the sequence of ibv_wr_post(3), on valid objects.
         unsafe {
             ((*qp).start)(qp);
@@ -347,7 +347,7 @@ impl Queue {
                 None => ((*qp).send)(qp),
             }
             ((*qp).set_sge_list)(qp, 1, &local);
-            ((*qp).set_ud_addr)(qp, handle.0, to.station.qpn.into(), to.connid);
+            ((*qp).set_ud_addr)(qp, handle.0, to.qp.qpn.into(), to.connid);
             check(((*qp).complete)(qp))
         }
     }
@@ -367,7 +367,7 @@ impl Queue {
                     (self.names_senders && ((*efa).read_sgid)(efa, &mut gid) == 0).then_some(gid.0)
                 });
                 completion.from =
-                    gid.map(|gid| Station { gid, qpn: ((*cq).read_src_qp)(cq) as u16 });
+                    gid.map(|gid| QpAddress { gid, qpn: ((*cq).read_src_qp)(cq) as u16 });
             }
             ((*cq).end_poll)(cq);
             Some(completion)

@@ -7,7 +7,7 @@ use weft_fabric::transport::{Core, TransferId};
 
 use super::queue::Remote;
 use super::verbs::Sge;
-use super::{Card, PATIENCE, SLOTS_PER_LINK};
+use super::{Card, SLOTS_PER_LINK, TIMEOUT};
 use crate::address::RawAddress;
 use crate::device::{Destination, Event, Outgoing};
 
@@ -47,7 +47,7 @@ impl Work {
 impl Card {
     pub(super) fn enqueue(&mut self, index: u32, work: Work) {
         if let Some(link) = self.links.get_mut(&index) {
-            if !std::mem::replace(&mut link.listed, true) {
+            if !std::mem::replace(&mut link.is_active, true) {
                 self.active.push_back(index);
             }
             link.waiting_bytes += work.len();
@@ -55,7 +55,7 @@ impl Card {
         }
     }
 
-    /// Posts what waits for a link, as far as there are slots. Without `core`, loans are dropped.
+    /// Posts what waits for a link, as far as there are slots. Without `core`, zero-copy packets are dropped.
     pub(super) fn post_waiting(&mut self, core: Option<&Core>, index: u32) -> bool {
         let mut worked = false;
         while let Some(link) =
@@ -66,12 +66,15 @@ impl Card {
             link.waiting_bytes -= work.len();
             let (local, remote) = match (&work, core) {
                 (&Work::Read { local, remote, .. }, Some(_)) => (local, Some(remote)),
-                (Work::Send(packet), _) if core.is_some() || packet.loan.is_none() => {
+                (Work::Send(packet), _) if core.is_some() || packet.zero_copy.is_none() => {
                     let (own, lent) =
                         self.queue.slot(slot)[..packet.len()].split_at_mut(packet.bytes.len());
                     own.copy_from_slice(&packet.bytes);
                     lent.copy_from_slice(
-                        packet.loan.zip(core).map_or(&[], |(loan, core)| loan.bytes(core)),
+                        packet
+                            .zero_copy
+                            .zip(core)
+                            .map_or(&[], |(zero_copy, core)| zero_copy.bytes(core)),
                     );
                     (self.queue.iov(slot, packet.len()), None)
                 }
@@ -112,7 +115,7 @@ impl Card {
             self.free.push(completion.slot);
             let event = posted
                 .take()
-                .and_then(|(link, work)| self.conclude(link, work, completion.outcome));
+                .and_then(|(link, work)| self.complete(link, work, completion.outcome));
             self.events.extend(event);
         } else {
             self.arrived.push_back(completion);
@@ -120,7 +123,7 @@ impl Card {
         true
     }
 
-    fn conclude(&mut self, link: u32, work: Work, status: Result<(), u32>) -> Option<Event> {
+    fn complete(&mut self, link: u32, work: Work, status: Result<(), u32>) -> Option<Event> {
         let state = self.links.get_mut(&link)?;
         state.posted -= 1;
         let outcome = status.map_err(|code| match code {
@@ -132,18 +135,18 @@ impl Card {
         Some(match (work, outcome) {
             (Work::Send(packet), Ok(())) => Event::Sent { link, packet },
             (Work::Send(packet), _) if status == Err(NOT_READY) => Event::NotReady { link, packet },
-            // A peer that has closed says so on its line, after its last words.
-            (Work::Send(_), Err(Cause::Disconnected)) if state.has_line => return None,
+            // A peer that has closed says so on its control connection, after what it forwards.
+            (Work::Send(_), Err(Cause::Disconnected)) if state.has_control => return None,
             (Work::Send(_), Err(cause)) => Event::Failed { link, cause },
             (Work::LocalRead(into), _) => {
-                Event::Read { link, ticket: into.ticket, outcome: outcome.or(Err(Cause::Device)) }
+                Event::Read { link, flow_id: into.flow_id, outcome: outcome.or(Err(Cause::Device)) }
             }
             (Work::Read { into, .. }, _) => {
                 let buffer = self.registered.get_mut(&into.transfer)?;
                 (buffer.parts, buffer.outcome) = (buffer.parts - 1, buffer.outcome.and(outcome));
                 (buffer.parts == 0).then_some(Event::Read {
                     link,
-                    ticket: into.ticket,
+                    flow_id: into.flow_id,
                     outcome: buffer.outcome,
                 })?
             }
@@ -152,7 +155,7 @@ impl Card {
 
     /// Waits until the card has finished all that `matters`.
     pub(super) fn wait_for(&mut self, matters: impl Fn(u32, &Work) -> bool) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while self.posted.iter().flatten().any(|(link, work)| matters(*link, work))
             && Instant::now() < deadline
         {

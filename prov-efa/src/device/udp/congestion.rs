@@ -13,49 +13,49 @@ const LONGEST_PROBE: Duration = Duration::from_secs(1);
 /// A window that grows by a datagram per round trip and shrinks by 30% on loss, as in RFC 9438's
 /// Reno-friendly region, after a slow start.
 pub struct Congestion {
-    window: usize,
-    threshold: usize,
+    cwnd: usize,
+    ssthresh: usize,
     /// The cost of a full datagram.
-    unit: usize,
+    datagram_cost: usize,
     /// What the receiver's socket holds.
     limit: usize,
-    acknowledged: usize,
+    bytes_acked: usize,
 }
 
 impl Congestion {
     pub fn new(datagram: usize, limit: usize) -> Self {
-        let unit = datagram + OVERHEAD;
-        let limit = limit.max(unit);
+        let datagram_cost = datagram + OVERHEAD;
+        let limit = limit.max(datagram_cost);
         Self {
-            window: limit.min((10 * unit).max(64 << 10)),
-            threshold: limit,
-            unit,
+            cwnd: limit.min((10 * datagram_cost).max(64 << 10)),
+            ssthresh: limit,
+            datagram_cost,
             limit,
-            acknowledged: 0,
+            bytes_acked: 0,
         }
     }
 
     #[inline]
     pub fn window(&self) -> usize {
-        self.window
+        self.cwnd
     }
 
     #[inline]
-    pub fn on_delivery(&mut self, bytes: usize) {
-        if self.window < self.threshold {
-            self.window = self.limit.min(self.window + bytes);
-        } else if self.window < self.limit {
-            self.acknowledged += bytes;
-            if self.acknowledged >= self.window {
-                self.acknowledged -= self.window;
-                self.window = self.limit.min(self.window + self.unit);
+    pub fn on_ack(&mut self, bytes: usize) {
+        if self.cwnd < self.ssthresh {
+            self.cwnd = self.limit.min(self.cwnd + bytes);
+        } else if self.cwnd < self.limit {
+            self.bytes_acked += bytes;
+            if self.bytes_acked >= self.cwnd {
+                self.bytes_acked -= self.cwnd;
+                self.cwnd = self.limit.min(self.cwnd + self.datagram_cost);
             }
         }
     }
 
     pub fn on_loss(&mut self) {
-        self.window = (self.window / 10 * 7).max(self.limit.min(4 * self.unit));
-        (self.threshold, self.acknowledged) = (self.window, 0);
+        self.cwnd = (self.cwnd / 10 * 7).max(self.limit.min(4 * self.datagram_cost));
+        (self.ssthresh, self.bytes_acked) = (self.cwnd, 0);
     }
 }
 
@@ -75,7 +75,7 @@ impl RoundTrip {
 
     /// How long to wait for an answer, after `probes` that had none.
     #[inline]
-    pub fn patience(&self, probes: u32) -> Duration {
+    pub fn probe_timeout(&self, probes: u32) -> Duration {
         let expected = self.smoothed.unwrap_or_default() + 4 * self.variation;
         LONGEST_PROBE
             .min(expected.clamp(*FIRST_PROBE.start(), *FIRST_PROBE.end()) * (1 << probes.min(10)))

@@ -11,10 +11,10 @@ use weft_fabric::transport::{Core, Progress};
 use zerocopy::IntoBytes;
 
 use super::read::Reads;
+use super::rx_window::RxWindow;
 use super::socket::Socket;
-use super::tally::Tally;
-use super::window::{Cargo, Entry, Transmission, Window};
-use super::wire::{ASKS, Fragment, Header, Introduction, Kind, NOT_READY, SPAN, VERSION};
+use super::tx_window::{Entry, Payload, Transmission, TxWindow};
+use super::wire::{ACK_REQUEST, Fragment, Header, Introduction, Kind, NOT_READY, SPAN, VERSION};
 use crate::device::Outgoing;
 
 /// The longest packet that is cut into fragments. It is what a card carries.
@@ -32,11 +32,11 @@ const SHORT: usize = 256;
 pub struct Connection {
     /// What the peer must put in its datagrams.
     pub secret: u64,
-    pub window: Window,
-    pub tally: Tally,
+    pub tx: TxWindow,
+    pub rx: RxWindow,
     pub reads: Reads,
     /// Whether it is on the device's list of those to flush.
-    pub listed: bool,
+    pub is_active: bool,
     /// The longest datagram.
     datagram: usize,
     to: SockAddr,
@@ -58,10 +58,10 @@ impl Connection {
     ) -> Self {
         Self {
             secret,
-            window: Window::new(datagram, room),
-            tally: Tally::default(),
+            tx: TxWindow::new(datagram, room),
+            rx: RxWindow::default(),
             reads: Reads::default(),
-            listed: false,
+            is_active: false,
             datagram,
             to,
             template: Header {
@@ -80,17 +80,17 @@ impl Connection {
         let len = packet.bytes.len();
         self.reads.is_due = true;
         if Header::LEN + packet.len() <= self.datagram {
-            let cargo = Cargo::Part { bytes: 0..len, following: 0 };
-            return self.window.push(Entry::new(Kind::Packet, &(), cargo, Some(packet)));
+            let payload = Payload::Part { bytes: 0..len, following: 0 };
+            return self.tx.push(Entry::new(Kind::Packet, &(), payload, Some(packet)));
         }
         let each = self.datagram - Header::LEN - size_of::<Fragment>();
         let mut packet = Some(packet);
         for (following, offset) in (0..len.div_ceil(each)).rev().zip((0..).step_by(each)) {
             let [at, total, more] = [offset, len, following].map(|field| (field as u16).into());
             let fragment = Fragment { offset: at, total, following: more };
-            let cargo = Cargo::Part { bytes: offset..len.min(offset + each), following };
+            let payload = Payload::Part { bytes: offset..len.min(offset + each), following };
             let packet = packet.take_if(|_| following == 0);
-            self.window.push(Entry::new(Kind::Fragment, &fragment, cargo, packet));
+            self.tx.push(Entry::new(Kind::Fragment, &fragment, payload, packet));
         }
     }
 
@@ -116,9 +116,13 @@ impl Connection {
     }
 
     #[inline]
-    fn header(&self, kind: Kind, Transmission { sequence, stamp, asks }: Transmission) -> Header {
-        let (ack, echo) = (self.tally.next.into(), self.tally.echo.into());
-        let flags = if asks { ASKS } else { 0 };
+    fn header(
+        &self,
+        kind: Kind,
+        Transmission { sequence, stamp, requests_ack }: Transmission,
+    ) -> Header {
+        let (ack, echo) = (self.rx.next.into(), self.rx.echo.into());
+        let flags = if requests_ack { ACK_REQUEST } else { 0 };
         Header {
             kind: kind as u8,
             flags,
@@ -133,11 +137,11 @@ impl Connection {
     /// An acknowledgement. With a stamp it is a probe, and asks for one in turn.
     fn acknowledgement(&mut self, probe: Option<u32>) -> ArrayVec<u8, SHORT> {
         let transmission =
-            Transmission { sequence: 0, stamp: probe.unwrap_or(0), asks: probe.is_some() };
+            Transmission { sequence: 0, stamp: probe.unwrap_or(0), requests_ack: probe.is_some() };
         let mut header = self.header(Kind::Ack, transmission);
-        header.flags |= if self.tally.turned_away { NOT_READY } else { 0 };
-        (self.tally.owes_ack, self.tally.turned_away) = (false, false);
-        join(&[header.as_bytes(), &self.tally.bitmap()])
+        header.flags |= if self.rx.was_not_ready { NOT_READY } else { 0 };
+        (self.rx.ack_pending, self.rx.was_not_ready) = (false, false);
+        join(&[header.as_bytes(), &self.rx.bitmap()])
     }
 
     /// One that fails to leave is made up for by the next probe.
@@ -148,32 +152,32 @@ impl Connection {
 
     #[inline]
     fn parts<'a>(&'a self, core: &'a Core, header: &'a Header) -> [&'a [u8]; 4] {
-        let entry = self.window.entry(header.sequence.get());
-        let loan = entry.loan().map_or(&[][..], |loan| loan.bytes(core));
-        [header.as_bytes(), &entry.prefix, self.window.bytes(header.sequence.get()), loan]
+        let entry = self.tx.entry(header.sequence.get());
+        let zero_copy = entry.zero_copy().map_or(&[][..], |zero_copy| zero_copy.bytes(core));
+        [header.as_bytes(), &entry.prefix, self.tx.bytes(header.sequence.get()), zero_copy]
     }
 
     pub fn has_work(&self) -> bool {
-        !self.window.is_empty() || self.reads.is_serving()
+        !self.tx.is_empty() || self.reads.is_serving()
     }
 
-    /// Sends what may go, and an acknowledgement if one is owed and nothing else has carried it.
+    /// Sends what may go, and an acknowledgement if one is pending and nothing else has carried it.
     #[inline]
     pub fn flush(&mut self, core: &Core, socket: &Socket, now: Instant) -> Progress {
-        let probe = self.window.tick(now);
+        let probe = self.tx.tick(now);
         let mut progress = Progress::empty();
         if probe.is_some() {
             self.acknowledge(socket, probe);
         }
-        self.reads.serve(core, &mut self.window, self.datagram);
-        while self.window.has_waiting() && self.send_run(core, socket, now) {
+        self.reads.serve(core, &mut self.tx, self.datagram);
+        while self.tx.has_waiting() && self.send_run(core, socket, now) {
             progress = Progress::WORKED;
-            self.tally.owes_ack &= !self.tally.is_plain();
+            self.rx.ack_pending &= !self.rx.is_cumulative();
         }
-        if self.tally.owes_ack {
+        if self.rx.ack_pending {
             self.acknowledge(socket, None);
         }
-        progress.set(Progress::TX_PENDING, self.window.has_waiting());
+        progress.set(Progress::TX_PENDING, self.tx.has_waiting());
         progress
     }
 
@@ -182,14 +186,14 @@ impl Connection {
     fn send_run(&mut self, core: &Core, socket: &Socket, now: Instant) -> bool {
         let most = if self.segments && socket.segments { RUN } else { 1 };
         let (mut headers, mut stride, mut total) = (ArrayVec::<Header, RUN>::new(), 0, 0);
-        while let Some(sequence) = self.window.peek() {
-            let &Entry { kind, len, .. } = self.window.entry(sequence);
+        while let Some(sequence) = self.tx.peek() {
+            let &Entry { kind, len, .. } = self.tx.entry(sequence);
             stride = if headers.is_empty() { len } else { stride };
             if len > stride || total + len > LONGEST {
                 break;
             }
             total += len;
-            let transmission = self.window.transmit(sequence, now);
+            let transmission = self.tx.transmit(sequence, now);
             headers.push(self.header(kind, transmission));
             if len < stride || headers.len() == most {
                 break;
@@ -215,27 +219,26 @@ impl Connection {
         }
         // Any other failure is as good as a loss on the way.
         if is_full || cannot_segment {
-            headers.iter().for_each(|header| self.window.requeue(header.sequence.get()));
+            headers.iter().for_each(|header| self.tx.requeue(header.sequence.get()));
         }
         !is_full
     }
 
-    /// See [`Device::last_words`](crate::device::Device::last_words).
-    pub fn last_words(&mut self, say: &mut dyn FnMut(&[u8])) {
-        for sequence in self.window.unacknowledged() {
-            let entry = self.window.entry(sequence);
-            let header = |kind| self.header(kind, Transmission { sequence, stamp: 0, asks: false });
-            match entry.loan() {
-                Some(_) => say(header(Kind::Void).as_bytes()),
-                None => say(&[
-                    header(entry.kind).as_bytes(),
-                    &entry.prefix,
-                    self.window.bytes(sequence),
-                ]
-                .concat()),
+    /// See [`Device::unacknowledged`](crate::device::Device::unacknowledged).
+    pub fn unacknowledged(&mut self, forward: &mut dyn FnMut(&[u8])) {
+        for sequence in self.tx.unacknowledged() {
+            let entry = self.tx.entry(sequence);
+            let header =
+                |kind| self.header(kind, Transmission { sequence, stamp: 0, requests_ack: false });
+            match entry.zero_copy() {
+                Some(_) => forward(header(Kind::Void).as_bytes()),
+                None => forward(
+                    &[header(entry.kind).as_bytes(), &entry.prefix, self.tx.bytes(sequence)]
+                        .concat(),
+                ),
             }
         }
-        say(&self.acknowledgement(None));
+        forward(&self.acknowledgement(None));
     }
 }
 

@@ -1,13 +1,13 @@
 //! Reliable, unordered datagrams over UDP.
 //!
-//! A datagram is taken only with the secret that its link's peer was given after admission.
+//! A datagram is taken only with the secret that its link's peer was given once authenticated.
 
 mod congestion;
 mod connection;
 mod read;
+mod rx_window;
 mod socket;
-mod tally;
-mod window;
+mod tx_window;
 pub mod wire;
 
 use std::collections::VecDeque;
@@ -23,12 +23,12 @@ use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 use weft_os::Fd;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Destination, Device, Event, Intake, Outgoing, Path, Profile, Route, Via};
+use super::{Destination, Device, Event, Outgoing, Path, Profile, Route, RxMode, Via};
 use crate::address::{RawAddress, in_ipv6};
 use congestion::OVERHEAD;
 use connection::{Connection, LONGEST, LONGEST_FRAGMENTED};
 use socket::{Run, SLOT, SLOTS, Socket};
-use wire::{ASKS, Content, Header, Introduction, MAGIC, VERSION};
+use wire::{ACK_REQUEST, Content, Header, Introduction, MAGIC, VERSION};
 
 /// Where in the inbox a packet is put together from fragments.
 const ASSEMBLED: usize = SLOTS * SLOT;
@@ -39,9 +39,9 @@ const SHORTEST: usize = 512;
 /// The most bytes in flight to one peer.
 const WIDEST_WINDOW: usize = 2 << 20;
 
-/// A pass reads on until it has this much, counting [`OVERHEAD`]: a few long datagrams, or hundreds
+/// A poll reads on until it has this much, counting [`OVERHEAD`]: a few long datagrams, or hundreds
 /// of short ones. It must outpace the probes that a flush sends on every link, and their answers.
-const READ_PER_PASS: usize = SLOTS * LONGEST;
+const READ_PER_POLL: usize = SLOTS * LONGEST;
 
 /// A sink asks for this much at once. It is the congestion window that paces the source.
 const CTS_WINDOW: usize = 1 << 30;
@@ -59,30 +59,30 @@ pub struct Udp {
     runs: ArrayVec<Run, SLOTS>,
     /// The time of that read.
     read_at: Instant,
-    /// How much more this pass may read.
+    /// How much more this poll may read.
     left_to_read: usize,
-    /// Whether it brought anything. Then more is likely to wait.
+    /// Whether the last read brought anything. If so, more is likely to wait.
     is_busy: bool,
     /// Whether anything has come since the last flush.
     worked: bool,
-    /// Whether datagrams that overtake others are turned away.
+    /// Whether datagrams that overtake others are refused.
     in_order_only: bool,
     random: fastrand::Rng,
     past_retransmissions: u64,
 }
 
 impl Udp {
-    /// Opens a socket at `place` or, if that port is taken, at another.
-    pub fn open(place: SocketAddr) -> io::Result<Self> {
+    /// Opens a socket at `socket_addr` or, if that port is taken, at another.
+    pub fn open(socket_addr: SocketAddr) -> io::Result<Self> {
         Ok(Self {
-            socket: Socket::bind(place)?,
+            socket: Socket::bind(socket_addr)?,
             connections: Vec::new(),
             introduced: HashMap::default(),
             active: Vec::new(),
             events: VecDeque::new(),
             runs: ArrayVec::new(),
             read_at: Instant::now(),
-            left_to_read: READ_PER_PASS,
+            left_to_read: READ_PER_POLL,
             is_busy: false,
             worked: false,
             in_order_only: false,
@@ -104,7 +104,7 @@ impl Udp {
     #[inline]
     fn activate(&mut self, link: u32) -> Option<&mut Connection> {
         let connection = self.connections.get_mut(link as usize)?.as_deref_mut()?;
-        if !std::mem::replace(&mut connection.listed, true) {
+        if !std::mem::replace(&mut connection.is_active, true) {
             self.active.push(link);
         }
         Some(connection)
@@ -127,17 +127,17 @@ impl Udp {
         };
         let bitmap = if let Content::Ack(bitmap) = content { Some(bitmap) } else { None };
         let done = |packet| events.push_back(Event::Sent { link, packet });
-        connection.window.acknowledge(&header, bitmap, self.read_at, random, done);
-        if header.stamp != 0 && (bitmap.is_none() || header.flags & ASKS != 0) {
-            connection.tally.hear(&header);
+        connection.tx.acknowledge(&header, bitmap, self.read_at, random, done);
+        if header.stamp != 0 && (bitmap.is_none() || header.flags & ACK_REQUEST != 0) {
+            connection.rx.on_header(&header);
         }
-        if bitmap.is_some() || !connection.tally.take(header.sequence.get(), self.in_order_only) {
+        if bitmap.is_some() || !connection.rx.take(header.sequence.get(), self.in_order_only) {
             return None;
         }
 
         let packet = |bytes| Event::Packet { via: Via::Link(link), bytes };
         let read =
-            |id: wire::ReadId, outcome| Event::Read { link, ticket: id.ticket.get(), outcome };
+            |id: wire::ReadId, outcome| Event::Read { link, flow_id: id.flow_id.get(), outcome };
         let event = match content {
             Content::Packet => Ok(Some(packet(bytes.start + Header::LEN..bytes.end))),
             Content::Fragment(fragment, part) => {
@@ -148,9 +148,9 @@ impl Udp {
                 })
             }
             Content::ReadRequest(request) => match connection.reads.request(core, request) {
-                Some(_) if connection.window.backlog() > WIDEST_WINDOW => Err(Cause::Protocol),
+                Some(_) if connection.tx.backlog() > WIDEST_WINDOW => Err(Cause::Protocol),
                 refusal => {
-                    refusal.into_iter().for_each(|refusal| connection.window.push(refusal));
+                    refusal.into_iter().for_each(|refusal| connection.tx.push(refusal));
                     Ok(None)
                 }
             },
@@ -166,7 +166,7 @@ impl Udp {
         event.unwrap_or_else(|cause| Some(Event::Failed { link, cause }))
     }
 
-    /// False if nothing has come. After silence it asks for one datagram and ends the pass, since
+    /// False if nothing has come. After silence it asks for one datagram and ends the poll, since
     /// looking for a second delays the first.
     #[inline]
     fn read_socket(&mut self, inbox: &mut [u8]) -> bool {
@@ -220,15 +220,15 @@ impl Device for Udp {
             version: VERSION,
             link: link.into(),
             secret: secret.into(),
-            ip: in_ipv6(self.socket.place.ip()).octets(),
-            port: self.socket.place.port().into(),
+            ip: in_ipv6(self.socket.socket_addr.ip()).octets(),
+            port: self.socket.socket_addr.port().into(),
             datagram: (longest_datagram(route) as u16).into(),
             room: (self.socket.room as u32).into(),
         };
         Ok(introduction.as_bytes().into())
     }
 
-    fn meet(&mut self, link: u32, route: Route, introduction: &[u8]) -> Result<Path, Cause> {
+    fn connect(&mut self, link: u32, route: Route, introduction: &[u8]) -> Result<Path, Cause> {
         let peer = match Introduction::read_from_bytes(introduction) {
             Ok(peer @ Introduction { magic: MAGIC, version: VERSION, .. }) => peer,
             _ if introduction.len() == RawAddress::LEN => return Err(Cause::Unreachable),
@@ -236,7 +236,7 @@ impl Device for Udp {
         };
         let secret = self.introduced.remove(&link).ok_or(Cause::Protocol)?;
         let ip = Some(Ipv6Addr::from(peer.ip).to_canonical()).filter(|ip| !ip.is_unspecified());
-        let ip = match (ip.unwrap_or(route.peer.ip().to_canonical()), self.socket.place) {
+        let ip = match (ip.unwrap_or(route.peer.ip().to_canonical()), self.socket.socket_addr) {
             (ip, SocketAddr::V6(_)) => in_ipv6(ip).into(),
             (ip @ IpAddr::V4(_), SocketAddr::V4(_)) => ip,
             (IpAddr::V6(_), SocketAddr::V4(_)) => return Err(Cause::Unreachable),
@@ -248,12 +248,7 @@ impl Device for Udp {
         self.connections[link as usize] =
             Some(Box::new(Connection::new(secret, to, &peer, datagram, room)));
         let segment = datagram - Header::LEN;
-        Ok(Path {
-            station: None,
-            mtu: segment.max(LONGEST_FRAGMENTED),
-            segment,
-            window: CTS_WINDOW,
-        })
+        Ok(Path { qp: None, mtu: segment.max(LONGEST_FRAGMENTED), segment, window: CTS_WINDOW })
     }
 
     fn detach(&mut self, link: u32) {
@@ -261,7 +256,7 @@ impl Device for Udp {
         self.active.retain(|&other| other != link);
         self.events.retain(|event| event.link() != Some(link));
         if let Some(connection) = self.connections.get_mut(link as usize).and_then(Option::take) {
-            self.past_retransmissions += connection.window.retransmissions;
+            self.past_retransmissions += connection.tx.retransmissions;
         }
     }
 
@@ -273,7 +268,7 @@ impl Device for Udp {
     }
 
     fn backlog(&self, link: u32) -> usize {
-        self.connection(link).map_or(usize::MAX, |connection| connection.window.backlog())
+        self.connection(link).map_or(usize::MAX, |connection| connection.tx.backlog())
     }
 
     fn flush(&mut self, core: &mut Core) -> Progress {
@@ -284,8 +279,8 @@ impl Device for Udp {
             self.active.retain(|&link| {
                 let Some(connection) = &mut self.connections[link as usize] else { return false };
                 progress |= connection.flush(core, &self.socket, now);
-                connection.listed = connection.has_work();
-                connection.listed
+                connection.is_active = connection.has_work();
+                connection.is_active
             });
         }
         progress
@@ -301,14 +296,14 @@ impl Device for Udp {
                     return event;
                 }
             } else if self.left_to_read == 0 || !self.read_socket(inbox) {
-                self.left_to_read = READ_PER_PASS;
+                self.left_to_read = READ_PER_POLL;
                 return None;
             }
         }
     }
 
-    fn restrain(&mut self, intake: Intake) {
-        self.in_order_only = intake != Intake::All;
+    fn set_rx_mode(&mut self, rx_mode: RxMode) {
+        self.in_order_only = rx_mode != RxMode::All;
     }
 
     fn reaches(&mut self, core: &Core, transfer: TransferId, _: Access) -> bool {
@@ -324,7 +319,7 @@ impl Device for Udp {
     fn read(&mut self, _core: &mut Core, link: u32, sources: &[RmaIov], into: Destination) {
         match (self.activate(link), sources) {
             (Some(connection), &[source]) => {
-                connection.window.push(connection.reads.begin(source, into))
+                connection.tx.push(connection.reads.begin(source, into))
             }
             _ => self.events.push_back(Event::Failed { link, cause: Cause::Protocol }),
         }
@@ -333,12 +328,12 @@ impl Device for Udp {
     fn release(&mut self, link: u32, transfer: TransferId) {
         if let Some(connection) = self.connection_mut(link) {
             connection.reads.release(transfer);
-            connection.window.withdraw(transfer);
+            connection.tx.invalidate(transfer);
         }
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.active.iter().filter_map(|&link| self.connection(link)?.window.deadline()).min()
+        self.active.iter().filter_map(|&link| self.connection(link)?.tx.deadline()).min()
     }
 
     fn descriptor(&self) -> Option<&Fd> {
@@ -350,16 +345,16 @@ impl Device for Udp {
     }
 
     fn unanswered_since(&self, link: u32) -> Option<Instant> {
-        self.connection(link)?.window.unanswered_since
+        self.connection(link)?.tx.unanswered_since
     }
 
-    fn last_words(&mut self, link: u32, say: &mut dyn FnMut(&[u8])) {
+    fn unacknowledged(&mut self, link: u32, forward: &mut dyn FnMut(&[u8])) {
         if let Some(connection) = self.connection_mut(link) {
-            connection.last_words(say);
+            connection.unacknowledged(forward);
         }
     }
 
-    fn overhear(
+    fn receive_forwarded(
         &mut self,
         core: &mut Core,
         _link: u32,
@@ -372,7 +367,7 @@ impl Device for Udp {
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         let present =
-            self.connections.iter().flatten().map(|connection| connection.window.retransmissions);
+            self.connections.iter().flatten().map(|connection| connection.tx.retransmissions);
         report("efa_udp_retransmissions", self.past_retransmissions + present.sum::<u64>());
     }
 }

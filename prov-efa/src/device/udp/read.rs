@@ -6,9 +6,9 @@ use foldhash::HashMap;
 use weft_fabric::transport::{Core, TransferId};
 use weft_fabric::{Cause, RmaIov};
 
-use super::window::{Cargo, Entry, Window};
+use super::tx_window::{Entry, Payload, TxWindow};
 use super::wire::{Header, Kind, ReadData, ReadId, ReadRequest};
-use crate::device::{Destination, Loan};
+use crate::device::{Destination, ZeroCopy};
 
 /// The reads of one link. Both tables are indexed by transfer.
 #[derive(Default)]
@@ -16,15 +16,15 @@ pub struct Reads {
     /// Buffers that the peer may read, once, with their keys.
     exposed: HashMap<u32, (TransferId, u64)>,
     serial: u32,
-    /// Whether a packet has gone since the last bytes served, which then get a turn regardless.
+    /// Whether a packet has gone since the last bytes served, which then get a turn even in a backlog.
     pub is_due: bool,
-    serving: VecDeque<Service>,
+    serving: VecDeque<ServedRead>,
     ours: HashMap<u32, Read>,
 }
 
-struct Service {
+struct ServedRead {
     id: ReadId,
-    rest: Loan,
+    rest: ZeroCopy,
     done: usize,
 }
 
@@ -49,16 +49,16 @@ impl Reads {
     pub fn release(&mut self, transfer: TransferId) {
         self.exposed.remove(&slot(transfer));
         self.ours.remove(&slot(transfer));
-        self.serving.retain(|service| service.rest.transfer != transfer);
+        self.serving.retain(|served| served.rest.transfer != transfer);
     }
 
     /// The request for a new read.
     pub fn begin(&mut self, source: RmaIov, into: Destination) -> Entry {
         let len = source.len.get() as usize;
         self.ours.insert(slot(into.transfer), Read { into, len, missing: len });
-        let id = ReadId { slot: slot(into.transfer).into(), ticket: into.ticket.into() };
+        let id = ReadId { slot: slot(into.transfer).into(), flow_id: into.flow_id.into() };
         let request = ReadRequest { id, key: source.key, offset: source.address, len: source.len };
-        Entry::new(Kind::ReadRequest, &request, Cargo::Nothing, None)
+        Entry::new(Kind::ReadRequest, &request, Payload::Nothing, None)
     }
 
     /// Takes up a peer's request, or returns the refusal.
@@ -75,14 +75,14 @@ impl Reads {
                     && offset.saturating_add(len) <= core.buffer(transfer).len() =>
             {
                 self.exposed.remove(&(key as u32));
-                self.serving.push_back(Service {
+                self.serving.push_back(ServedRead {
                     id,
-                    rest: Loan { transfer, offset, len },
+                    rest: ZeroCopy { transfer, offset, len },
                     done: 0,
                 });
                 None
             }
-            _ => Some(Entry::new(Kind::ReadRefusal, &id, Cargo::Nothing, None)),
+            _ => Some(Entry::new(Kind::ReadRefusal, &id, Payload::Nothing, None)),
         }
     }
 
@@ -91,17 +91,17 @@ impl Reads {
     }
 
     /// Gives the window as many datagrams of up to `datagram` bytes as it can send at once.
-    pub fn serve(&mut self, core: &Core, window: &mut Window, datagram: usize) {
-        while let Some(Service { id, rest, done }) = self.serving.front_mut()
+    pub fn serve(&mut self, core: &Core, window: &mut TxWindow, datagram: usize) {
+        while let Some(ServedRead { id, rest, done }) = self.serving.front_mut()
             && (std::mem::take(&mut self.is_due) || window.backlog() == 0)
         {
             let most = rest.len.min(datagram - Header::LEN - size_of::<ReadData>());
-            let len = Loan { len: most, ..*rest }.bytes(core).len();
+            let len = ZeroCopy { len: most, ..*rest }.bytes(core).len();
             let data = ReadData { id: *id, offset: (*done as u64).into() };
             window.push(Entry::new(
                 Kind::ReadData,
                 &data,
-                Cargo::Loan(Loan { len, ..*rest }),
+                Payload::ZeroCopy(ZeroCopy { len, ..*rest }),
                 None,
             ));
             (rest.offset, rest.len, *done) = (rest.offset + len, rest.len - len, *done + len);
@@ -112,7 +112,7 @@ impl Reads {
     }
 
     fn find(&mut self, id: ReadId) -> Option<&mut Read> {
-        self.ours.get_mut(&id.slot.get()).filter(|read| read.into.ticket == id.ticket.get())
+        self.ours.get_mut(&id.slot.get()).filter(|read| read.into.flow_id == id.flow_id.get())
     }
 
     /// Stores bytes that were asked for. True if they are the last.

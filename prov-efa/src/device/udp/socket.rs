@@ -36,7 +36,7 @@ pub struct Run {
 
 pub struct Socket {
     pub fd: Fd,
-    pub place: SocketAddr,
+    pub socket_addr: SocketAddr,
     /// How many bytes it holds for us, counting the kernel's overhead.
     pub room: usize,
     /// Whether the kernel cuts one send into datagrams.
@@ -44,17 +44,20 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// A socket at `place` or, if that port is taken, at another.
-    pub fn bind(place: SocketAddr) -> io::Result<Self> {
-        let socket =
-            socket2::Socket::new(Domain::for_address(place), Type::DGRAM.nonblocking(), None)?;
+    /// A socket at `socket_addr` or, if that port is taken, at another.
+    pub fn bind(socket_addr: SocketAddr) -> io::Result<Self> {
+        let socket = socket2::Socket::new(
+            Domain::for_address(socket_addr),
+            Type::DGRAM.nonblocking(),
+            None,
+        )?;
         socket
-            .bind(&place.into())
-            .or_else(|_| socket.bind(&SocketAddr::new(place.ip(), 0).into()))?;
+            .bind(&socket_addr.into())
+            .or_else(|_| socket.bind(&SocketAddr::new(socket_addr.ip(), 0).into()))?;
         socket.set_recv_buffer_size(BUFFER)?;
         socket.set_send_buffer_size(BUFFER)?;
-        let (place, room) =
-            (socket.local_addr()?.as_socket().unwrap_or(place), socket.recv_buffer_size()?);
+        let (socket_addr, room) =
+            (socket.local_addr()?.as_socket().unwrap_or(socket_addr), socket.recv_buffer_size()?);
         let set = |option, value: libc::c_int| {
             // SAFETY: the value has the size given.
             unsafe {
@@ -69,7 +72,7 @@ impl Socket {
         };
         set(libc::UDP_GRO, 1);
         let segments = set(libc::UDP_SEGMENT, 0);
-        Ok(Self { fd: Fd::new(OwnedFd::from(socket)), place, room, segments })
+        Ok(Self { fd: Fd::new(OwnedFd::from(socket)), socket_addr, room, segments })
     }
 
     #[inline]

@@ -10,7 +10,7 @@ pub const VERSION: u8 = 1;
 pub const SPAN: usize = 1024;
 
 /// In [`Header::flags`]: the sender waits for an acknowledgement.
-pub const ASKS: u8 = 1;
+pub const ACK_REQUEST: u8 = 1;
 /// In [`Header::flags`]: the sender has turned datagrams away for lack of room.
 pub const NOT_READY: u8 = 1 << 1;
 
@@ -53,7 +53,7 @@ layouts! {
     /// The reader's name for a read.
     ReadId {
         slot: U32,
-        ticket: U32,
+        flow_id: U32,
     }
 
     /// Asks for bytes of an exposed buffer.

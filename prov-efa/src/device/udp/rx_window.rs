@@ -2,24 +2,24 @@
 
 use arrayvec::ArrayVec;
 
-use super::wire::{ASKS, Header, SPAN, is_after};
+use super::wire::{ACK_REQUEST, Header, SPAN, is_after};
 
 #[derive(Default)]
-pub struct Tally {
+pub struct RxWindow {
     /// Every sequence number before this has arrived.
     pub next: u32,
     /// The latest stamp that has arrived.
     pub echo: u32,
-    /// A bit for each later number that has arrived, at that number modulo the RMA iov.
+    /// A bit for each later number that has arrived, at that number modulo [`SPAN`].
     ahead: [u64; SPAN / 64],
     count_ahead: u32,
-    /// Whether the peer is to hear from this end before the pass is over.
-    pub owes_ack: bool,
-    /// Whether a datagram was turned away since it last did.
-    pub turned_away: bool,
+    /// Whether an acknowledgement must be sent before the poll is over.
+    pub ack_pending: bool,
+    /// Whether a datagram was refused since the last acknowledgement.
+    pub was_not_ready: bool,
 }
 
-impl Tally {
+impl RxWindow {
     fn bit(sequence: u32) -> (usize, u64) {
         (sequence as usize % SPAN / 64, 1 << (sequence % 64))
     }
@@ -34,13 +34,13 @@ impl Tally {
         self.ahead[word] ^= bit;
     }
 
-    /// Notes a datagram's stamp, and its wish for an acknowledgement.
+    /// Records a datagram's stamp, and its request for an acknowledgement.
     #[inline]
-    pub fn hear(&mut self, header: &Header) {
+    pub fn on_header(&mut self, header: &Header) {
         if is_after(header.stamp.get(), self.echo) {
             self.echo = header.stamp.get();
         }
-        self.owes_ack |= header.flags & ASKS != 0;
+        self.ack_pending |= header.flags & ACK_REQUEST != 0;
     }
 
     /// Whether the datagram with `sequence` is new and taken. With `in_order_only`, none is
@@ -56,9 +56,9 @@ impl Tally {
             return true;
         }
         // Something was lost, or an acknowledgement was.
-        self.owes_ack = true;
+        self.ack_pending = true;
         let is_new = (sequence.wrapping_sub(self.next) as usize) < SPAN && !self.has(sequence);
-        self.turned_away |= is_new && in_order_only;
+        self.was_not_ready |= is_new && in_order_only;
         if is_new && !in_order_only {
             self.flip(sequence);
             self.count_ahead += 1;
@@ -68,8 +68,8 @@ impl Tally {
 
     /// Whether the header of any datagram says all that there is to say.
     #[inline]
-    pub fn is_plain(&self) -> bool {
-        self.count_ahead == 0 && !self.turned_away
+    pub fn is_cumulative(&self) -> bool {
+        self.count_ahead == 0 && !self.was_not_ready
     }
 
     /// A bit for each number from [`Self::next`] to the last that has arrived.

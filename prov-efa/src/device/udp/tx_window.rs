@@ -15,7 +15,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::congestion::{Congestion, OVERHEAD, RoundTrip};
 use super::wire::{Header, Kind, NOT_READY, ReadRequest, SPAN, is_after};
 use crate::backoff::Backoff;
-use crate::device::{Loan, Outgoing};
+use crate::device::{Outgoing, ZeroCopy};
 
 /// How many later transmissions may overtake a datagram that is not lost.
 const REORDERING: u32 = 3;
@@ -24,7 +24,7 @@ const REORDERING: u32 = 3;
 pub struct Entry {
     pub kind: Kind,
     pub prefix: ArrayVec<u8, { size_of::<ReadRequest>() }>,
-    pub cargo: Cargo,
+    pub payload: Payload,
     /// The length of the whole datagram.
     pub len: usize,
     /// The packet, in the entry that has the last of it.
@@ -35,52 +35,54 @@ pub struct Entry {
 }
 
 /// Where the bytes after the prefix are.
-pub enum Cargo {
+pub enum Payload {
     Nothing,
-    /// In the packet, which the last of the `following` entries has. A loan follows the last part.
+    /// In the packet, which the last of the `following` entries has. Zero-copy bytes follow it.
     Part {
         bytes: Range<usize>,
         following: usize,
     },
-    Loan(Loan),
+    ZeroCopy(ZeroCopy),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Waiting,
-    Flying,
-    Arrived,
+    InFlight,
+    Acked,
 }
 
 impl Entry {
     pub fn new(
         kind: Kind,
         prefix: &(impl IntoBytes + Immutable),
-        cargo: Cargo,
+        payload: Payload,
         packet: Option<Outgoing>,
     ) -> Self {
         let prefix: ArrayVec<_, _> = prefix.as_bytes().try_into().expect("no prefix is longer");
         let mut entry = Self {
             kind,
             prefix,
-            cargo,
+            payload,
             len: 0,
             packet,
             state: State::Waiting,
             stamp: 0,
             is_repeat: false,
         };
-        let part = if let Cargo::Part { bytes, .. } = &entry.cargo { bytes.len() } else { 0 };
-        entry.len =
-            Header::LEN + entry.prefix.len() + part + entry.loan().map_or(0, |loan| loan.len);
+        let part = if let Payload::Part { bytes, .. } = &entry.payload { bytes.len() } else { 0 };
+        entry.len = Header::LEN
+            + entry.prefix.len()
+            + part
+            + entry.zero_copy().map_or(0, |zero_copy| zero_copy.len);
         entry
     }
 
     #[inline]
-    pub fn loan(&self) -> Option<Loan> {
-        match self.cargo {
-            Cargo::Loan(loan) => Some(loan),
-            _ => self.packet.as_ref()?.loan,
+    pub fn zero_copy(&self) -> Option<ZeroCopy> {
+        match self.payload {
+            Payload::ZeroCopy(zero_copy) => Some(zero_copy),
+            _ => self.packet.as_ref()?.zero_copy,
         }
     }
 
@@ -94,10 +96,10 @@ impl Entry {
 pub struct Transmission {
     pub sequence: u32,
     pub stamp: u32,
-    pub asks: bool,
+    pub requests_ack: bool,
 }
 
-pub struct Window {
+pub struct TxWindow {
     entries: VecDeque<Entry>,
     /// The sequence number of the first entry.
     first: u32,
@@ -105,11 +107,11 @@ pub struct Window {
     sent: usize,
     lost: VecDeque<u32>,
     /// The cost of the entries in flight, and of those that wait.
-    flying: usize,
+    in_flight: usize,
     waiting: usize,
     stamp: u32,
     /// What has been sent since an acknowledgement was last asked for.
-    unasked: usize,
+    bytes_since_ack_request: usize,
     /// Whether a flow waits for the acknowledgement of any of that.
     awaited: bool,
     /// A stamp whose echo will give the round trip.
@@ -125,7 +127,7 @@ pub struct Window {
     pub retransmissions: u64,
 }
 
-impl Window {
+impl TxWindow {
     /// For datagrams of up to `datagram` bytes, to a socket that holds `room`.
     pub fn new(datagram: usize, room: usize) -> Self {
         Self {
@@ -133,10 +135,10 @@ impl Window {
             first: 0,
             sent: 0,
             lost: VecDeque::new(),
-            flying: 0,
+            in_flight: 0,
             waiting: 0,
             stamp: 0,
-            unasked: 0,
+            bytes_since_ack_request: 0,
             awaited: false,
             timed: None,
             recovery: 0,
@@ -168,7 +170,7 @@ impl Window {
     #[inline]
     pub fn backlog(&self) -> usize {
         let by_number = (self.entries.len() + 1).saturating_sub(SPAN) * OVERHEAD;
-        by_number.max((self.flying + self.waiting + 1).saturating_sub(self.congestion.window()))
+        by_number.max((self.in_flight + self.waiting + 1).saturating_sub(self.congestion.window()))
     }
 
     #[inline]
@@ -176,25 +178,25 @@ impl Window {
         &self.entries[sequence.wrapping_sub(self.first) as usize]
     }
 
-    /// The entry's own bytes, which come after its prefix and before its loan.
+    /// The entry's own bytes, which come after its prefix and before any zero-copy bytes.
     #[inline]
     pub fn bytes(&self, sequence: u32) -> &[u8] {
-        let Cargo::Part { bytes, following } = &self.entry(sequence).cargo else { return &[] };
+        let Payload::Part { bytes, following } = &self.entry(sequence).payload else { return &[] };
         let packet = self.entry(sequence.wrapping_add(*following as u32)).packet.as_ref();
         packet.map_or(&[], |packet| &packet.bytes[bytes.clone()])
     }
 
     /// The sequence numbers that the peer may lack.
     pub fn unacknowledged(&self) -> impl Iterator<Item = u32> {
-        let numbers = (0..self.entries.len()).map(|place| self.first.wrapping_add(place as u32));
-        numbers.filter(|&sequence| self.entry(sequence).state != State::Arrived)
+        let numbers = (0..self.entries.len()).map(|index| self.first.wrapping_add(index as u32));
+        numbers.filter(|&sequence| self.entry(sequence).state != State::Acked)
     }
 
     /// The sequence number that may be sent next.
     #[inline]
     pub fn peek(&mut self) -> Option<u32> {
         if self.waiting == 0
-            || self.flying >= self.congestion.window()
+            || self.in_flight >= self.congestion.window()
             || self.backoff.until().is_some()
         {
             return None;
@@ -205,7 +207,7 @@ impl Window {
                 _ => self.lost.pop_front(),
             };
         }
-        while self.entries.get(self.sent).is_some_and(|entry| entry.state == State::Arrived) {
+        while self.entries.get(self.sent).is_some_and(|entry| entry.state == State::Acked) {
             self.sent += 1;
         }
         (self.sent < self.entries.len().min(SPAN))
@@ -216,37 +218,38 @@ impl Window {
     #[inline]
     pub fn transmit(&mut self, sequence: u32, now: Instant) -> Transmission {
         self.stamp = self.stamp.wrapping_add(1);
-        let place = sequence.wrapping_sub(self.first) as usize;
-        let entry = &mut self.entries[place];
+        let index = sequence.wrapping_sub(self.first) as usize;
+        let entry = &mut self.entries[index];
         (entry.state, entry.stamp, entry.is_repeat) =
-            (State::Flying, self.stamp, place < self.sent);
+            (State::InFlight, self.stamp, index < self.sent);
         if entry.is_repeat {
             self.lost.pop_front();
         } else {
             self.sent += 1;
         }
         self.awaited |=
-            entry.is_repeat || entry.packet.as_ref().is_some_and(|packet| packet.ticket.is_some());
-        self.flying += entry.cost();
+            entry.is_repeat || entry.packet.as_ref().is_some_and(|packet| packet.flow_id.is_some());
+        self.in_flight += entry.cost();
         self.waiting -= entry.cost();
-        self.unasked += entry.cost();
+        self.bytes_since_ack_request += entry.cost();
         // Everything else is acknowledged by whatever the peer sends anyway, or at the next probe.
-        let asks = self.unasked >= self.congestion.window().min(SPAN * OVERHEAD) / 4
+        let requests_ack = self.bytes_since_ack_request
+            >= self.congestion.window().min(SPAN * OVERHEAD) / 4
             || (self.peek().is_none() && (self.awaited || self.waiting > 0));
-        if asks {
-            (self.unasked, self.awaited) = (0, false);
+        if requests_ack {
+            (self.bytes_since_ack_request, self.awaited) = (0, false);
             self.timed.get_or_insert((self.stamp, now));
         }
         self.unanswered_since.get_or_insert(now);
-        self.probe_at = Some(now + self.round_trip.patience(self.probes));
-        Transmission { sequence, stamp: self.stamp, asks }
+        self.probe_at = Some(now + self.round_trip.probe_timeout(self.probes));
+        Transmission { sequence, stamp: self.stamp, requests_ack }
     }
 
     /// Has a datagram in flight sent again.
     pub fn requeue(&mut self, sequence: u32) {
         let entry = &mut self.entries[sequence.wrapping_sub(self.first) as usize];
         entry.state = State::Waiting;
-        self.flying -= entry.cost();
+        self.in_flight -= entry.cost();
         self.waiting += entry.cost();
         self.lost.push_back(sequence);
     }
@@ -263,22 +266,22 @@ impl Window {
             return None;
         }
         self.probes += 1;
-        self.probe_at = Some(now + self.round_trip.patience(self.probes));
+        self.probe_at = Some(now + self.round_trip.probe_timeout(self.probes));
         self.stamp = self.stamp.wrapping_add(REORDERING);
         self.timed.get_or_insert((self.stamp, now));
         Some(self.stamp)
     }
 
-    /// Notes that the peer has the entry at `place`. False if that was known.
-    fn arrive(&mut self, place: usize) -> bool {
-        let entry = &mut self.entries[place];
-        match std::mem::replace(&mut entry.state, State::Arrived) {
-            State::Arrived => return false,
+    /// Records that the peer has the entry at `index`. False if that was known.
+    fn mark_acked(&mut self, index: usize) -> bool {
+        let entry = &mut self.entries[index];
+        match std::mem::replace(&mut entry.state, State::Acked) {
+            State::Acked => return false,
             State::Waiting => self.waiting -= entry.cost(),
-            State::Flying => self.flying -= entry.cost(),
+            State::InFlight => self.in_flight -= entry.cost(),
         }
         if is_after(entry.stamp, self.recovery) {
-            self.congestion.on_delivery(entry.cost());
+            self.congestion.on_ack(entry.cost());
         }
         true
     }
@@ -305,7 +308,7 @@ impl Window {
         }
         let mut moved = count > 0;
         for _ in 0..count {
-            self.arrive(0);
+            self.mark_acked(0);
             self.entries.pop_front().and_then(|entry| entry.packet).map(&mut done);
         }
         (self.first, self.sent) = (header.ack.get(), self.sent.saturating_sub(count));
@@ -314,8 +317,8 @@ impl Window {
         }
         let not_ready = header.flags & NOT_READY != 0;
         if let Some(bitmap) = bitmap {
-            for place in 0..self.entries.len().min(8 * bitmap.len()) {
-                moved |= bitmap[place / 8] >> (place % 8) & 1 == 1 && self.arrive(place);
+            for index in 0..self.entries.len().min(8 * bitmap.len()) {
+                moved |= bitmap[index / 8] >> (index % 8) & 1 == 1 && self.mark_acked(index);
             }
             self.find_losses(echo, not_ready);
             self.probes = 0;
@@ -323,11 +326,11 @@ impl Window {
         if not_ready && !self.is_empty() {
             self.backoff.begin(now, random);
         }
-        self.unasked = self.unasked.min(self.flying);
+        self.bytes_since_ack_request = self.bytes_since_ack_request.min(self.in_flight);
         if moved || not_ready {
             self.probes = 0;
             self.unanswered_since = (!self.is_empty()).then_some(now);
-            self.probe_at = self.unanswered_since.map(|now| now + self.round_trip.patience(0));
+            self.probe_at = self.unanswered_since.map(|now| now + self.round_trip.probe_timeout(0));
         }
         // Kept near, so that comparing with it stays right when the stamps wrap.
         if self.is_empty() || self.stamp.wrapping_sub(self.recovery) > 1 << 30 {
@@ -335,40 +338,41 @@ impl Window {
         }
     }
 
-    fn find_losses(&mut self, echo: u32, turned_away: bool) {
-        for place in 0..self.sent {
-            let entry = &self.entries[place];
+    fn find_losses(&mut self, echo: u32, was_not_ready: bool) {
+        for index in 0..self.sent {
+            let entry = &self.entries[index];
             let is_overtaken = !is_after(entry.stamp.wrapping_add(REORDERING), echo);
             match entry.state {
-                State::Flying if is_overtaken => {
-                    if !turned_away && is_after(entry.stamp, self.recovery) {
+                State::InFlight if is_overtaken => {
+                    if !was_not_ready && is_after(entry.stamp, self.recovery) {
                         self.recovery = self.stamp;
                         self.congestion.on_loss();
                     }
                     self.retransmissions += 1;
-                    self.requeue(self.first.wrapping_add(place as u32));
+                    self.requeue(self.first.wrapping_add(index as u32));
                 }
                 // All that follow were sent later still.
-                State::Flying if !entry.is_repeat => break,
+                State::InFlight if !entry.is_repeat => break,
                 _ => {}
             }
         }
     }
 
     /// Empties the datagrams that borrow from `transfer`.
-    pub fn withdraw(&mut self, transfer: TransferId) {
+    pub fn invalidate(&mut self, transfer: TransferId) {
         for entry in &mut self.entries {
-            if entry.loan().is_some_and(|loan| loan.transfer == transfer) {
+            if entry.zero_copy().is_some_and(|zero_copy| zero_copy.transfer == transfer) {
                 let freed = entry.len - Header::LEN;
                 match entry.state {
                     State::Waiting => self.waiting -= freed,
-                    State::Flying => self.flying -= freed,
-                    State::Arrived => {}
+                    State::InFlight => self.in_flight -= freed,
+                    State::Acked => {}
                 }
-                (entry.kind, entry.cargo, entry.len) = (Kind::Void, Cargo::Nothing, Header::LEN);
+                (entry.kind, entry.payload, entry.len) =
+                    (Kind::Void, Payload::Nothing, Header::LEN);
                 entry.prefix.clear();
                 if let Some(packet) = &mut entry.packet {
-                    (packet.loan, packet.ticket) = (None, None);
+                    (packet.zero_copy, packet.flow_id) = (None, None);
                 }
             }
         }

@@ -35,7 +35,7 @@ pub struct Payload<'a> {
 }
 
 #[derive(Default)]
-pub struct Landing {
+pub struct DeviceCopies {
     batch: ArrayVec<(Destination, Vec<u8>), BATCH>,
     slots_taken: usize,
 }
@@ -61,8 +61,8 @@ impl Context<'_, '_> {
                 && self.device.reaches(self.core, into.transfer, Access::WRITE))
             {
                 Copying::Batched
-            } else if has_gdrcopy && self.common.landing.slots_taken < SLOTS {
-                self.common.landing.slots_taken += 1;
+            } else if has_gdrcopy && self.common.copies.slots_taken < SLOTS {
+                self.common.copies.slots_taken += 1;
                 Copying::InSlot
             } else {
                 Copying::LocalRead
@@ -73,8 +73,8 @@ impl Context<'_, '_> {
             return true;
         }
         self.common.counters.copies_batched += 1;
-        self.common.landing.batch.push((into, self.common.pool.copy_of(bytes)));
-        if self.common.landing.batch.is_full() {
+        self.common.copies.batch.push((into, self.common.pool.copy_of(bytes)));
+        if self.common.copies.batch.is_full() {
             self.flush_copies();
         }
         false
@@ -83,8 +83,8 @@ impl Context<'_, '_> {
     /// Makes the batched copies, back to back.
     #[inline]
     pub(super) fn flush_copies(&mut self) {
-        if !self.common.landing.batch.is_empty() {
-            for (into, bytes) in self.common.landing.batch.drain(..) {
+        if !self.common.copies.batch.is_empty() {
+            for (into, bytes) in self.common.copies.batch.drain(..) {
                 self.core.store(into.transfer, into.offset, &bytes);
                 self.common.pool.give(bytes);
             }
@@ -94,7 +94,7 @@ impl Context<'_, '_> {
     /// A receive will get no more payloads.
     pub(super) fn end_copies(&mut self, copying: Copying) {
         if copying != Copying::Undecided {
-            self.common.landing.slots_taken -= usize::from(copying == Copying::InSlot);
+            self.common.copies.slots_taken -= usize::from(copying == Copying::InSlot);
             self.flush_copies();
         }
     }

@@ -1,5 +1,5 @@
-//! The TCP connection beside a link. It carries no traffic, but admits the peer, introduces the
-//! devices, shows that the peer's host lives, and brings the last words of an endpoint that closes.
+//! The TCP connection beside a link. It authenticates the peer, introduces the devices, and shows that
+//! the peer's host lives. When an endpoint closes, it carries the packets that are unacknowledged.
 
 use std::time::{Duration, Instant};
 
@@ -13,19 +13,19 @@ use weft_prov_util::stream::{Protocol, bytes_read};
 
 use crate::device::Route;
 
-/// Names the layout of every note.
+/// Names the layout of every control message.
 pub const PROTOCOL: Protocol = *b"weft efa v2\0";
 
-/// A note is its kind, its length in two bytes, and that many more.
+/// A control message is its kind, its length in two bytes, and that many more.
 const HEADER: usize = 3;
 
 /// A peer is given up only after it has answered this many pings, and still no datagram.
 const LEAST_PONGS: u32 = 3;
 
-/// What a note says.
+/// The kind of a control message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub enum Note {
+pub enum ControlMessage {
     /// A connection id, and what the sender's device says of itself.
     Introduction,
     /// The sender has read the introduction, and can receive.
@@ -34,16 +34,16 @@ pub enum Note {
     Ping,
     Pong,
     /// Something that the sender's device has not seen arrive.
-    LastWord,
+    Forwarded,
 }
 
-pub struct Line {
+pub struct ControlConnection {
     socket: Fd,
     pub route: Route,
     /// What this end puts in its packets.
     pub connid: u32,
     /// Whether the peer's introduction has come.
-    pub has_met: bool,
+    pub is_introduced: bool,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
     is_broken: bool,
@@ -59,7 +59,7 @@ struct Pongs {
     count: u32,
 }
 
-impl Line {
+impl ControlConnection {
     pub fn new(socket: Fd, connid: u32) -> Result<Self, Cause> {
         let peer = SockRef::from(&socket).peer_addr().ok().and_then(|peer| peer.as_socket());
         let peer = peer.ok_or(Cause::Disconnected)?;
@@ -71,7 +71,7 @@ impl Line {
             socket,
             route,
             connid,
-            has_met: false,
+            is_introduced: false,
             incoming,
             outgoing,
             is_broken: false,
@@ -80,20 +80,20 @@ impl Line {
         })
     }
 
-    /// Queues a note, to leave at the next [`TxBuffer::try_flush`].
-    pub fn queue(&mut self, note: Note, body: &[u8]) {
-        self.outgoing.push(note as u8);
+    /// Queues a message, to leave at the next [`TxBuffer::try_flush`].
+    pub fn queue(&mut self, message: ControlMessage, body: &[u8]) {
+        self.outgoing.push(message as u8);
         self.outgoing.extend((body.len() as u16).to_le_bytes());
         self.outgoing.extend_from_slice(body);
     }
 
-    pub fn say(&mut self, note: Note, body: &[u8]) {
-        self.queue(note, body);
+    pub fn send(&mut self, message: ControlMessage, body: &[u8]) {
+        self.queue(message, body);
         self.try_flush();
     }
 
-    /// The next note and its body, if all of it is here.
-    pub fn next(&mut self) -> Result<Option<(Note, Vec<u8>)>, Cause> {
+    /// The next message and its body, if all of it is here.
+    pub fn receive(&mut self) -> Result<Option<(ControlMessage, Vec<u8>)>, Cause> {
         loop {
             let have = self.incoming.len();
             let wanted = match self.incoming[..] {
@@ -101,10 +101,15 @@ impl Line {
                 _ => HEADER,
             };
             if have == wanted {
-                let kinds =
-                    [Note::Introduction, Note::Ready, Note::Ping, Note::Pong, Note::LastWord];
-                let note = *kinds.get(usize::from(self.incoming[0])).ok_or(Cause::Protocol)?;
-                return Ok(Some((note, std::mem::take(&mut self.incoming).split_off(HEADER))));
+                let kinds = [
+                    ControlMessage::Introduction,
+                    ControlMessage::Ready,
+                    ControlMessage::Ping,
+                    ControlMessage::Pong,
+                    ControlMessage::Forwarded,
+                ];
+                let message = *kinds.get(usize::from(self.incoming[0])).ok_or(Cause::Protocol)?;
+                return Ok(Some((message, std::mem::take(&mut self.incoming).split_off(HEADER))));
             }
             self.incoming.resize(wanted, 0);
             let read = net::recv(&self.socket, &mut self.incoming[have..], RecvFlags::empty());
@@ -119,11 +124,11 @@ impl Line {
     /// Asks whether a peer that acknowledges nothing is running.
     pub fn ping(&mut self) {
         if !std::mem::replace(&mut self.awaits_pong, true) {
-            self.say(Note::Ping, &[]);
+            self.send(ControlMessage::Ping, &[]);
         }
     }
 
-    /// Notes a pong. Fails if the peer has been running for `timeout`, and yet has acknowledged
+    /// Records a pong. Fails if the peer has been running for `timeout`, and yet has acknowledged
     /// nothing `since`: something on the way drops datagrams.
     pub fn pong(&mut self, since: Option<Instant>, timeout: Duration) -> Result<(), Cause> {
         let now = Instant::now();
@@ -147,7 +152,7 @@ impl Line {
     }
 }
 
-impl TxBuffer for Line {
+impl TxBuffer for ControlConnection {
     fn socket(&self) -> &Fd {
         &self.socket
     }
