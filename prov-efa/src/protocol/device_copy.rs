@@ -3,28 +3,14 @@
 //! This chooses when a copy is made, and whether the device makes it. Between gdrcopy and the GPU
 //! library it is the core's one dispatch that chooses.
 
-use arrayvec::ArrayVec;
 use weft_fabric::Access;
 
-use super::Context;
+use super::context::Context;
+use super::flow::Copying;
 use crate::device::Destination;
-
-/// The batch is flushed when it has this many payloads.
-const BATCH: usize = 8;
 
 /// The most receives that copy by the CPU at a time, where the device could do it instead.
 const SLOTS: usize = 4;
-
-/// How one receive's payloads are copied.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Copying {
-    Undecided,
-    Batched,
-    /// Batched, and holding one of the [`SLOTS`].
-    InSlot,
-    /// By the device, which reads them from its own memory.
-    LocalRead,
-}
 
 /// The payload of one packet.
 pub struct Payload<'a> {
@@ -32,12 +18,6 @@ pub struct Payload<'a> {
     pub into: Destination,
     /// Whether it completes its message.
     pub is_last: bool,
-}
-
-#[derive(Default)]
-pub struct DeviceCopies {
-    batch: ArrayVec<(Destination, Vec<u8>), BATCH>,
-    slots_taken: usize,
 }
 
 impl Context<'_, '_> {

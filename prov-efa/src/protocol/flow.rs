@@ -1,14 +1,12 @@
-//! What sources and sinks have in common: an id, a transfer, and exactly one end.
+//! The state of an operation that outlasts its first packet, at either end.
 
-use weft_fabric::Cause;
-use weft_fabric::transport::TransferId;
+use std::collections::VecDeque;
 
-use super::initiate::ONE_SIDED_LIMIT;
-use super::peer::PeerState;
-use super::sink::Sink;
-use super::source::Source;
-use super::{Context, Peer};
-use crate::packet::{Body, Features};
+use weft_fabric::RmaIovs;
+use weft_fabric::transport::{Staged, TransferId};
+
+/// The most writes, reads and atomics in flight to one peer.
+pub const ONE_SIDED_LIMIT: usize = 256;
 
 /// Who began a flow, and for what.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,82 +45,96 @@ impl Flow {
     }
 }
 
-impl Peer {
-    /// Ids are not reused for a long time, so a packet for a flow that has failed finds none.
-    pub(super) fn new_id(&mut self) -> u32 {
-        loop {
-            self.next_flow = self.next_flow.wrapping_add(1);
-            if !self.flows.contains_key(&self.next_flow) {
-                return self.next_flow;
+/// What ends a source that has sent everything.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The peer's device has every packet that names the flow.
+    Acknowledged,
+    /// A receipt, or the peer's end-of-read packet.
+    Confirmed,
+}
+
+/// The end that has the bytes.
+pub struct Source {
+    pub sent: usize,
+    /// How far the sink has allowed it to send.
+    pub cleared: usize,
+    pub ending: Ending,
+    pub unacked_packets: u32,
+    /// Whether the peer has been asked to read the buffer.
+    pub exposed: bool,
+    /// Whether the next packet is the first answer to a read.
+    pub responds: bool,
+    /// The next bytes, on their way out of GPU memory.
+    pub chunks: VecDeque<Chunk>,
+}
+
+pub struct Chunk {
+    pub staged: Staged,
+    pub bytes: std::ops::Range<usize>,
+}
+
+/// The end that wants the bytes.
+pub struct Sink {
+    pub arrived: usize,
+    /// How far the source may send.
+    pub cleared: usize,
+    pub matched: bool,
+    /// The first bytes, which the core keeps aside because the message had to wait.
+    pub early: usize,
+    pub rest: Rest,
+    pub confirmation: Option<Confirmation>,
+    /// Whether the receipt may go before the message is matched.
+    pub confirms_when_held: bool,
+    /// Reads by the device that have not ended.
+    pub reads: u32,
+    pub copying: Copying,
+}
+
+/// How the bytes past [`Sink::cleared`] will come.
+pub enum Rest {
+    /// This end has asked for a read or an atomic, and has no answer yet.
+    Unanswered,
+    /// As they are cleared.
+    Sent,
+    /// They are to be read from these sources.
+    Exposed(RmaIovs),
+    /// They are being read.
+    Read,
+    /// They cannot be read, and the source is to be told once its runt is in.
+    Unreadable,
+    /// The source has been told, and will come back with another request.
+    Declined,
+    /// All is here, but not yet in GPU memory.
+    CopyingToDevice,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Confirmation {
+    Receipt,
+    EndOfRead,
+}
+
+/// How one receive's payloads are copied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Copying {
+    Undecided,
+    Batched,
+    /// Batched, and holding one of the few slots for that.
+    InSlot,
+    /// By the device, which reads them from its own memory.
+    LocalRead,
+}
+
+impl Sink {
+    /// Whether all `len` bytes are at this end.
+    pub fn is_complete(&self, len: usize) -> bool {
+        self.arrived == self.cleared
+            && self.reads == 0
+            && match self.rest {
+                Rest::Sent => self.cleared == len,
+                Rest::Read | Rest::CopyingToDevice => true,
+                _ => false,
             }
-        }
-    }
-
-    pub(super) fn open_flow(&mut self, id: u32, flow: Flow) {
-        match flow.purpose {
-            Purpose::Message(_) => {}
-            Purpose::Ours => self.our_one_sided += 1,
-            Purpose::Theirs => self.their_one_sided += 1,
-        }
-        self.flows.insert(id, flow);
-    }
-
-    pub(super) fn end_flow(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
-        let Some(Flow { transfer, purpose, is_held_by_device, end, .. }) = self.flows.remove(&id)
-        else {
-            return;
-        };
-        match (purpose, &end) {
-            (Purpose::Message(msg_id), End::Sink(_))
-                if self.unfinished.get(&msg_id) == Some(&id) =>
-            {
-                self.unfinished.remove(&msg_id);
-            }
-            (Purpose::Message(_), _) => {}
-            (Purpose::Ours, _) => self.our_one_sided -= 1,
-            (Purpose::Theirs, _) => self.their_one_sided -= 1,
-        }
-        match end {
-            End::Source(source) => source.release(cx),
-            End::Sink(sink) => cx.end_copies(sink.copying),
-        }
-        if is_held_by_device {
-            self.refused.retain(|packet| !packet.borrows(transfer));
-            cx.device.release(self.index, transfer);
-        }
-        cx.core.finish(transfer, outcome);
-    }
-
-    /// Ends a flow for a reason at this end, and tells the other.
-    pub(super) fn abort(&mut self, cx: &mut Context, id: u32, cause: Cause) {
-        if let Some(partner) = self.flows.get(&id).and_then(|flow| flow.partner) {
-            self.send_error(cx, partner, cause);
-        }
-        self.end_flow(cx, id, Err(cause));
-    }
-
-    /// Tells the peer that its flow `id` has failed, if it knows the packet for that.
-    pub(super) fn send_error(&mut self, cx: &mut Context, id: u32, cause: Cause) {
-        if self.features.intersects(Features::WEFT | Features::PEER_ERROR) {
-            let errno = if cause == Cause::Denied { libc::EACCES } else { libc::EIO };
-            self.send_control(cx, Body::PeerError { id, errno: errno.cast_unsigned() });
-        } else if self.state == PeerState::AwaitingHandshake
-            && self.pending_errors.len() < ONE_SIDED_LIMIT
-        {
-            self.pending_errors.push((id, cause));
-        } else {
-            log::warn!("{} cannot be told that {cause}", cx.core.address(self.id));
-        }
-    }
-
-    pub(super) fn receive_error(&mut self, cx: &mut Context, id: u32, errno: u32) {
-        let cause =
-            if errno == libc::EACCES.cast_unsigned() { Cause::Denied } else { Cause::Device };
-        self.end_flow(cx, id, Err(cause));
-    }
-
-    /// The region under the flow `id` is closing.
-    pub fn revoke(&mut self, cx: &mut Context, id: u32) {
-        self.abort(cx, id, Cause::Denied);
     }
 }

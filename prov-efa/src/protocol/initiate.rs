@@ -5,15 +5,10 @@ use weft_fabric::transport::{Busy, Envelope, TransferId};
 use weft_fabric::{Access, Action, Cause, CompletionLevel, Header, RmaIovs};
 
 use super::choice::{Capacity, Conditions, Method, Thresholds};
-use super::flow::{End, Flow, Purpose};
-use super::peer::PeerState;
-use super::sink::Sink;
-use super::source::{Ending, Source};
-use super::{Context, Peer};
+use super::context::Context;
+use super::flow::{End, Ending, Flow, ONE_SIDED_LIMIT, Purpose, Sink, Source};
+use super::peer::{Peer, PeerState};
 use crate::packet::{Body, DATA_HEADER, Features, Form, LONGEST_HEADER, Message};
-
-/// The most writes, reads and atomics in flight to one peer.
-pub const ONE_SIDED_LIMIT: usize = 256;
 
 /// No operation starts while this many bytes wait for the link.
 const BACKLOG_LIMIT: usize = 256 << 10;

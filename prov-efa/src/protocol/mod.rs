@@ -7,9 +7,11 @@
 //! An operation that outlasts its packet is a *flow*, from a source to a sink.
 
 mod choice;
+mod context;
 mod counters;
 mod device_copy;
 mod flow;
+mod flow_table;
 mod initiate;
 mod peer;
 mod pool;
@@ -26,14 +28,15 @@ use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Link, PeerId, Progress};
 
 pub use choice::Rules;
+pub use context::Context;
+use context::{Common, DeviceCopies};
 use counters::Counters;
-use device_copy::DeviceCopies;
 pub use peer::Peer;
 use pool::Pool;
 
 use crate::address::{QpAddress, RawAddress};
 use crate::device::{Device, Event, Path, Profile, RxMode, Via};
-use crate::packet::{Features, Packet, Sender};
+use crate::packet::{Packet, Sender};
 
 /// One endpoint's side of the protocol.
 pub struct Protocol {
@@ -46,29 +49,6 @@ pub struct Protocol {
     accepts_raw_peers: bool,
     rx_mode: RxMode,
     common: Common,
-}
-
-/// What all peers share.
-struct Common {
-    profile: Profile,
-    rules: Rules,
-    pool: Pool,
-    copies: DeviceCopies,
-    /// The memory of packets that have overtaken others.
-    early_bytes: usize,
-    /// Sends that wait for their receivers to read them.
-    exposed_sources: usize,
-    /// Whether a peer that knows no credits has sent a message.
-    unmetered: bool,
-    random: fastrand::Rng,
-    counters: Counters,
-}
-
-/// All that a peer's state machine acts on.
-pub struct Context<'a, 'b> {
-    core: &'a mut Core<'b>,
-    device: &'a mut dyn Device,
-    common: &'a mut Common,
 }
 
 impl Protocol {
@@ -289,14 +269,5 @@ impl Protocol {
     /// Gives the device every packet that is held back, since no poll may follow.
     pub fn resend_refused(&mut self, device: &mut dyn Device) {
         self.peers.iter_mut().for_each(|(_, peer)| peer.resend(device));
-    }
-}
-
-impl Common {
-    fn features(&self) -> Features {
-        let reads = if self.profile.reads { Features::READS_SOURCES } else { Features::empty() };
-        let standard =
-            Features::DELIVERY_COMPLETE | Features::CONNID | Features::RUNT | Features::READ_NACK;
-        (standard | reads | Features::WEFT) - self.rules.withheld
     }
 }

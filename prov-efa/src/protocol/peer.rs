@@ -7,9 +7,10 @@ use weft_fabric::transport::{Link, PeerId, Progress};
 use weft_fabric::{Cause, RmaIovs};
 use weft_prov_util::credit::{RxCredits, TxCredits};
 
+use super::choice::Rules;
+use super::context::Context;
 use super::flow::Flow;
 use super::reorder::Reorder;
-use super::{Context, Rules};
 use crate::address::RawAddress;
 use crate::backoff::Backoff;
 use crate::device::{Device, Outgoing, Path};

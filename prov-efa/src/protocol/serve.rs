@@ -5,12 +5,10 @@ use std::cmp::Ordering;
 use weft_fabric::transport::{Envelope, Link, Origin};
 use weft_fabric::{Access, Cause, RmaIov};
 
-use super::flow::{End, Flow, Purpose};
-use super::initiate::{ONE_SIDED_LIMIT, cost};
-use super::peer::PeerState;
-use super::sink::Sink;
-use super::source::Source;
-use super::{Context, Peer};
+use super::context::Context;
+use super::flow::{End, Flow, ONE_SIDED_LIMIT, Purpose, Sink, Source};
+use super::initiate::cost;
+use super::peer::{Peer, PeerState};
 use crate::packet::{Body, DATA_HEADER, Form, Message, Packet};
 
 /// A peer that goes on asking while this many bytes of answers wait for it is not listening.

@@ -2,51 +2,12 @@
 
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 
-use super::device_copy::{Copying, Payload};
-use super::flow::{End, Flow, Purpose};
-use super::{Context, Peer};
+use super::context::Context;
+use super::device_copy::Payload;
+use super::flow::{Confirmation, Copying, End, Flow, Purpose, Rest, Sink};
+use super::peer::Peer;
 use crate::device::Destination;
 use crate::packet::{Body, Form, Message};
-
-pub struct Sink {
-    arrived: usize,
-    /// How far the source may send.
-    cleared: usize,
-    matched: bool,
-    /// The first bytes, which the core keeps aside because the message had to wait.
-    early: usize,
-    rest: Rest,
-    confirmation: Option<Confirmation>,
-    /// Whether the receipt may go before the message is matched.
-    pub confirms_when_held: bool,
-    /// Reads by the device that have not ended.
-    reads: u32,
-    pub copying: Copying,
-}
-
-/// How the bytes past [`Sink::cleared`] will come.
-enum Rest {
-    /// This end has asked for a read or an atomic, and has no answer yet.
-    Unanswered,
-    /// As they are cleared.
-    Sent,
-    /// They are to be read from these sources.
-    Exposed(RmaIovs),
-    /// They are being read.
-    Read,
-    /// They cannot be read, and the source is to be told once its runt is in.
-    Unreadable,
-    /// The source has been told, and will come back with another request.
-    Declined,
-    /// All is here, but not yet in GPU memory.
-    CopyingToDevice,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Confirmation {
-    Receipt,
-    EndOfRead,
-}
 
 impl Sink {
     /// The sink for a request with `payload` bytes, which have not been stored yet.
@@ -79,17 +40,6 @@ impl Sink {
             reads: 0,
             copying: Copying::Undecided,
         }
-    }
-
-    /// Whether all `len` bytes are at this end.
-    pub fn is_complete(&self, len: usize) -> bool {
-        self.arrived == self.cleared
-            && self.reads == 0
-            && match self.rest {
-                Rest::Sent => self.cleared == len,
-                Rest::Read | Rest::CopyingToDevice => true,
-                _ => false,
-            }
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
-use weft_fabric::transport::{Staged, TransferId};
+use weft_fabric::transport::TransferId;
 use weft_fabric::{Action, Cause, CompletionLevel};
 
-use super::flow::{End, Flow, Purpose};
-use super::{Context, Peer};
+use super::context::Context;
+use super::flow::{Chunk, End, Ending, Flow, Purpose, Source};
+use super::peer::Peer;
 use crate::device::{Outgoing, ZeroCopy};
 use crate::packet::{Body, DATA_HEADER, Form, Message};
 
@@ -16,34 +17,6 @@ const CHUNKS_AHEAD: usize = 3;
 
 /// A shorter payload is copied, which saves waiting for its acknowledgement.
 const LEAST_ZERO_COPY: usize = 1 << 10;
-
-/// What ends a source that has sent everything.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    /// The peer's device has every packet that names the flow.
-    Acknowledged,
-    /// A receipt, or the peer's end-of-read packet.
-    Confirmed,
-}
-
-pub struct Source {
-    sent: usize,
-    /// How far the sink has allowed it to send.
-    cleared: usize,
-    ending: Ending,
-    unacked_packets: u32,
-    /// Whether the peer has been asked to read the buffer.
-    exposed: bool,
-    /// Whether the next packet is the first answer to a read.
-    responds: bool,
-    /// The next bytes, on their way out of GPU memory.
-    chunks: VecDeque<Chunk>,
-}
-
-struct Chunk {
-    staged: Staged,
-    bytes: std::ops::Range<usize>,
-}
 
 /// What a source has left to send.
 enum Remaining {

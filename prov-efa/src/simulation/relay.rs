@@ -11,7 +11,7 @@ use crate::device::{Device, Path, Route};
 /// Stands before each device, and passes on what is sent to it.
 pub struct Relay {
     /// For each device: the socket before it, and its own address.
-    doors: Vec<(UdpSocket, SocketAddr)>,
+    sockets: Vec<(UdpSocket, SocketAddr)>,
     /// What each device has told each peer.
     introductions: Vec<Vec<Introduction>>,
     held: Vec<(usize, Vec<u8>)>,
@@ -45,9 +45,9 @@ impl Relay {
             socket.set_nonblocking(true).expect("it is a socket");
             (socket, SocketAddr::new(anywhere.ip(), introductions[0].port.get()))
         };
-        let doors: Vec<_> = introductions.iter().map(acceptor).collect();
+        let sockets: Vec<_> = introductions.iter().map(acceptor).collect();
         let connect = |node: usize, device: &mut Udp, peer: usize| {
-            let port = doors[peer].0.local_addr().expect("it is bound").port().into();
+            let port = sockets[peer].0.local_addr().expect("it is bound").port().into();
             let introduction = Introduction { port, ..introductions[peer][node] };
             device
                 .connect(peer as u32, route, introduction.as_bytes())
@@ -59,13 +59,13 @@ impl Relay {
         });
         let devices = devices.collect();
         let (buffer, random) = (vec![0; 1 << 16], fastrand::Rng::with_seed(seed));
-        (Self { doors, introductions, held: Vec::new(), buffer, fault_percent, random }, devices)
+        (Self { sockets, introductions, held: Vec::new(), buffer, fault_percent, random }, devices)
     }
 
     /// Passes on what has come, more or less.
     pub fn step(&mut self) {
         let (buffer, held) = (&mut self.buffer, std::mem::take(&mut self.held));
-        for (node, (socket, socket_addr)) in self.doors.iter().enumerate() {
+        for (node, (socket, socket_addr)) in self.sockets.iter().enumerate() {
             while let Ok(len) = socket.recv(buffer) {
                 let [is_lost, is_late, is_repeated] =
                     [(); 3].map(|()| self.random.u8(..100) < self.fault_percent);
@@ -81,7 +81,7 @@ impl Relay {
     }
 
     pub fn deliver(&self, to: usize, datagram: &[u8]) {
-        let (socket, socket_addr) = &self.doors[to];
+        let (socket, socket_addr) = &self.sockets[to];
         let _ = socket.send_to(datagram, socket_addr);
     }
 

@@ -4,6 +4,7 @@ mod burst;
 mod control_plane;
 #[cfg(any(test, feature = "simulation"))]
 pub mod driven;
+mod links;
 
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};

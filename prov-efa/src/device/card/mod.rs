@@ -4,6 +4,7 @@
 
 mod check;
 mod queue;
+mod send_queue;
 mod verbs;
 mod work;
 
