@@ -1,12 +1,14 @@
 //! An open connection: cutting its stream into frames, and deciding when a batch leaves.
 
 use std::io::IoSliceMut;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Link, PeerId, Progress};
 use weft_os::Fd;
+use weft_prov_util::batch::Burst;
 use weft_prov_util::channel::{Channel, Frame, Kind, Pipe, REQUEST_LIMIT};
 use weft_prov_util::stream::bytes_read;
 use zerocopy::FromBytes;
@@ -23,12 +25,6 @@ pub const SCRATCH: usize = 64 << 10;
 /// beyond it that the next payload is not copied twice.
 const LOOKAHEAD: usize = 256;
 
-/// A post that follows another this closely, with no poll between, joins a batch.
-const BURST_GAP: Duration = Duration::from_micros(10);
-
-/// A burst that goes on is cut into batches of this age.
-const LONGEST_HOLD: Duration = Duration::from_micros(100);
-
 pub struct Connection {
     pub channel: Channel<TxHalf>,
     /// The start of a frame whose end has not come.
@@ -37,12 +33,11 @@ pub struct Connection {
     streaming: Option<Frame>,
     /// Whether the last payload was worth receiving in place, as the next may be.
     was_long: bool,
-    /// Since the last poll: when the last post was made, and when the last batch left.
-    burst: Option<(Instant, Instant)>,
+    burst: Burst,
     /// Whether it is on the transport's list of those to advance.
     pub is_active: bool,
-    /// Whether the poller wakes for room in the socket.
-    pub awaits_room: bool,
+    /// Whether the poller wakes when the socket is writable.
+    pub watches_writable: bool,
 }
 
 /// What one read found.
@@ -62,9 +57,10 @@ impl Connection {
             partial: Vec::new(),
             streaming: None,
             was_long: false,
-            burst: None,
+            // The sending half cuts batches by their length in bytes.
+            burst: Burst::new(u32::MAX),
             is_active: false,
-            awaits_room: false,
+            watches_writable: false,
         }
     }
 
@@ -75,25 +71,17 @@ impl Connection {
         core: &mut Core,
         call: impl FnOnce(&mut Channel<TxHalf>, &mut Core) -> bool,
     ) -> bool {
-        let (now, sends) = (Instant::now(), self.channel.pipe.sends);
+        let sends = self.channel.pipe.sends;
         if !call(&mut self.channel, core) {
             return false;
         }
-        match &mut self.burst {
-            Some((posted, flushed))
-                if now - *posted < BURST_GAP && now - *flushed < LONGEST_HOLD =>
-            {
-                *posted = now;
-            }
-            _ => {
-                self.channel.pipe.flush();
-                self.burst = Some((now, now));
-            }
+        let tx = &mut self.channel.pipe;
+        if !self.burst.holds(Instant::now()) {
+            tx.flush();
         }
-        // The time in the kernel is no gap between posts.
-        if self.channel.pipe.sends != sends {
-            let now = Instant::now();
-            self.burst = Some((now, now));
+        if tx.sends != sends {
+            self.burst.flushed(Instant::now());
+            tx.complete_sent(core);
         }
         if self.channel.pipe.has_pending() || self.channel.has_tx_pending() {
             core.schedule_progress();
@@ -102,22 +90,30 @@ impl Connection {
     }
 
     pub fn has_work(&self) -> bool {
-        self.channel.has_work() || self.channel.pipe.has_pending() || self.burst.is_some()
+        let tx = &self.channel.pipe;
+        self.channel.has_work() || tx.has_pending() || tx.awaits_socket() || self.burst.is_on()
     }
 
     /// Sends all that is waiting, as far as the socket takes it.
     pub fn advance(&mut self, core: &mut Core) -> Progress {
-        self.burst = None;
+        self.burst.end();
         let mut flushed = self.channel.pipe.is_blocked() && self.channel.pipe.flush();
         let mut progress =
             if self.channel.has_work() { self.channel.advance(core) } else { Progress::empty() };
         flushed |= !self.channel.pipe.is_blocked() && self.channel.pipe.flush();
+        flushed |= self.channel.pipe.complete_sent(core);
         progress.set(Progress::WORKED, flushed || progress.contains(Progress::WORKED));
         progress.set(
             Progress::TX_PENDING,
             self.channel.pipe.has_pending() || self.channel.has_tx_pending(),
         );
         progress
+    }
+
+    /// Fails every operation and tells the core that the link is gone.
+    pub fn close(&mut self, core: &mut Core, cause: Cause) {
+        self.channel.pipe.close(core, cause);
+        self.channel.close(core, cause);
     }
 
     /// Makes one system call, and acts on the frames that it brings.
@@ -151,7 +147,10 @@ impl Connection {
             received = rustix::io::readv(&self.channel.pipe.socket, &mut parts);
             received.map_or(0, |len| len.min(room))
         });
-        let Some(placed) = placed else { return Ok(None) };
+        // A buffer that cannot be written is not the link's fault. The copy that follows faults on it.
+        let Some(placed) = placed.filter(|_| received != Err(Errno::FAULT)) else {
+            return Ok(None);
+        };
         let Some(len) = bytes_read(received)? else { return Ok(Some(Read::Nothing)) };
         let done = self.cut_streaming(frame, placed);
         self.channel.placed(core, done);

@@ -123,7 +123,7 @@ impl Tcp {
             }
             Slot::Open(mut connection) => {
                 self.poller.ignore(&connection.channel.pipe.socket);
-                connection.channel.close(core, cause);
+                connection.close(core, cause);
                 self.closed_traffic += connection.channel.traffic;
             }
         }
@@ -248,8 +248,8 @@ impl Tcp {
         self.active.retain(|&index| {
             let Slot::Open(connection) = &mut self.links[index as usize] else { return false };
             progress |= connection.advance(core);
-            if connection.awaits_room && !connection.channel.pipe.is_blocked() {
-                connection.awaits_room = false;
+            if connection.watches_writable && !connection.channel.pipe.awaits_socket() {
+                connection.watches_writable = false;
                 let _ =
                     self.poller.watch_traffic(&connection.channel.pipe.socket, index.into(), false);
             }
@@ -326,11 +326,10 @@ impl Transport for Tcp {
     fn arm(&mut self, _core: &mut Core) -> bool {
         self.epoll.skip(0);
         self.active.iter().all(|&index| match &mut self.links[index as usize] {
-            Slot::Open(connection) if connection.channel.pipe.is_blocked() => {
-                connection.awaits_room = true;
-                self.poller
-                    .watch_traffic(&connection.channel.pipe.socket, index.into(), true)
-                    .is_ok()
+            Slot::Open(connection) if connection.channel.pipe.awaits_socket() => {
+                connection.watches_writable = true;
+                let tx = &mut connection.channel.pipe;
+                tx.arm().and(self.poller.watch_traffic(&tx.socket, index.into(), true)).is_ok()
             }
             _ => true,
         })

@@ -3,14 +3,16 @@
 //! It never borrows a buffer past a call. What the socket does not take of a frame is copied, so a
 //! transfer can end at any moment without leaving the stream torn.
 
-use std::io::IoSlice;
+use std::io::{self, IoSlice};
 
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
+use weft_fabric::transport::{Core, TransferId};
 use weft_fabric::{Cause, CompletionLevel};
 use weft_os::Fd;
+use weft_prov_util::batch::HeldSends;
 use weft_prov_util::channel::{Frame, Kind, Limits, Pipe};
-use weft_prov_util::stream::linger::TxBuffer;
+use weft_prov_util::stream::{self, linger::TxBuffer};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -42,6 +44,11 @@ pub struct TxHalf {
     pending: Vec<u8>,
     /// How much of `pending` the socket has taken.
     sent: usize,
+    /// How many bytes the socket has ever taken.
+    taken: u64,
+    held: HeldSends,
+    /// Whether the socket is set to count as writable only once it has sent everything.
+    is_writable_when_sent: bool,
     /// While the socket is full: how long `pending` may grow.
     blocked: Option<usize>,
     /// A count of the system calls, which wraps.
@@ -67,7 +74,17 @@ impl TxBuffer for TxHalf {
 
 impl TxHalf {
     pub fn new(socket: Fd) -> Self {
-        Self { socket, pending: Vec::new(), sent: 0, blocked: None, sends: 0, failure: None }
+        Self {
+            socket,
+            pending: Vec::new(),
+            sent: 0,
+            taken: 0,
+            held: HeldSends::default(),
+            is_writable_when_sent: false,
+            blocked: None,
+            sends: 0,
+            failure: None,
+        }
     }
 
     #[inline]
@@ -79,6 +96,45 @@ impl TxHalf {
         self.blocked.is_some()
     }
 
+    /// Whether anything waits for the socket to take or to send bytes.
+    #[inline]
+    pub fn awaits_socket(&self) -> bool {
+        self.is_blocked() || !self.held.is_empty()
+    }
+
+    /// Prepares for a sleep that ends when the socket is writable.
+    pub fn arm(&mut self) -> io::Result<()> {
+        self.is_writable_when_sent = !self.is_blocked();
+        stream::set_writable_when_sent(&self.socket, self.is_writable_when_sent)
+    }
+
+    /// Completes the sends whose bytes are on their way. True if there were any.
+    #[inline]
+    pub fn complete_sent(&mut self, core: &mut Core) -> bool {
+        self.held.may_complete(self.taken) && self.held.complete(core, self.transmitted())
+    }
+
+    /// Ends every send that is held.
+    pub fn close(&mut self, core: &mut Core, cause: Cause) {
+        self.held.close(core, self.transmitted(), cause);
+    }
+
+    /// The position in the stream up to which the kernel has sent it.
+    fn transmitted(&self) -> u64 {
+        self.taken.saturating_sub(stream::unsent_bytes(&self.socket))
+    }
+
+    /// The position in the stream at which all that has been written ends.
+    #[inline]
+    fn end(&self) -> u64 {
+        // What a failed socket has dropped is never taken.
+        if self.failure.is_some() {
+            u64::MAX
+        } else {
+            self.taken + (self.pending.len() - self.sent) as u64
+        }
+    }
+
     /// Sends what is pending. True if the socket took any of it.
     pub fn flush(&mut self) -> bool {
         self.has_pending() && self.send([&[]; 3])
@@ -87,6 +143,10 @@ impl TxHalf {
     /// Sends what is pending and then `parts`, and keeps what the socket does not get.
     fn send(&mut self, parts: [&[u8]; 3]) -> bool {
         self.sends = self.sends.wrapping_add(1);
+        if std::mem::take(&mut self.is_writable_when_sent) {
+            // The setting would also keep the socket from taking more.
+            let _ = stream::set_writable_when_sent(&self.socket, false);
+        }
         let pending = &self.pending[self.sent..];
         let result = if parts[0].is_empty() {
             net::send(&self.socket, pending, SendFlags::NOSIGNAL)
@@ -100,8 +160,13 @@ impl TxHalf {
             )
         };
         let taken = match result {
-            Ok(taken) => taken,
-            Err(Errno::AGAIN | Errno::INTR) => 0,
+            Ok(taken) => {
+                self.taken += taken as u64;
+                taken
+            }
+            // A buffer that cannot be read is not the link's fault. The copy below faults on it, as
+            // that of a small message does.
+            Err(Errno::AGAIN | Errno::INTR | Errno::FAULT) => 0,
             Err(errno) => {
                 self.failure.get_or_insert(Cause::of_io(&errno.into()));
                 // After an error such as ENOBUFS the socket lives on, and no read would fail.
@@ -160,5 +225,10 @@ impl Pipe for TxHalf {
             }
         }
         true
+    }
+
+    #[inline]
+    fn finish_send(&mut self, _core: &mut Core, send: TransferId) {
+        self.held.push(self.end(), send);
     }
 }

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | [`channel`] | Eager and rendezvous messages, RMA and atomics over an ordered pipe |
+//! | [`batch`] | Shares system calls between sends, and completes a send once it has left |
 //! | [`credit`] | Bounds the memory of unexpected messages |
 //! | [`stream`] | Makes, checks and ends TCP connections between endpoints that belong together |
 //! | [`auth`] | Proves that two endpoints belong together |
@@ -12,6 +13,7 @@
 #![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
 pub mod auth;
+pub mod batch;
 pub mod channel;
 pub mod credit;
 pub mod interface;

@@ -118,6 +118,13 @@ pub struct Path {
     pub window: usize,
 }
 
+/// See [`Device::send_counts`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SendCounts {
+    pub queued: u64,
+    pub sent: u64,
+}
+
 /// Which packets the protocol has room for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RxMode {
@@ -162,6 +169,12 @@ pub trait Device: Send {
 
     /// How many bytes a new packet would wait behind. With none, it leaves at the next flush.
     fn backlog(&self, link: u32) -> usize;
+
+    /// How many units have ever been queued for `link`, and how many of them have left this process.
+    /// The default suits a device that sends everything at each flush.
+    fn send_counts(&self, _link: u32) -> SendCounts {
+        SendCounts::default()
+    }
 
     /// Sends what may leave, and acts on timers.
     fn flush(&mut self, core: &mut Core) -> Progress;

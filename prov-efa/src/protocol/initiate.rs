@@ -237,6 +237,12 @@ impl Peer {
         Ok(packets.map(|packets| {
             self.spend_and_next_id(cost_of(method));
             cx.common.counters.count_sent(method, len);
+            if (ending, eager_len, flow_id) == (Ending::Acknowledged, len, None) {
+                if is_held_by_device {
+                    cx.device.release(self.index, transfer);
+                }
+                return self.held.push(cx.device.send_counts(self.index).queued, transfer);
+            }
             let mut source =
                 Source::new(eager_len, ending, if flow_id.is_some() { packets } else { 0 });
             if is_exposed {
@@ -244,7 +250,6 @@ impl Peer {
             }
             let flow = Flow::new(transfer, len, Purpose::Message(msg_id), End::Source(source));
             self.open_flow(send_id, Flow { is_held_by_device, ..flow });
-            self.end_if_sent(cx, send_id);
         }))
     }
 

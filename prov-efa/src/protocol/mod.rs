@@ -256,6 +256,19 @@ impl Protocol {
         progress
     }
 
+    /// Has the device send what is queued, and completes the sends that have then left.
+    #[inline]
+    pub fn flush(&mut self, core: &mut Core, device: &mut dyn Device) -> Progress {
+        let mut progress = device.flush(core);
+        for &index in &self.active {
+            let held = &mut self.peers[index as usize].held;
+            if !held.is_empty() && held.complete(core, device.send_counts(index).sent) {
+                progress |= Progress::WORKED;
+            }
+        }
+        progress
+    }
+
     /// Reports counters by name.
     pub fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         self.common.counters.report(report);

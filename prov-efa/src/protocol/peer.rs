@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use weft_fabric::transport::{Link, PeerId, Progress};
 use weft_fabric::{Cause, RmaIovs};
+use weft_prov_util::batch::HeldSends;
 use weft_prov_util::credit::{RxCredits, TxCredits};
 
 use super::choice::Rules;
@@ -69,6 +70,8 @@ pub struct Peer {
     pub(super) their_one_sided: usize,
     /// The peer's flows that have failed before its handshake said whether it can be told.
     pub(super) pending_errors: Vec<(u32, Cause)>,
+    /// Sends whose packets the device has not sent yet.
+    pub(super) held: HeldSends,
     pub(super) backoff: Backoff,
     /// Packets that wait for the back-off to end.
     pub(super) refused: VecDeque<Outgoing>,
@@ -103,6 +106,7 @@ impl Peer {
             our_one_sided: 0,
             their_one_sided: 0,
             pending_errors: Vec::new(),
+            held: HeldSends::default(),
             backoff: Backoff::default(),
             refused: VecDeque::new(),
             outstanding: 0,
@@ -280,9 +284,11 @@ impl Peer {
 
     #[inline]
     pub(super) fn has_work(&self) -> bool {
-        !(self.send_queue.is_empty() && self.device_copies.is_empty() && self.refused.is_empty())
-            || self.backoff.until().is_some()
-            || (self.rx_credits.is_due() && self.is_weft())
+        let is_idle = self.send_queue.is_empty()
+            && self.device_copies.is_empty()
+            && self.refused.is_empty()
+            && self.held.is_empty();
+        !is_idle || self.backoff.until().is_some() || (self.rx_credits.is_due() && self.is_weft())
     }
 
     pub(super) fn advance(&mut self, cx: &mut Context) -> Progress {
@@ -306,6 +312,7 @@ impl Peer {
             let outcome = if self.flows[&id].has_arrived() { Ok(()) } else { Err(cause) };
             self.end_flow(cx, id, outcome);
         }
+        self.held.close(cx.core, cx.device.send_counts(self.index).sent, cause);
         cx.common.early_bytes -= self.reorder.bytes();
         cx.device.detach(self.index);
         cx.core.link_closed(self.id, Link::network(self.index), cause);

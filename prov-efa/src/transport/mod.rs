@@ -1,6 +1,5 @@
 //! The transport: joins the core, the protocol and a device, and decides when each is polled.
 
-mod burst;
 mod control_plane;
 #[cfg(any(test, feature = "simulation"))]
 pub mod driven;
@@ -17,6 +16,7 @@ use weft_fabric::transport::{
 use weft_fabric::{Cause, Error, Header, INJECT_LIMIT, Result};
 use weft_os::{PollInterval, Poller};
 use weft_prov_util::auth::Identity;
+use weft_prov_util::batch::Burst;
 use weft_prov_util::stream::{self, ACCEPTOR};
 
 use crate::address::RawAddress;
@@ -24,7 +24,7 @@ use crate::device::card::{self, Card};
 use crate::device::udp::Udp;
 use crate::device::{Device, Event};
 use crate::protocol::{Context, Peer, Protocol, Rules};
-use burst::Burst;
+
 use control_plane::ControlPlane;
 
 const NO_CARD: Error = Error::Unsupported("this host has no EFA card, or no libefa for it");
@@ -37,6 +37,9 @@ const POLLS_PER_EPOLL: u32 = 1024;
 
 /// The most polls that empty the device before a link ends.
 const DRAIN_LIMIT: usize = 4096;
+
+/// The most posts in a batch. A longer one would leave the receiver idle.
+const BATCH_LIMIT: u32 = 32;
 
 /// While the application polls, it drives the timers. This alarm is in case it stops.
 const SPARE_ALARM: Duration = Duration::from_millis(10);
@@ -55,6 +58,8 @@ pub struct Efa {
     /// Absent if peers come by raw address.
     control_plane: Option<ControlPlane>,
     burst: Burst,
+    /// The link of the last post. Only posts to one link can share a system call.
+    burst_link: u32,
     /// Whether the application has made a call since the last full poll.
     is_polled: bool,
     next_keepalive: Instant,
@@ -121,7 +126,8 @@ impl Efa {
             poller,
             epoll: PollInterval::default(),
             control_plane,
-            burst: Burst::new(now),
+            burst: Burst::new(BATCH_LIMIT),
+            burst_link: 0,
             is_polled: false,
             next_keepalive: now,
             timeout: settings.timeout,
@@ -163,7 +169,8 @@ impl Efa {
             self.handle(core, event);
         }
         self.burst.end();
-        progress | self.protocol.advance(core, &mut *self.device) | self.device.flush(core)
+        progress |= self.protocol.advance(core, &mut *self.device);
+        progress | self.protocol.flush(core, &mut *self.device)
     }
 
     /// Polls until nothing is found, at most `most` times.
@@ -183,16 +190,18 @@ impl Efa {
     #[inline]
     fn after_post(&mut self, core: &mut Core, index: u32, len: usize) {
         self.is_polled = true;
-        if self.burst.goes_on(index) && len <= INJECT_LIMIT {
-            core.schedule_progress()
+        let is_same_link = std::mem::replace(&mut self.burst_link, index) == index;
+        if is_same_link && len <= INJECT_LIMIT && self.burst.holds(Instant::now()) {
+            core.schedule_progress();
         } else {
-            self.flush(core)
+            self.flush(core);
+            self.burst.flushed(Instant::now());
         }
     }
 
     #[inline]
     fn flush(&mut self, core: &mut Core) {
-        if self.device.flush(core).contains(Progress::TX_PENDING) {
+        if self.protocol.flush(core, &mut *self.device).contains(Progress::TX_PENDING) {
             core.schedule_progress();
         }
         self.poller.set_alarm(SPARE_ALARM);

@@ -97,7 +97,7 @@ impl<P: Pipe> Channel<P> {
             if !self.send_eager(header, bytes) {
                 return Err(Busy);
             }
-            core.finish(transfer, Ok(()));
+            self.pipe.finish_send(core, transfer);
             return Ok(());
         }
 

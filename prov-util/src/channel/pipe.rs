@@ -47,6 +47,13 @@ pub trait Pipe {
     /// Data frames should leave room for the other kinds.
     fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool;
 
+    /// The last frame of a send has been written. Finishes the send once that frame would outlive this
+    /// process.
+    #[inline]
+    fn finish_send(&mut self, core: &mut Core, send: TransferId) {
+        core.finish(send, Ok(()));
+    }
+
     /// Describes the buffer of `transfer`, if the peer should fetch it rather than be sent it.
     fn remote_descriptor(&mut self, _core: &mut Core, _transfer: TransferId) -> RemoteDescriptor {
         RemoteDescriptor::new()

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Link, Origin, PeerId, PutReceipt, TransferId};
 
-use super::flow::{Chunk, End, Flow, Phase};
+use super::flow::{Chunk, End, Flow, Phase, Source};
 use super::frame::{Fields, Frame, is_from_peer};
 use super::pipe::Pipe;
 use crate::credit::{RxCredits, TxCredits};
@@ -164,7 +164,12 @@ impl<P: Pipe> Channel<P> {
         if is_shared {
             self.pipe.invalidate(core, key);
         }
-        core.finish(flow.transfer, status);
+        match flow.end {
+            End::Source(Source { awaits_fin: false, .. }) if status.is_ok() && !flow.one_sided => {
+                self.pipe.finish_send(core, flow.transfer)
+            }
+            _ => core.finish(flow.transfer, status),
+        }
     }
 
     /// Fails a flow at both ends.

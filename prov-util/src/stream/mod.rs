@@ -10,7 +10,9 @@ mod socket;
 pub use acceptor::{ACCEPTOR, Accepted, Acceptor};
 pub use connector::Connector;
 pub use handshake::Protocol;
-pub use socket::{bytes_read, has_timed_out, keepalive_period};
+pub use socket::{
+    bytes_read, has_timed_out, keepalive_period, set_writable_when_sent, unsent_bytes,
+};
 
 /// What the fuzz targets drive.
 #[cfg(fuzzing)]

@@ -102,6 +102,20 @@ pub fn is_delivered(socket: impl AsFd) -> bool {
     outstanding == 0
 }
 
+/// How many of the bytes that the socket has taken are not on their way yet. If this process ends,
+/// whatever the peer sends resets the connection, and those bytes are lost.
+pub fn unsent_bytes(socket: &Fd) -> u64 {
+    let mut unsent: libc::c_uint = 0;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCOUTQNSD as _, &mut unsent) };
+    unsent.into()
+}
+
+/// Has the socket count as writable only once it has no [unsent bytes](unsent_bytes), or as usual.
+pub fn set_writable_when_sent(socket: &Fd, when_sent: bool) -> io::Result<()> {
+    SockRef::from(socket).set_tcp_notsent_lowat(when_sent.into())
+}
+
 /// Whether the connection has been reset or has failed.
 pub fn is_broken(socket: &Fd) -> bool {
     SockRef::from(socket).peer_addr().is_err()

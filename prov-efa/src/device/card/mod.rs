@@ -18,7 +18,7 @@ use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, Iov, RmaIov, RmaIovs};
 use weft_os::Fd;
 
-use super::{Destination, Device, Event, Outgoing, Path, Profile, Route, RxMode, Via};
+use super::{Destination, Device, Event, Outgoing, Path, Profile, Route, RxMode, SendCounts, Via};
 use crate::address::RawAddress;
 use crate::packet::DATA_HEADER;
 pub use queue::has_card;
@@ -46,6 +46,7 @@ struct Link {
     address: RawAddress,
     waiting: VecDeque<Work>,
     waiting_bytes: usize,
+    counts: SendCounts,
     posted: usize,
     is_active: bool,
     /// Whether it has a control connection, which can forward packets at close.
@@ -189,6 +190,17 @@ impl Device for Card {
             let room = self.free.len().min(SLOTS_PER_LINK.saturating_sub(link.posted));
             if link.waiting.len() < room { 0 } else { link.waiting_bytes + 1 }
         })
+    }
+
+    fn send_counts(&self, link: u32) -> SendCounts {
+        match self.links.get(&link) {
+            // Work can be dropped as well as posted.
+            Some(link) if link.waiting.is_empty() => {
+                SendCounts { sent: link.counts.queued, ..link.counts }
+            }
+            Some(link) => link.counts,
+            None => SendCounts::default(),
+        }
     }
 
     fn flush(&mut self, core: &mut Core) -> Progress {

@@ -24,6 +24,10 @@ impl Card {
             if !std::mem::replace(&mut link.is_active, true) {
                 self.active.push_back(index);
             }
+            if link.waiting.is_empty() {
+                link.counts.sent = link.counts.queued;
+            }
+            link.counts.queued += 1;
             link.waiting_bytes += work.len();
             link.waiting.push_back(work);
         }
@@ -38,6 +42,7 @@ impl Card {
             && let Some(&slot) = self.free.last()
             && let Some(work) = link.waiting.pop_front()
         {
+            link.counts.sent += 1;
             link.waiting_bytes -= work.len();
             let (local, remote) = match (&work, core) {
                 (&Work::Read { local, remote, .. }, Some(_)) => (local, Some(remote)),

@@ -206,7 +206,16 @@ impl Connection {
                 let parts = headers.iter().flat_map(|header| self.parts(core, header));
                 let parts: ArrayVec<_, { 4 * RUN }> =
                     parts.filter(|part| !part.is_empty()).map(IoSlice::new).collect();
-                socket.send_run(&self.to, &parts, (headers.len() > 1).then_some(stride as u16))
+                let stride = (headers.len() > 1).then_some(stride as u16);
+                match socket.send_run(&self.to, &parts, stride) {
+                    // A buffer that cannot be read is not the link's fault. This copy faults on it, as that
+                    // of a small message does.
+                    Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {
+                        let copy: Vec<u8> = parts.iter().flat_map(|part| part.to_vec()).collect();
+                        socket.send_run(&self.to, &[IoSlice::new(&copy)], stride)
+                    }
+                    sent => sent,
+                }
             }
         };
         let Err(error) = sent else { return true };

@@ -23,7 +23,7 @@ use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 use weft_os::Fd;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Destination, Device, Event, Outgoing, Path, Profile, Route, RxMode, Via};
+use super::{Destination, Device, Event, Outgoing, Path, Profile, Route, RxMode, SendCounts, Via};
 use crate::address::{RawAddress, in_ipv6};
 use congestion::OVERHEAD;
 use connection::{Connection, LONGEST, LONGEST_FRAGMENTED};
@@ -269,6 +269,11 @@ impl Device for Udp {
 
     fn backlog(&self, link: u32) -> usize {
         self.connection(link).map_or(usize::MAX, |connection| connection.tx.backlog())
+    }
+
+    #[inline]
+    fn send_counts(&self, link: u32) -> SendCounts {
+        self.connection(link).map(|connection| connection.tx.send_counts()).unwrap_or_default()
     }
 
     fn flush(&mut self, core: &mut Core) -> Progress {

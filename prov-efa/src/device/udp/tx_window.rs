@@ -15,7 +15,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::congestion::{Congestion, OVERHEAD, RoundTrip};
 use super::wire::{Header, Kind, NOT_READY, ReadRequest, SPAN, is_after};
 use crate::backoff::Backoff;
-use crate::device::{Outgoing, ZeroCopy};
+use crate::device::{Outgoing, SendCounts, ZeroCopy};
 
 /// How many later transmissions may overtake a datagram that is not lost.
 const REORDERING: u32 = 3;
@@ -103,6 +103,8 @@ pub struct TxWindow {
     entries: VecDeque<Entry>,
     /// The sequence number of the first entry.
     first: u32,
+    /// How many entries have ever been acknowledged and removed.
+    removed: u64,
     /// How many entries have been sent at least once.
     sent: usize,
     lost: VecDeque<u32>,
@@ -133,6 +135,7 @@ impl TxWindow {
         Self {
             entries: VecDeque::new(),
             first: 0,
+            removed: 0,
             sent: 0,
             lost: VecDeque::new(),
             in_flight: 0,
@@ -164,6 +167,17 @@ impl TxWindow {
 
     pub fn has_waiting(&self) -> bool {
         self.waiting > 0
+    }
+
+    /// See [`Device::send_counts`](crate::device::Device::send_counts).
+    #[inline]
+    pub fn send_counts(&self) -> SendCounts {
+        // A datagram that waits to go again may be the oldest.
+        let sent = if self.has_waiting() && !self.lost.is_empty() { 0 } else { self.sent };
+        SendCounts {
+            queued: self.removed + self.entries.len() as u64,
+            sent: self.removed + sent as u64,
+        }
     }
 
     /// See [`Device::backlog`](crate::device::Device::backlog).
@@ -307,6 +321,7 @@ impl TxWindow {
             self.round_trip.sample(now.saturating_duration_since(sent_at));
         }
         let mut moved = count > 0;
+        self.removed += count as u64;
         for _ in 0..count {
             self.mark_acked(0);
             self.entries.pop_front().and_then(|entry| entry.packet).map(&mut done);

@@ -1,0 +1,148 @@
+//! Sharing system calls between sends, without reporting a send that could still be lost.
+//!
+//! A lone post leaves at once. One that closely follows another is held, and leaves with the rest
+//! of its [`Burst`]: at the next poll at the latest. A send completes only when its bytes are on
+//! their way, because the process may end right after the completion. Until then it waits in
+//! [`HeldSends`].
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use weft_fabric::Cause;
+use weft_fabric::transport::{Core, TransferId};
+
+/// A post that follows another this closely, with no poll between, joins a batch.
+const BURST_GAP: Duration = Duration::from_micros(10);
+
+/// A burst that goes on is cut into batches of this age.
+const LONGEST_HOLD: Duration = Duration::from_micros(100);
+
+/// The posts that have followed each other since the last poll.
+pub struct Burst {
+    batch: Option<Batch>,
+    batch_limit: u32,
+}
+
+struct Batch {
+    began: Instant,
+    last_post: Instant,
+    posts: u32,
+}
+
+impl Burst {
+    /// For batches of at most `batch_limit` posts.
+    pub fn new(batch_limit: u32) -> Self {
+        Self { batch: None, batch_limit }
+    }
+
+    /// Counts a post made `now`. True if it may wait for the next; otherwise flush.
+    #[inline]
+    pub fn holds(&mut self, now: Instant) -> bool {
+        let Some(Batch { began, last_post, posts }) = &mut self.batch else { return false };
+        let is_close = now - *last_post < BURST_GAP && now - *began < LONGEST_HOLD;
+        (*last_post, *posts) = (now, *posts + 1);
+        is_close && *posts < self.batch_limit
+    }
+
+    /// A batch has left. Pass the time after the system call, which is no gap between posts.
+    #[inline]
+    pub fn flushed(&mut self, now: Instant) {
+        self.batch = Some(Batch { began: now, last_post: now, posts: 0 });
+    }
+
+    /// The application has polled, so its next post is a lone one.
+    #[inline]
+    pub fn end(&mut self) {
+        self.batch = None;
+    }
+
+    /// Whether there has been a post since the last [`Self::end`].
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.batch.is_some()
+    }
+}
+
+/// Sends whose bytes are queued on this host, oldest first.
+///
+/// A *position* counts what has ever been queued for the link, in a unit of the transport's choice.
+#[derive(Default)]
+pub struct HeldSends(VecDeque<(u64, TransferId)>);
+
+impl HeldSends {
+    /// Whether no send waits.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Adds a send whose bytes end at `position`.
+    #[inline]
+    pub fn push(&mut self, position: u64, send: TransferId) {
+        self.0.push_back((position, send));
+    }
+
+    /// Whether any send ends at or before `position`.
+    #[inline]
+    pub fn may_complete(&self, position: u64) -> bool {
+        self.0.front().is_some_and(|(end, _)| *end <= position)
+    }
+
+    /// Completes the sends whose bytes have left, as all have up to `position`. True if there were any.
+    #[inline]
+    pub fn complete(&mut self, core: &mut Core, position: u64) -> bool {
+        let before = self.0.len();
+        while let Some((_, send)) = self.0.pop_front_if(|(end, _)| *end <= position) {
+            core.finish(send, Ok(()));
+        }
+        self.0.len() < before
+    }
+
+    /// The link has failed with its bytes sent up to `position`. Ends every send.
+    pub fn close(&mut self, core: &mut Core, position: u64, cause: Cause) {
+        self.complete(core, position);
+        self.0.drain(..).for_each(|(_, send)| core.finish(send, Err(cause)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Which of the posts at these microseconds are held.
+    fn held(burst: &mut Burst, micros: impl IntoIterator<Item = u64>) -> Vec<bool> {
+        let start = Instant::now();
+        let post = |micros| {
+            let now = start + Duration::from_micros(micros);
+            let is_held = burst.holds(now);
+            if !is_held {
+                burst.flushed(now);
+            }
+            is_held
+        };
+        micros.into_iter().map(post).collect()
+    }
+
+    #[test]
+    fn only_a_post_that_closely_follows_another_is_held() {
+        assert_eq!(
+            held(&mut Burst::new(100), [0, 1, 10, 20, 21]),
+            [false, true, true, false, true]
+        );
+    }
+
+    #[test]
+    fn the_first_post_after_a_poll_is_not_held() {
+        let burst = &mut Burst::new(100);
+        held(burst, [0, 1]);
+        burst.end();
+        assert_eq!(held(burst, [2, 3]), [false, true]);
+    }
+
+    #[test]
+    fn a_long_burst_is_cut_by_age_and_by_count() {
+        let flushes = |held: Vec<bool>| (0..held.len()).filter(|&i| !held[i]).collect::<Vec<_>>();
+        assert_eq!(flushes(held(&mut Burst::new(1000), 0..250)), [0, 100, 200]);
+        assert_eq!(flushes(held(&mut Burst::new(32), 0..70)), [0, 32, 64]);
+    }
+}
