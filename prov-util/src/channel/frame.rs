@@ -229,3 +229,61 @@ pub(super) fn mirror(key: u64) -> u64 {
 pub(super) fn is_from_peer(key: u64) -> bool {
     key % 2 == 1
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const A: u64 = 0x0807_0605_0403_0201;
+    const B: u64 = 0x1817_1615_1413_1211;
+
+    /// The descriptor and the two words, as TCP sends them.
+    fn hex(frame: Frame) -> String {
+        let [first, second] = frame.words.map(u64::swap_bytes);
+        format!("{:08x} {first:016x} {second:016x}", frame.descriptor.swap_bytes())
+    }
+
+    #[test]
+    fn every_kind_has_its_documented_bytes() {
+        let header = |tag, data| Header { tag, data };
+        let grant = |congested| Grant { bytes: 0x0102, window: 0x0304, congested };
+        let atomic = Atomic::new(Datatype::U64, Op::Sum, true).unwrap();
+        #[rustfmt::skip]
+        let frames = [
+            ("01030201 0000000000000000 0000000000000000", Fields::Eager(header(None, None))),
+            ("11030201 0102030405060708 0000000000000000", Fields::Eager(header(Some(A), None))),
+            ("21030201 0000000000000000 1112131415161718", Fields::Eager(header(None, Some(B)))),
+            ("32030201 0102030405060708 1112131415161718", Fields::Rts(header(Some(A), Some(B)))),
+            ("23030201 0000000000000000 1112131415161718", Fields::Write { data: Some(B) }),
+            ("04030201 0000000000000000 0000000000000000", Fields::Read),
+            ("25030201 0702010300000000 1112131415161718", Fields::Atomic { atomic, rma_iov_count: 3, data: Some(B) }),
+            ("06030201 0102030405060708 1112131415161718", Fields::Data { key: A, offset: B }),
+            ("07030201 0102030405060708 0000000000000000", Fields::RemoteDescriptor { key: A }),
+            ("08030201 0102030405060708 1112131415161718", Fields::Cts { key: A, end: B }),
+            ("09030201 0102030405060708 0000000000000000", Fields::Fin { key: A, status: Ok(()) }),
+            ("09030201 0102030405060708 0100000000000000", Fields::Fin { key: A, status: Err(Cause::Denied) }),
+            ("09030201 0102030405060708 0200000000000000", Fields::Fin { key: A, status: Err(Cause::Device) }),
+            ("0a030201 0201000000000000 0403000000000000", Fields::Credit(grant(false))),
+            ("4a030201 0201000000000000 0403000000000000", Fields::Credit(grant(true))),
+            ("0b030201 0102030405060708 1112131415161718", Fields::Transport { key: A, value: B }),
+            ("2c030201 0102030405060708 1112131415161718", Fields::Put { address: A, data: Some(B) }),
+            ("0d030201 0102030405060708 0100000000000000", Fields::Applied { count: A, next: Err(Cause::Denied) }),
+            ("0e030201 0000000000000000 0000000000000000", Fields::Get),
+        ];
+        for (bytes, fields) in frames {
+            let frame = Frame::new(fields, 0x01_0203);
+            assert_eq!(hex(frame), bytes, "{fields:?}");
+            assert_eq!((frame.fields(), frame.payload_len()), (Some(fields), 0x01_0203));
+        }
+        let is_covered = |kind| frames.iter().any(|(_, fields)| Frame::new(*fields, 0).is(kind));
+        assert!(Kind::ALL.into_iter().all(is_covered));
+    }
+
+    #[test]
+    fn unknown_kinds_and_undefined_atomics_mean_nothing() {
+        let bitwise_or_of_floats = 0x0608;
+        for (descriptor, first) in [(0, 0), (15, 0), (5, 0xff), (5, bitwise_or_of_floats)] {
+            assert_eq!(Frame { descriptor, words: [first, 0] }.fields(), None);
+        }
+    }
+}

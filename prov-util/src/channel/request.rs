@@ -19,7 +19,7 @@ pub(super) enum Receipt {
 
 /// What opens a flow. On the wire, the fixed fields are followed by the RMA iovs, the remote
 /// descriptor and the first bytes.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Request<'a> {
     pub key: u64,
     pub len: usize,
@@ -82,5 +82,51 @@ impl<'a> Request<'a> {
         let within_limits = rma_iovs.len() <= IOV_LIMIT && remote.len() <= DESCRIPTOR_LIMIT;
         let consistent = is_from_peer(request.key) && request.eager_len <= request.len;
         (within_limits && consistent).then_some((request, rest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[rustfmt::skip]
+    const BYTES: [u8; 54] = [
+        2, 1, 0, 0, 0, 0, 0, 0, // key
+        4, 3, 0, 0, 0, 0, 0, 0, // length
+        5, 0, 0, 0, 0, 0, 0, 0, // eager length
+        2, 0, 1, 2, // remote descriptor length, RMA iov count, receipt
+        7, 6, 0, 0, 0, 0, 0, 0, 4, 3, 0, 0, 0, 0, 0, 0, 9, 8, 0, 0, 0, 0, 0, 0, // RMA iov
+        0xaa, 0xbb, // remote descriptor
+    ];
+
+    #[test]
+    fn a_request_has_its_documented_bytes() {
+        let request = Request {
+            key: 0x0102,
+            len: 0x0304,
+            eager_len: 5,
+            receipt: Receipt::OnMatch,
+            rma_iovs: [RmaIov::new(0x0607, 0x0304, 0x0809)].into(),
+            remote: &[0xaa, 0xbb],
+        };
+        assert_eq!(request.encode()[..], BYTES);
+        let payload = [&BYTES[..], b"first"].concat();
+        assert_eq!(
+            Request::parse(&payload),
+            Some((Request { key: 0x0103, ..request }, &b"first"[..]))
+        );
+    }
+
+    #[test]
+    fn a_short_or_inconsistent_request_is_refused() {
+        assert!((0..BYTES.len()).all(|len| Request::parse(&BYTES[..len]).is_none()));
+        let (odd_key, eager_beyond_end, five_iovs, unknown_receipt) =
+            ((0, 3), (17, 4), (26, 5), (27, 3));
+        let long_remote = (25, 9);
+        for (offset, byte) in [odd_key, eager_beyond_end, long_remote, five_iovs, unknown_receipt] {
+            let mut payload = [&BYTES[..], &[0; 4096]].concat();
+            payload[offset] = byte;
+            assert_eq!(Request::parse(&payload), None, "with byte {offset} changed");
+        }
     }
 }
