@@ -28,6 +28,11 @@ impl Listener {
         Ok(Self { socket, token, resting: false })
     }
 
+    /// Whether connections wait because descriptors or memory have run out.
+    pub fn is_resting(&self) -> bool {
+        self.resting
+    }
+
     /// The next connection. Call it when the token is ready, and at every alarm.
     pub fn accept(&mut self, poller: &mut Poller) -> Option<Fd> {
         let accepted = loop {

@@ -60,7 +60,9 @@ impl Tcp {
         settings: &Settings,
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
-        let (acceptor, port) = Acceptor::open(PROTOCOL, socket_addr, &poller, settings.timeout)?;
+        let (mut acceptor, port) =
+            Acceptor::open(PROTOCOL, socket_addr, &poller, settings.timeout)?;
+        acceptor.hold_udp_port()?;
         identity.set_socket_addr(SocketAddr::new(identity.address().socket_addr().ip(), port));
         Ok(Self {
             links: Slab::new(),

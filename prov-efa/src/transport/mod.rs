@@ -74,7 +74,8 @@ impl Efa {
         settings: &Settings,
     ) -> Result<Self> {
         let poller = Poller::new()?;
-        let control_plane = ControlPlane::open(identity, socket_addr, &poller, settings.timeout)?;
+        let mut control_plane =
+            ControlPlane::open(identity, socket_addr, &poller, settings.timeout)?;
         let socket_addr =
             SocketAddr::new(socket_addr.ip(), identity.address().socket_addr().port());
         let device: Box<dyn Device> = match settings.efa_device {
@@ -87,6 +88,7 @@ impl Efa {
                 _ => Box::new(Udp::open(socket_addr)?),
             },
         };
+        control_plane.acceptor.hold_udp_port()?;
         let seed = u64::from_ne_bytes(weft_os::random()?);
         Self::new(device, poller, Some(control_plane), Rules::default(), settings, seed)
     }

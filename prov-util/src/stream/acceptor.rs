@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::Connector;
+use super::connector::Connector;
 use super::handshake::{HandshakeSocket, Protocol, ServerHandshake};
-use super::socket;
+use super::{probe, socket};
 use crate::auth::Identity;
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Link, PeerId, Reach};
@@ -44,6 +44,11 @@ pub struct Accepted {
 pub struct Acceptor {
     listener: Listener,
     protocol: Protocol,
+    socket_addr: SocketAddr,
+    /// Holds the UDP port. It is also the spare descriptor with which clients are turned away.
+    udp_port: Option<Fd>,
+    /// Since when no connection could be accepted.
+    starved_since: Option<Instant>,
     pending: Slab<PendingConnection>,
     timeout: Duration,
 }
@@ -52,13 +57,25 @@ impl Acceptor {
     /// Listens at `socket_addr`. Returns the port too.
     pub fn open(
         protocol: Protocol,
-        socket_addr: SocketAddr,
+        mut socket_addr: SocketAddr,
         poller: &Poller,
         timeout: Duration,
     ) -> io::Result<(Self, u16)> {
         let (socket, port) = socket::bind(socket_addr)?;
         let listener = Listener::new(socket, poller, ACCEPTOR)?;
-        Ok((Self { listener, protocol, pending: Slab::new(), timeout }, port))
+        socket_addr.set_port(port);
+        let (udp_port, starved_since, pending) = Default::default();
+        Ok((
+            Self { listener, protocol, socket_addr, udp_port, starved_since, pending, timeout },
+            port,
+        ))
+    }
+
+    /// Holds the listener's port number for UDP too, by which peers tell that this process lives
+    /// while it is stopped. Call it after opening any UDP socket that wants that port.
+    pub fn hold_udp_port(&mut self) -> io::Result<()> {
+        self.udp_port = Some(probe::hold_port(self.socket_addr)?);
+        Ok(())
     }
 
     /// Acts on a ready token.
@@ -84,6 +101,25 @@ impl Acceptor {
             }
         }
         self.accept(poller, identity);
+        self.starved_since = self.listener.is_resting().then(|| self.starved_since.unwrap_or(now));
+        if self.starved_since.is_some_and(|since| now - since > self.timeout) {
+            self.refuse_waiting(poller);
+        }
+    }
+
+    /// Turns away the clients that have waited for a descriptor, so that their operations fail.
+    fn refuse_waiting(&mut self, poller: &mut Poller) {
+        self.udp_port = None;
+        for _ in 0..PENDING_LIMIT {
+            let Some(socket) = self.listener.accept(poller) else {
+                self.starved_since = None;
+                break;
+            };
+            HandshakeSocket::new(socket, self.protocol).refuse_for_lack_of_descriptors();
+        }
+        if let Err(error) = self.hold_udp_port() {
+            log::warn!("the UDP port of the listener is lost: {error}");
+        }
     }
 
     /// Whether any connection is pending.

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use socket2::SockRef;
 
 use super::handshake::{ClientHandshake, HandshakeSocket, Outcome, Protocol};
+use super::probe::Probe;
 use super::socket;
 use crate::auth::Identity;
 use weft_fabric::Cause;
@@ -28,6 +29,8 @@ pub struct Connector {
     timeout: Duration,
     deadline: Instant,
     attempts: u32,
+    /// The last one sent, if the handshake has outlasted the timeout.
+    probe: Option<Probe>,
     stage: Stage,
 }
 
@@ -57,6 +60,7 @@ impl Connector {
             timeout,
             deadline: now + timeout,
             attempts: 0,
+            probe: None,
             stage,
         }
     }
@@ -92,6 +96,16 @@ impl Connector {
         Ok(None)
     }
 
+    /// Whether what ignores our handshake has proved not to be Weft. If it is, it is only stopped.
+    fn is_stranger(&mut self, now: Instant) -> bool {
+        let is_refused = self.probe.as_ref().is_some_and(Probe::is_refused);
+        if now >= self.deadline {
+            self.deadline = now + socket::keepalive_period(self.timeout).max(GRACE);
+            self.probe = Probe::send(self.address.socket_addr()).ok();
+        }
+        is_refused
+    }
+
     /// Leaves the pause in place unless the attempt goes on.
     fn step(
         &mut self,
@@ -104,6 +118,7 @@ impl Connector {
         match stage {
             Stage::Waiting(..) => {
                 (self.attempts, self.deadline) = (self.attempts + 1, now + self.timeout);
+                self.probe = None;
                 let socket = socket::connect(self.address.socket_addr()).map_err(failed)?;
                 socket::configure(&socket, self.timeout).map_err(failed)?;
                 poller.watch_setup(&socket, self.token, true).map_err(failed)?;
@@ -134,10 +149,7 @@ impl Connector {
                     }
                     Some(Outcome::LostTieBreak) => {}
                     None => {
-                        // A known instance that does not answer is stopped, which is not dead. Behind
-                        // a plain address it may as well be some other service.
-                        let is_late = self.address.instance_id().is_none() && now >= self.deadline;
-                        if is_late || socket::silence(&stream.socket) > self.timeout {
+                        if self.is_stranger(now) || socket::silence(&stream.socket) > self.timeout {
                             return Err(Cause::TimedOut);
                         }
                         self.stage = Stage::Handshaking(stream, handshake);

@@ -9,6 +9,9 @@
 //!
 //! The client proves first, so a stranger who connects learns nothing to guess a job key from.
 
+#[cfg(test)]
+mod tests;
+
 use std::io;
 
 use rustix::net::{self, RecvFlags, SendFlags};
@@ -20,7 +23,7 @@ use weft_fabric::Cause;
 use weft_fabric::address::{Address, InstanceId};
 use weft_os::Fd;
 
-/// Names what a connection carries, as in `weft tcp v1\0`. The last two bytes are the version.
+/// Names what a connection carries, as in `weft tcp v2\0`. The last two bytes are the version.
 pub type Protocol = [u8; 12];
 const FAMILY_LEN: usize = 10;
 
@@ -30,6 +33,8 @@ const LOST_TIE_BREAK: u8 = 1;
 const REJECTED: u8 = 2;
 /// The instance that was asked for is not here any more.
 const STALE: u8 = 3;
+/// The server has had no descriptor for the connection for as long as its timeout.
+const OUT_OF_DESCRIPTORS: u8 = 4;
 
 type Nonce = [u8; 16];
 type Proof = [u8; 32];
@@ -95,6 +100,14 @@ impl HandshakeSocket {
         }
     }
 
+    /// Tells a client that there is no descriptor for it, and closes.
+    pub fn refuse_for_lack_of_descriptors(mut self) {
+        // Closing with the hello unread would reset the connection.
+        let _ = self.receive::<Hello>();
+        let status = OUT_OF_DESCRIPTORS;
+        let _ = self.send(&Challenge { protocol: self.protocol, status, nonce: [0; _] });
+    }
+
     /// A new socket has room for the whole handshake.
     fn send(&self, message: &(impl IntoBytes + Immutable)) -> Result<(), Cause> {
         match net::send(&self.socket, message.as_bytes(), SendFlags::NOSIGNAL) {
@@ -130,6 +143,7 @@ fn refusal(status: u8) -> Cause {
     match status {
         REJECTED => Cause::Rejected,
         STALE => Cause::Unreachable,
+        OUT_OF_DESCRIPTORS => Cause::Resources,
         _ => Cause::Protocol,
     }
 }

@@ -5,6 +5,7 @@ mod acceptor;
 mod connector;
 mod handshake;
 pub mod linger;
+mod probe;
 mod socket;
 
 pub use acceptor::{ACCEPTOR, Accepted, Acceptor};

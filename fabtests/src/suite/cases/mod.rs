@@ -5,6 +5,7 @@ mod atomic;
 mod atomic_model;
 mod completion;
 mod counter;
+mod delivery;
 mod endpoint;
 mod event;
 mod fault;
@@ -53,6 +54,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         route::CASES,
         lifetime::CASES,
         leaving::CASES,
+        delivery::CASES,
         peer_loss::CASES,
         flood::CASES,
         stranger::CASES,
