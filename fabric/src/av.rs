@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use foldhash::HashMap;
+use parking_lot::RwLock;
 
 use crate::address::Address;
 use crate::{Error, Result};
@@ -17,8 +18,12 @@ impl Addr {
     pub const UNSPECIFIED: Self = Self(u64::MAX);
 }
 
+/// Numbers for addresses. It changes through its [`Domain`](crate::domain::Domain).
 #[derive(Default)]
-pub(crate) struct AddressVector {
+pub struct AddressVector(RwLock<Table>);
+
+#[derive(Default)]
+struct Table {
     /// Each address with the number of times it was inserted.
     entries: Vec<Option<(Address, u32)>>,
     numbers: HashMap<Address, u32>,
@@ -27,7 +32,28 @@ pub(crate) struct AddressVector {
 }
 
 impl AddressVector {
-    pub fn insert(&mut self, address: Address) -> Addr {
+    /// The address behind a number.
+    pub fn get(&self, addr: Addr) -> Result<Address> {
+        self.0.read().get(addr).copied()
+    }
+
+    /// The number of exactly this address, full or plain.
+    pub(crate) fn find(&self, address: &Address) -> Option<Addr> {
+        self.0.read().numbers.get(&address.without_token()).map(|&index| Addr(index.into()))
+    }
+
+    pub(crate) fn insert(&self, address: Address) -> Addr {
+        self.0.write().insert(address)
+    }
+
+    /// Undoes one insertion. True if that was the last of its address.
+    pub(crate) fn remove(&self, addr: Addr) -> Result<bool> {
+        self.0.write().remove(addr)
+    }
+}
+
+impl Table {
+    fn insert(&mut self, address: Address) -> Addr {
         let index = *self.numbers.entry(address.without_token()).or_insert_with(|| {
             self.vacant.pop().map_or(self.entries.len() as u32, |Reverse(index)| index)
         }) as usize;
@@ -38,29 +64,23 @@ impl AddressVector {
         Addr(index as u64)
     }
 
-    /// Undoes one insertion. Returns the address if that was its last.
-    pub fn remove(&mut self, addr: Addr) -> Result<Option<Address>> {
+    fn remove(&mut self, addr: Addr) -> Result<bool> {
         let address = *self.get(addr)?;
         let entry = &mut self.entries[addr.0 as usize];
         if let Some((_, insertions @ 2..)) = entry {
             *insertions -= 1;
-            return Ok(None);
+            return Ok(false);
         }
         *entry = None;
         self.numbers.remove(&address.without_token());
         self.vacant.push(Reverse(addr.0 as u32));
-        Ok(Some(address))
+        Ok(true)
     }
 
-    pub fn get(&self, addr: Addr) -> Result<&Address> {
+    fn get(&self, addr: Addr) -> Result<&Address> {
         match self.entries.get(addr.0 as usize) {
             Some(Some((address, _))) => Ok(address),
             _ => Err(Error::Invalid("the address is not in the address vector")),
         }
-    }
-
-    /// The number of exactly this address, full or plain.
-    pub fn find(&self, address: &Address) -> Option<Addr> {
-        self.numbers.get(&address.without_token()).map(|&index| Addr(index.into()))
     }
 }

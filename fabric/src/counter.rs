@@ -1,7 +1,7 @@
 //! Counters of completed operations.
 
 use crate::CompletionFlags;
-use crate::domain::{EndpointId, Sleepers};
+use crate::sleepers::Sleepers;
 
 /// The two values of a counter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,11 +53,9 @@ impl Event {
 }
 
 #[derive(Default)]
-pub(crate) struct Counter {
+pub struct Counter {
     count: Count,
     pub sleepers: Sleepers,
-    /// The endpoints that reading it drives.
-    pub endpoints: Vec<EndpointId>,
 }
 
 impl Counter {

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use weft_os::LockError;
+
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -24,15 +26,14 @@ pub enum Error {
     /// The payload exceeds the limit of this kind of operation.
     #[error("too long: this kind of operation carries at most {0} bytes")]
     TooLong(usize),
-    /// Something is still bound to the object.
-    #[error("still in use; close what is bound to it first")]
-    InUse,
+
     /// Another region has the requested key.
     #[error("another region has this key; choose a different one")]
     KeyInUse,
-    /// The endpoint has no address vector.
-    #[error("bind an address vector to the endpoint first")]
-    NoAddressVector,
+
+    /// A signal handler has run during a blocking call.
+    #[error("interrupted by a signal")]
+    Interrupted,
     /// No such operation is waiting.
     #[error("no such operation is waiting")]
     NotFound,
@@ -53,6 +54,19 @@ pub enum Error {
 impl From<rustix::io::Errno> for Error {
     fn from(errno: rustix::io::Errno) -> Self {
         Self::Os(errno.into())
+    }
+}
+
+impl From<LockError> for Error {
+    #[cold]
+    fn from(error: LockError) -> Self {
+        Self::State(match error {
+            LockError::Inherited => "the domain belongs to the parent process",
+            LockError::TimedOut => "another thread is inside a call",
+            LockError::NoBarrier => {
+                "a second thread cannot enter, because membarrier has been forbidden since start-up"
+            }
+        })
     }
 }
 

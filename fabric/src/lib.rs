@@ -1,10 +1,18 @@
 //! The provider-neutral rules of Weft, and the boundary that transports stand behind.
 //!
-//! | Module | Job |
+//! Each layer imports only from those above it in this table.
+//!
+//! | Layer | Job |
 //! |---|---|
-//! | [`domain`] | Owns queues, counters, address vectors, regions and endpoints behind one lock |
-//! | [`endpoint`] | Orders, matches and completes operations. No I/O, no clock |
+//! | Plain types | Addresses, buffers, operations, completions and errors |
+//! | Objects | Completion queues, counters, address vectors, regions and the matcher |
+//! | Contexts | The state of one endpoint: its peers, transmit context and receive context |
+//! | [`Core`](transport::Core) | Matches and completes operations. It makes no call to a transport |
 //! | [`transport`] | What the core asks of a transport: ordered envelopes, unordered bytes |
+//! | Endpoint | A core and its transport: starts operations and makes progress |
+//! | Worker | The endpoints that share a queue or a counter, behind one lock |
+//! | [`handle`] | What callers hold. A handle locks its worker for each call |
+//! | [`domain`] | What workers share: address vectors, regions and the progress thread |
 #![deny(unsafe_code)]
 #![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
@@ -13,47 +21,36 @@ pub mod atomic;
 mod av;
 mod buffer;
 mod completion;
+mod context;
+mod core;
 mod counter;
+mod cq;
 pub mod domain;
-pub mod endpoint;
+mod endpoint;
 mod error;
+pub mod handle;
+mod link;
 mod matcher;
 mod operation;
+mod progress_state;
 mod region;
+mod rma_iov;
 pub mod settings;
+mod sleepers;
 pub mod transport;
+mod worker;
 
-pub use av::Addr;
+pub use av::{Addr, AddressVector};
 pub use buffer::{Buffer, Iov};
 pub use completion::{Completion, CompletionFlags, ErrorEntry};
+pub use context::{BACKLOG_LIMIT, EndpointSpec};
 pub use counter::{Count, Event};
+pub use cq::Polled;
 pub use error::{Cause, Error, Result};
 pub use operation::{
     Action, CompletionLevel, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags, Operation, Probe, Receive,
-    RmaIov, RmaIovs, Selector,
+    Selector,
 };
 pub use region::{Access, Key, RegionSpec};
+pub use rma_iov::{RmaIov, RmaIovs};
 pub use weft_hmem as hmem;
-
-/// Declares a typed index, so that one table's keys cannot be used on another.
-macro_rules! id {
-    ($(#[$doc:meta])* $name:ident) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        pub struct $name(u32);
-
-        impl $name {
-            #[inline]
-            pub(crate) fn new(index: usize) -> Self {
-                Self(index as u32)
-            }
-
-            /// The position in its table: small, dense, and reused once released.
-            #[inline]
-            pub fn index(self) -> usize {
-                self.0 as usize
-            }
-        }
-    };
-}
-pub(crate) use id;

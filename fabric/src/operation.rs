@@ -1,11 +1,7 @@
 //! What a caller asks an endpoint to do.
 
-use smallvec::SmallVec;
-use zerocopy::little_endian::U64;
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
-
 use crate::atomic::Atomic;
-use crate::{Addr, Buffer, CompletionFlags};
+use crate::{Addr, Buffer, CompletionFlags, RmaIovs};
 
 /// The most bytes that an injected operation carries.
 pub const INJECT_LIMIT: usize = 4096;
@@ -35,37 +31,6 @@ pub enum CompletionLevel {
     /// The bytes are in the application's buffer.
     Match,
 }
-
-/// A range in a peer's region.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned,
-)]
-#[repr(C)]
-pub struct RmaIov {
-    /// An offset into the region or a virtual address, whichever the target's domain uses.
-    pub address: U64,
-    /// The length in bytes.
-    pub len: U64,
-    /// The region's key.
-    pub key: U64,
-}
-
-impl RmaIov {
-    /// `len` bytes at `address` of the region with `key`.
-    pub fn new(address: u64, len: usize, key: u64) -> Self {
-        Self { address: address.into(), len: (len as u64).into(), key: key.into() }
-    }
-
-    /// The length of all `rma_iovs` together, unless it overflows.
-    pub fn total(rma_iovs: &[Self]) -> Option<usize> {
-        rma_iovs
-            .iter()
-            .try_fold(0usize, |sum, rma_iov| sum.checked_add(rma_iov.len.get().try_into().ok()?))
-    }
-}
-
-/// The ranges that one operation touches.
-pub type RmaIovs = SmallVec<[RmaIov; 1]>;
 
 /// What an operation does at its destination.
 #[derive(Debug)]
@@ -123,17 +88,17 @@ impl Action {
 }
 
 bitflags::bitflags! {
-    /// How an operation is carried out and reported.
+    /// How an operation is carried out and reported. The bits are libfabric's.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct OpFlags: u8 {
-        /// Success yields a completion. Failure always does.
-        const REPORT = 1;
-        /// The source buffer may be reused as soon as the call returns.
-        const INJECT = 1 << 1;
-        /// Starts only after all earlier operations to the same peer have completed.
-        const FENCE = 1 << 2;
+    pub struct OpFlags: u32 {
         /// The receive buffer takes message after message until it is nearly full.
-        const MULTI = 1 << 3;
+        const MULTI = 1 << 16;
+        /// Starts only after all earlier operations to the same peer have completed.
+        const FENCE = 1 << 21;
+        /// Success yields a completion. Failure always does.
+        const REPORT = 1 << 24;
+        /// The source buffer may be reused as soon as the call returns.
+        const INJECT = 1 << 25;
     }
 }
 
@@ -149,7 +114,7 @@ pub struct Operation {
     /// An opaque value that comes back in the completion.
     pub context: usize,
     /// How.
-    pub options: OpFlags,
+    pub flags: OpFlags,
 }
 
 /// Which messages a receive or a probe accepts.
@@ -171,7 +136,7 @@ pub struct Receive {
     /// An opaque value that comes back in the completion.
     pub context: usize,
     /// How.
-    pub options: OpFlags,
+    pub flags: OpFlags,
 }
 
 /// What a probe does with the message it finds.
@@ -183,4 +148,47 @@ pub enum Probe {
     Claim,
     /// Drops it.
     Discard,
+}
+
+/// A write of a few host bytes to one range.
+pub struct Put<'a> {
+    /// The region's key.
+    pub key: u64,
+    /// Where in the region.
+    pub address: u64,
+    /// A value that gives the target a completion.
+    pub data: Option<u64>,
+    /// At most [`INJECT_LIMIT`] bytes.
+    pub bytes: &'a [u8],
+    /// What to hand to [`complete_put`](crate::transport::Core::complete_put).
+    pub receipt: PutReceipt,
+}
+
+/// All that is kept of a [`Put`] until it has landed.
+#[derive(Clone, Copy, Debug)]
+pub struct PutReceipt {
+    /// The value that comes back in the completion.
+    pub context: usize,
+    /// How it is reported.
+    pub flags: OpFlags,
+}
+
+impl<'a> Put<'a> {
+    #[inline]
+    pub(crate) fn of(operation: &'a Operation) -> Option<Self> {
+        let &Operation { ref action, ref buffer, context, flags, .. } = operation;
+        let &Action::Write { ref rma_iovs, data } = action else { return None };
+        let ([rma_iov], Some(bytes)) = (&rma_iovs[..], buffer.as_bytes()) else { return None };
+        let (key, address) = (rma_iov.key.get(), rma_iov.address.get());
+        let put = Self { key, address, data, bytes, receipt: PutReceipt { context, flags } };
+        (rma_iov.len == bytes.len() as u64).then_some(put)
+    }
+}
+
+impl Selector {
+    /// Whether it is for tagged messages.
+    #[inline(always)]
+    pub(crate) fn is_tagged(&self) -> bool {
+        self.tag.is_some()
+    }
 }

@@ -9,65 +9,15 @@
 
 pub use weft_os::Descriptors;
 
-pub use crate::endpoint::{
-    Arena, Arrival, Core, Envelope, PeerId, Put, PutReceipt, Staged, TransferId,
-};
+pub use crate::context::{Arena, Envelope};
+pub use crate::core::{Arrival, Core, Staged};
+pub use crate::link::{Busy, Link, Origin, PeerId, Progress, Reach, TransferId};
+pub use crate::operation::{Put, PutReceipt};
 
 use crate::{Cause, Header};
 
-/// Which half of a routed endpoint a link belongs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
-    /// Within this host.
-    Local,
-    /// Over the network.
-    Network,
-}
-
-/// A transport's name for its way to one peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Link {
-    /// Which transport.
-    pub reach: Reach,
-    /// The transport's own number for it.
-    pub index: u32,
-}
-
-impl Link {
-    /// The network transport's link number `index`.
-    #[inline]
-    pub fn network(index: u32) -> Self {
-        Self { reach: Reach::Network, index }
-    }
-}
-
-/// A transport's name for a transfer that a peer began.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Origin {
-    /// The link it came on.
-    pub link: Link,
-    /// The transport's own number for it.
-    pub handle: u64,
-}
-
-/// The link has no room now. Nothing was done, and the core will ask again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Busy;
-
-bitflags::bitflags! {
-    /// What a pass of progress found.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Progress: u8 {
-        /// Something moved.
-        const WORKED = 1;
-        /// Peers are owed something that could not leave yet, so another pass must follow even
-        /// if the application makes no further call.
-        const TX_PENDING = 1 << 1;
-    }
-}
-
 /// Moves bytes for one endpoint. No call blocks.
-pub trait Transport: Send {
+pub trait Transport: Send + 'static {
     /// Opens a link to `peer`, on first use. The link may still be connecting, and busy until then.
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause>;
 
@@ -85,10 +35,10 @@ pub trait Transport: Send {
     /// in the order in which they were injected or started.
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy>;
 
-    /// An announced and unfinished message now has its buffer, which is empty if it is discarded.
+    /// An unmatched rendezvous message now has its buffer, which is empty if it is discarded.
     fn resume(&mut self, core: &mut Core, origin: Origin);
 
-    /// The region under a lease is closing. On return nobody may touch its memory.
+    /// The region under a peer's read or write is closing. On return nobody may touch its memory.
     fn revoke(&mut self, core: &mut Core, origin: Origin);
 
     /// Moves what can be moved. This is the hot path, and may look at descriptors only now and then.

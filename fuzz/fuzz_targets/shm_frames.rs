@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use arbitrary::Arbitrary;
 use weft_fabric::Cause;
-use weft_prov_util::channel::{Channel, Frame};
-use weft_os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId};
 use weft_fuzz::rig::{self, Wire};
 use weft_fuzz::script::{Number, Step};
+use weft_os::Fd;
+use weft_prov_util::channel::{Channel, Frame};
 use weft_shm::fuzzing::*;
 
 /// Above the kernel's highest, so that a copy between processes reaches none.

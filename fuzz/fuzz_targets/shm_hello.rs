@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use arbitrary::Arbitrary;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, *};
-use weft_os::Fd;
 use weft_fuzz::{Tampering, identity};
+use weft_os::Fd;
 use weft_shm::fuzzing::Handshake;
 
 #[derive(Arbitrary, Debug, PartialEq)]

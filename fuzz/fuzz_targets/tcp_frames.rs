@@ -7,11 +7,11 @@ use std::os::unix::net::UnixStream;
 
 use arbitrary::Arbitrary;
 use weft_fabric::Cause;
-use weft_prov_util::channel::{Channel, Frame};
-use weft_os::Fd;
 use weft_fabric::transport::{Core, Link, PeerId};
 use weft_fuzz::rig::{self, Wire};
 use weft_fuzz::script::{Number, Step};
+use weft_os::Fd;
+use weft_prov_util::channel::{Channel, Frame};
 use weft_tcp::fuzzing::{Connection, SCRATCH, TxHalf};
 
 #[derive(Arbitrary, Debug)]

@@ -7,9 +7,9 @@ use std::os::unix::net::UnixStream;
 
 use arbitrary::Arbitrary;
 use weft_fabric::address::Address;
-use weft_os::Fd;
-use weft_prov_util::stream::fuzzing::{ServerHandshake, Outcome, ClientHandshake, HandshakeSocket};
 use weft_fuzz::{Tampering, identity};
+use weft_os::Fd;
+use weft_prov_util::stream::fuzzing::{ClientHandshake, HandshakeSocket, Outcome, ServerHandshake};
 
 #[derive(Arbitrary, Debug)]
 struct Meeting {
@@ -48,14 +48,18 @@ libfuzzer_sys::fuzz_target!(|meeting: Meeting| {
     let target =
         if with_token { *server.address() } else { Address::plain(server.address().socket_addr()) };
     let belongs = job_keys[0] == job_keys[1] && (with_token || public);
-    let ((mut client_socket, mut client_tap), (mut server_socket, mut server_tap)) = (tapped_socket(), tapped_socket());
-    let (mut client_side, mut server_side) =
-        (ClientHandshake::begin(&client_socket, &client, &target).unwrap(), ServerHandshake::default());
+    let ((mut client_socket, mut client_tap), (mut server_socket, mut server_tap)) =
+        (tapped_socket(), tapped_socket());
+    let (mut client_side, mut server_side) = (
+        ClientHandshake::begin(&client_socket, &client, &target).unwrap(),
+        ServerHandshake::default(),
+    );
 
     let (mut refused, mut accepted) = (false, false);
     for [forth, back] in &turns {
         relay(&mut client_tap, &mut server_tap, forth);
-        refused = refused || (!accepted && server_side.advance(&mut server_socket, &server).is_err());
+        refused =
+            refused || (!accepted && server_side.advance(&mut server_socket, &server).is_err());
         if let Some(name) = server_side.peer_name.filter(|_| !refused && !accepted) {
             assert!(belongs && name == client.address().without_token());
             assert!(server_tap.heard.starts_with(&client_tap.said));

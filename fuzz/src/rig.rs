@@ -7,12 +7,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
-use weft_prov_util::channel::{Channel, Frame, Pipe};
-use weft_fabric::domain::{Domain, EndpointId, Polled, QueueId, Threading};
-use weft_fabric::endpoint::EndpointSpec;
+use weft_fabric::domain::{Bindings, Domain};
+use weft_fabric::handle::{EndpointHandle, QueueHandle};
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::*;
 use weft_fabric::*;
+use weft_prov_util::channel::{Channel, Frame, Pipe};
 
 use crate::script::{Call, Step, rma_iov};
 
@@ -104,11 +104,11 @@ impl<W: Wire> Transport for OneLink<W> {
 const NO_CONTEXT: usize = 0;
 const CLAIM: usize = usize::MAX;
 
-struct Program {
+struct Program<T: Transport> {
     /// First, so that the endpoint closes before the memory goes.
-    domain: Domain,
-    endpoint: EndpointId,
-    queue: QueueId,
+    domain: Domain<T>,
+    endpoint: EndpointHandle<T>,
+    queue: QueueHandle<T>,
     peer: Addr,
     region: Option<Vec<u8>>,
     /// By context: the memory of each operation that has not ended, and whether it is a multi-receive.
@@ -119,7 +119,7 @@ struct Program {
 
 pub fn run<W: Wire>(steps: &[Step<W::Mischief>]) {
     let shared = Arc::new(Mutex::new(Shared::<W> { wire: None, hanging_up: false }));
-    let mut program = Program::open(Box::new(OneLink(shared.clone())));
+    let mut program = Program::open(OneLink(shared.clone()));
     let as_peer = |act: &dyn Fn(&mut W)| shared.lock().unwrap().wire.iter_mut().for_each(act);
     for step in steps {
         match step {
@@ -142,21 +142,17 @@ fn lend(memory: &mut [u8]) -> Buffer {
     unsafe { Buffer::host(memory.as_mut_ptr(), memory.len()) }
 }
 
-impl Program {
-    fn open(transport: Box<dyn Transport>) -> Self {
+impl<T: Transport> Program<T> {
+    fn open(transport: T) -> Self {
         let mut settings = Settings::default();
         settings.unexpected_limit = 256 << 10;
-        let domain = Domain::new(settings, Threading::SAFE, false);
-        let mut state = domain.control().unwrap();
-        let (queue, av, mut region) = (state.open_queue(), state.open_av(), vec![0; 70_000]);
-        let peer = state.insert_address(av, *crate::identity(false, false).address());
+        let domain = Domain::new(settings, false);
+        let (queue, av, mut region) = (QueueHandle::open(), Arc::default(), vec![0; 70_000]);
+        let peer = domain.insert_address(&av, *crate::identity(false, false).address()).unwrap();
         let (memory, access) = (lend(&mut region), Access::all());
-        state.open_region(RegionSpec { memory, base: 0, access, key: Key::Chosen(0) }).unwrap();
-        drop(state);
-        let (transmit_queue, receive_queue) = (Some(queue), Some(queue));
-        let spec =
-            EndpointSpec { av: Some(av), transmit_queue, receive_queue, ..Default::default() };
-        let endpoint = domain.open_endpoint(spec, transport).unwrap();
+        domain.open_region(RegionSpec { memory, base: 0, access, key: Key::Chosen(0) }).unwrap();
+        let bindings = Bindings::new(&av, &queue);
+        let endpoint = domain.open_endpoint(EndpointSpec::default(), bindings, transport).unwrap();
         let (pending, claims) = (HashMap::new(), Vec::new());
         let mut program = Self {
             domain,
@@ -173,42 +169,37 @@ impl Program {
     }
 
     fn call(&mut self, call: &Call) {
-        let mut state = self.domain.enter().unwrap();
         let mut new_buffer = |len, multi| {
             self.contexts += 1;
             let (memory, _) = self.pending.entry(self.contexts).or_insert((vec![0; len], multi));
             (lend(memory), self.contexts)
         };
-        let (endpoint, to, mut options) = (self.endpoint, self.peer, OpFlags::REPORT);
+        let (endpoint, to, mut flags) = (&self.endpoint, self.peer, OpFlags::REPORT);
         let selector =
             |from, tag: Option<bool>| Selector { from, tag: tag.map(u64::from), ignore: !1 };
         let (action, len) = match *call {
             Call::Receive { tag, len, directed, multi } => {
                 let (buffer, context) = new_buffer(len.size(), multi);
-                options.set(OpFlags::MULTI, multi);
+                flags.set(OpFlags::MULTI, multi);
                 let selector = selector(if directed { to } else { Addr::UNSPECIFIED }, tag);
-                return state
-                    .receive(endpoint, selector, Receive { buffer, context, options })
-                    .unwrap();
+                return endpoint.receive(selector, Receive { buffer, context, flags }).unwrap();
             }
             Call::Probe { tag, claim } => {
                 let (probe, context) =
                     if claim { (Probe::Claim, CLAIM) } else { (Probe::Discard, NO_CONTEXT) };
-                return drop(state.probe(endpoint, selector(to, Some(tag)), probe, context));
+                return drop(endpoint.probe(selector(to, Some(tag)), probe, context));
             }
             Call::ReceiveClaimed(len) => {
                 // All of them have the probe's context, so their memory is kept to the end.
                 let buffer = lend(self.claims.push_mut(vec![0; len.size()]));
-                return drop(
-                    state.receive_claimed(endpoint, Receive { buffer, context: CLAIM, options }),
-                );
+                return drop(endpoint.receive_claimed(Receive { buffer, context: CLAIM, flags }));
             }
             Call::CloseRegion => {
-                state.close_region(0);
+                self.domain.close_region(0).unwrap();
                 return self.region = None;
             }
             Call::Send { len, level, fence } => {
-                options.set(OpFlags::FENCE, fence);
+                flags.set(OpFlags::FENCE, fence);
                 let levels = [
                     CompletionLevel::Inject,
                     CompletionLevel::Transmit,
@@ -237,21 +228,16 @@ impl Program {
             }
         };
         let (buffer, context) = new_buffer(len, false);
-        state.post(endpoint, Operation { to, action, buffer, context, options }).unwrap();
+        endpoint.post(Operation { to, action, buffer, context, flags }).unwrap();
     }
 
     fn poll(&mut self) {
         loop {
             let mut ended = Vec::new();
-            match self
-                .domain
-                .read(self.queue, usize::MAX, |completion| ended.push(completion))
-                .unwrap()
-            {
+            match self.queue.read(usize::MAX, |completion| ended.push(completion)).unwrap() {
                 Polled::Read(0) => return,
                 Polled::Read(_) => {}
-                Polled::Error => ended
-                    .push(self.domain.enter().unwrap().take_error(self.queue).unwrap().completion),
+                Polled::Error => ended.push(self.queue.take_error().unwrap().unwrap().completion),
             }
             for Completion { context, flags, len, .. } in ended {
                 if ![NO_CONTEXT, CLAIM].contains(&context) {
@@ -268,11 +254,7 @@ impl Program {
     fn close(mut self) {
         self.poll();
         for &context in self.pending.keys() {
-            self.domain
-                .enter()
-                .unwrap()
-                .cancel(self.endpoint, context)
-                .expect("an operation hangs");
+            self.endpoint.cancel(context).expect("an operation hangs");
         }
         self.poll();
         assert!(self.pending.is_empty(), "an operation never ended");

@@ -5,12 +5,14 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 type OpenDescriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+/// [`FORKS`], in the bits that no address has.
+static THREAD_ID_SALT: AtomicUsize = AtomicUsize::new(0);
 static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
@@ -24,6 +26,30 @@ pub fn forks() -> u32 {
     FORKS.load(Relaxed)
 }
 
+/// An even number other than zero that no other running thread has, here or in an ancestor.
+#[inline(always)]
+pub(crate) fn thread_id() -> usize {
+    thread_pointer() ^ THREAD_ID_SALT.load(Relaxed)
+}
+
+/// Rust's thread-locals cost a call in a shared library, and so does `pthread_self`.
+#[inline(always)]
+fn thread_pointer() -> usize {
+    let pointer: usize;
+    // SAFETY: the ABI keeps the address of the thread's control block there.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, preserves_flags, readonly, pure));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) pointer, options(nostack, preserves_flags, nomem, pure));
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        {
+            pointer = libc::pthread_self() as usize;
+        }
+    }
+    pointer
+}
+
 /// The descriptors that a child closes. The lock is held across `fork`, so that the child sees
 /// the set as it really is.
 pub(crate) fn open_descriptors() -> OpenDescriptors {
@@ -32,7 +58,7 @@ pub(crate) fn open_descriptors() -> OpenDescriptors {
 
 /// Starts to count forks, and returns [`forks`]. Call it when making something that a child must
 /// not use.
-pub(crate) fn watch_forks() -> u32 {
+pub fn watch_forks() -> u32 {
     extern "C" fn before_fork() {
         let _ = FORKING.try_with(|held| held.set(Some(open_descriptors())));
     }
@@ -43,6 +69,7 @@ pub(crate) fn watch_forks() -> u32 {
 
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Relaxed);
+        THREAD_ID_SALT.fetch_add(1 << (usize::BITS - 12), Relaxed);
         if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
             for fd in std::mem::take(&mut *open) {
                 // SAFETY: the number is ours, and its owner will see that it has been closed.

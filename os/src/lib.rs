@@ -3,24 +3,29 @@
 
 #![deny(unsafe_code)]
 
+mod barrier;
 mod fd;
 mod fork;
 mod listener;
+mod lock;
 mod mapping;
 mod memory;
 mod poll_interval;
 mod poller;
+mod pool;
 mod process;
 mod raw_bytes;
 mod waker;
 
 pub use fd::Fd;
-pub use fork::forks;
+pub use fork::{forks, watch_forks};
 pub use listener::Listener;
+pub use lock::{Guard, Lock, LockError};
 pub use mapping::Mapping;
 pub use memory::{Allocator, fill_reserve, memory_was_short, require_memory};
-pub use poll_interval::PollInterval;
+pub use poll_interval::{CoarseClock, PollInterval};
 pub use poller::{Descriptors, Poller, Readiness};
+pub use pool::{Key, Pool};
 pub use process::{ExitDelay, at_exit, is_exiting, preemptions, random, spawn};
 pub use raw_bytes::RawBytes;
 pub use waker::{Waker, wait_readable};

@@ -1,38 +1,64 @@
-//! Deciding when a polling loop should do something that is too dear for every pass.
+//! Deciding when a polling loop should do something that costs too much for every poll.
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// The clock is looked at once in this many passes.
-const POLLS_PER_EPOLL: u32 = 8;
-
-/// Due after so many passes, or after a few milliseconds for a caller that polls seldom.
+/// Due after so many polls.
 #[derive(Default)]
 pub struct PollInterval {
     left: u32,
-    tick: i64,
 }
 
 impl PollInterval {
-    /// Counts a pass. Once due it stays so until [`Self::skip`].
+    /// Counts a poll. Once due it stays so until [`Self::skip`].
     #[inline(always)]
     pub fn is_due(&mut self) -> bool {
-        if self.left == 0 {
-            return true;
-        }
-        self.left -= 1;
-        self.left.is_multiple_of(POLLS_PER_EPOLL) && self.clock_has_ticked()
+        self.is_due_after(1)
     }
 
-    /// Lets this many passes go by.
+    /// [`Self::is_due`] for several polls at once.
+    #[inline(always)]
+    pub fn is_due_after(&mut self, polls: u32) -> bool {
+        let is_due = self.left < polls;
+        self.left = self.left.saturating_sub(polls);
+        is_due
+    }
+
+    /// Lets this many polls go by.
     #[inline]
-    pub fn skip(&mut self, passes: u32) {
-        self.left = passes;
+    pub fn skip(&mut self, polls: u32) {
+        self.left = polls;
     }
 
-    /// The coarse clock is a plain read of memory.
+    /// The polls that will go by before it is due.
+    #[inline]
+    pub fn left(&self) -> u32 {
+        self.left
+    }
+}
+
+/// The clock that the kernel advances every few milliseconds, and that is a plain read of memory.
+#[derive(Default)]
+pub struct CoarseClock {
+    seen: i64,
+}
+
+impl CoarseClock {
+    /// Whether it has ticked since the last [`Self::take_tick`].
+    #[inline]
+    pub fn has_ticked(&self) -> bool {
+        Self::now() != self.seen
+    }
+
+    /// Like [`Self::has_ticked`], but reports each tick once.
+    #[inline]
+    pub fn take_tick(&mut self) -> bool {
+        let now = Self::now();
+        std::mem::replace(&mut self.seen, now) != now
+    }
+
     #[inline(never)]
-    fn clock_has_ticked(&mut self) -> bool {
-        let now = clock_gettime(ClockId::MonotonicCoarse).tv_nsec;
-        std::mem::replace(&mut self.tick, now) != now
+    fn now() -> i64 {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        now.tv_sec << 30 | now.tv_nsec
     }
 }

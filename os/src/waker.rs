@@ -53,13 +53,14 @@ impl AsFd for Waker {
     }
 }
 
-/// Sleeps until a descriptor is readable, the time is up or a signal comes. Says which are.
+/// Sleeps until a descriptor is readable or the time is up, and says which are readable. `None` if
+/// a signal handler has run.
 pub fn wait_readable<'a>(
     fds: impl Iterator<Item = BorrowedFd<'a>>,
     timeout: Option<Duration>,
-) -> impl Iterator<Item = bool> {
+) -> Option<impl Iterator<Item = bool>> {
     let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
     let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-    let _ = poll(&mut fds, timeout.as_ref());
-    fds.into_iter().map(|fd| !fd.revents().is_empty())
+    let was_interrupted = poll(&mut fds, timeout.as_ref()) == Err(rustix::io::Errno::INTR);
+    (!was_interrupted).then(|| fds.into_iter().map(|fd| !fd.revents().is_empty()))
 }

@@ -2,11 +2,11 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use libfabric_sys::*;
-use weft_fabric::Addr;
 use weft_fabric::address::Address;
-use weft_fabric::domain::AvId;
+use weft_fabric::{Addr, AddressVector};
 
 use crate::boundary::{
     Errno, Result, array, counted, given, put, put_bytes, put_text, require, status, string,
@@ -16,19 +16,17 @@ use crate::domain::Parent;
 use crate::format::{self, Format};
 use crate::object::{self, Class, body, fid_of, table};
 
+const INSERT_BATCH: usize = 256;
+
 pub struct Av {
     pub parent: Parent,
-    pub id: AvId,
+    pub table: Arc<AddressVector>,
     format: Format,
 }
 
 impl Class for Av {
     type Head = fid_av;
     const CLASS: usize = FI_CLASS_AV;
-
-    fn close(&self) -> Result {
-        self.parent.close_with(|core| core.control()?.close_av(self.id))
-    }
 }
 
 static OPS: fi_ops_av = fi_ops_av {
@@ -66,9 +64,9 @@ pub unsafe extern "C" fn open(
         if type_ == FI_AV_UNSPEC {
             (*attr).type_ = FI_AV_TABLE;
         }
-        let id = parent.core.control()?.open_av();
+
         let head = fid_av { fid: fid_of::<Av>(context), ops: table(&OPS) };
-        object::open(out, head, Av { parent, id, format: domain.format })
+        object::open(out, head, Av { parent, table: Arc::default(), format: domain.format })
     })
 }
 
@@ -92,29 +90,37 @@ impl Av {
         )?;
         let errors =
             if flags & FI_SYNC_ERR != 0 { context.cast::<c_int>() } else { std::ptr::null_mut() };
-        let mut state = self.parent.core.control()?;
-        let mut inserted = 0;
-        for (index, address) in addresses.enumerate() {
-            let addr = address.and_then(|address| {
-                let is_somewhere =
-                    address.instance_id().is_some() || address.socket_addr().port() != 0;
-                require(is_somewhere, FI_EADDRNOTAVAIL, "an address has no port")?;
-                weft_os::require_memory()?;
-                Ok(state.insert_address(self.id, address))
-            });
-            inserted += usize::from(addr.is_ok());
-            // SAFETY: the caller vouches for the room.
-            unsafe {
-                if !out.is_null() {
-                    put(out.add(index), addr.map_or(FI_ADDR_NOTAVAIL, |addr| addr.0))?;
+        let (mut addresses, mut index, mut inserted) = (addresses.map(checked).peekable(), 0, 0);
+        // In batches, since each one locks every endpoint that is bound.
+        while addresses.peek().is_some() {
+            let batch: Vec<_> = addresses.by_ref().take(INSERT_BATCH).collect();
+            let valid: Vec<_> = batch.iter().flatten().copied().collect();
+            let mut addrs = self.parent.core.insert_addresses(&self.table, &valid)?.into_iter();
+            inserted += valid.len();
+            for address in batch {
+                let addr = address.and_then(|_| addrs.next().ok_or(Errno(FI_EOTHER)));
+                // SAFETY: the caller vouches for the room.
+                unsafe {
+                    if !out.is_null() {
+                        put(out.add(index), addr.map_or(FI_ADDR_NOTAVAIL, |addr| addr.0))?;
+                    }
+                    if !errors.is_null() {
+                        put(errors.add(index), addr.map_or_else(|Errno(number)| number, |_| 0))?;
+                    }
                 }
-                if !errors.is_null() {
-                    put(errors.add(index), addr.map_or_else(|Errno(number)| number, |_| 0))?;
-                }
+                index += 1;
             }
         }
         Ok(inserted)
     }
+}
+
+fn checked(address: Result<Address>) -> Result<Address> {
+    let address = address?;
+    let is_somewhere = address.instance_id().is_some() || address.socket_addr().port() != 0;
+    require(is_somewhere, FI_EADDRNOTAVAIL, "an address has no port")?;
+    weft_os::require_memory()?;
+    Ok(address)
 }
 
 unsafe extern "C" fn insert(
@@ -182,7 +188,7 @@ unsafe extern "C" fn insertsym(
     counted(|| unsafe {
         let av: &Av = body(av);
         let node = string(node).and_then(|node| node.to_str().ok()).ok_or(Errno(FI_EINVAL))?;
-        // Names are looked up before the domain is locked.
+
         let hosts: Vec<Result<SocketAddr>> = Vec::from_iter((0..nodes).map(|steps| {
             let node = later_node(node, steps).and_then(|node| std::ffi::CString::new(node).ok());
             format::resolve(Some(&node.ok_or(Errno(FI_EINVAL))?), string(service), 0, av.format)
@@ -208,9 +214,8 @@ unsafe extern "C" fn remove(
         // SAFETY: by the contract.
         let (av, addrs): (&Av, _) = unsafe { (body(av), array(addrs, count)?) };
         require(flags == 0, FI_EBADFLAGS, "removal takes no flags")?;
-        let mut state = av.parent.core.control()?;
-        let results: Vec<_> =
-            addrs.iter().map(|&addr| state.remove_address(av.id, Addr(addr))).collect();
+        let remove = |&addr| av.parent.core.remove_address(&av.table, Addr(addr));
+        let results: Vec<_> = addrs.iter().map(remove).collect();
         Ok(results.into_iter().collect::<weft_fabric::Result<()>>()?)
     })
 }
@@ -224,7 +229,8 @@ unsafe extern "C" fn lookup(
     // SAFETY: by the contract.
     status(|| unsafe {
         let av: &Av = body(av);
-        let address = av.parent.core.control()?.address(av.id, Addr(addr))?;
+        av.parent.core.require_own()?;
+        let address = av.table.get(Addr(addr))?;
         match put_bytes(&av.format.encode(&address), out, len) {
             // fi_av(3): the address is truncated, and the length tells.
             Err(Errno(FI_ETOOSMALL)) => Ok(()),

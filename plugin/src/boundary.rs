@@ -32,6 +32,12 @@ pub fn posted(body: impl FnOnce() -> Result) -> isize {
     )
 }
 
+/// Runs the short form of a slot, which gives `None` to leave the call to the general form.
+#[inline(always)]
+pub fn attempt(body: impl FnOnce() -> Option<isize>) -> Option<isize> {
+    catch_unwind(AssertUnwindSafe(body)).unwrap_or(Some(-(FI_EOTHER as isize)))
+}
+
 /// Runs the body of a slot that returns an `int`.
 pub fn status(body: impl FnOnce() -> Result) -> c_int {
     posted(body) as c_int
@@ -53,7 +59,7 @@ pub fn require(condition: bool, errno: c_int, otherwise: &'static str) -> Result
 impl From<Error> for Errno {
     #[inline(never)]
     fn from(error: Error) -> Self {
-        if !matches!(error, Error::Again | Error::NotFound) {
+        if !matches!(error, Error::Again | Error::NotFound | Error::Interrupted) {
             log::warn!("{error}");
         }
         Self(match error {
@@ -62,9 +68,9 @@ impl From<Error> for Errno {
             Error::State(_) => FI_EOPBADSTATE,
             Error::Unsupported(_) => FI_EOPNOTSUPP,
             Error::TooLong(_) => FI_EMSGSIZE,
-            Error::InUse => FI_EBUSY,
+            Error::Interrupted => FI_EINTR,
             Error::KeyInUse => FI_ENOKEY,
-            Error::NoAddressVector => FI_ENOAV,
+
             Error::NotFound => FI_ENOENT,
             Error::Failed(cause) => errno_of(cause),
             Error::Memory(error) if error.is_unsupported() => FI_ENOSYS,

@@ -4,8 +4,9 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use libfabric_sys::*;
+use weft::Router;
 use weft_fabric::Count;
-use weft_fabric::domain::{CounterId, Source};
+use weft_fabric::handle::CounterHandle;
 
 use crate::boundary::{Errno, Result, require, status};
 use crate::domain::Parent;
@@ -14,7 +15,7 @@ use crate::wait::{self, Wait};
 
 pub struct Cntr {
     pub parent: Parent,
-    pub id: CounterId,
+    pub counter: CounterHandle<Router>,
     wait: Wait,
     /// The values that the application knows of. Anything else is news, and must not be slept on.
     seen_successes: AtomicU64,
@@ -26,19 +27,19 @@ impl Class for Cntr {
     const CLASS: usize = FI_CLASS_CNTR;
 
     fn close(&self) -> Result {
-        self.parent.close_with(|core| core.control()?.close_counter(self.id))
+        self.parent.close_with(|_| self.counter.close())
     }
 
-    unsafe fn control(this: *mut Self, command: c_int, argument: *mut c_void) -> Result {
-        // SAFETY: the caller vouches for both.
-        unsafe { (*this).wait.control(command, argument) }
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.wait.control(command, argument) }
     }
 }
 
 impl Cntr {
     pub fn may_sleep(&self) -> Result<bool> {
-        let may_sleep = self.wait.may_sleep(&self.parent.core, Source::Counter(self.id))?;
-        let Count { successes, errors } = self.parent.core.read_counter(self.id)?;
+        let may_sleep = self.counter.try_wait(self.wait.object()?)?;
+        let Count { successes, errors } = self.counter.read()?;
         let seen =
             (self.seen_successes.swap(successes, Relaxed), self.seen_errors.swap(errors, Relaxed));
         Ok(may_sleep && seen == (successes, errors))
@@ -69,8 +70,8 @@ pub unsafe extern "C" fn open(
         let is_plain = attr.events == FI_CNTR_EVENTS_COMP && attr.flags == 0;
         require(is_plain, FI_ENOSYS, "counters count completions, and take no flags")?;
         let wait = Wait::new(attr.wait_obj)?;
-        let id = parent.core.control()?.open_counter();
-        let cntr = Cntr { parent, id, wait, seen_successes: 0.into(), seen_errors: 0.into() };
+        let counter = CounterHandle::open();
+        let cntr = Cntr { parent, counter, wait, seen_successes: 0.into(), seen_errors: 0.into() };
         object::open(out, fid_cntr { fid: fid_of::<Cntr>(context), ops: table(&OPS) }, cntr)
     })
 }
@@ -79,7 +80,7 @@ pub unsafe extern "C" fn open(
 fn observe(cntr: &Cntr, seen: &AtomicU64, pick: fn(Count) -> u64) -> u64 {
     let mut value = seen.load(Relaxed);
     status(|| {
-        value = pick(cntr.parent.core.read_counter(cntr.id)?);
+        value = pick(cntr.counter.read()?);
         seen.store(value, Relaxed);
         Ok(())
     });
@@ -105,8 +106,7 @@ unsafe fn change(cntr: *mut fid_cntr, change: impl FnOnce(&Cntr, &mut Count)) ->
     status(|| {
         // SAFETY: the caller vouches for it.
         let cntr: &Cntr = unsafe { body(cntr) };
-        cntr.parent.core.control()?.change_counter(cntr.id, |count| change(cntr, count));
-        Ok(())
+        Ok(cntr.counter.change(|count| change(cntr, count))?)
     })
 }
 
@@ -141,7 +141,7 @@ unsafe extern "C" fn wait(cntr: *mut fid_cntr, threshold: u64, timeout: c_int) -
         // An error that came just before the call ends it too, or it would wait for ever.
         let known_errors = cntr.seen_errors.load(Relaxed);
         let enough = |count: Count| count.successes >= threshold || count.errors != known_errors;
-        let count = cntr.parent.core.wait_for_count(cntr.id, wait::timeout(timeout), enough)?;
+        let count = cntr.counter.wait(wait::timeout(timeout), cntr.parent.core.wakers(), enough)?;
         let count = count.ok_or(Errno(FI_ETIMEDOUT))?;
         if count.successes >= threshold {
             return Ok(());

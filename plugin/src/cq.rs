@@ -4,11 +4,13 @@ use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use libfabric_sys::*;
-use weft_fabric::domain::{Polled, QueueId, Source};
-use weft_fabric::{Cause, Completion};
+use parking_lot::Mutex;
+use weft::Router;
+use weft_fabric::handle::QueueHandle;
+use weft_fabric::{Cause, Completion, Error, Polled};
 
 use crate::boundary::{
     Errno, Result, cause_of, counted, errno_of, given, put_text, require, status, string,
@@ -20,12 +22,14 @@ use crate::wait::{self, Wait};
 
 pub struct Cq {
     pub parent: Parent,
-    pub id: QueueId,
+    pub queue: QueueHandle<Router>,
     api_version: u32,
     wait: Wait,
-    signalled: AtomicBool,
-    /// The text of the last error, for a caller that brings no buffer. Written under the lock.
-    error_text: UnsafeCell<[c_char; ERROR_TEXT_LIMIT]>,
+    /// The calls of `fi_cq_signal` so far, and how many of them a sleeper has answered.
+    signals: AtomicU64,
+    answered_signals: AtomicU64,
+    /// The text of the last error, for a caller that brings no buffer.
+    error_text: Mutex<[c_char; ERROR_TEXT_LIMIT]>,
 }
 
 impl Class for Cq {
@@ -33,19 +37,42 @@ impl Class for Cq {
     const CLASS: usize = FI_CLASS_CQ;
 
     fn close(&self) -> Result {
-        self.parent.close_with(|core| core.control()?.close_queue(self.id))
+        self.parent.close_with(|_| self.queue.close())
     }
 
-    unsafe fn control(this: *mut Self, command: c_int, argument: *mut c_void) -> Result {
-        // SAFETY: the caller vouches for both.
-        unsafe { (*this).wait.control(command, argument) }
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.wait.control(command, argument) }
     }
 }
 
 impl Cq {
     pub fn may_sleep(&self) -> Result<bool> {
-        let may_sleep = self.wait.may_sleep(&self.parent.core, Source::Queue(self.id))?;
-        Ok(may_sleep && !self.signalled.swap(false, SeqCst))
+        let was_signalled = self.watch_signals();
+        Ok(self.queue.try_wait(self.wait.object()?)? && !was_signalled())
+    }
+
+    /// What a read of up to `most` entries returns.
+    #[inline(always)]
+    fn outcome(&self, polled: Polled, most: usize) -> Result<usize> {
+        match polled {
+            Polled::Read(0) if most > 0 || !self.queue.has_entries()? => Err(Errno(FI_EAGAIN)),
+            Polled::Read(count) => Ok(count),
+            Polled::Error => Err(Errno(FI_EAVAIL)),
+        }
+    }
+
+    /// A test for a signal that no earlier sleeper has answered. One signal ends every sleep that
+    /// has begun, or else the next.
+    fn watch_signals(&self) -> impl Fn() -> bool {
+        let answered = self.answered_signals.load(SeqCst);
+        move || {
+            let signals = self.signals.load(SeqCst);
+            signals > answered && {
+                self.answered_signals.fetch_max(signals, SeqCst);
+                true
+            }
+        }
     }
 }
 
@@ -95,7 +122,7 @@ impl<E> Format<E> {
             || unsafe {
                 let cq: &Cq = body(cq);
                 let sources = if FROM { sources } else { ptr::null_mut() };
-                outcome(cq.parent.core.read(cq.id, count, Self::writer(out, sources))?)
+                cq.outcome(cq.queue.read(count, Self::writer(out, sources))?, count)
             },
         )
     }
@@ -138,14 +165,12 @@ impl<E> Format<E> {
         // SAFETY: by the contract.
         counted(|| unsafe {
             let cq: &Cq = body(cq);
-            let (stop, writer) = (|| cq.signalled.swap(false, SeqCst), Self::writer(out, sources));
-            outcome(cq.parent.core.read_blocking(
-                cq.id,
-                count,
-                wait::timeout(timeout),
-                stop,
-                writer,
-            )?)
+            let (timeout, wakers) = (wait::timeout(timeout), cq.parent.core.wakers());
+            let (stop, writer) = (cq.watch_signals(), Self::writer(out, sources));
+            match cq.queue.read_blocking(count, timeout, wakers, stop, writer) {
+                Err(Error::Interrupted) => Err(Errno(FI_EAGAIN)),
+                polled => cq.outcome(polled?, count),
+            }
         })
     }
 }
@@ -159,15 +184,6 @@ fn entry_of(completion: &Completion) -> fi_cq_tagged_entry {
         buf: ptr::with_exposed_provenance_mut(completion.buffer),
         data: completion.data,
         tag: completion.tag,
-    }
-}
-
-#[inline(always)]
-fn outcome(polled: Polled) -> Result<usize> {
-    match polled {
-        Polled::Read(0) => Err(Errno(FI_EAGAIN)),
-        Polled::Read(count) => Ok(count),
-        Polled::Error => Err(Errno(FI_EAVAIL)),
     }
 }
 
@@ -193,10 +209,15 @@ pub unsafe extern "C" fn open(
             FI_CQ_FORMAT_TAGGED => table(&Format::<fi_cq_tagged_entry>::OPS),
             _ => return Err(Errno(FI_EINVAL)),
         };
-        let wait = Wait::new(attr.wait_obj)?;
-        let id = parent.core.control()?.open_queue();
-        let (signalled, error_text) = (AtomicBool::new(false), UnsafeCell::new([0; _]));
-        let cq = Cq { parent, id, api_version: domain.api_version, wait, signalled, error_text };
+        let cq = Cq {
+            parent,
+            queue: QueueHandle::open(),
+            api_version: domain.api_version,
+            wait: Wait::new(attr.wait_obj)?,
+            signals: AtomicU64::new(0),
+            answered_signals: AtomicU64::new(0),
+            error_text: Mutex::new([0; _]),
+        };
         object::open(out, fid_cq { fid: fid_of::<Cq>(context), ops }, cq)
     })
 }
@@ -211,8 +232,7 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
     counted(|| unsafe {
         let cq: &Cq = body(cq);
         require(!out.is_null(), FI_EINVAL, "the error entry is NULL")?;
-        let mut state = cq.parent.core.enter()?;
-        let error = state.take_error(cq.id).ok_or(Errno(FI_EAGAIN))?;
+        let error = cq.queue.take_error()?.ok_or(Errno(FI_EAGAIN))?;
         let fi_cq_tagged_entry { op_context, flags, len, buf, data, tag } =
             entry_of(&error.completion);
         let (olen, err, src_addr) =
@@ -244,7 +264,8 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags:
             entry.err_data = (*out).err_data;
         }
         if has_text(error.cause) {
-            let ours = cq.error_text.get().cast();
+            let mut text = cq.error_text.lock();
+            let ours = text.as_mut_ptr().cast();
             let room = if has_buffer && entry.err_data != ours {
                 (*out).err_data_size
             } else {
@@ -262,9 +283,8 @@ unsafe extern "C" fn signal(cq: *mut fid_cq) -> c_int {
     status(|| {
         // SAFETY: by the contract.
         let cq: &Cq = unsafe { body(cq) };
-        cq.signalled.store(true, SeqCst);
-        cq.parent.core.control()?.wake(Source::Queue(cq.id));
-        Ok(())
+        cq.signals.fetch_add(1, SeqCst);
+        Ok(cq.queue.wake()?)
     })
 }
 

@@ -26,9 +26,9 @@ impl Class for Eq {
     type Head = fid_eq;
     const CLASS: usize = FI_CLASS_EQ;
 
-    unsafe fn control(this: *mut Self, command: c_int, argument: *mut c_void) -> Result {
-        // SAFETY: the caller vouches for both.
-        unsafe { wait::control((*this).kind, (*this).descriptor.as_ref(), command, argument) }
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
+        // SAFETY: the caller vouches for it.
+        unsafe { wait::control(self.kind, self.descriptor.as_ref(), command, argument) }
     }
 }
 

@@ -1,16 +1,12 @@
 //! `fid_fabric`.
 
-use std::ffi::{c_int, c_void};
-
 use libfabric_sys::*;
 use weft::Provider;
 
-use crate::boundary::{Errno, Result, array, given, require, status, string, unsupported};
-use crate::cntr::Cntr;
-use crate::cq::Cq;
-use crate::eq::{self, Eq};
-use crate::object::{self, Class, downcast, fid_of, table};
-use crate::{domain, provider};
+use crate::object::Class;
+
+/// The newest API that is understood. An older libfabric does not mind the claim.
+pub const API_VERSION: u32 = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION);
 
 pub struct Fabric {
     pub provider: Provider,
@@ -19,66 +15,4 @@ pub struct Fabric {
 impl Class for Fabric {
     type Head = fid_fabric;
     const CLASS: usize = FI_CLASS_FABRIC;
-}
-
-static OPS: fi_ops_fabric = fi_ops_fabric {
-    size: size_of::<fi_ops_fabric>(),
-    domain: Some(domain::open),
-    passive_ep: unsupported!(A B C D),
-    eq_open: Some(eq::open),
-    wait_open: unsupported!(A B C),
-    trywait: Some(trywait),
-    domain2: Some(open_domain_with_flags),
-};
-
-pub unsafe extern "C" fn open(
-    attr: *mut fi_fabric_attr,
-    out: *mut *mut fid_fabric,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: by the contract.
-    status(|| unsafe {
-        weft_os::fill_reserve()?;
-        let attr = given(attr)?;
-        let provider = string(attr.name).and_then(|name| Provider::named(name.to_str().ok()?));
-        let fabric = Fabric { provider: provider.ok_or(Errno(FI_ENODATA))? };
-        let api_version = attr.api_version.min(provider::API_VERSION);
-        object::open(
-            out,
-            fid_fabric { fid: fid_of::<Fabric>(context), ops: table(&OPS), api_version },
-            fabric,
-        )
-    })
-}
-
-unsafe extern "C" fn open_domain_with_flags(
-    fabric: *mut fid_fabric,
-    info: *mut fi_info,
-    out: *mut *mut fid_domain,
-    flags: u64,
-    context: *mut c_void,
-) -> c_int {
-    // SAFETY: by the contract.
-    if flags == 0 { unsafe { domain::open(fabric, info, out, context) } } else { -FI_ENOSYS }
-}
-
-unsafe extern "C" fn trywait(_fabric: *mut fid_fabric, fids: *mut fid_t, count: c_int) -> c_int {
-    // SAFETY: by the contract.
-    let may_sleep = |fid: fid_t| unsafe {
-        if let Some((cq, _)) = downcast::<Cq>(fid) {
-            cq.may_sleep()
-        } else if let Some((cntr, _)) = downcast::<Cntr>(fid) {
-            cntr.may_sleep()
-        } else {
-            object::expect::<Eq, _>(fid).map(|(eq, _)| eq.may_sleep())
-        }
-    };
-    status(|| -> Result {
-        require(count >= 0, FI_EINVAL, "the count is negative")?;
-        // SAFETY: by the contract.
-        for &fid in unsafe { array(fids, count as usize) }? {
-            may_sleep(fid)?.then_some(()).ok_or(Errno(FI_EAGAIN))?;
-        }
-        Ok(())
-    })
 }

@@ -2,14 +2,15 @@
 //!
 //! There is one module for each kind of C object, and its `extern "C"` functions are the slots of
 //! that object's tables. They all rely on the same contract, which is libfabric's: a pointer that
-//! the man page requires is valid for what the man page says, an object is not used during or after
-//! its `fi_close`, and calls that change an endpoint overlap no other call on it. "By the contract"
-//! in a safety comment means this.
+//! the man page requires is valid for what the man page says, and an object is not used during
+//! or after its `fi_close`. "By the contract" in a safety comment means this. Calls may overlap in
+//! any way, whatever threading model the program asked for.
 
 mod av;
 mod boundary;
 mod cntr;
 mod cq;
+mod descriptor;
 mod domain;
 mod endpoint;
 mod eq;
@@ -19,10 +20,11 @@ mod host;
 mod info;
 mod mr;
 mod object;
-mod provider;
+mod settings;
+mod tables;
 mod wait;
 
 pub use endpoint::OPT_COUNTERS;
 pub use info::free_info;
-pub use provider::{load, provider};
+pub use tables::{load, provider};
 pub use weft_os::Allocator;

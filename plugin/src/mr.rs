@@ -1,15 +1,16 @@
-//! `fid_mr`, and the descriptors by which buffers say what memory they are.
+//! `fid_mr`.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::sync::Arc;
 
 use libfabric_sys::*;
+use parking_lot::Mutex;
 use weft_fabric::hmem::{Iface, Registration};
-use weft_fabric::{Access, Buffer, Error, IOV_LIMIT, Iov, Key, RegionSpec};
+use weft_fabric::{Access, Buffer, IOV_LIMIT, Iov, Key, RegionSpec};
 
 use crate::boundary::{Errno, Result, array, given, put, put_bytes, refuse, require, status};
 use crate::cntr::Cntr;
+use crate::descriptor::Descriptor;
 use crate::domain::Parent;
 use crate::endpoint::Endpoint;
 use crate::object::{self, Class, Use, downcast, expect, fid_of};
@@ -20,42 +21,7 @@ pub struct Mr {
     region: Option<u64>,
     _descriptor: Box<Descriptor>,
     base: u64,
-    counter: Option<Use>,
-}
-
-/// What `fi_mr_desc` points to.
-#[repr(C)]
-pub struct Descriptor {
-    /// Points here, since Open MPI's matched receive passes a descriptor for an array of them.
-    itself: *const Self,
-    /// Those of the segments that the CPU may not simply copy.
-    devices: Vec<Arc<Registration>>,
-}
-
-impl Descriptor {
-    /// What the memory at `address` is, according to a descriptor. `None` for host memory.
-    ///
-    /// # Safety
-    ///
-    /// `descriptor` must be null or that of an open registration.
-    pub unsafe fn device_of(
-        descriptor: *const c_void,
-        address: usize,
-        len: usize,
-        is_required: bool,
-    ) -> Result<Option<Arc<Registration>>> {
-        // SAFETY: the caller vouches for it.
-        let devices = unsafe { descriptor.cast::<Self>().as_ref() }.map(|known| &known.devices[..]);
-        match devices {
-            _ if len == 0 => Ok(None),
-            None if is_required => Ok(None),
-            Some([]) => Ok(None),
-            _ => match devices.into_iter().flatten().find(|device| device.covers(address, len)) {
-                Some(device) => Ok(Some(device.clone())),
-                None => Ok(Registration::detect(address, len).map_err(Error::from)?.map(Arc::new)),
-            },
-        }
-    }
+    counter: Mutex<Option<Use>>,
 }
 
 impl Class for Mr {
@@ -64,10 +30,10 @@ impl Class for Mr {
 
     fn close(&self) -> Result {
         let Some(key) = self.region else { return Ok(()) };
-        self.parent.close_with(|core| core.control().map(|mut state| state.close_region(key)))
+        self.parent.close_with(|core| core.close_region(key))
     }
 
-    unsafe fn bind(&mut self, other: fid_t, flags: u64) -> Result {
+    unsafe fn bind(&self, other: fid_t, flags: u64) -> Result {
         // SAFETY: the caller vouches for it.
         unsafe {
             // A region is open to every endpoint of its domain already.
@@ -81,15 +47,16 @@ impl Class for Mr {
                 FI_EBADFLAGS,
                 "a region's counter counts FI_REMOTE_WRITE",
             )?;
+            let mut bound = self.counter.lock();
             if let Some(key) = self.region {
-                self.parent.core.control()?.count_region(key, counter.id)?;
+                self.parent.core.count_region(key, &counter.counter)?;
             }
-            self.counter = Some(in_use);
+            *bound = Some(in_use);
         }
         Ok(())
     }
 
-    unsafe fn control(this: *mut Self, command: c_int, argument: *mut c_void) -> Result {
+    unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: the caller vouches for both.
         unsafe {
             match command {
@@ -97,31 +64,13 @@ impl Class for Mr {
                 FI_ENABLE | FI_REFRESH => Ok(()),
                 FI_GET_RAW_MR => {
                     let raw: &fi_mr_raw_attr = given(argument.cast())?;
-                    let key = (*this).region.unwrap_or(FI_KEY_NOTAVAIL);
+                    let key = self.region.unwrap_or(FI_KEY_NOTAVAIL);
                     put_bytes(&key.to_le_bytes(), raw.raw_key.cast(), raw.key_size)?;
-                    put(raw.base_addr, (*this).base)
+                    put(raw.base_addr, self.base)
                 }
                 _ => Err(Errno(FI_ENOSYS)),
             }
         }
-    }
-}
-
-/// Answers `fi_mr_map_raw` and `fi_mr_unmap_key`, which are calls on the domain.
-///
-/// # Safety
-///
-/// `argument` must be what fi_control(3) prescribes for `command`.
-pub unsafe fn control_raw_key(command: c_int, argument: *mut c_void) -> Result {
-    match command {
-        // SAFETY: the caller vouches for it.
-        FI_MAP_RAW_MR => unsafe {
-            let raw: &fi_mr_map_raw = given(argument.cast())?;
-            let key = array(raw.raw_key, raw.key_size)?.try_into().map_err(|_| Errno(FI_EINVAL))?;
-            put(raw.key, u64::from_le_bytes(key))
-        },
-        FI_UNMAP_KEY => Ok(()),
-        _ => Err(Errno(FI_ENOSYS)),
     }
 }
 
@@ -220,8 +169,7 @@ unsafe extern "C" fn regattr(
         });
         let iovs = iovs.collect::<weft_fabric::Result<Vec<Iov>>>()?;
         let devices = iovs.iter().filter_map(|iov| iov.device.clone()).collect();
-        let mut descriptor = Box::new(Descriptor { itself: ptr::null(), devices });
-        descriptor.itself = &raw const *descriptor;
+        let descriptor = Descriptor::new(devices);
 
         let mut access = Access::empty();
         access.set(Access::READ, (*attr).access & FI_REMOTE_READ != 0);
@@ -235,11 +183,14 @@ unsafe extern "C" fn regattr(
             if domain.mr_mode & FI_MR_PROV_KEY != 0 { Key::Random } else { Key::Chosen(requested) };
         // Local registrations need no key, and Open MPI gives them all the same.
         let spec = RegionSpec { memory: Buffer::from_iovs(iovs), base, access, key };
-        let region =
-            (!access.is_empty()).then(|| parent.core.control()?.open_region(spec)).transpose()?;
+        let region = (!access.is_empty()).then(|| parent.core.open_region(spec)).transpose()?;
 
-        let (mem_desc, key) = (descriptor.itself.cast_mut().cast(), region.unwrap_or(requested));
+        let (mem_desc, key) = (descriptor.as_ptr(), region.unwrap_or(requested));
         let head = fid_mr { fid: fid_of::<Mr>((*attr).context), mem_desc, key };
-        object::open(out, head, Mr { parent, region, _descriptor: descriptor, base, counter: None })
+        object::open(
+            out,
+            head,
+            Mr { parent, region, _descriptor: descriptor, base, counter: Mutex::default() },
+        )
     })
 }

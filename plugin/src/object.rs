@@ -22,14 +22,14 @@ pub trait Class: Sized + 'static {
     /// # Safety
     ///
     /// `other` must be an open object.
-    unsafe fn bind(&mut self, _other: fid_t, _flags: u64) -> Result {
+    unsafe fn bind(&self, _other: fid_t, _flags: u64) -> Result {
         Err(Errno(FI_ENOSYS))
     }
 
     /// # Safety
     ///
-    /// `this` must be open, and `argument` what fi_control(3) prescribes for `command`.
-    unsafe fn control(_this: *mut Self, _command: c_int, _argument: *mut c_void) -> Result {
+    /// `argument` must be what fi_control(3) prescribes for `command`.
+    unsafe fn control(&self, _command: c_int, _argument: *mut c_void) -> Result {
         Err(Errno(FI_ENOSYS))
     }
 }
@@ -75,14 +75,6 @@ pub unsafe fn open<T: Class>(out: *mut *mut T::Head, head: T::Head, body: T) -> 
 pub unsafe fn body<'a, T: Class, H>(handle: *mut H) -> &'a T {
     // SAFETY: the head is the object's first member.
     unsafe { &(*handle.cast::<Object<T>>()).body }
-}
-
-/// # Safety
-///
-/// As for [`body`], and no other call may be using the object.
-pub unsafe fn body_mut<'a, T: Class, H>(handle: *mut H) -> &'a mut T {
-    // SAFETY: the head is the object's first member.
-    unsafe { &mut (*handle.cast::<Object<T>>()).body }
 }
 
 /// The object behind a handle of any class or provider, if it is one of our `T`s.
@@ -149,13 +141,11 @@ impl<T: Class> Table<T> {
 
     unsafe extern "C" fn bind(handle: fid_t, other: fid_t, flags: u64) -> c_int {
         // SAFETY: by the contract.
-        status(|| unsafe { body_mut::<T, _>(handle).bind(other, flags) })
+        status(|| unsafe { body::<T, _>(handle).bind(other, flags) })
     }
 
     unsafe extern "C" fn control(handle: fid_t, command: c_int, argument: *mut c_void) -> c_int {
         // SAFETY: by the contract.
-        status(|| unsafe {
-            T::control(&raw mut (*handle.cast::<Object<T>>()).body, command, argument)
-        })
+        status(|| unsafe { body::<T, _>(handle).control(command, argument) })
     }
 }

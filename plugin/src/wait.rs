@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use libfabric_sys::*;
-use weft_fabric::domain::{Domain, Source, WaitObject};
+use weft_fabric::handle::WaitObject;
 
 use crate::boundary::{Errno, Result, put, refuse, require};
 
@@ -59,10 +59,8 @@ impl Wait {
         unsafe { control(self.kind, self.object.as_ref(), command, argument) }
     }
 
-    pub fn may_sleep(&self, domain: &Domain, source: Source) -> Result<bool> {
-        let Some(object) = &self.object else {
-            return Err(refuse(FI_EINVAL, "fi_trywait needs FI_WAIT_FD"));
-        };
-        Ok(domain.try_wait(source, object)?)
+    /// What `fi_trywait` arms.
+    pub fn object(&self) -> Result<&WaitObject> {
+        self.object.as_ref().ok_or_else(|| refuse(FI_EINVAL, "fi_trywait needs FI_WAIT_FD"))
     }
 }

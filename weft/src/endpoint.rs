@@ -2,19 +2,20 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::sync::Once;
+use std::sync::{Arc, Once};
 
-use weft_fabric::Buffer as Memory;
-use weft_fabric::domain::{AvId, Domain, EndpointId, QueueId, State, Threading, WaitObject};
-use weft_fabric::endpoint::EndpointSpec;
+use weft_fabric::domain::{Bindings, Domain};
+use weft_fabric::handle::{EndpointHandle, QueueHandle, WaitObject};
 use weft_fabric::settings::Settings;
+use weft_fabric::{AddressVector, Buffer as Memory, EndpointSpec};
 
 use crate::requests::{Entry, Request, RequestTable};
+use crate::router::Router;
 use crate::{Address, BindConfig, Buffer, Error, Failed, Peer, Provider};
 
 /// One end of any number of conversations.
 ///
-/// It can move between threads, and takes no lock. Transfers advance during its calls, unless it
+/// It can move between threads. Transfers advance during its calls, unless it
 /// has [background progress](Builder::background_progress).
 ///
 /// Dropping it abandons the operations that have not completed. Messages whose sends have
@@ -26,12 +27,12 @@ use crate::{Address, BindConfig, Buffer, Error, Failed, Peer, Provider};
 /// [`Region`](crate::Region) panics if that came from another endpoint.
 pub struct Endpoint {
     /// Before `requests`, so that the core lets go of every buffer before any is freed.
-    pub(crate) domain: Domain,
+    pub(crate) domain: Domain<Router>,
     pub(crate) requests: RequestTable,
-    pub(crate) id: EndpointId,
-    pub(crate) queue: QueueId,
+    pub(crate) core: EndpointHandle<Router>,
+    pub(crate) queue: QueueHandle<Router>,
     pub(crate) descriptor: WaitObject,
-    av: AvId,
+    av: Arc<AddressVector>,
     address: Address,
     provider: Provider,
 }
@@ -77,21 +78,13 @@ impl Builder {
             BindConfig { socket_addr, public: false, job_key: None, shared_memory: true };
         let (transport, address) = provider.open(&bind_config, &settings)?;
 
-        // SAFETY: the domain is entered only by methods that have the endpoint as `&mut`.
-        let threading = unsafe { Threading::serialized() };
-        let domain = Domain::new(settings, threading, self.background_progress);
-        let (queue, av) =
-            domain.control().map(|mut state| (state.open_queue(), state.open_av()))?;
-        let spec = EndpointSpec {
-            av: Some(av),
-            transmit_queue: Some(queue),
-            receive_queue: Some(queue),
-            ..Default::default()
-        };
-        let id = domain.open_endpoint(spec, transport)?;
+        let domain = Domain::new(settings, self.background_progress);
+        let (queue, av) = (QueueHandle::open(), Arc::default());
+        let core =
+            domain.open_endpoint(EndpointSpec::default(), Bindings::new(&av, &queue), transport)?;
         let (requests, descriptor) = (RequestTable::default(), WaitObject::new()?);
         let address = Address(address);
-        Ok(Endpoint { domain, requests, id, queue, descriptor, av, address, provider })
+        Ok(Endpoint { domain, requests, core, queue, descriptor, av, address, provider })
     }
 }
 
@@ -135,40 +128,31 @@ impl Endpoint {
 
     /// Makes `address` a destination, and a source that messages name. Contacts nobody.
     pub fn add_peer(&mut self, address: Address) -> Result<Peer, Error> {
-        let mut state = self.domain.enter().map_err(Error::refused)?;
-        Ok(Peer(state.insert_address(self.av, address.0)))
+        self.domain.insert_address(&self.av, address.0).map(Peer).map_err(Error::refused)
     }
 
     /// Undoes one [`add_peer`](Self::add_peer). After the last, receives that wait for this peer
     /// alone are cancelled, and the same [`Peer`] may come to stand for another address.
     pub fn remove_peer(&mut self, peer: Peer) -> Result<(), Error> {
-        let av = self.av;
-        self.call(|state, _| state.remove_address(av, peer.0))
+        self.call(|this| this.domain.remove_address(&this.av, peer.0))
     }
 
     /// What it has done so far, by name: bytes by transport and copy path, fallbacks, and the peak
     /// of unexpected data. The names are for people, and may change.
     pub fn counters(&mut self) -> Result<Vec<(&'static str, u64)>, Error> {
-        Ok(self.domain.enter().map_err(Error::refused)?.counters(self.id))
+        self.core.counters().map_err(Error::refused)
     }
 
     /// Makes a call into the core, once the handles that were dropped have been seen to.
     #[inline(always)]
     pub(crate) fn call(
         &mut self,
-        call: impl FnOnce(&mut State, EndpointId) -> weft_fabric::Result<()>,
+        call: impl FnOnce(&Self) -> weft_fabric::Result<()>,
     ) -> Result<(), Error> {
-        let Self { domain, requests, id, .. } = self;
-        let result = domain.call(
-            #[inline(always)]
-            |state| {
-                if requests.has_dropped() {
-                    requests.collect_dropped(state, *id);
-                }
-                call(state, *id)
-            },
-        );
-        result.map_err(Error::refused)
+        if self.requests.has_dropped() {
+            self.requests.collect_dropped(&self.domain, &self.core).map_err(Error::refused)?;
+        }
+        call(self).map_err(Error::refused)
     }
 
     /// Gives `post` the memory of `buffer` and the context for its completion. If it succeeds, the
@@ -178,7 +162,7 @@ impl Endpoint {
         &mut self,
         entry: Entry,
         mut buffer: B,
-        post: impl FnOnce(&mut State, EndpointId, Memory, usize) -> weft_fabric::Result<()>,
+        post: impl FnOnce(&Self, Memory, usize) -> weft_fabric::Result<()>,
     ) -> Result<Request<B>, Failed<B>> {
         // SAFETY: the buffer goes straight into a request, which ends only once the core is done.
         let memory = match unsafe { buffer.lend() } {
@@ -189,7 +173,7 @@ impl Endpoint {
         let context = self.requests.context(&request);
         match self.call(
             #[inline(always)]
-            |state, id| post(state, id, memory, context),
+            |this| post(this, memory, context),
         ) {
             Ok(()) => Ok(request),
             Err(error) => Err(Failed { error, buffer: self.requests.close(request).1 }),

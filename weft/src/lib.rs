@@ -31,6 +31,7 @@ mod address;
 mod atomic;
 mod buffer;
 mod endpoint;
+mod envelope;
 mod error;
 mod message;
 mod provider;
@@ -44,11 +45,14 @@ pub use atomic::{AtomicOp, Number};
 pub use buffer::{Buffer, BufferMut};
 pub use bytes;
 pub use endpoint::{Builder, Endpoint};
+pub use envelope::Message;
 pub use error::{Error, Failed};
-pub use message::{Claimed, Filter, Message, Receiving};
+pub use message::{Claimed, Filter, Receiving};
 #[doc(hidden)]
 pub use provider::BindConfig;
 pub use provider::Provider;
 pub use rma::{Access, Region, Remote};
+#[doc(hidden)]
+pub use router::Router;
 pub use wait::Pending;
 pub use weft_fabric::hmem::cudarc;

@@ -2,12 +2,10 @@
 
 use std::fmt;
 
-use weft_fabric::{
-    Addr, Cause, Completion, CompletionLevel, Header, OpFlags, Probe, Receive, Selector,
-};
+use weft_fabric::{Addr, Cause, CompletionLevel, Header, OpFlags, Probe, Receive, Selector};
 
 use crate::requests::{Entry, Request};
-use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Peer, Pending};
+use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Message, Peer, Pending};
 
 /// Which messages a receive accepts.
 #[derive(Clone, Copy, Debug)]
@@ -31,25 +29,6 @@ impl Filter {
     /// The same, but only from `peer`. Such a receive fails if the peer dies.
     pub const fn from(self, peer: Peer) -> Self {
         Self(Selector { from: peer.0, ..self.0 })
-    }
-}
-
-/// All of a message but its bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Message {
-    /// Its tag.
-    pub tag: u64,
-    /// Its length in bytes.
-    pub len: usize,
-    /// Its sender, if that has been [added](Endpoint::add_peer).
-    pub source: Option<Peer>,
-}
-
-impl Message {
-    #[inline]
-    pub(crate) fn of(&Completion { tag, len, source, .. }: &Completion) -> Self {
-        Self { tag, len, source: (source != Addr::UNSPECIFIED).then_some(Peer(source)) }
     }
 }
 
@@ -93,9 +72,8 @@ impl Endpoint {
             Entry::Transfer,
             buffer,
             #[inline(always)]
-            |state, id, memory, context| {
-                state.send(
-                    id,
+            |this, memory, context| {
+                this.core.send(
                     to.0,
                     header,
                     CompletionLevel::Inject,
@@ -119,8 +97,8 @@ impl Endpoint {
             Entry::Receive,
             buffer,
             #[inline(always)]
-            |state, id, buffer, context| {
-                state.receive(id, filter.0, Receive { buffer, context, options: OpFlags::REPORT })
+            |this, buffer, context| {
+                this.core.receive(filter.0, Receive { buffer, context, flags: OpFlags::REPORT })
             },
         );
         request.map(Pending::of_message)
@@ -130,7 +108,7 @@ impl Endpoint {
     /// Returns false if it is too late for that.
     pub fn cancel<B: BufferMut>(&mut self, receiving: &Receiving<B>) -> bool {
         let context = self.requests.context(&receiving.request);
-        self.call(|state, id| state.cancel(id, context)).is_ok()
+        self.call(|this| this.core.cancel(context)).is_ok()
     }
 
     /// Describes the oldest message that has arrived and that `filter` accepts, and leaves it.
@@ -154,8 +132,8 @@ impl Endpoint {
         buffer: B,
     ) -> Result<Receiving<B>, Failed<B>> {
         let context = self.requests.context(&claimed.request);
-        let request = self.lend(Entry::Transfer, buffer, |state, id, buffer, _| {
-            state.receive_claimed(id, Receive { buffer, context, options: OpFlags::REPORT })
+        let request = self.lend(Entry::Transfer, buffer, |this, buffer, _| {
+            this.core.receive_claimed(Receive { buffer, context, flags: OpFlags::REPORT })
         });
         // The core completes it under the claim's context.
         Ok(Pending::of_message(self.requests.take_over(claimed.request, request?)))
@@ -168,7 +146,7 @@ impl Endpoint {
     ) -> Result<Option<(Request<()>, Message)>, Error> {
         let request = self.requests.open(Entry::Probe, ());
         let context = self.requests.context(&request);
-        let asked = self.call(|state, id| state.probe(id, filter.0, probe, context));
+        let asked = self.call(|this| this.core.probe(filter.0, probe, context));
         let answered = asked.and_then(|()| self.drive(context, None));
         if let Some(message) = self.requests.found(context) {
             return Ok(Some((request, message)));

@@ -84,11 +84,7 @@ impl Provider {
     }
 
     /// Opens its transports for a new endpoint, and returns the address of that.
-    pub fn open(
-        self,
-        bind_config: &BindConfig,
-        settings: &Settings,
-    ) -> Result<(Box<dyn Transport>, Address)> {
+    pub fn open(self, bind_config: &BindConfig, settings: &Settings) -> Result<(Router, Address)> {
         let mut advertised = bind_config.socket_addr;
         if advertised.ip().is_unspecified() {
             advertised.set_ip(
@@ -101,36 +97,25 @@ impl Provider {
         let mut identity =
             Identity::new(advertised, bind_config.public, job_key.unwrap_or_default())?;
 
-        let prefers_efa = settings.net == Network::Efa;
-        let transport: Box<dyn Transport> = match self {
-            Self::Shm if bind_config.shared_memory => {
-                Box::new(Shm::alone(&mut identity, settings)?)
+        if self == Self::Shm {
+            if !bind_config.shared_memory {
+                return Err(Error::Unsupported("weft_shm without shared memory"));
             }
-            Self::Shm => return Err(Error::Unsupported("weft_shm without shared memory")),
-            Self::Weft if prefers_efa && bind_config.shared_memory => {
-                with_shm(Efa::open(&mut identity, bound, settings)?, &identity, settings)
-            }
-            Self::Weft if prefers_efa => Box::new(Efa::open(&mut identity, bound, settings)?),
-            Self::Efa => Box::new(Efa::open(&mut identity, bound, settings)?),
-            Self::Weft if bind_config.shared_memory => {
-                with_shm(Tcp::open(&mut identity, bound, settings)?, &identity, settings)
-            }
-            Self::Weft | Self::Tcp => Box::new(Tcp::open(&mut identity, bound, settings)?),
-        };
-        Ok((transport, *identity.address()))
-    }
-}
-
-fn with_shm(
-    network: impl Transport + 'static,
-    identity: &Identity,
-    settings: &Settings,
-) -> Box<dyn Transport> {
-    match Shm::beside_network(identity, settings) {
-        Ok(local) => Box::new(Router::new(local, network)),
-        Err(error) => {
-            log::warn!("local peers will use the network, because shared memory failed: {error}");
-            Box::new(network)
+            let shm = Shm::alone(&mut identity, settings)?;
+            return Ok((Router::new(Some(shm), None), *identity.address()));
         }
+        let network: Box<dyn Transport> = match (self, settings.net) {
+            (Self::Efa, _) | (Self::Weft, Network::Efa) => {
+                Box::new(Efa::open(&mut identity, bound, settings)?)
+            }
+            _ => Box::new(Tcp::open(&mut identity, bound, settings)?),
+        };
+        let wants_shm = self == Self::Weft && bind_config.shared_memory;
+        let shm = wants_shm.then(|| Shm::beside_network(&identity, settings)).transpose();
+        let shm = shm.unwrap_or_else(|error| {
+            log::warn!("local peers will use the network, because shared memory failed: {error}");
+            None
+        });
+        Ok((Router::new(shm, Some(network)), *identity.address()))
     }
 }

@@ -9,10 +9,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
-use weft_fabric::domain::{EndpointId, State};
+use weft_fabric::domain::Domain;
+use weft_fabric::handle::EndpointHandle;
 use weft_fabric::{Completion, CompletionFlags, ErrorEntry};
 
 use crate::Message;
+use crate::router::Router;
 
 /// What the core is doing with a request.
 pub(crate) enum Entry {
@@ -91,8 +93,9 @@ impl RequestTable {
     /// Ends a request whose memory the core no longer has.
     #[inline(always)]
     pub fn close<B: Send>(&mut self, mut request: Request<B>) -> (Entry, B) {
-        let entry = self.entries.remove(key(self.context(&request))).expect("a loan has an entry");
-        let (buffer, dropped) = request.held.take().expect("a loan holds its buffer until here");
+        let entry =
+            self.entries.remove(key(self.context(&request))).expect("a request has an entry");
+        let (buffer, dropped) = request.held.take().expect("a request holds its buffer until here");
         // It is empty, and a call to drop it would keep the buffer out of registers.
         std::mem::forget(request);
         self.spares.push(dropped);
@@ -156,21 +159,27 @@ impl RequestTable {
 
     /// Stops what dropped handles stood for, and frees the buffers that the core has let go of.
     #[cold]
-    pub fn collect_dropped(&mut self, state: &mut State, endpoint: EndpointId) {
+    pub fn collect_dropped(
+        &mut self,
+        domain: &Domain<Router>,
+        endpoint: &EndpointHandle<Router>,
+    ) -> weft_fabric::Result<()> {
+        domain.require_own()?;
         // One at a time: freeing a buffer can panic, and must not take the others with it.
         while let Some((context, buffer)) = self.next_dropped() {
             match std::mem::replace(&mut self.entries[key(context)], Entry::Detached(buffer)) {
                 Entry::Transfer | Entry::Probe | Entry::Detached(_) => {}
                 // One that has its message already ends by itself.
-                Entry::Receive => drop(state.cancel(endpoint, context)),
-                Entry::Claim => drop(state.discard_claimed(endpoint, context)),
+                Entry::Receive => drop(endpoint.cancel(context)),
+                Entry::Claim => drop(endpoint.discard_claimed(context)),
                 Entry::Region { key: region } => {
-                    state.close_region(region);
+                    domain.close_region(region)?;
                     self.entries.remove(key(context));
                 }
                 Entry::Done(_) => drop(self.entries.remove(key(context))),
             }
         }
+        Ok(())
     }
 
     fn next_dropped(&self) -> Option<(usize, Box<dyn Send>)> {

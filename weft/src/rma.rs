@@ -79,9 +79,14 @@ impl Endpoint {
             Access::ReadWrite => weft_fabric::Access::all(),
         };
         let (mut key, mut addresses) = (0, 0..0);
-        let request = self.lend(Entry::Transfer, buffer, |state, _, memory, _| {
+        let request = self.lend(Entry::Transfer, buffer, |this, memory, _| {
             addresses = memory.address()..memory.address() + memory.len();
-            key = state.open_region(RegionSpec { memory, base: 0, access, key: Key::Random })?;
+            key = this.domain.open_region(RegionSpec {
+                memory,
+                base: 0,
+                access,
+                key: Key::Random,
+            })?;
             Ok(())
         })?;
         self.requests.replace(&request, Entry::Region { key });
@@ -92,9 +97,7 @@ impl Endpoint {
     pub fn close_region<B: BufferMut>(&mut self, region: Region<B>) -> B {
         self.requests.assert_owns(&region.request);
         // This fails only in a forked child, whose copy of the buffer no peer can reach.
-        if let Ok(mut state) = self.domain.enter() {
-            state.close_region(region.key);
-        }
+        let _ = self.domain.close_region(region.key);
         self.requests.close(region.request).1
     }
 
@@ -112,10 +115,10 @@ impl Endpoint {
         self.requests.assert_owns(&region.request);
         let into = into.as_mut_bytes();
         let from = ptr::with_exposed_provenance(region.locate(offset, into.len())?);
-        let _locked = self.domain.enter().map_err(Error::refused)?;
+
         // SAFETY: the range is within the region, which this process touches only under the lock.
-        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
-        Ok(())
+        let copy = || unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+        self.core.while_locked(copy).map_err(Error::refused)
     }
 
     /// Copies `from` to `offset` bytes into a region of this endpoint.
@@ -131,10 +134,10 @@ impl Endpoint {
         self.requests.assert_owns(&region.request);
         let from = from.as_bytes();
         let to = ptr::with_exposed_provenance_mut(region.locate(offset, from.len())?);
-        let _locked = self.domain.enter().map_err(Error::refused)?;
+
         // SAFETY: the range is within the region, which this process touches only under the lock.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
-        Ok(())
+        let copy = || unsafe { ptr::copy_nonoverlapping(from.as_ptr(), to, from.len()) };
+        self.core.while_locked(copy).map_err(Error::refused)
     }
 
     /// Starts to copy all of `buffer` into a peer's region. It completes once the bytes are there.
@@ -153,10 +156,10 @@ impl Endpoint {
         buffer: B,
         action: impl FnOnce(RmaIovs) -> Action,
     ) -> Result<Pending<B>, Failed<B>> {
-        let request = self.lend(Entry::Transfer, buffer, |state, id, buffer, context| {
+        let request = self.lend(Entry::Transfer, buffer, |this, buffer, context| {
             let action = action([RmaIov::new(offset, buffer.len(), key)].into());
-            let options = OpFlags::REPORT;
-            state.post(id, Operation { to: peer.0, action, buffer, context, options })
+            let flags = OpFlags::REPORT;
+            this.core.post(Operation { to: peer.0, action, buffer, context, flags })
         });
         request.map(Pending::of_buffer)
     }

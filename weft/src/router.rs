@@ -1,71 +1,92 @@
-//! One transport made of two: shared memory where it connects, the network for the rest.
+//! The transports of one endpoint: shared memory where it connects, and the network for the rest.
 
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::PollInterval;
+use weft_shm::Shm;
 
-/// The most passes between polls of a network that has been silent for long.
+/// The most polls between those of a network that has been silent for long.
 const LONGEST_SKIP: u32 = 1024;
 
-pub struct Router<L, N> {
-    local: L,
-    network: N,
-    /// Polling the network is a system call, so the longer it is silent, the rarer that gets.
-    poll_interval: PollInterval,
+/// Gives each call to the transport that it concerns.
+///
+/// Shared memory is called statically, since a call through a table would be much of its cost.
+pub struct Router {
+    shm: Option<Shm>,
+    network: Option<Box<dyn Transport>>,
+    /// Polling the network is a system call, so beside shared memory it gets rarer the longer the
+    /// network is silent.
+    network_interval: PollInterval,
     silent_polls: u32,
 }
 
-/// Calls the half that a link belongs to.
+/// Calls the transport that a link belongs to.
 macro_rules! routed {
     ($self:ident, $link:expr, $method:ident($($argument:expr),*)) => {
-        match $link.reach {
-            Reach::Local => $self.local.$method($($argument),*),
-            Reach::Network => $self.use_network().$method($($argument),*),
+        match (&mut $self.shm, $link.reach) {
+            (Some(shm), Reach::Local) => shm.$method($($argument),*),
+            _ => $self.use_network().expect("a link has a transport").$method($($argument),*),
         }
     };
 }
 
-impl<L: Transport, N: Transport> Router<L, N> {
-    pub fn new(local: L, network: N) -> Self {
-        Self { local, network, poll_interval: PollInterval::default(), silent_polls: 0 }
+impl Router {
+    /// A router over at least one of the two.
+    pub fn new(shm: Option<Shm>, network: Option<Box<dyn Transport>>) -> Self {
+        Self { shm, network, network_interval: PollInterval::default(), silent_polls: 0 }
     }
 
     #[inline]
-    fn use_network(&mut self) -> &mut N {
+    fn use_network(&mut self) -> Option<&mut dyn Transport> {
         self.silent_polls = 0;
-        self.poll_interval.skip(0);
-        &mut self.network
+        self.network_interval.skip(0);
+        self.network.as_deref_mut()
     }
 
     #[inline(never)]
     fn poll_network(&mut self, core: &mut Core) -> Progress {
-        let progress = self.network.progress(core);
-        self.silent_polls =
-            if progress.is_empty() { LONGEST_SKIP.min(self.silent_polls + 1) } else { 0 };
-        self.poll_interval.skip(LONGEST_SKIP.min((self.silent_polls / 8).pow(2)));
-        progress
+        let progress = self.network.as_mut().map(|network| network.progress(core));
+        self.silent_polls = match progress {
+            Some(progress) if !progress.is_empty() || self.shm.is_none() => 0,
+            _ => LONGEST_SKIP.min(self.silent_polls + 1),
+        };
+        self.network_interval.skip(LONGEST_SKIP.min((self.silent_polls / 8).pow(2)));
+        progress.unwrap_or_default()
+    }
+
+    fn all(&self) -> impl Iterator<Item = &dyn Transport> {
+        self.shm.iter().map(|shm| shm as _).chain(self.network.as_deref())
+    }
+
+    fn all_mut(&mut self) -> impl Iterator<Item = &mut dyn Transport> {
+        self.shm.iter_mut().map(|shm| shm as _).chain(self.network.as_deref_mut())
     }
 }
 
-impl<L: Transport, N: Transport> Transport for Router<L, N> {
+impl Transport for Router {
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
-        self.local.connect(core, peer).or_else(|cause| {
+        let local =
+            self.shm.as_mut().map_or(Err(Cause::Unreachable), |shm| shm.connect(core, peer));
+        local.or_else(|cause| {
+            let network = self.use_network().ok_or(cause)?;
             if cause != Cause::Unreachable {
                 core.fell_back(
                     "fallback_network",
                     format_args!("shared memory did not connect: {cause}"),
                 );
             }
-            self.use_network().connect(core, peer)
+            network.connect(core, peer)
         })
     }
 
+    #[inline(always)]
     fn inject(&mut self, core: &mut Core, link: Link, header: &Header, payload: &[u8]) -> bool {
         routed!(self, link, inject(core, link, header, payload))
     }
 
+    #[inline(always)]
     fn put(&mut self, core: &mut Core, link: Link, put: &Put) -> bool {
         routed!(self, link, put(core, link, put))
     }
@@ -82,44 +103,45 @@ impl<L: Transport, N: Transport> Transport for Router<L, N> {
         routed!(self, origin.link, revoke(core, origin));
     }
 
+    #[inline(always)]
     fn progress(&mut self, core: &mut Core) -> Progress {
-        let progress = self.local.progress(core);
-        if self.poll_interval.is_due() { progress | self.poll_network(core) } else { progress }
+        let progress = self.shm.as_mut().map(|shm| shm.progress(core)).unwrap_or_default();
+        if self.network_interval.is_due() { progress | self.poll_network(core) } else { progress }
     }
 
     fn full_poll(&mut self, core: &mut Core) -> Progress {
-        let network = self.network.full_poll(core);
-        if !network.is_empty() {
+        let mut progress = self.network.iter_mut().map(|network| network.full_poll(core)).collect();
+        if progress != Progress::empty() {
             self.use_network();
         }
-        network | self.local.full_poll(core)
+        progress |= self.shm.as_mut().map(|shm| shm.full_poll(core)).unwrap_or_default();
+        progress
     }
 
     fn arm(&mut self, core: &mut Core) -> bool {
-        // Whoever wakes up must find the reason on its first pass.
-        self.poll_interval.skip(0);
-        self.local.arm(core) && self.network.arm(core)
+        // Whoever wakes up must find the reason on its first poll.
+        self.network_interval.skip(0);
+        self.all_mut().all(|transport| transport.arm(core))
     }
 
     fn descriptors(&self) -> Descriptors {
-        let (mut all, network) = (self.local.descriptors(), self.network.descriptors());
-        all.control.extend(network.control);
-        all.wake.extend(network.wake);
+        let mut all = Descriptors::default();
+        for Descriptors { control, wake } in self.all().map(Transport::descriptors) {
+            all.control.extend(control);
+            all.wake.extend(wake);
+        }
         all
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        self.local.counters(report);
-        self.network.counters(report);
+        self.all().for_each(|transport| transport.counters(report));
     }
 
     fn flush_at_exit(&mut self) {
-        self.local.flush_at_exit();
-        self.network.flush_at_exit();
+        self.all_mut().for_each(Transport::flush_at_exit);
     }
 
     fn close(&mut self, core: &mut Core) {
-        self.local.close(core);
-        self.network.close(core);
+        self.all_mut().for_each(|transport| transport.close(core));
     }
 }

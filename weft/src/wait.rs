@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
-use weft_fabric::domain::{Polled, Source};
+use weft_fabric::Polled;
 
 use crate::requests::{Entry, Request};
 use crate::{Buffer, Endpoint, Error, Failed, Message};
@@ -103,7 +103,7 @@ impl Endpoint {
         if std::mem::take(&mut self.requests.has_news) {
             return Ok(false);
         }
-        self.domain.try_wait(Source::Queue(self.queue), &self.descriptor).map_err(Error::refused)
+        self.queue.try_wait(&self.descriptor).map_err(Error::refused)
     }
 
     /// Makes progress until the operation with `context` has ended. False if time ran out first.
@@ -128,7 +128,7 @@ impl Endpoint {
     #[inline]
     fn poll(&mut self, most: usize) -> Result<Polled, Error> {
         self.see_to_dropped_handles()?;
-        let polled = self.domain.read(self.queue, most, |done| self.requests.succeed(done));
+        let polled = self.queue.read(most, |done| self.requests.succeed(done));
         self.take_error(polled.map_err(Error::refused)?)
     }
 
@@ -138,8 +138,9 @@ impl Endpoint {
         self.see_to_dropped_handles()?;
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let each = |done| self.requests.succeed(done);
-        match self.domain.read_blocking(self.queue, usize::MAX, timeout, || false, each) {
+        match self.queue.read_blocking(usize::MAX, timeout, self.domain.wakers(), || false, each) {
             Ok(polled) => _ = self.take_error(polled)?,
+            Err(weft_fabric::Error::Interrupted) => {}
             Err(error) if self.domain.is_inherited() => return Err(Error::refused(error)),
             // Giving up would hand back a buffer that is still in use.
             Err(_) => thread::sleep(RETRY_DELAY),
@@ -149,13 +150,13 @@ impl Endpoint {
 
     #[inline]
     fn see_to_dropped_handles(&mut self) -> Result<(), Error> {
-        if self.requests.has_dropped() { self.call(|_, _| Ok(())) } else { Ok(()) }
+        if self.requests.has_dropped() { self.call(|_| Ok(())) } else { Ok(()) }
     }
 
     #[inline]
     fn take_error(&mut self, polled: Polled) -> Result<Polled, Error> {
         if polled == Polled::Error {
-            let entry = self.domain.enter().map_err(Error::refused)?.take_error(self.queue);
+            let entry = self.queue.take_error().map_err(Error::refused)?;
             entry.into_iter().for_each(|entry| self.requests.fail(entry));
         }
         Ok(polled)

@@ -1,90 +1,86 @@
-//! A domain: the objects that work together, behind one lock.
+//! A domain: what workers share. All of it is read often and written seldom.
 //!
-//! Data calls go through [`Domain::enter`] and all others through [`Domain::control`]. Both give
-//! the [`State`], whose methods name objects by id. An id that was closed is a bug, and panics.
+//! Locks are taken in this order: the domain's, a worker's, then that of an address vector or of
+//! the region table. A data call takes only its worker's, and one of the last two the first time
+//! that it meets an address or a region.
 
-mod lock;
-mod objects;
+mod exit;
 mod progress_thread;
-mod transfer;
-mod wait;
+mod tables;
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use slab::Slab;
-
-use lock::Lock;
-pub use lock::{Guard, Threading};
-pub(crate) use progress_thread::ProgressState;
+use parking_lot::{Mutex, MutexGuard};
 use progress_thread::ProgressThread;
-pub use transfer::Polled;
-pub(crate) use wait::Sleepers;
-pub use wait::{Source, WaitObject};
+use weft_os::{Lock, LockError};
 
-use crate::av::AddressVector;
-use crate::completion::CompletionQueue;
-use crate::counter::Counter;
-use crate::endpoint::{Endpoint, EndpointSpec};
-use crate::region::Regions;
+use crate::context::{EndpointSpec, EndpointState};
+use crate::endpoint::Endpoint;
+use crate::handle::{CounterHandle, EndpointHandle, Handle, QueueHandle, Wakers};
+use crate::link::EndpointId;
+use crate::region::{RegionCache, RegionTable};
 use crate::settings::Settings;
 use crate::transport::Transport;
-use crate::{Error, Result};
-use weft_os::Waker;
+use crate::worker::Worker;
+use crate::{AddressVector, Event, Result};
 
-crate::id! {
-    /// An endpoint of a domain.
-    EndpointId
-}
-crate::id! {
-    /// A completion queue of a domain.
-    QueueId
-}
-crate::id! {
-    /// A counter of a domain.
-    CounterId
-}
-crate::id! {
-    /// An address vector of a domain.
-    AvId
-}
-
-/// Endpoints, and the queues, counters, address vectors and regions that they share.
-pub struct Domain {
-    progress_thread: Mutex<Option<ProgressThread>>,
-    lock: Arc<Lock<State>>,
+/// Endpoints on transports of type `T`, and the address vectors and regions that they share.
+pub struct Domain<T: Transport> {
+    members: Mutex<Members<T>>,
+    regions: Arc<RegionTable>,
     settings: Settings,
     automatic_progress: bool,
-    spare_wakers: Mutex<Vec<Arc<Waker>>>,
+    wakers: Wakers,
+    forks: u32,
 }
 
-/// All that a domain holds.
-#[derive(Default)]
-pub struct State {
-    endpoints: Slab<Endpoint>,
-    resources: Resources,
-    yield_backoff: transfer::YieldBackoff,
+struct Members<T> {
+    endpoints: BTreeMap<EndpointId, (EndpointHandle<T>, Arc<AddressVector>)>,
+    opened: u64,
+    /// Started with the first endpoint.
+    progress_thread: Option<ProgressThread<T>>,
+    /// Once a region has a counter, any endpoint may count on it, so all are on this one worker.
+    sole_worker: Option<Lock<Worker<T>>>,
 }
 
-/// What endpoints share.
-#[derive(Default)]
-pub(crate) struct Resources {
-    pub queues: Slab<CompletionQueue>,
-    pub counters: Slab<Counter>,
-    pub avs: Slab<AddressVector>,
-    pub regions: Regions,
+/// The objects that an endpoint is bound to when it opens.
+pub struct Bindings<T> {
+    /// Where its peers' addresses are.
+    pub av: Arc<AddressVector>,
+    /// The queue for what it initiates.
+    pub tx_queue: Option<QueueHandle<T>>,
+    /// The queue for what peers initiate.
+    pub rx_queue: Option<QueueHandle<T>>,
+    /// Its counters, each with what it counts.
+    pub counters: Vec<(Event, CounterHandle<T>)>,
 }
 
-impl Domain {
+impl<T> Bindings<T> {
+    /// One queue for both directions, and no counter.
+    pub fn new(av: &Arc<AddressVector>, queue: &QueueHandle<T>) -> Self {
+        let (tx_queue, rx_queue) = (Some(queue.clone()), Some(queue.clone()));
+        Self { av: av.clone(), tx_queue, rx_queue, counters: Vec::new() }
+    }
+}
+
+impl<T> Default for Members<T> {
+    fn default() -> Self {
+        Self { endpoints: BTreeMap::new(), opened: 0, progress_thread: None, sole_worker: None }
+    }
+}
+
+impl<T: Transport> Domain<T> {
     /// An empty domain. With `automatic_progress`, transfers advance while no call is made.
-    pub fn new(settings: Settings, threading: Threading, automatic_progress: bool) -> Self {
+    pub fn new(settings: Settings, automatic_progress: bool) -> Self {
         Self {
-            progress_thread: Mutex::new(None),
-            lock: Arc::new(Lock::new(State::default(), threading)),
+            members: Mutex::default(),
+            regions: Arc::default(),
             settings,
             automatic_progress,
-            spare_wakers: Mutex::default(),
+            wakers: Wakers::default(),
+            forks: weft_os::watch_forks(),
         }
     }
 
@@ -93,73 +89,101 @@ impl Domain {
         &self.settings
     }
 
-    /// Locks for a data call. Fails in a forked child.
-    #[inline(always)]
-    pub fn enter(&self) -> Result<Guard<'_, State>> {
-        self.lock.enter()
-    }
-
-    /// The usual case of [`Self::enter`], which needs no mutex.
-    #[inline(always)]
-    pub fn enter_at_once(&self) -> Option<Guard<'_, State>> {
-        self.lock.enter_at_once()
-    }
-
-    /// Locks for a call that any thread may make at any time, whatever the [`Threading`].
-    pub fn control(&self) -> Result<Guard<'_, State>> {
-        self.lock.intrude()
+    /// What blocking calls on its queues and counters sleep on.
+    pub fn wakers(&self) -> &Wakers {
+        &self.wakers
     }
 
     /// Whether this is a forked child's copy, which can only be forgotten.
     pub fn is_inherited(&self) -> bool {
-        self.lock.is_inherited()
+        self.forks != weft_os::forks()
     }
 
-    /// Opens an endpoint on `transport`.
+    /// Fails in a forked child, where a lock may be held by a thread that is gone.
+    pub fn require_own(&self) -> Result<()> {
+        if self.is_inherited() { Err(LockError::Inherited.into()) } else { Ok(()) }
+    }
+
+    /// Opens an endpoint on `transport`, and joins the workers of all that it is bound to.
     pub fn open_endpoint(
         &self,
         spec: EndpointSpec,
-        transport: Box<dyn Transport>,
-    ) -> Result<EndpointId> {
-        let av = spec.av.ok_or(Error::NoAddressVector)?;
-        let mut state = self.control()?;
-        let mut progress_thread = self.progress_thread.lock();
-        let progress_thread = match &mut *progress_thread {
+        Bindings { av, tx_queue, rx_queue, counters }: Bindings<T>,
+        transport: T,
+    ) -> Result<EndpointHandle<T>> {
+        let mut members = self.members()?;
+        let Members { endpoints, opened, progress_thread, sole_worker } = &mut *members;
+        let progress_thread = match progress_thread {
             Some(running) => running,
-            none => none.insert(ProgressThread::start(self.lock.clone())?),
+            none => none.insert(ProgressThread::start()?),
         };
-        let id = EndpointId::new(state.endpoints.vacant_key());
-        let watch = progress_thread.watch(id, transport.descriptors(), self.automatic_progress);
-        state.endpoints.insert(Endpoint::new(spec, av, transport, watch, &self.settings));
-        state.rebind(id);
-        Ok(id)
+
+        let queues = tx_queue.iter().chain(&rx_queue).map(|queue| &queue.worker);
+        let mut workers =
+            queues.chain(counters.iter().map(|(_, counter)| &counter.worker)).chain(&*sole_worker);
+        let worker = workers.next().cloned().unwrap_or_else(|| Lock::new(Worker::default()));
+        workers.try_for_each(|other| Worker::join(&worker, other))?;
+
+        *opened += 1;
+        let id = EndpointId(*opened);
+        let progress = progress_thread.new_state(transport.descriptors(), self.automatic_progress);
+        let regions = RegionCache::new(self.regions.clone(), id);
+        let mut state =
+            EndpointState::new(spec, &self.settings, av.clone(), regions, progress.clone());
+        state.tx.queue = tx_queue.map(|queue| queue.key);
+        state.rx.queue = rx_queue.map(|queue| queue.key);
+        for (event, counter) in counters {
+            *state.counter(event) = Some(counter.key);
+        }
+        let key = worker.lock_unbiased(None)?.add_endpoint(Endpoint { state, transport });
+        let endpoint = Handle { worker, key };
+        progress_thread.watch(endpoint.clone(), progress);
+        endpoints.insert(id, (endpoint.clone(), av));
+        Ok(endpoint)
     }
 
     /// Closes an endpoint. Its unfinished operations end without completions.
-    pub fn close_endpoint(&self, id: EndpointId) -> Result<()> {
-        let mut state = self.control()?;
+    pub fn close_endpoint(&self, endpoint: &EndpointHandle<T>) -> Result<()> {
         if self.settings.stats {
             // One write, so that the lines of several ranks do not mix.
-            let line = format!("weft: pid={} {}\n", std::process::id(), state.counters_text(id));
+            let line = format!("weft: pid={} {}\n", std::process::id(), endpoint.counters_text()?);
             let _ = std::io::stderr().write_all(line.as_bytes());
         }
-        if let Some(progress_thread) = &*self.progress_thread.lock() {
-            progress_thread.unwatch(id);
-        }
-        let endpoint = state.endpoints.remove(id.index());
-        state.rebind(id);
-        endpoint.close(&mut state.resources);
+        // It stays listed until this is done, so that closing a region waits for its last access.
+        endpoint.worker.lock_unbiased(None)?.close_endpoint(&endpoint.key);
+        let mut members = self.members()?;
+        members.endpoints.retain(|_, (open, _)| open.key != endpoint.key);
+        members.progress_thread.iter().for_each(|thread| thread.unwatch(endpoint));
         Ok(())
+    }
+
+    /// Has an open endpoint count `event` on `counter`.
+    pub fn bind_counter(
+        &self,
+        endpoint: &EndpointHandle<T>,
+        event: Event,
+        counter: &CounterHandle<T>,
+    ) -> Result<()> {
+        Worker::join(&endpoint.worker, &counter.worker)?;
+        endpoint.visit(|endpoint, _| *endpoint.state.counter(event) = Some(counter.key.clone()))?;
+        Ok(())
+    }
+
+    fn members(&self) -> Result<MutexGuard<'_, Members<T>>> {
+        self.require_own()?;
+        Ok(self.members.lock())
     }
 }
 
-impl Drop for Domain {
+impl<T: Transport> Drop for Domain<T> {
     fn drop(&mut self) {
         if self.is_inherited() {
-            // Tearing down could wait on GPU copies and threads that only the parent has.
-            std::mem::forget(self.lock.clone());
-        } else if let Ok(ids) = self.control().map(|state| state.endpoint_ids()) {
-            ids.into_iter().for_each(|id| drop(self.close_endpoint(id)));
+            // Threads of the parent may have been changing these, and have not come along.
+            let members = std::mem::take(self.members.get_mut());
+            std::mem::forget((members, self.regions.clone(), std::mem::take(&mut self.wakers)));
+        }
+        for (endpoint, _) in self.members.get_mut().endpoints.clone().values() {
+            let _ = self.close_endpoint(endpoint);
         }
     }
 }

@@ -9,21 +9,22 @@ mod tests;
 
 use queue::{Index, Queue};
 
-use crate::endpoint::PeerId;
+use crate::Selector;
+use crate::link::PeerId;
 
 /// The most masks under which waiting messages are hashed at once.
 const MESSAGE_INDEXES: usize = 4;
 
 /// What a message is matched by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Label {
+pub struct Label {
     pub peer: PeerId,
     pub tag: u64,
 }
 
 /// The labels that a receive accepts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Pattern {
+pub struct Pattern {
     pub peer: Option<PeerId>,
     pub tag: u64,
     pub ignore: u64,
@@ -39,6 +40,12 @@ struct Mask {
 type Key = (Option<PeerId>, u64, u64);
 
 impl Pattern {
+    /// What `selector` accepts, given the peer behind its address.
+    #[inline(always)]
+    pub fn of(&Selector { tag, ignore, .. }: &Selector, peer: Option<PeerId>) -> Self {
+        Self { peer, tag: tag.unwrap_or(0), ignore }
+    }
+
     #[inline(always)]
     pub fn accepts(&self, label: Label) -> bool {
         (self.tag ^ label.tag) & !self.ignore == 0 && self.peer.is_none_or(|p| p == label.peer)
@@ -61,7 +68,7 @@ impl Mask {
 }
 
 /// Receives that wait for a message.
-pub(crate) struct Posted<R> {
+pub struct Posted<R> {
     pub queue: Queue<(Pattern, R)>,
     index: Index,
     masks: foldhash::HashSet<Mask>,
@@ -96,7 +103,7 @@ impl<R> Posted<R> {
 }
 
 /// Messages that wait for a receive.
-pub(crate) struct Unexpected<M> {
+pub struct Unexpected<M> {
     pub queue: Queue<(Label, M)>,
     /// The most recently used comes last.
     indexes: Vec<(Mask, Index)>,

@@ -15,7 +15,7 @@ const SPARE: usize = 4096;
 
 /// Taking an entry leaves a gap. Once gaps outnumber the entries they are squeezed out, by a
 /// push that finds no room or by a removal after a search.
-pub(crate) struct Queue<T> {
+pub struct Queue<T> {
     slots: Vec<Option<T>>,
     /// Everything before this is a gap.
     front: usize,

@@ -4,11 +4,11 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
 
 use weft_fabric::address::{Address, InstanceId};
-use weft_fabric::domain::{Domain, EndpointId, Polled, QueueId, State, Threading};
-use weft_fabric::endpoint::EndpointSpec;
+use weft_fabric::domain::{Bindings, Domain};
+use weft_fabric::handle::{EndpointHandle, QueueHandle};
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::*;
-use weft_fabric::{Action, Cause, Completion, Header};
+use weft_fabric::{Action, Cause, Completion, EndpointSpec, Header, Polled};
 
 type Errand = Box<dyn FnOnce(&mut Core) + Send>;
 
@@ -23,7 +23,7 @@ pub struct MockState {
     errand: Option<Errand>,
 }
 
-struct MockTransport(Arc<Mutex<MockState>>);
+pub struct MockTransport(Arc<Mutex<MockState>>);
 
 impl Transport for MockTransport {
     fn connect(&mut self, _: &mut Core, _: PeerId) -> Result<Link, Cause> {
@@ -81,9 +81,9 @@ pub fn link(peer: usize) -> Link {
 pub type Entry = (Completion, Option<Cause>, usize);
 
 pub struct Stage {
-    domain: Domain,
-    endpoint: EndpointId,
-    queue: QueueId,
+    domain: Domain<MockTransport>,
+    pub endpoint: EndpointHandle<MockTransport>,
+    queue: QueueHandle<MockTransport>,
     mock_state: Arc<Mutex<MockState>>,
     read: Vec<Entry>,
     /// By their number in the address vector.
@@ -92,23 +92,18 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(peers: usize) -> Self {
-        let domain = Domain::new(Settings::default(), Threading::SAFE, false);
-        let mut state = domain.control().unwrap();
-        let (queue, av) = (state.open_queue(), state.open_av());
-        drop(state);
-        let (transmit_queue, receive_queue) = (Some(queue), Some(queue));
-        let spec =
-            EndpointSpec { av: Some(av), transmit_queue, receive_queue, ..Default::default() };
+        let domain = Domain::new(Settings::default(), false);
+        let (queue, av) = (QueueHandle::open(), Arc::default());
         let mock_state = Arc::<Mutex<MockState>>::default();
-        let endpoint =
-            domain.open_endpoint(spec, Box::new(MockTransport(mock_state.clone()))).unwrap();
+        let (bindings, transport) = (Bindings::new(&av, &queue), MockTransport(mock_state.clone()));
+        let endpoint = domain.open_endpoint(EndpointSpec::default(), bindings, transport).unwrap();
         let mut stage =
             Self { domain, endpoint, queue, mock_state, read: Vec::new(), peers: Vec::new() };
         for number in 0..peers {
             let socket_addr = SocketAddr::from(([127, 0, 0, 1], number as u16 + 1));
             let name =
                 Address::full(socket_addr, InstanceId::MIN.saturating_add(number as u64), [0; 16]);
-            stage.as_program(|state, _| state.insert_address(av, name));
+            stage.domain.insert_address(&av, name).unwrap();
             let peer = stage.as_transport(move |core| core.link_opened(name, link(number)));
             stage.peers.push(peer);
         }
@@ -117,10 +112,6 @@ impl Stage {
 
     pub fn mock_state(&self) -> MutexGuard<'_, MockState> {
         self.mock_state.lock().unwrap()
-    }
-
-    pub fn as_program<T>(&self, call: impl FnOnce(&mut State, EndpointId) -> T) -> T {
-        call(&mut self.domain.enter().unwrap(), self.endpoint)
     }
 
     pub fn as_transport<T: Send + 'static>(
@@ -137,15 +128,11 @@ impl Stage {
     pub fn entries(&mut self) -> Vec<Entry> {
         let mut entries = std::mem::take(&mut self.read);
         loop {
-            match self
-                .domain
-                .read(self.queue, usize::MAX, |done| entries.push((done, None, 0)))
-                .unwrap()
-            {
+            match self.queue.read(usize::MAX, |done| entries.push((done, None, 0))).unwrap() {
                 Polled::Read(0) => return entries,
                 Polled::Read(_) => {}
                 Polled::Error => {
-                    let entry = self.as_program(|state, _| state.take_error(self.queue)).unwrap();
+                    let entry = self.queue.take_error().unwrap().unwrap();
                     entries.push((entry.completion, Some(entry.cause), entry.excess));
                 }
             }

@@ -97,7 +97,7 @@ impl World {
         let memory = self.buffers.entry(context).or_insert(vec![UNTOUCHED; len]);
         // SAFETY: the memory is left alone until the receive completes, and outlives the endpoint.
         let buffer = unsafe { Buffer::host(memory.as_mut_ptr(), len) };
-        Receive { buffer, context, options: OpFlags::REPORT }
+        Receive { buffer, context, flags: OpFlags::REPORT }
     }
 
     /// Gives a message its receive, or with `None` discards it.
@@ -180,9 +180,7 @@ impl World {
     pub fn post(&mut self, selection: Selection, len: usize) {
         let context = self.context();
         let receive = self.receive(context, len);
-        self.stage
-            .as_program(|state, id| state.receive(id, selection.selector(), receive))
-            .unwrap();
+        self.stage.endpoint.receive(selection.selector(), receive).unwrap();
         match self.oldest_waiting(selection).map(|position| self.waiting.remove(position)) {
             Some(number) => self.pair(number, Some(context), true),
             None if self.is_in_vain(selection) => self.expected.push((context, Some(LOST), None)),
@@ -192,9 +190,7 @@ impl World {
 
     pub fn probe(&mut self, selection: Selection, probe: Probe) {
         let context = self.context();
-        self.stage
-            .as_program(|state, id| state.probe(id, selection.selector(), probe, context))
-            .unwrap();
+        self.stage.endpoint.probe(selection.selector(), probe, context).unwrap();
         let Some(position) = self.oldest_waiting(selection) else {
             let cause = if self.is_in_vain(selection) { LOST } else { Cause::NoMessage };
             return self.expected.push((context, Some(cause), None));
@@ -212,7 +208,7 @@ impl World {
     pub fn receive_claimed(&mut self, which: Index, len: usize) {
         let Some((context, number)) = pick(which, &mut self.claimed) else { return };
         let receive = self.receive(context, len);
-        self.stage.as_program(|state, id| state.receive_claimed(id, receive)).unwrap();
+        self.stage.endpoint.receive_claimed(receive).unwrap();
         self.pair(number, Some(context), true);
     }
 
@@ -220,22 +216,18 @@ impl World {
     pub fn cancel(&mut self, which: Index) {
         let context = self.contexts.saturating_sub(which.index(8));
         let was_posted = self.posted.extract_if(.., |(posted, _)| *posted == context).count() > 0;
-        assert_eq!(
-            self.stage.as_program(|state, id| state.cancel(id, context)).is_ok(),
-            was_posted
-        );
+        assert_eq!(self.stage.endpoint.cancel(context).is_ok(), was_posted);
         self.expected.extend(was_posted.then_some((context, Some(Cause::Canceled), None)));
     }
 
     pub fn send(&mut self, peer: usize, fence: bool) {
         let context = self.context();
         let (to, header) = (Addr(peer as u64), Header { tag: None, data: Some(context as u64) });
-        let options = if fence { OpFlags::REPORT | OpFlags::FENCE } else { OpFlags::REPORT };
+        let flags = if fence { OpFlags::REPORT | OpFlags::FENCE } else { OpFlags::REPORT };
         let buffer = Buffer::default();
         self.stage
-            .as_program(|state, id| {
-                state.send(id, to, header, CompletionLevel::Inject, buffer, context, options)
-            })
+            .endpoint
+            .send(to, header, CompletionLevel::Inject, buffer, context, flags)
             .unwrap();
         match self.lost[peer] {
             true => self.expected.push((context, Some(LOST), None)),

@@ -7,10 +7,9 @@ use libfabric_sys::*;
 use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic, Datatype, Op};
 use weft_fabric::{Action, Buffer, RmaIov};
 
-use super::message::{Context, Desc, In, Out, slots};
-use super::{Endpoint, INJECTED, checked};
-use crate::boundary::{Errno, Result, array, given, posted, put, require, status};
-use crate::object::body;
+use super::slots::{Context, Desc, In, Out, slots};
+use super::state::Endpoint;
+use crate::boundary::{Errno, Result, array, given, put, require, status};
 
 /// Elements in the caller's memory: iocs, their descriptors, and how many iocs there are.
 #[derive(Clone, Copy)]
@@ -73,10 +72,7 @@ impl Endpoint {
         let rma_iovs =
             remote.iter().map(|ioc| RmaIov::new(ioc.addr, bytes(ioc.count), ioc.key)).collect();
 
-        let mut gathered = Box::default();
-        self.call(|state, id| {
-            state.gather_operands(id, atomic, &operands, &compare).map(|all| gathered = all)
-        })?;
+        let gathered = self.core_for(flags)?.gather_operands(atomic, &operands, &compare)?;
         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
         self.post(
             Action::Atomic { rma_iovs, atomic, operands: gathered, data },
@@ -149,7 +145,7 @@ slots! {
         to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context,
     ) {
         let target = Target { to, address, key, datatype, op, context };
-        ep.atomic(Elements(&ioc(start, count), &desc, 1), Family::Plain, target, ep.transmit.defaults)
+        ep.atomic(Elements(&ioc(start, count), &desc, 1), Family::Plain, target, ep.transmit.implied())
     }
 
     fn writev(
@@ -157,11 +153,11 @@ slots! {
         to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op, context: Context,
     ) {
         let target = Target { to, address, key, datatype, op, context };
-        ep.atomic(Elements(iov, desc, count), Family::Plain, target, ep.transmit.defaults)
+        ep.atomic(Elements(iov, desc, count), Family::Plain, target, ep.transmit.implied())
     }
 
     fn writemsg(ep, msg: *const fi_msg_atomic, flags: u64) {
-        ep.atomic_described(given(msg)?, Family::Plain, checked(flags)?)
+        ep.atomic_described(given(msg)?, Family::Plain, ep.transmit.given(flags))
     }
 
     fn inject(
@@ -169,7 +165,7 @@ slots! {
         to: fi_addr_t, address: u64, key: u64, datatype: fi_datatype, op: fi_op,
     ) {
         let target = Target { to, address, key, datatype, op, context: null_mut() };
-        ep.atomic(Elements(&ioc(start, count), null_mut(), 1), Family::Plain, target, INJECTED)
+        ep.atomic(Elements(&ioc(start, count), null_mut(), 1), Family::Plain, target, FI_INJECT)
     }
 
     fn readwrite(
@@ -179,7 +175,7 @@ slots! {
         let (operands, result) = (ioc(start, count), ioc(result, count));
         let family = Family::Fetch { result: Elements(&result, &result_desc, 1) };
         let target = Target { to, address, key, datatype, op, context };
-        ep.atomic(Elements(&operands, &desc, 1), family, target, ep.transmit.defaults)
+        ep.atomic(Elements(&operands, &desc, 1), family, target, ep.transmit.implied())
     }
 
     fn readwritev(
@@ -189,7 +185,7 @@ slots! {
     ) {
         let family = Family::Fetch { result: Elements(result, result_desc, result_count) };
         let target = Target { to, address, key, datatype, op, context };
-        ep.atomic(Elements(iov, desc, count), family, target, ep.transmit.defaults)
+        ep.atomic(Elements(iov, desc, count), family, target, ep.transmit.implied())
     }
 
     fn readwritemsg(
@@ -197,7 +193,7 @@ slots! {
         result: *mut fi_ioc, result_desc: *mut Desc, result_count: usize, flags: u64,
     ) {
         let family = Family::Fetch { result: Elements(result, result_desc, result_count) };
-        ep.atomic_described(given(msg)?, family, checked(flags)?)
+        ep.atomic_described(given(msg)?, family, ep.transmit.given(flags))
     }
 
     fn compwrite(
@@ -209,7 +205,7 @@ slots! {
         let compare = Elements(&compare, &compare_desc, 1);
         let family = Family::Compare { compare, result: Elements(&result, &result_desc, 1) };
         let target = Target { to, address, key, datatype, op, context };
-        ep.atomic(Elements(&operands, &desc, 1), family, target, ep.transmit.defaults)
+        ep.atomic(Elements(&operands, &desc, 1), family, target, ep.transmit.implied())
     }
 
     fn compwritev(
@@ -221,7 +217,7 @@ slots! {
         let compare = Elements(compare, compare_desc, compare_count);
         let family = Family::Compare { compare, result: Elements(result, result_desc, result_count) };
         let target = Target { to, address, key, datatype, op, context };
-        ep.atomic(Elements(iov, desc, count), family, target, ep.transmit.defaults)
+        ep.atomic(Elements(iov, desc, count), family, target, ep.transmit.implied())
     }
 
     fn compwritemsg(
@@ -231,7 +227,7 @@ slots! {
     ) {
         let compare = Elements(compare, compare_desc, compare_count);
         let family = Family::Compare { compare, result: Elements(result, result_desc, result_count) };
-        ep.atomic_described(given(msg)?, family, checked(flags)?)
+        ep.atomic_described(given(msg)?, family, ep.transmit.given(flags))
     }
 }
 

@@ -7,9 +7,9 @@ use libfabric_sys::*;
 use weft_fabric::{Buffer, IOV_LIMIT, Iov};
 
 use crate::boundary::{Result, array, require};
+use crate::descriptor::Descriptor;
 use crate::domain::Domain;
 use crate::info::MESSAGE_LIMIT;
-use crate::mr::Descriptor;
 
 /// How an endpoint learns what memory a buffer is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,57 +41,8 @@ impl Memory {
 
     /// # Safety
     ///
-    /// The memory must be on loan as [`Buffer::host`] requires, and `descriptor` null or its own.
-    #[inline(always)]
-    pub unsafe fn one(
-        self,
-        start: *const c_void,
-        len: usize,
-        descriptor: *mut c_void,
-    ) -> Result<Buffer> {
-        // SAFETY: the caller vouches for both.
-        unsafe {
-            match self.is_plain_host(start, len, descriptor) {
-                true => Ok(Buffer::host(start.cast(), len)),
-                false => self.gather([(start, len)].into_iter(), &descriptor),
-            }
-        }
-    }
-
-    /// Whether these are known at a glance to describe host memory.
-    #[inline(always)]
-    pub fn is_plain_host(self, start: *const c_void, len: usize, descriptor: *mut c_void) -> bool {
-        let is_host = self == Self::Host || (self == Self::Described && descriptor.is_null());
-        is_host && !start.is_null() && len <= MESSAGE_LIMIT
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::one`], for `count` iovecs and, unless that is null, as many descriptors.
-    #[inline(always)]
-    pub unsafe fn vector(
-        self,
-        iov: *const iovec,
-        count: usize,
-        descriptors: *const *mut c_void,
-    ) -> Result<Buffer> {
-        // SAFETY: the caller vouches for all.
-        unsafe {
-            match array(iov, count)? {
-                [one] if self == Self::Host => {
-                    self.one(one.iov_base, one.iov_len, std::ptr::null_mut())
-                }
-                all => self.gather(
-                    all.iter().map(|iov| (iov.iov_base.cast_const(), iov.iov_len)),
-                    descriptors,
-                ),
-            }
-        }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Self::vector`].
+    /// The memory must be on loan as [`Buffer::host`] requires. `descriptors` must be null, or
+    /// hold for each run null or its descriptor.
     #[inline(never)]
     pub unsafe fn gather(
         self,
@@ -120,5 +71,85 @@ impl Memory {
         }
         // SAFETY: the caller vouches for the memory.
         Ok(unsafe { Buffer::from_iovs(iovs) })
+    }
+}
+
+/// The local memory of an operation, as a call gives it.
+///
+/// # Safety
+///
+/// For both methods, the pointers must be valid as fi_msg(3) says, and the memory on loan as
+/// [`Buffer::host`] requires.
+pub trait Local: Copy {
+    /// Its start and length, if it is known at a glance to be one run of host memory.
+    unsafe fn host(self, memory: Memory) -> Option<(*const u8, usize)>;
+
+    /// [`Self::buffer`] for the other cases.
+    unsafe fn gather(self, memory: Memory) -> Result<Buffer>;
+
+    #[inline(always)]
+    unsafe fn buffer(self, memory: Memory) -> Result<Buffer> {
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            match self.host(memory) {
+                Some((start, len)) => Ok(Buffer::host(start, len)),
+                None => self.gather(memory),
+            }
+        }
+    }
+}
+
+/// A start, a length and a descriptor.
+#[derive(Clone, Copy)]
+pub struct Contiguous(pub *const c_void, pub usize, pub *mut c_void);
+
+/// Iovecs, their descriptors, and how many iovecs there are.
+#[derive(Clone, Copy)]
+pub struct Vectored(pub *const iovec, pub *const *mut c_void, pub usize);
+
+impl Local for Contiguous {
+    #[inline(always)]
+    unsafe fn host(self, memory: Memory) -> Option<(*const u8, usize)> {
+        let Self(start, len, descriptor) = self;
+        // SAFETY: the caller vouches for it. Without `FI_HMEM` it may be anything.
+        let descriptor = || unsafe { descriptor.cast::<Descriptor>().as_ref() };
+        let is_host = memory == Memory::Host
+            || descriptor().map_or(memory.is_described() || len == 0, Descriptor::is_host);
+        if start.is_null() {
+            return (len == 0).then_some((std::ptr::dangling(), 0));
+        }
+        (is_host && len <= MESSAGE_LIMIT).then_some((start.cast(), len))
+    }
+
+    #[inline(always)]
+    unsafe fn gather(self, memory: Memory) -> Result<Buffer> {
+        let Self(start, len, descriptor) = self;
+        // SAFETY: the caller vouches for it.
+        unsafe { memory.gather([(start, len)].into_iter(), &descriptor) }
+    }
+}
+
+impl Local for Vectored {
+    #[inline(always)]
+    unsafe fn host(self, memory: Memory) -> Option<(*const u8, usize)> {
+        let Self(iov, descriptors, 1) = self else { return None };
+        // SAFETY: the caller vouches for it. Without `FI_HMEM` the descriptors may be anything.
+        unsafe {
+            let &iovec { iov_base, iov_len } = iov.as_ref()?;
+            let is_described = memory.has_devices() && !descriptors.is_null();
+            let descriptor = if is_described { *descriptors } else { std::ptr::null_mut() };
+            Contiguous(iov_base, iov_len, descriptor).host(memory)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn gather(self, memory: Memory) -> Result<Buffer> {
+        let Self(iov, descriptors, count) = self;
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            let runs =
+                array(iov, count)?.iter().map(|iov| (iov.iov_base.cast_const(), iov.iov_len));
+            memory.gather(runs, descriptors)
+        }
     }
 }

@@ -8,10 +8,10 @@ use weft_fabric::INJECT_LIMIT;
 use weft_fabric::atomic::ATOMIC_LIMIT;
 use weft_fabric::hmem::{self, Iface};
 
-use super::Endpoint;
+use super::state::Endpoint;
 use crate::boundary::{Errno, Result, array, posted, put_bytes, require, status, unsupported};
 use crate::info::MESSAGE_LIMIT;
-use crate::object::{body, body_mut};
+use crate::object::body;
 
 /// Weft's own option for `fi_getopt`: the endpoint's counters as a C string of `name=value` pairs.
 pub const OPT_COUNTERS: c_int = 0x5745_4654;
@@ -43,7 +43,7 @@ unsafe extern "C" fn cancel(endpoint: fid_t, context: *mut c_void) -> isize {
         // SAFETY: by the contract.
         let endpoint: &Endpoint = unsafe { body(endpoint) };
         // With nothing to cancel this is `FI_ENOENT`: after a 0, Open MPI 4.1 waits for the entry.
-        endpoint.call(|state, id| state.cancel(id, context.expose_provenance()))
+        Ok(endpoint.enabled()?.cancel(context.expose_provenance())?)
     })
 }
 
@@ -59,13 +59,14 @@ unsafe extern "C" fn getopt(
         let endpoint: &Endpoint = unsafe { body(endpoint) };
         let value = match option {
             _ if level != FI_OPT_ENDPOINT => return Err(Errno(FI_ENOPROTOOPT)),
-            FI_OPT_MIN_MULTI_RECV => endpoint.spec.min_multi_receive.to_ne_bytes().to_vec(),
-            FI_OPT_CUDA_API_PERMITTED => vec![endpoint.spec.gpu_calls.into()],
-            FI_OPT_SHARED_MEMORY_PERMITTED => vec![endpoint.bind_config.shared_memory.into()],
-            OPT_COUNTERS => {
-                let id = endpoint.id.ok_or(Errno(FI_EOPBADSTATE))?;
-                (endpoint.parent.core.control()?.counters_text(id) + "\0").into_bytes()
+            FI_OPT_MIN_MULTI_RECV => {
+                endpoint.setup()?.spec.min_multi_receive.to_ne_bytes().to_vec()
             }
+            FI_OPT_CUDA_API_PERMITTED => vec![endpoint.setup()?.spec.gpu_calls.into()],
+            FI_OPT_SHARED_MEMORY_PERMITTED => {
+                vec![endpoint.setup()?.bind_config.shared_memory.into()]
+            }
+            OPT_COUNTERS => (endpoint.enabled()?.counters_text()? + "\0").into_bytes(),
             _ => size_limit(option).ok_or(Errno(FI_ENOPROTOOPT))?.to_ne_bytes().to_vec(),
         };
         // SAFETY: by the contract.
@@ -85,13 +86,12 @@ unsafe extern "C" fn setopt(
     }
     status(|| {
         // SAFETY: by the contract.
-        let (endpoint, value): (&mut Endpoint, _) =
-            unsafe { (body_mut(endpoint), array(value.cast(), len)?) };
+        let (endpoint, value): (&Endpoint, _) =
+            unsafe { (body(endpoint), array(value.cast(), len)?) };
         match option {
             _ if level != FI_OPT_ENDPOINT => Err(Errno(FI_ENOPROTOOPT)),
             FI_OPT_MIN_MULTI_RECV => {
-                endpoint.spec.min_multi_receive = usize::from_ne_bytes(sized(value)?);
-                endpoint.respecify()
+                endpoint.set_min_multi_receive(usize::from_ne_bytes(sized(value)?))
             }
             FI_OPT_CUDA_API_PERMITTED => endpoint.permit_gpu_calls(sized(value)? != [0]),
             FI_OPT_SHARED_MEMORY_PERMITTED => endpoint.permit_shared_memory(sized(value)? != [0]),
@@ -113,9 +113,16 @@ unsafe extern "C" fn setopt(
 }
 
 impl Endpoint {
-    fn permit_gpu_calls(&mut self, permitted: bool) -> Result {
+    fn set_min_multi_receive(&self, len: usize) -> Result {
+        let mut setup = self.setup()?;
+        setup.spec.min_multi_receive = len;
+        Ok(self.core.get().map_or(Ok(()), |core| core.set_min_multi_receive(len))?)
+    }
+
+    fn permit_gpu_calls(&self, permitted: bool) -> Result {
+        let mut setup = self.setup()?;
         require(
-            self.id.is_none(),
+            !self.is_enabled(),
             FI_EOPBADSTATE,
             "set FI_OPT_CUDA_API_PERMITTED before fi_enable",
         )?;
@@ -129,20 +136,21 @@ impl Endpoint {
                 "doing without CUDA calls needs gdrcopy and FI_MR_HMEM",
             )?;
         }
-        self.spec.gpu_calls = permitted;
+        setup.spec.gpu_calls = permitted;
         Ok(())
     }
 
-    fn permit_shared_memory(&mut self, permitted: bool) -> Result {
+    fn permit_shared_memory(&self, permitted: bool) -> Result {
+        let mut setup = self.setup()?;
         let is_possible = permitted || self.provider != Provider::Shm;
         require(is_possible, FI_EOPNOTSUPP, "weft_shm has nothing but shared memory")?;
-        let is_in_time = self.address.is_none() || permitted == self.bind_config.shared_memory;
+        let is_in_time = setup.address.is_none() || permitted == setup.bind_config.shared_memory;
         require(
             is_in_time,
             FI_EOPBADSTATE,
             "set FI_OPT_SHARED_MEMORY_PERMITTED before fi_getname and fi_enable",
         )?;
-        self.bind_config.shared_memory = permitted;
+        setup.bind_config.shared_memory = permitted;
         Ok(())
     }
 }

@@ -6,10 +6,10 @@ use libfabric_sys::*;
 use weft_fabric::transport::{Put, PutReceipt};
 use weft_fabric::{Action, Addr, Buffer, Operation, RmaIov, RmaIovs};
 
-use super::message::{Context, Desc, In, Out, slots};
-use super::{Endpoint, INJECTED, checked};
-use crate::boundary::{Result, array, given, posted};
-use crate::object::body;
+use super::buffer::{Contiguous, Local, Vectored};
+use super::slots::{Context, Desc, In, Out, slots};
+use super::state::{Endpoint, op_flags};
+use crate::boundary::{Result, array, given};
 
 impl Endpoint {
     pub(super) fn post(
@@ -20,10 +20,14 @@ impl Endpoint {
         flags: u64,
         context: Context,
     ) -> Result {
-        let (options, context) = (self.transmit.options(flags), context.expose_provenance());
-        self.call(|state, id| {
-            state.post(id, Operation { to: Addr(to), action, buffer, context, options })
-        })
+        let (core, context) = (self.core_for(flags)?, context.expose_provenance());
+        Ok(core.post(Operation {
+            to: Addr(to),
+            action,
+            buffer,
+            context,
+            flags: op_flags(flags),
+        })?)
     }
 
     fn read(
@@ -38,7 +42,7 @@ impl Endpoint {
             Action::Read { rma_iovs },
             buffer,
             from,
-            self.transmit.defaults & !FI_INJECT,
+            self.transmit.implied() & !FI_INJECT,
             context,
         )
     }
@@ -53,13 +57,11 @@ impl Endpoint {
         flags: u64,
         context: Context,
     ) -> Result {
-        if let Some(bytes) = buffer.as_bytes()
-            && let Some(id) = self.id
-            && let Some(mut state) = self.parent.core.enter_at_once()
-        {
-            let (options, context) = (self.transmit.options(flags), context.expose_provenance());
-            let put = Put { key, address, data, bytes, receipt: PutReceipt { context, options } };
-            if state.put_at_once(id, Addr(to), &put) {
+        if let Some(bytes) = buffer.as_bytes() {
+            let receipt =
+                PutReceipt { context: context.expose_provenance(), flags: op_flags(flags) };
+            if self.core_for(flags)?.try_put(Addr(to), &Put { key, address, data, bytes, receipt })
+            {
                 return Ok(());
             }
         }
@@ -79,12 +81,12 @@ impl Endpoint {
         // SAFETY: the caller vouches for it.
         let (buffer, remote) = unsafe {
             (
-                self.memory.vector(msg.msg_iov, msg.iov_count, msg.desc)?,
+                Vectored(msg.msg_iov, msg.desc, msg.iov_count).buffer(self.memory)?,
                 array(msg.rma_iov, msg.rma_iov_count)?,
             )
         };
         let rma_iovs = remote.iter().map(|iov| RmaIov::new(iov.addr, iov.len, iov.key)).collect();
-        self.post(action(rma_iovs), buffer, msg.addr, checked(flags)?, msg.context)
+        self.post(action(rma_iovs), buffer, msg.addr, self.transmit.given(flags), msg.context)
     }
 }
 
@@ -106,14 +108,14 @@ slots! {
         ep, start: Out, len: usize, desc: Desc, from: fi_addr_t, address: u64, key: u64,
         context: Context,
     ) {
-        ep.read(ep.memory.one(start, len, desc)?, from, [address, key], context)
+        ep.read(Contiguous(start, len, desc).buffer(ep.memory)?, from, [address, key], context)
     }
 
     fn readv(
         ep, iov: *const iovec, desc: *mut Desc, count: usize, from: fi_addr_t, address: u64,
         key: u64, context: Context,
     ) {
-        ep.read(ep.memory.vector(iov, count, desc)?, from, [address, key], context)
+        ep.read(Vectored(iov, desc, count).buffer(ep.memory)?, from, [address, key], context)
     }
 
     fn readmsg(ep, msg: *const fi_msg_rma, flags: u64) {
@@ -124,16 +126,16 @@ slots! {
         ep, start: In, len: usize, desc: Desc, to: fi_addr_t, address: u64, key: u64,
         context: Context,
     ) {
-        let buffer = ep.memory.one(start, len, desc)?;
-        ep.write(buffer, to, [address, key], None, ep.transmit.defaults, context)
+        let buffer = Contiguous(start, len, desc).buffer(ep.memory)?;
+        ep.write(buffer, to, [address, key], None, ep.transmit.implied(), context)
     }
 
     fn writev(
         ep, iov: *const iovec, desc: *mut Desc, count: usize, to: fi_addr_t, address: u64, key: u64,
         context: Context,
     ) {
-        let buffer = ep.memory.vector(iov, count, desc)?;
-        ep.write(buffer, to, [address, key], None, ep.transmit.defaults, context)
+        let buffer = Vectored(iov, desc, count).buffer(ep.memory)?;
+        ep.write(buffer, to, [address, key], None, ep.transmit.implied(), context)
     }
 
     fn writemsg(ep, msg: *const fi_msg_rma, flags: u64) {
@@ -143,20 +145,20 @@ slots! {
     }
 
     fn inject(ep, start: In, len: usize, to: fi_addr_t, address: u64, key: u64) {
-        let buffer = ep.memory.one(start, len, null_mut())?;
-        ep.write(buffer, to, [address, key], None, INJECTED, null_mut())
+        let buffer = Contiguous(start, len, null_mut()).buffer(ep.memory)?;
+        ep.write(buffer, to, [address, key], None, FI_INJECT, null_mut())
     }
 
     fn writedata(
         ep, start: In, len: usize, desc: Desc, data: u64, to: fi_addr_t, address: u64, key: u64,
         context: Context,
     ) {
-        let buffer = ep.memory.one(start, len, desc)?;
-        ep.write(buffer, to, [address, key], Some(data), ep.transmit.defaults, context)
+        let buffer = Contiguous(start, len, desc).buffer(ep.memory)?;
+        ep.write(buffer, to, [address, key], Some(data), ep.transmit.implied(), context)
     }
 
     fn injectdata(ep, start: In, len: usize, data: u64, to: fi_addr_t, address: u64, key: u64) {
-        let buffer = ep.memory.one(start, len, null_mut())?;
-        ep.write(buffer, to, [address, key], Some(data), INJECTED, null_mut())
+        let buffer = Contiguous(start, len, null_mut()).buffer(ep.memory)?;
+        ep.write(buffer, to, [address, key], Some(data), FI_INJECT, null_mut())
     }
 }

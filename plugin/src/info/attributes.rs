@@ -4,7 +4,7 @@ use std::ffi::{CString, c_int};
 
 use libfabric_sys::*;
 use weft::Provider;
-use weft_fabric::endpoint::BACKLOG_LIMIT;
+use weft_fabric::BACKLOG_LIMIT;
 use weft_fabric::hmem::{self, Iface};
 use weft_fabric::{INJECT_LIMIT, IOV_LIMIT};
 
@@ -190,7 +190,7 @@ fn wants_gpu_registration(offered: c_int) -> bool {
         .into_iter()
         .filter_map(|variable| std::env::var(variable).ok())
         .any(|options| options.replace(' ', "").contains("expandable_segments:True"));
-    let setting = crate::provider::settings().ok().and_then(|settings| settings.gpu_registration);
+    let setting = crate::settings::read().ok().and_then(|settings| settings.gpu_registration);
     setting.unwrap_or(!has_expandable_segments || offered & FI_MR_LOCAL != 0)
 }
 

@@ -18,7 +18,7 @@ pub use memory::{Attributes, free_info};
 
 use crate::boundary::{Errno, Result, put, string};
 use crate::format::{self, Format};
-use crate::provider;
+use crate::settings;
 
 /// Fails with `FI_ENODATA`, and logs which hint stood in the way, unless `condition` holds.
 fn offer_if(condition: bool, hint: &str) -> Result {
@@ -51,7 +51,7 @@ pub unsafe fn get(
         "EFA address without a card",
     )?;
 
-    let places = provider::settings()
+    let places = settings::read()
         .and_then(|settings| place(provider, &settings, format, (node, service), flags, &hints));
     let (source, destination) = places.map_err(|_| Errno(FI_ENODATA))?;
     answer.info.addr_format = format.number_for(source.ip());
@@ -97,7 +97,7 @@ fn place(
             let suitable = |ip: &IpAddr| {
                 format.admits(ip) && far_ip.is_none_or(|far| far.is_ipv4() == ip.is_ipv4())
             };
-            provider.default_ip(settings, suitable).inspect_err(provider::announce)?
+            provider.default_ip(settings, suitable).inspect_err(settings::announce)?
         }
     };
     Ok((SocketAddr::new(ip, 0), destination))

@@ -6,12 +6,12 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use weft_fabric::domain::{Domain, EndpointId, Polled, QueueId, Threading};
-use weft_fabric::endpoint::EndpointSpec;
+use weft_fabric::domain::{Bindings, Domain};
+use weft_fabric::handle::{EndpointHandle, QueueHandle};
 use weft_fabric::settings::Settings;
 use weft_fabric::{
-    Access, Action, Addr, Buffer, Cause, Completion, Iov, Key, OpFlags, Operation, Receive,
-    RegionSpec, Selector,
+    Access, Action, Addr, Buffer, Cause, Completion, EndpointSpec, Iov, Key, OpFlags, Operation,
+    Polled, Receive, RegionSpec, Selector,
 };
 
 use super::network::{FaultModel, Network, Simulated};
@@ -36,8 +36,8 @@ pub struct Memory {
 
 pub struct World {
     /// First, so that the endpoints close before the memory goes.
-    domain: Domain,
-    nodes: Vec<(EndpointId, QueueId)>,
+    domain: Domain<Driven>,
+    nodes: Vec<(EndpointHandle<Driven>, QueueHandle<Driven>)>,
     pub medium: Medium,
     memory: Vec<Vec<u8>>,
     contexts: usize,
@@ -81,19 +81,12 @@ impl World {
     fn new(medium: Medium, transports: Vec<Driven>, limit: usize, seed: u64) -> Self {
         let mut settings = Settings::default();
         settings.unexpected_limit = limit;
-        let domain = Domain::new(settings, Threading::SAFE, false);
-        let control = || domain.control().expect("this is no forked child");
-        let av = control().open_av();
+        let (domain, av) = (Domain::new(settings, false), Arc::default());
         let open = |(node, transport)| {
-            control().insert_address(av, Network::address(node).into());
-            let queue = Some(control().open_queue());
-            let spec = EndpointSpec {
-                av: Some(av),
-                transmit_queue: queue,
-                receive_queue: queue,
-                ..Default::default()
-            };
-            Some((domain.open_endpoint(spec, Box::new(transport)).ok()?, queue?))
+            domain.insert_address(&av, Network::address(node).into()).ok()?;
+            let queue = QueueHandle::open();
+            let bindings = Bindings::new(&av, &queue);
+            Some((domain.open_endpoint(EndpointSpec::default(), bindings, transport).ok()?, queue))
         };
         let nodes = transports
             .into_iter()
@@ -142,27 +135,24 @@ impl World {
 
     pub fn open_region(&mut self, memory: Buffer, key: u64) {
         let spec = RegionSpec { memory, base: 0, access: Access::all(), key: Key::Chosen(key) };
-        self.domain
-            .control()
-            .and_then(|mut state| state.open_region(spec))
-            .expect("the key is free");
+        self.domain.open_region(spec).expect("the key is free");
     }
 
     pub fn close_region(&mut self, key: u64) {
-        self.domain.control().expect("this is no forked child").close_region(key);
+        self.domain.close_region(key).expect("this is no forked child");
     }
 
     /// Starts an operation, and returns its context.
     pub fn post(&mut self, from: usize, to: usize, action: Action, buffer: Buffer) -> usize {
         self.contexts += 1;
-        let (endpoint, to, context, options) =
-            (self.nodes[from].0, Addr(to as u64), self.contexts, OpFlags::REPORT);
-        let posted = self.domain.call(|state| match action {
+        let (endpoint, to, context, flags) =
+            (&self.nodes[from].0, Addr(to as u64), self.contexts, OpFlags::REPORT);
+        let posted = match action {
             Action::Send { header, level } => {
-                state.send(endpoint, to, header, level, buffer, context, options)
+                endpoint.send(to, header, level, buffer, context, flags)
             }
-            action => state.post(endpoint, Operation { to, action, buffer, context, options }),
-        });
+            action => endpoint.post(Operation { to, action, buffer, context, flags }),
+        };
         posted.map(|()| context).expect("the backlog has room")
     }
 
@@ -170,25 +160,19 @@ impl World {
     pub fn receive(&mut self, from: usize, at: usize, tag: Option<u64>, buffer: Buffer) -> usize {
         self.contexts += 1;
         let selector = Selector { from: Addr(from as u64), tag, ignore: 0 };
-        let receive = Receive { buffer, context: self.contexts, options: OpFlags::REPORT };
-        self.domain
-            .call(|state| state.receive(self.nodes[at].0, selector, receive))
-            .expect("the address is known");
+        let receive = Receive { buffer, context: self.contexts, flags: OpFlags::REPORT };
+        self.nodes[at].0.receive(selector, receive).expect("the address is known");
         self.contexts
     }
 
     pub fn poll(&mut self, node: usize) {
-        let (queue, ended) = (self.nodes[node].1, &mut self.ended);
+        let (queue, ended) = (&self.nodes[node].1, &mut self.ended);
         let mut end = |completion: Completion, outcome| {
             let is_first = ended.insert(completion.context, (completion, outcome)).is_none();
             assert!(is_first || completion.context == 0, "an operation has ended twice");
         };
-        if let Ok(Polled::Error) =
-            self.domain.read(queue, usize::MAX, |completion| end(completion, Ok(())))
-        {
-            while let Some(entry) =
-                self.domain.enter().ok().and_then(|mut state| state.take_error(queue))
-            {
+        if let Ok(Polled::Error) = queue.read(usize::MAX, |completion| end(completion, Ok(()))) {
+            while let Ok(Some(entry)) = queue.take_error() {
                 end(entry.completion, Err(entry.cause));
             }
         }
@@ -228,8 +212,7 @@ impl World {
 
     /// A counter of `node`.
     pub fn counter(&self, node: usize, name: &str) -> u64 {
-        let counters =
-            self.domain.control().expect("this is no forked child").counters(self.nodes[node].0);
+        let counters = self.nodes[node].0.counters().expect("the endpoint is open");
         counters.into_iter().find(|(known, _)| *known == name).map_or(0, |(_, value)| value)
     }
 }

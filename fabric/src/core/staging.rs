@@ -1,20 +1,18 @@
 //! Carries GPU buffers through pinned host memory, without waiting for the copies.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use range_alloc::RangeAllocator;
-use slab::Slab;
 use smallvec::SmallVec;
-use weft_hmem::{Copied, Copier, Direction, Pinned, Registration};
-
-use super::transfer::device_failure;
-use super::{Core, TransferId};
-use crate::settings::Settings;
-use crate::transport::Progress;
-use crate::{Cause, Iov};
+use weft_hmem::{Copied, Direction, Registration};
 use weft_os::Mapping;
+
+use super::Core;
+use super::transfer::device_failure;
+use crate::context::staging::{Arena, Block, BlockMemory, Staging};
+use crate::link::{Progress, TransferId};
+use crate::{Cause, Iov};
 
 /// Blocks start at multiples of this, which copy engines like.
 const ALIGNMENT: usize = 256;
@@ -23,134 +21,6 @@ const ALIGNMENT: usize = 256;
 #[derive(Debug)]
 #[must_use]
 pub struct Staged(usize);
-
-/// Host memory to stage through. It is pinned when a GPU first copies to or from it.
-pub struct Arena {
-    /// First, so that it is unpinned before it is unmapped. `None` if it could not be pinned.
-    pinned: OnceLock<Option<Pinned>>,
-    memory: Mapping,
-}
-
-pub(super) struct Staging {
-    /// First, so that it has waited for its copies before their memory goes.
-    pub copier: Copier,
-    /// This endpoint's own arena, and what is free of it.
-    pool: Option<(Arc<Arena>, RangeAllocator<usize>)>,
-    /// Zero once it is clear that there will be no other pool.
-    pool_size: usize,
-    /// Each block's key is the ticket of its copies.
-    pub blocks: Slab<Block>,
-    /// The pinned arenas, kept until unpinning them would not block.
-    pinned: Vec<Arc<Arena>>,
-    /// Bytes of GPU memory fetched from peers since any was offered to one.
-    pub inflow: usize,
-    /// Bytes that went into or out of transports' arenas.
-    shared_bytes: u64,
-}
-
-pub(super) struct Block {
-    transfer: TransferId,
-    memory: BlockMemory,
-    len: usize,
-    /// Copies still queued.
-    copies: u32,
-    outcome: Result<(), Cause>,
-    /// Whether a [`Staged`] refers to it.
-    wanted: bool,
-}
-
-pub(super) enum BlockMemory {
-    Pooled(Arc<Arena>, Range<usize>),
-    /// From this offset in a transport's arena.
-    Lent(Arc<Arena>, usize),
-    /// For when the pool has no room. Copies then wait, so that a full pool stalls nobody.
-    Pageable(Vec<u8>),
-}
-
-impl Arena {
-    /// An arena of `memory`, all of it.
-    pub fn new(memory: Mapping) -> Arc<Self> {
-        Arc::new(Self { pinned: OnceLock::new(), memory })
-    }
-}
-
-impl Block {
-    pub fn new(transfer: TransferId, memory: BlockMemory, len: usize, wanted: bool) -> Self {
-        Self { transfer, memory, len, copies: 0, outcome: Ok(()), wanted }
-    }
-
-    fn arena(&self) -> Option<(&Arc<Arena>, usize)> {
-        match &self.memory {
-            BlockMemory::Pooled(arena, range) => Some((arena, range.start)),
-            BlockMemory::Lent(arena, start) => Some((arena, *start)),
-            BlockMemory::Pageable(_) => None,
-        }
-    }
-
-    fn start(&mut self) -> *mut u8 {
-        if let BlockMemory::Pageable(bytes) = &mut self.memory {
-            return bytes.as_mut_ptr();
-        }
-        let (arena, start) = self.arena().expect("any other block is in an arena");
-        assert!(start.saturating_add(self.len) <= arena.memory.size());
-        arena.memory.as_ptr().wrapping_add(start)
-    }
-
-    fn bytes(&mut self) -> &mut [u8] {
-        // SAFETY: the range is mapped and is this block's alone. A peer that writes to a shared
-        // arena out of turn garbles only its own traffic, since nothing interprets these bytes.
-        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
-    }
-}
-
-impl Staging {
-    pub fn new(settings: &Settings, gpu_calls: bool) -> Self {
-        let mut copier = Copier::new(&settings.hmem());
-        if !gpu_calls {
-            copier.forbid_gpu_calls();
-        }
-        let pool_size = if gpu_calls { settings.gpu_staging } else { 0 };
-        Self {
-            copier,
-            pool: None,
-            pool_size,
-            blocks: Slab::new(),
-            pinned: Vec::new(),
-            inflow: 0,
-            shared_bytes: 0,
-        }
-    }
-
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.copier.is_idle()
-    }
-
-    pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        self.copier.counters().chain([("bytes_shared_staging", self.shared_bytes)])
-    }
-
-    pub fn free_if_unused(&mut self, key: usize) {
-        if let Block { wanted: false, copies: 0, .. } = self.blocks[key]
-            && let (BlockMemory::Pooled(_, range), Some((_, free))) =
-                (self.blocks.remove(key).memory, &mut self.pool)
-        {
-            free.free_range(range);
-        }
-    }
-
-    /// Unpins the arenas that nobody uses, if that does not block. True if any such is left.
-    pub fn release_arenas(&mut self) -> bool {
-        let is_unused = |arena: &Arc<Arena>| Arc::strong_count(arena) == 1;
-        let would_block = |arena: &Arena| matches!(arena.pinned.get(), Some(Some(pinned)) if pinned.would_block());
-        let mut is_blocked = false;
-        self.pinned.retain(|arena| {
-            is_blocked = is_blocked || (is_unused(arena) && would_block(arena));
-            is_blocked || !is_unused(arena)
-        });
-        self.pinned.iter().any(is_unused)
-    }
-}
 
 impl Core<'_> {
     /// Starts bringing up to `len` bytes at `offset`, which is in GPU memory, to the host.
@@ -191,7 +61,7 @@ impl Core<'_> {
     }
 
     /// [`Core::fill`] for `len` bytes that lie within one piece of GPU memory.
-    pub(super) fn fill_device(
+    pub(crate) fn fill_device(
         &mut self,
         id: TransferId,
         offset: usize,
@@ -280,7 +150,7 @@ impl Core<'_> {
     }
 
     /// Notes how far a copy of the block with `key` has got.
-    pub(super) fn note_copy(&mut self, key: usize, copied: Result<Copied, weft_hmem::Error>) {
+    pub(crate) fn note_copy(&mut self, key: usize, copied: Result<Copied, weft_hmem::Error>) {
         let block = &mut self.endpoint.staging.blocks[key];
         let transfer = &mut self.endpoint.transfers[block.transfer.index()];
         match copied.map_err(device_failure) {
@@ -297,11 +167,11 @@ impl Core<'_> {
     }
 
     #[inline]
-    pub(super) fn poll_copies(&mut self) -> Progress {
+    pub(crate) fn poll_copies(&mut self) -> Progress {
         if self.endpoint.staging.is_idle() { Progress::empty() } else { self.collect_copies(false) }
     }
 
-    pub(super) fn drain_copies(&mut self) {
+    pub(crate) fn drain_copies(&mut self) {
         self.collect_copies(true);
     }
 
@@ -309,9 +179,8 @@ impl Core<'_> {
     fn collect_copies(&mut self, wait: bool) -> Progress {
         let mut ended = SmallVec::<[_; 8]>::new();
         let copier = &mut self.endpoint.staging.copier;
-        let note = |receive_context, result: Result<(), weft_hmem::Error>| {
-            ended.push((receive_context as usize, result))
-        };
+        let note =
+            |ticket, result: Result<(), weft_hmem::Error>| ended.push((ticket as usize, result));
         if wait {
             copier.drain(note)
         } else {

@@ -4,42 +4,13 @@ use smallvec::SmallVec;
 use weft_hmem::Direction;
 use weft_os::RawBytes;
 
-use super::transfer::{Role, device_failure};
-use super::{Core, Endpoint, PeerId, TransferId};
+use super::Core;
+use super::transfer::device_failure;
 use crate::atomic::{self, Atomic, Op};
-use crate::domain::Resources;
-use crate::transport::Origin;
-use crate::{
-    Access, Buffer, Cause, Completion, CompletionFlags, Event, IOV_LIMIT, OpFlags, RmaIov,
-};
-
-/// A peer's access to regions, as it is reported once over.
-pub(super) struct AccessRecord {
-    keys: SmallVec<[u64; IOV_LIMIT]>,
-    flags: CompletionFlags,
-    data: Option<u64>,
-}
-
-/// A read or write that is still going on.
-pub(super) struct RmaTarget {
-    pub record: AccessRecord,
-    origin: Origin,
-}
-
-impl AccessRecord {
-    #[inline]
-    fn new(kind: CompletionFlags, rma_iovs: &[RmaIov], writes: bool, data: Option<u64>) -> Self {
-        let side =
-            if writes { CompletionFlags::REMOTE_WRITE } else { CompletionFlags::REMOTE_READ };
-        let mut keys = SmallVec::new();
-        for key in rma_iovs.iter().map(|rma_iov| rma_iov.key.get()) {
-            if !keys.contains(&key) {
-                keys.push(key);
-            }
-        }
-        Self { keys, flags: kind | side | CompletionFlags::of_data(data), data }
-    }
-}
+use crate::context::transfer::{AccessRecord, RmaTarget, Role, Transfer};
+use crate::link::{Origin, PeerId, TransferId};
+use crate::region::Region;
+use crate::{Access, Buffer, Cause, Completion, CompletionFlags, Event, OpFlags, RmaIov};
 
 impl Core<'_> {
     /// Opens the memory behind a peer's `rma_iovs` for its read or its write, if it is allowed.
@@ -51,7 +22,7 @@ impl Core<'_> {
         access: Access,
         data: Option<u64>,
     ) -> Result<TransferId, Cause> {
-        let buffer = self.domain.regions.resolve(rma_iovs, access)?;
+        let buffer = self.endpoint.regions.resolve(rma_iovs, access)?;
         let record =
             AccessRecord::new(CompletionFlags::RMA, rma_iovs, access == Access::WRITE, data);
         Ok(self.open_transfer(peer, buffer, Role::Target(RmaTarget { record, origin })))
@@ -66,7 +37,7 @@ impl Core<'_> {
         data: Option<u64>,
         bytes: RawBytes,
     ) -> Result<(), Cause> {
-        let target = self.domain.regions.resolve(&[rma_iov], Access::WRITE)?;
+        let target = self.endpoint.regions.resolve(&[rma_iov], Access::WRITE)?;
         if target.can_copy_in(bytes.len()) {
             target.copy_in(bytes);
         } else {
@@ -96,7 +67,7 @@ impl Core<'_> {
         let mut access = Access::empty();
         access.set(Access::READ, atomic.fetches());
         access.set(Access::WRITE, atomic.op() != Op::Read);
-        let target = self.domain.regions.resolve(rma_iovs, access)?;
+        let target = self.endpoint.regions.resolve(rma_iovs, access)?;
         let mut old = smallvec::smallvec![0; len];
         let copier = &mut self.endpoint.staging.copier;
         atomic::apply(atomic, &target, operands, &mut old, copier).map_err(device_failure)?;
@@ -110,11 +81,13 @@ impl Core<'_> {
     }
 
     #[inline]
-    pub(super) fn report_access(&mut self, peer: PeerId, memory: &Buffer, record: &AccessRecord) {
+    pub(crate) fn report_access(&mut self, peer: PeerId, memory: &Buffer, record: &AccessRecord) {
         let event = Event::of(record.flags);
         for &key in record.keys.iter().filter(|_| event == Event::RemoteWrite) {
-            if let Some(counter) = self.domain.regions.get_mut(key).and_then(|r| r.counter) {
-                self.domain.counters[counter.index()].add_success();
+            if let Some(Region { counter: Some(counter), .. }) = self.endpoint.regions.get_mut(key)
+                && let Some(counter) = self.reports.counters.get_mut(counter)
+            {
+                counter.add_success();
             }
         }
         let completion = Completion {
@@ -124,29 +97,19 @@ impl Core<'_> {
             source: self.endpoint.peers[peer].source,
             ..Completion::new(0, record.flags)
         };
-        let options = if record.data.is_some() { OpFlags::REPORT } else { OpFlags::empty() };
-        self.succeed(completion, event, options);
+        let flags = if record.data.is_some() { OpFlags::REPORT } else { OpFlags::empty() };
+        self.succeed(completion, event, flags);
     }
-}
 
-impl Endpoint {
-    /// Ends every access to the region with `key`.
-    pub fn revoke(&mut self, domain: &mut Resources, key: u64) {
-        let (mut core, transport) = self.split(domain);
-        let targets =
-            core.endpoint.transfers.iter().filter_map(|(_, transfer)| match &transfer.role {
-                Role::Target(open_rma_target) if open_rma_target.record.keys.contains(&key) => {
-                    Some((!transfer.finished).then_some(open_rma_target.origin))
-                }
-                _ => None,
-            });
-        let targets: Vec<_> = targets.collect();
-        for &origin in targets.iter().flatten() {
-            transport.revoke(&mut core, origin);
-        }
-        if !targets.is_empty() {
-            core.drain_copies();
-            self.notify();
-        }
+    /// The reads and writes of the region with `key` that are not complete, each with its origin
+    /// if its transport still has it.
+    pub(crate) fn accesses_to(&self, key: u64) -> Vec<Option<Origin>> {
+        let access = |(_, transfer): (usize, &Transfer)| match &transfer.role {
+            Role::Target(target) if target.record.keys.contains(&key) => {
+                Some((!transfer.finished).then_some(target.origin))
+            }
+            _ => None,
+        };
+        self.endpoint.transfers.iter().filter_map(access).collect()
     }
 }

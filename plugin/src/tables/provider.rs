@@ -5,13 +5,11 @@ use std::sync::{Once, OnceLock};
 
 use libfabric_sys::*;
 use weft::Provider;
-use weft_fabric::settings::Settings;
 
-use crate::boundary::{Result, status};
-use crate::{fabric, host, info};
-
-/// The newest API that is understood. An older libfabric does not mind the claim.
-pub const API_VERSION: u32 = FI_VERSION(FI_MAJOR_VERSION, FI_MINOR_VERSION);
+use super::fabric;
+use crate::boundary::status;
+use crate::fabric::API_VERSION;
+use crate::{host, info};
 
 /// One entry for each provider, then one with no name. libfabric writes its own state into them.
 fn table() -> *mut fi_provider {
@@ -60,25 +58,6 @@ pub fn provider(name: &str) -> Option<&'static fi_provider> {
         Provider::ALL.iter().position(|&provider| Some(provider) == Provider::named(name))?;
     // SAFETY: the table has that entry, is never freed, and without libfabric is never changed.
     Some(unsafe { &*table().add(index) })
-}
-
-/// Reads the settings. A mistake in them is worth a message whatever the log level.
-pub fn settings() -> Result<Settings> {
-    static TYPOS: Once = Once::new();
-    TYPOS.call_once(|| {
-        for variable in Settings::unknown_variables() {
-            eprintln!("weft: {variable} is not a setting; `fi_info -g weft` lists them");
-        }
-    });
-    Ok(Settings::from_env().inspect_err(announce)?)
-}
-
-/// Prints the first bad setting.
-pub fn announce(error: &weft_fabric::Error) {
-    static MISTAKE: Once = Once::new();
-    if let weft_fabric::Error::Setting(message) = error {
-        MISTAKE.call_once(|| eprintln!("weft: {message}"));
-    }
 }
 
 unsafe extern "C" fn getinfo<const INDEX: usize>(

@@ -1,14 +1,15 @@
 //! Where the end of an operation is made known: its queue and its counter.
 
-use super::{Core, PeerId};
-use crate::completion::CompletionQueue;
+use super::Core;
 use crate::counter::Counter;
+use crate::cq::CompletionQueue;
+use crate::link::PeerId;
 use crate::{Cause, Completion, ErrorEntry, Event, OpFlags};
 
 impl Core<'_> {
     #[inline(always)]
-    pub(super) fn succeed(&mut self, completion: Completion, event: Event, options: OpFlags) {
-        if options.contains(OpFlags::REPORT) {
+    pub(crate) fn succeed(&mut self, completion: Completion, event: Event, flags: OpFlags) {
+        if flags.contains(OpFlags::REPORT) {
             self.enqueue(completion, event);
         }
         if let Some(counter) = self.counter(event) {
@@ -18,18 +19,18 @@ impl Core<'_> {
 
     /// Adds a completion that no counter sees.
     #[inline(always)]
-    pub(super) fn enqueue(&mut self, completion: Completion, event: Event) {
+    pub(crate) fn enqueue(&mut self, completion: Completion, event: Event) {
         if let Some(queue) = self.queue(event) {
             queue.push(completion);
         }
     }
 
-    pub(super) fn fail(&mut self, completion: Completion, cause: Cause, peer: Option<PeerId>) {
+    pub(crate) fn fail(&mut self, completion: Completion, cause: Cause, peer: Option<PeerId>) {
         self.fail_with_excess(completion, cause, peer, 0);
     }
 
     #[cold]
-    pub(super) fn fail_with_excess(
+    pub(crate) fn fail_with_excess(
         &mut self,
         completion: Completion,
         cause: Cause,
@@ -50,13 +51,11 @@ impl Core<'_> {
 
     #[inline(always)]
     fn queue(&mut self, event: Event) -> Option<&mut CompletionQueue> {
-        let spec = &self.endpoint.spec;
-        let id = if event.is_initiated_here() { spec.transmit_queue } else { spec.receive_queue };
-        self.domain.queues.get_mut(id?.index())
+        self.reports.queues.get_mut(self.endpoint.queue(event)?)
     }
 
     #[inline(always)]
     fn counter(&mut self, event: Event) -> Option<&mut Counter> {
-        self.domain.counters.get_mut(self.endpoint.spec.counters[event as usize]?.index())
+        self.reports.counters.get_mut(self.endpoint.counter(event).as_ref()?)
     }
 }

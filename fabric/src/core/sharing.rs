@@ -5,8 +5,9 @@ use std::os::fd::BorrowedFd;
 
 use weft_hmem::{Copied, Copier, Error, Export, GpuUuid, Traffic, prefers_ipc};
 
-use super::staging::{Block, BlockMemory};
-use super::{Core, TransferId};
+use super::Core;
+use crate::context::staging::{Block, BlockMemory};
+use crate::link::TransferId;
 
 /// Traffic is a stream once this much has come in with nothing going out. Staging it has then
 /// cost about as much as one wrong guess would.

@@ -1,56 +1,29 @@
 //! Work that outlasts a call: its buffer, the bytes that go in and out, and its one completion.
 
 use weft_hmem::Direction;
-
 use weft_os::RawBytes;
 
-use super::receive::Incoming;
-use super::target::RmaTarget;
-use super::{Core, PeerId};
-use crate::{Action, Buffer, Cause, Completion, Event, OpFlags};
-
-crate::id! {
-    /// A transfer that a transport holds, until it calls [`Core::finish`].
-    TransferId
-}
-
-pub(super) struct Transfer {
-    pub peer: PeerId,
-    pub buffer: Buffer,
-    pub role: Role,
-    /// GPU copies still queued on the buffer.
-    pub copies: u32,
-    /// The first thing that went wrong.
-    pub outcome: Result<(), Cause>,
-    /// Whether the transport has given it back.
-    pub finished: bool,
-}
-
-pub(super) enum Role {
-    Initiator { action: Action, context: usize, options: OpFlags },
-    Message(Incoming),
-    Target(RmaTarget),
-}
-
-impl Transfer {
-    pub fn set_error(&mut self, cause: Cause) {
-        self.outcome = self.outcome.and(Err(cause));
-    }
-}
+use super::Core;
+use crate::context::rx::{Bounce, Incoming};
+use crate::context::transfer::{Role, Transfer};
+use crate::context::tx::Class;
+use crate::link::{PeerId, TransferId};
+use crate::operation::PutReceipt;
+use crate::{Action, Buffer, Cause, Completion, CompletionFlags, Event, OpFlags};
 
 impl Core<'_> {
-    pub(super) fn open_transfer(&mut self, peer: PeerId, buffer: Buffer, role: Role) -> TransferId {
+    pub(crate) fn open_transfer(&mut self, peer: PeerId, buffer: Buffer, role: Role) -> TransferId {
         self.endpoint.peers.hold(peer);
         let transfer = Transfer { peer, buffer, role, copies: 0, outcome: Ok(()), finished: false };
         TransferId::new(self.endpoint.transfers.insert(transfer))
     }
 
-    pub(super) fn forget_transfer(&mut self, id: TransferId) {
+    pub(crate) fn forget_transfer(&mut self, id: TransferId) {
         let peer = self.endpoint.transfers.remove(id.index()).peer;
         self.endpoint.peers.release(peer);
     }
 
-    pub(super) fn transfer(&mut self, id: TransferId) -> &mut Transfer {
+    pub(crate) fn transfer(&mut self, id: TransferId) -> &mut Transfer {
         &mut self.endpoint.transfers[id.index()]
     }
 
@@ -65,7 +38,7 @@ impl Core<'_> {
     /// Whether it is a small operation that must leave whole, because its caller may go away.
     pub fn is_injected(&self, id: TransferId) -> bool {
         let role = &self.endpoint.transfers[id.index()].role;
-        matches!(role, Role::Initiator { options, .. } if options.contains(OpFlags::INJECT))
+        matches!(role, Role::Initiator { flags, .. } if flags.contains(OpFlags::INJECT))
     }
 
     /// The transfer's local memory. That of a message is empty until it is matched, and may be
@@ -101,8 +74,8 @@ impl Core<'_> {
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<usize> {
         let transfer = self.transfer(id);
-        if let Role::Message(Incoming { early, .. }) = &mut transfer.role
-            && let Some(rest @ [_, ..]) = early.get_mut(offset..)
+        if let Role::Message(Incoming { eager, .. }) = &mut transfer.role
+            && let Some(rest @ [_, ..]) = eager.get_mut(offset..)
         {
             let len = len.min(rest.len());
             return Some(write(&mut rest[..len]));
@@ -128,7 +101,33 @@ impl Core<'_> {
         self.complete_if_done(id);
     }
 
-    pub(super) fn complete_if_done(&mut self, id: TransferId) {
+    /// The target has applied or refused a [`Put`](crate::transport::Put), or the link has failed.
+    #[inline]
+    pub fn complete_put(&mut self, peer: PeerId, receipt: PutReceipt, outcome: Result<(), Cause>) {
+        *self.endpoint.peers[peer].backlog.released(Class::OneSided) -= 1;
+        let completion =
+            Completion::new(receipt.context, CompletionFlags::RMA | CompletionFlags::WRITE);
+        match outcome {
+            Ok(()) => self.succeed(completion, Event::Write, receipt.flags),
+            Err(cause) => self.fail(completion, cause, Some(peer)),
+        }
+    }
+
+    /// Fails the operations that wait to start towards `peer`.
+    pub(crate) fn fail_backlog(&mut self, peer: PeerId, cause: Cause) {
+        let backlog = &mut self.endpoint.peers[peer].backlog;
+        let mut queues = backlog.queues.take().unwrap_or_default();
+        for id in std::mem::take(&mut queues.fenced) {
+            let class = Class::of(self.action(id));
+            *self.endpoint.peers[peer].backlog.released(class) += 1;
+            queues.ready(class).push_back(id);
+        }
+        for id in queues.messages.into_iter().chain(queues.one_sided) {
+            self.finish(id, Err(cause));
+        }
+    }
+
+    pub(crate) fn complete_if_done(&mut self, id: TransferId) {
         let transfer = self.transfer(id);
         if !transfer.finished {
             return;
@@ -137,9 +136,15 @@ impl Core<'_> {
             if !incoming.is_matched() {
                 return;
             }
-            let early = std::mem::take(&mut incoming.early);
+            let eager = std::mem::take(&mut incoming.eager);
+            let bounce = match std::mem::replace(&mut incoming.bounce, Bounce::No) {
+                Bounce::Started(buffer) => std::mem::replace(&mut transfer.buffer, buffer),
+                _ => Buffer::default(),
+            };
             if transfer.outcome.is_ok() {
-                self.store(id, 0, &early);
+                self.store(id, 0, &eager);
+                let fetched = bounce.bytes_at(eager.len(), usize::MAX).unwrap_or_default();
+                self.store(id, eager.len(), fetched);
             }
         }
         if self.transfer(id).copies > 0 {
@@ -149,17 +154,17 @@ impl Core<'_> {
         let Transfer { peer, buffer, role, outcome, .. } =
             self.endpoint.transfers.remove(id.index());
         match role {
-            Role::Initiator { action, context, options } => {
-                self.endpoint.peers[peer].backlog.completed(&action);
+            Role::Initiator { action, context, flags } => {
+                *self.endpoint.peers[peer].backlog.released(Class::of(&action)) -= 1;
                 let completion = Completion::new(context, action.completion_flags());
                 match outcome {
-                    Ok(()) => self.succeed(completion, Event::of(completion.flags), options),
+                    Ok(()) => self.succeed(completion, Event::of(completion.flags), flags),
                     Err(cause) => self.fail(completion, cause, Some(peer)),
                 }
             }
             Role::Message(incoming) => self.complete_message(incoming, &buffer, outcome),
-            Role::Target(open_rma_target) if outcome.is_ok() => {
-                self.report_access(peer, &buffer, &open_rma_target.record)
+            Role::Target(target) if outcome.is_ok() => {
+                self.report_access(peer, &buffer, &target.record)
             }
             Role::Target(_) => {}
         }
@@ -167,7 +172,7 @@ impl Core<'_> {
     }
 }
 
-pub(super) fn device_failure(error: weft_hmem::Error) -> Cause {
+pub(crate) fn device_failure(error: weft_hmem::Error) -> Cause {
     log::warn!("{error}");
     Cause::Device
 }

@@ -1,0 +1,64 @@
+//! Work that outlasts a call.
+
+use smallvec::SmallVec;
+
+use super::rx::Incoming;
+use crate::link::{Origin, PeerId};
+use crate::{Action, Buffer, Cause, CompletionFlags, IOV_LIMIT, OpFlags, RmaIov};
+
+pub struct Transfer {
+    pub peer: PeerId,
+    pub buffer: Buffer,
+    pub role: Role,
+    /// GPU copies still queued on the buffer.
+    pub copies: u32,
+    /// The first thing that went wrong.
+    pub outcome: Result<(), Cause>,
+    /// Whether the transport has given it back.
+    pub finished: bool,
+}
+
+pub enum Role {
+    Initiator { action: Action, context: usize, flags: OpFlags },
+    Message(Incoming),
+    Target(RmaTarget),
+}
+
+impl Transfer {
+    pub fn set_error(&mut self, cause: Cause) {
+        self.outcome = self.outcome.and(Err(cause));
+    }
+}
+
+/// A peer's access to regions, as it is reported once over.
+pub struct AccessRecord {
+    pub keys: SmallVec<[u64; IOV_LIMIT]>,
+    pub flags: CompletionFlags,
+    pub data: Option<u64>,
+}
+
+/// A read or write that is still going on.
+pub struct RmaTarget {
+    pub record: AccessRecord,
+    pub origin: Origin,
+}
+
+impl AccessRecord {
+    #[inline]
+    pub fn new(
+        kind: CompletionFlags,
+        rma_iovs: &[RmaIov],
+        writes: bool,
+        data: Option<u64>,
+    ) -> Self {
+        let side =
+            if writes { CompletionFlags::REMOTE_WRITE } else { CompletionFlags::REMOTE_READ };
+        let mut keys = SmallVec::new();
+        for key in rma_iovs.iter().map(|rma_iov| rma_iov.key.get()) {
+            if !keys.contains(&key) {
+                keys.push(key);
+            }
+        }
+        Self { keys, flags: kind | side | CompletionFlags::of_data(data), data }
+    }
+}

@@ -1,0 +1,107 @@
+//! The transmit context: operations that wait to start, and where operations are reported.
+
+use std::collections::VecDeque;
+
+use weft_os::Key;
+
+use crate::counter::Counter;
+use crate::cq::CompletionQueue;
+use crate::link::{PeerId, TransferId};
+use crate::{Action, OpFlags};
+
+/// The most operations that wait for one peer before the caller is told to try again.
+pub const BACKLOG_LIMIT: usize = 16384;
+
+#[derive(Default)]
+pub struct TxContext {
+    pub queue: Option<Key<CompletionQueue>>,
+    pub send_counter: Option<Key<Counter>>,
+    pub read_counter: Option<Key<Counter>>,
+    pub write_counter: Option<Key<Counter>>,
+    /// Every operation waits for the earlier reads, writes and atomics to its peer.
+    pub strict_order: bool,
+    /// The peers that have operations waiting to start.
+    pub backlogged: Vec<PeerId>,
+}
+
+/// The two classes queue apart, so that a receiver with no room for messages still serves RMA.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Class {
+    Message,
+    OneSided,
+}
+
+/// The unfinished operations to one peer.
+#[derive(Default)]
+pub struct Backlog {
+    /// Messages that are past any fence and not yet complete.
+    messages: u32,
+    /// The same for reads, writes and atomics.
+    one_sided: u32,
+    pub queues: Option<Box<Queues>>,
+    /// Whether the peer is in [`TxContext::backlogged`].
+    pub is_listed: bool,
+}
+
+#[derive(Default)]
+pub struct Queues {
+    /// Waiting for earlier operations to complete, or behind one that is.
+    pub fenced: VecDeque<TransferId>,
+    /// Waiting for room in the transport.
+    pub messages: VecDeque<TransferId>,
+    /// Likewise.
+    pub one_sided: VecDeque<TransferId>,
+}
+
+impl Class {
+    pub const ALL: [Self; 2] = [Self::Message, Self::OneSided];
+
+    pub fn of(action: &Action) -> Self {
+        if action.is_one_sided() { Self::OneSided } else { Self::Message }
+    }
+
+    /// The length of a backlog at which the caller is told to try again.
+    pub fn backlog_limit(self) -> usize {
+        match self {
+            Self::Message => BACKLOG_LIMIT,
+            Self::OneSided => 2 * BACKLOG_LIMIT,
+        }
+    }
+}
+
+impl Backlog {
+    /// How many operations wait to start.
+    pub fn len(&self) -> usize {
+        self.queues.as_ref().map_or(0, |q| q.fenced.len() + q.messages.len() + q.one_sided.len())
+    }
+
+    pub fn queues(&mut self) -> &mut Queues {
+        self.queues.get_or_insert_default()
+    }
+
+    /// Whether ordering keeps an operation from starting before the earlier ones have completed.
+    #[inline]
+    pub fn must_wait(&self, flags: OpFlags, strict_order: bool) -> bool {
+        (strict_order && self.one_sided > 0)
+            || (flags.contains(OpFlags::FENCE) && self.messages + self.one_sided > 0)
+    }
+
+    /// The count of operations that are past any fence and not yet complete.
+    #[inline]
+    pub fn released(&mut self, class: Class) -> &mut u32 {
+        match class {
+            Class::Message => &mut self.messages,
+            Class::OneSided => &mut self.one_sided,
+        }
+    }
+}
+
+impl Queues {
+    /// The operations that only wait for room in the transport.
+    pub fn ready(&mut self, class: Class) -> &mut VecDeque<TransferId> {
+        match class {
+            Class::Message => &mut self.messages,
+            Class::OneSided => &mut self.one_sided,
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The rules of one endpoint: what matches what, and what completes how.
+//!
+//! The core opens no socket, reads no clock and calls no transport. Transports call it.
+
+mod multi;
+mod peers;
+mod receive;
+mod report;
+mod sharing;
+mod staging;
+mod state;
+mod target;
+mod transfer;
+mod unexpected;
+
+pub use receive::Arrival;
+pub use staging::Staged;
+pub use state::Core;

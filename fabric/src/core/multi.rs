@@ -1,0 +1,72 @@
+//! Multi-receive: one buffer that takes message after message.
+
+use super::Core;
+use crate::context::rx::{Envelope, MultiReceive, PostedReceive, ReceiveRequest};
+use crate::{Completion, CompletionFlags, Event};
+
+impl Core<'_> {
+    /// Room for a message in the multi-receive at `position`, or else in a later receive.
+    #[inline(never)]
+    pub(crate) fn take_from_multi(
+        &mut self,
+        envelope: &Envelope,
+        position: usize,
+    ) -> Option<PostedReceive> {
+        let posted = &mut self.endpoint.rx.queues(envelope.is_tagged()).posted;
+        let request = posted.queue.get_mut(position).1.request;
+        let (part, retired) = self.carve(request, envelope.len);
+        if retired {
+            self.endpoint.rx.queues(envelope.is_tagged()).posted.queue.take(position);
+        }
+        part.or_else(|| self.take_receive(envelope))
+    }
+
+    /// The next `len` bytes, and whether the buffer is now retired. A message is truncated only
+    /// if it would not fit the buffer even when empty.
+    pub(crate) fn carve(
+        &mut self,
+        request: ReceiveRequest,
+        len: usize,
+    ) -> (Option<PostedReceive>, bool) {
+        let multi = &mut self.endpoint.rx.multi_receives[request.multi as usize];
+        let left = multi.buffer.len() - multi.used;
+        if len > left && multi.used > 0 {
+            if self.retire_multi(request) {
+                let release = Completion::new(request.context, CompletionFlags::MULTI_RECV);
+                self.enqueue(release, Event::Receive);
+            }
+            return (None, true);
+        }
+        let len = len.min(left);
+        let buffer = multi.buffer.part(multi.used, len);
+        multi.used += len;
+        multi.parts += 1;
+        multi.retired = left - len < self.endpoint.rx.min_multi_receive.max(1);
+        (Some(PostedReceive { buffer, request }), multi.retired)
+    }
+
+    /// Takes no more messages into the buffer. True if that releases it.
+    pub(crate) fn retire_multi(&mut self, request: ReceiveRequest) -> bool {
+        self.release_after(request, |multi| multi.retired = true)
+    }
+
+    /// A message in the buffer has completed. True if that releases it.
+    pub(crate) fn return_part(&mut self, request: ReceiveRequest) -> bool {
+        self.release_after(request, |multi| multi.parts -= 1)
+    }
+
+    fn release_after(
+        &mut self,
+        request: ReceiveRequest,
+        change: impl FnOnce(&mut MultiReceive),
+    ) -> bool {
+        let multis = &mut self.endpoint.rx.multi_receives;
+        let multi = &mut multis[request.multi as usize];
+        change(multi);
+        let released = multi.retired && multi.parts == 0;
+        if released {
+            multis.remove(request.multi as usize);
+        }
+        released
+    }
+}

@@ -1,0 +1,117 @@
+//! Meeting peers, and what the loss of one entails.
+
+use super::Core;
+use crate::address::{Address, InstanceId};
+use crate::link::{Link, PeerId};
+use crate::{Addr, Cause, Result};
+
+impl Core<'_> {
+    #[inline]
+    pub(crate) fn peer_at(&mut self, addr: Addr) -> Result<PeerId> {
+        self.endpoint.peers.known(addr).map_or_else(|| self.meet(addr), Ok)
+    }
+
+    #[cold]
+    fn meet(&mut self, addr: Addr) -> Result<PeerId> {
+        let address = self.endpoint.av.get(addr)?;
+        Ok(self.endpoint.peers.bind(addr, address))
+    }
+
+    /// The address at which to reach `peer`.
+    pub fn address(&self, peer: PeerId) -> Address {
+        self.endpoint.peers[peer].address
+    }
+
+    /// The link that carries what is initiated towards `peer`, once there is one.
+    pub fn route(&self, peer: PeerId) -> Option<Link> {
+        self.endpoint.peers[peer].route
+    }
+
+    /// How many links are open, to all peers together.
+    pub fn link_count(&self) -> usize {
+        self.endpoint.peers.links
+    }
+
+    /// The peer that introduces itself as `name`, if it is known.
+    pub fn peer_named(&self, name: &Address) -> Option<PeerId> {
+        let peers = &self.endpoint.peers;
+        peers.behind(name).or_else(|| peers.plain_at(name.socket_addr()))
+    }
+
+    /// Which life of `peer` was last heard from.
+    pub fn instance_id(&self, peer: PeerId) -> Option<InstanceId> {
+        self.endpoint.peers[peer].instance_id
+    }
+
+    /// Has the link that is being connected replace a route that nothing has taken yet.
+    pub fn forget_route(&mut self, peer: PeerId) {
+        self.endpoint.peers[peer].route = None;
+    }
+
+    /// Records who answered when `peer` was called.
+    pub fn identify(&mut self, peer: PeerId, instance_id: InstanceId) {
+        self.endpoint.peers[peer].is_awaited = false;
+        self.endpoint.peers.set_instance_id(peer, Some(instance_id));
+    }
+
+    /// A peer that introduces itself as `name` has opened `link`.
+    pub fn link_opened(&mut self, name: Address, link: Link) -> PeerId {
+        let av = &self.endpoint.av;
+        let inserted = av.find(&name).or_else(|| av.find(&Address::plain(name.socket_addr())));
+        let peer = inserted.and_then(|addr| self.peer_at(addr).ok());
+        let peer = peer.or_else(|| self.peer_named(&name));
+        let peers = &mut self.endpoint.peers;
+        let peer = peer.unwrap_or_else(|| peers.add(name.without_token()));
+        if peers[peer].instance_id.is_some_and(|known| Some(known) != name.instance_id()) {
+            // A restart behind a plain address, seen before the old link was found dead.
+            peers[peer].route = None;
+        }
+        peers.set_instance_id(peer, name.instance_id());
+        peers.add_link(peer, link);
+        peer
+    }
+
+    /// `link` is gone. All that arrived on it has been handed over, and its transfers are finished.
+    pub fn link_closed(&mut self, peer: PeerId, link: Link, cause: Cause) {
+        let level = if cause == Cause::Disconnected { log::Level::Info } else { log::Level::Warn };
+        log::log!(level, "{}: {cause}", self.address(peer));
+        self.endpoint.peers.hold(peer);
+        self.endpoint.peers.links -= 1;
+        let entry = &mut self.endpoint.peers[peer];
+        entry.links -= 1;
+        let (was_last, was_route) = (entry.links == 0, entry.route == Some(link));
+        if was_route {
+            entry.route = None;
+            // Reconnecting in silence could leave a hole in the stream of messages.
+            let is_final = entry.address.instance_id().is_some() && cause != Cause::Resources;
+            entry.failure = is_final.then_some(cause);
+            entry.connect_error = std::mem::take(&mut entry.is_awaited).then_some(cause);
+            self.fail_backlog(peer, cause);
+        }
+        self.drop_broken_messages(peer);
+        if was_last || cause != Cause::Disconnected {
+            self.fail_directed_receives(peer, cause);
+        }
+        self.endpoint.peers.release(peer);
+    }
+
+    /// Gives its number to a peer that spoke before its address was inserted.
+    pub(crate) fn address_inserted(&mut self, addr: Addr, address: Address) {
+        let peers = &mut self.endpoint.peers;
+        if peers.known(addr).is_none() && peers.behind(&address).is_some() {
+            peers.bind(addr, address);
+        }
+    }
+
+    /// Work in flight carries on, but whoever gets the number next inherits nothing.
+    pub(crate) fn address_removed(&mut self, addr: Addr) {
+        let Some(peer) = self.endpoint.peers.unbind(addr) else { return };
+        // A peer that had two numbers may have lost the one that it is known by already.
+        if [addr, Addr::UNSPECIFIED].contains(&self.endpoint.peers[peer].source) {
+            self.fail_directed_receives(peer, Cause::Canceled);
+            let entry = &mut self.endpoint.peers[peer];
+            (entry.source, entry.failure, entry.connect_error) = (Addr::UNSPECIFIED, None, None);
+        }
+        self.endpoint.peers.release(peer);
+    }
+}

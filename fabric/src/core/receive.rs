@@ -1,0 +1,197 @@
+//! Where messages meet receives.
+//!
+//! An eager message comes whole ([`Core::receive_eager`]). A rendezvous message begins with a
+//! request to send ([`Core::receive_rts`]), and its bytes follow.
+
+use weft_os::RawBytes;
+
+use super::Core;
+use crate::context::rx::{
+    Body, Envelope, Incoming, MatchState, PostedReceive, ReceiveRequest, UnexpectedMessage,
+};
+use crate::context::transfer::Role;
+use crate::link::{Origin, PeerId, TransferId};
+use crate::matcher::Pattern;
+use crate::{Addr, Buffer, Cause, Completion, CompletionFlags, Event, Header, OpFlags};
+
+/// What became of a rendezvous message.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// Where its bytes go.
+    pub transfer: TransferId,
+    /// Whether it has its buffer. If not, [`resume`](crate::transport::Transport::resume) tells.
+    pub matched: bool,
+}
+
+impl Core<'_> {
+    /// The next message from `peer` is here, whole.
+    #[inline(always)]
+    pub fn receive_eager<'a>(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        payload: impl Into<RawBytes<'a>>,
+    ) {
+        let payload = payload.into();
+        let envelope = Envelope { peer, header, len: payload.len() };
+        // The usual case: the oldest receive wants it, and is a plain one.
+        let is_usual = |(pattern, receive): &(Pattern, PostedReceive)| {
+            pattern.accepts(envelope.label()) && receive.can_copy_in(payload.len())
+        };
+        match self.endpoint.rx.queues(envelope.is_tagged()).posted.queue.take_oldest_if(is_usual) {
+            Some((_, receive)) => self.copy_and_complete(&envelope, &receive, payload),
+            // A copy, so that the usual case need not keep the header in memory.
+            None => self.match_eager(peer, Header { tag: header.tag, data: header.data }, payload),
+        }
+    }
+
+    #[inline(never)]
+    fn match_eager(&mut self, peer: PeerId, header: Header, payload: RawBytes) {
+        let envelope = Envelope { peer, header, len: payload.len() };
+        match self.take_receive(&envelope) {
+            Some(receive) => self.deliver_eager(&envelope, receive, payload),
+            None => {
+                let body = Body::Eager(payload.to_smallvec());
+                self.enqueue_unexpected(UnexpectedMessage { envelope, body });
+            }
+        }
+    }
+
+    /// The next message from a peer has begun. Its first `eager_len` bytes may be stored at once,
+    /// and the others only once it has its buffer.
+    pub fn receive_rts(&mut self, envelope: Envelope, eager_len: usize, origin: Origin) -> Arrival {
+        if let Some(PostedReceive { buffer, request }) = self.take_receive(&envelope) {
+            let role = Role::Message(Incoming::new(envelope, MatchState::Received(request)));
+            let transfer = self.open_transfer(envelope.peer, buffer, role);
+            return Arrival { transfer, matched: true };
+        }
+        let incoming = Incoming {
+            origin: Some(origin),
+            eager: vec![0; eager_len],
+            ..Incoming::new(envelope, MatchState::Unmatched)
+        };
+        let transfer =
+            self.open_transfer(envelope.peer, Buffer::default(), Role::Message(incoming));
+        self.enqueue_unexpected(UnexpectedMessage { envelope, body: Body::Rendezvous(transfer) });
+        Arrival { transfer, matched: false }
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_receive(&mut self, envelope: &Envelope) -> Option<PostedReceive> {
+        let posted = &mut self.endpoint.rx.queues(envelope.is_tagged()).posted;
+        let position = posted.find(envelope.label())?;
+        if posted.queue.get_mut(position).1.request.flags.contains(OpFlags::MULTI) {
+            return self.take_from_multi(envelope, position);
+        }
+        Some(posted.queue.take(position).1)
+    }
+
+    #[inline(always)]
+    pub(crate) fn deliver_eager(
+        &mut self,
+        envelope: &Envelope,
+        receive: PostedReceive,
+        payload: RawBytes,
+    ) {
+        if receive.can_copy_in(payload.len()) {
+            self.copy_and_complete(envelope, &receive, payload);
+        } else {
+            self.deliver_by_transfer(*envelope, receive, payload);
+        }
+    }
+
+    #[inline(always)]
+    fn copy_and_complete(
+        &mut self,
+        envelope: &Envelope,
+        receive: &PostedReceive,
+        payload: RawBytes,
+    ) {
+        let PostedReceive { buffer, request } = receive;
+        buffer.copy_in(payload);
+        let completion =
+            Completion { buffer: buffer.address(), ..self.describe(envelope, request.context) };
+        self.succeed(completion, Event::Receive, request.flags);
+    }
+
+    /// For a buffer that is scattered, on a GPU, too short, or part of a multi-receive.
+    #[inline(never)]
+    fn deliver_by_transfer(
+        &mut self,
+        envelope: Envelope,
+        receive: PostedReceive,
+        payload: RawBytes,
+    ) {
+        let incoming = Incoming::new(envelope, MatchState::Received(receive.request));
+        let id = self.open_transfer(envelope.peer, receive.buffer, Role::Message(incoming));
+        self.store(id, 0, payload);
+        self.finish(id, Ok(()));
+    }
+
+    /// The completion of a message, but for its buffer.
+    #[inline(always)]
+    pub(crate) fn describe(&self, envelope: &Envelope, context: usize) -> Completion {
+        let Header { tag, data } = envelope.header;
+        let kind = CompletionFlags::of_message(tag.is_some()) | CompletionFlags::of_data(data);
+        Completion {
+            context,
+            flags: CompletionFlags::RECV | kind,
+            len: envelope.len,
+            buffer: 0,
+            data: data.unwrap_or(0),
+            tag: tag.unwrap_or(0),
+            source: self.endpoint.peers[envelope.peer].source,
+        }
+    }
+
+    pub(crate) fn complete_message(
+        &mut self,
+        Incoming { envelope, match_state, .. }: Incoming,
+        buffer: &Buffer,
+        outcome: Result<(), Cause>,
+    ) {
+        let MatchState::Received(mut request) = match_state else { return };
+        let mut completion = self.describe(&envelope, request.context);
+        completion.buffer = buffer.address();
+        completion.len = envelope.len.min(buffer.len());
+        if request.flags.contains(OpFlags::MULTI) && self.return_part(request) {
+            completion.flags |= CompletionFlags::MULTI_RECV;
+            // fi_msg(3): the release is reported even where completions are suppressed.
+            request.flags |= OpFlags::REPORT;
+        }
+        let peer = Some(envelope.peer);
+        match (outcome, envelope.len - completion.len) {
+            (Ok(()), 0) => self.succeed(completion, Event::Receive, request.flags),
+            (Ok(()), excess) => self.fail_with_excess(completion, Cause::Truncated, peer, excess),
+            (Err(cause), _) => self.fail(Completion { len: 0, ..completion }, cause, peer),
+        }
+    }
+
+    pub(crate) fn fail_directed_receives(&mut self, peer: PeerId, cause: Cause) {
+        for is_tagged in [false, true] {
+            let queue = &mut self.endpoint.rx.queues(is_tagged).posted.queue;
+            for (pattern, receive) in queue.take_all(|(pattern, _)| pattern.peer == Some(peer)) {
+                self.fail_unmatched(is_tagged, pattern, receive.request, cause);
+            }
+        }
+    }
+
+    /// Ends a receive or a probe that got no message.
+    #[cold]
+    pub(crate) fn fail_unmatched(
+        &mut self,
+        is_tagged: bool,
+        pattern: Pattern,
+        request: ReceiveRequest,
+        cause: Cause,
+    ) {
+        let mut flags = CompletionFlags::RECV | CompletionFlags::of_message(is_tagged);
+        if request.flags.contains(OpFlags::MULTI) && self.retire_multi(request) {
+            flags |= CompletionFlags::MULTI_RECV;
+        }
+        let source = pattern.peer.map_or(Addr::UNSPECIFIED, |id| self.endpoint.peers[id].source);
+        let completion =
+            Completion { tag: pattern.tag, source, ..Completion::new(request.context, flags) };
+        self.fail(completion, cause, pattern.peer);
+    }
+}

@@ -1,0 +1,101 @@
+//! Changing address vectors and regions, and telling the endpoints that have copies.
+
+use std::sync::Arc;
+
+use super::{Domain, Members};
+use crate::address::Address;
+use crate::handle::{CounterHandle, EndpointHandle};
+use crate::link::EndpointId;
+use crate::transport::Transport;
+use crate::worker::Worker;
+use crate::{Addr, AddressVector, RegionSpec, Result};
+
+impl<T: Transport> Domain<T> {
+    /// Numbers addresses, without contacting them. One that is there already keeps its number.
+    pub fn insert_addresses(
+        &self,
+        av: &Arc<AddressVector>,
+        addresses: &[Address],
+    ) -> Result<Vec<Addr>> {
+        let members = self.members()?;
+        let addrs: Vec<Addr> = addresses.iter().map(|&address| av.insert(address)).collect();
+        for endpoint in members.bound_to(av) {
+            endpoint.visit(|endpoint, reports| {
+                let (mut core, _) = endpoint.split(reports);
+                for (&addr, &address) in addrs.iter().zip(addresses) {
+                    core.address_inserted(addr, address);
+                }
+            })?;
+        }
+        Ok(addrs)
+    }
+
+    /// [`Self::insert_addresses`] for one address.
+    pub fn insert_address(&self, av: &Arc<AddressVector>, address: Address) -> Result<Addr> {
+        Ok(self.insert_addresses(av, &[address])?[0])
+    }
+
+    /// Undoes one insertion. After the last, receives directed at the address are cancelled.
+    pub fn remove_address(&self, av: &Arc<AddressVector>, addr: Addr) -> Result<()> {
+        let members = self.members()?;
+        if av.remove(addr)? {
+            for endpoint in members.bound_to(av) {
+                endpoint
+                    .visit(|endpoint, reports| endpoint.split(reports).0.address_removed(addr))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets the peers of every endpoint reach a region. Returns its key.
+    pub fn open_region(&self, spec: RegionSpec) -> Result<u64> {
+        self.require_own()?;
+        self.regions.open(spec)
+    }
+
+    /// Counts the writes to a region. This puts all endpoints of the domain on one worker.
+    pub fn count_region(&self, key: u64, counter: &CounterHandle<T>) -> Result<()> {
+        let mut members = self.members()?;
+        if let Some(worker) = &members.sole_worker {
+            Worker::join(worker, &counter.worker)?;
+        } else {
+            for (endpoint, _) in members.endpoints.values() {
+                Worker::join(&endpoint.worker, &counter.worker)?;
+            }
+            members.sole_worker = Some(counter.worker.clone());
+        }
+        for endpoint in members.named(&self.regions.set_counter(key, &counter.key)?) {
+            endpoint.visit(|endpoint, _| {
+                if let Some(region) = endpoint.state.regions.get_mut(key) {
+                    region.counter = Some(counter.key.clone());
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Closes a region. Accesses under way fail, and none touches its memory after this returns.
+    pub fn close_region(&self, key: u64) -> Result<()> {
+        self.require_own()?;
+        let users = self.regions.close(key);
+        if users.is_empty() {
+            return Ok(());
+        }
+        let users: Vec<_> = self.members()?.named(&users).cloned().collect();
+        for endpoint in users {
+            endpoint.visit(|endpoint, reports| endpoint.close_region(reports, key))?;
+        }
+        Ok(())
+    }
+}
+
+impl<T> Members<T> {
+    fn bound_to(&self, av: &Arc<AddressVector>) -> impl Iterator<Item = &EndpointHandle<T>> {
+        let bound = self.endpoints.values().filter(|(_, its_av)| Arc::ptr_eq(its_av, av));
+        bound.map(|(endpoint, _)| endpoint)
+    }
+
+    fn named(&self, ids: &[EndpointId]) -> impl Iterator<Item = &EndpointHandle<T>> {
+        ids.iter().filter_map(|id| self.endpoints.get(id)).map(|(endpoint, _)| endpoint)
+    }
+}

@@ -1,0 +1,178 @@
+//! Posting operations on an endpoint.
+
+use super::member::{Handle, closed};
+use crate::atomic::Atomic;
+use crate::context::Reports;
+use crate::core::Core;
+use crate::endpoint::Endpoint;
+use crate::transport::{Put, Transport};
+use crate::worker::Worker;
+use crate::{
+    Action, Addr, Buffer, CompletionLevel, Error, Header, INJECT_LIMIT, OpFlags, Operation, Probe,
+    Receive, Result, Selector,
+};
+
+/// An endpoint, which a [`Domain`](crate::domain::Domain) opens and closes.
+pub type EndpointHandle<T> = Handle<T, Endpoint<T>>;
+
+impl<T: Transport> EndpointHandle<T> {
+    /// The usual case of [`Self::send`] at [`CompletionLevel::Inject`], for a few bytes. False if
+    /// anything stands in the way, and then nothing has happened.
+    #[inline(always)]
+    pub fn try_send(
+        &self,
+        to: Addr,
+        header: Header,
+        payload: &[u8],
+        context: usize,
+        flags: OpFlags,
+    ) -> bool {
+        let Some(mut guard) = self.worker.try_lock_biased() else { return false };
+        let Worker { endpoints, reports, .. } = &mut *guard;
+        let Some(endpoint) = endpoints.get_mut(&self.key) else { return false };
+        payload.len() <= INJECT_LIMIT
+            && endpoint.try_send(reports, to, &header, payload, context, flags)
+    }
+
+    /// The usual case of [`Self::receive`], in which no message waits. False if anything stands in
+    /// the way, and then nothing has happened.
+    #[inline(always)]
+    pub fn try_receive(&self, selector: &Selector, receive: Receive) -> bool {
+        let Some(mut worker) = self.worker.try_lock_biased() else { return false };
+        let Some(endpoint) = worker.endpoints.get_mut(&self.key) else { return false };
+        endpoint.try_receive(selector, receive).is_none()
+    }
+
+    /// Sends a message.
+    #[inline(always)]
+    pub fn send(
+        &self,
+        to: Addr,
+        header: Header,
+        level: CompletionLevel,
+        buffer: Buffer,
+        context: usize,
+        flags: OpFlags,
+    ) -> Result<()> {
+        self.call(|endpoint, reports| {
+            if level == CompletionLevel::Inject
+                && let Some(payload) = buffer.as_bytes()
+                && (payload.len() <= INJECT_LIMIT || !flags.contains(OpFlags::INJECT))
+                && endpoint.try_send(reports, to, &header, payload, context, flags)
+            {
+                return Ok(());
+            }
+            let action = Action::Send { header, level };
+            endpoint.post(reports, Operation { to, action, buffer, context, flags })
+        })
+    }
+
+    /// The usual case of [`Self::post`] for a small write. False if anything stands in the way,
+    /// and then nothing has happened.
+    #[inline(always)]
+    pub fn try_put(&self, to: Addr, put: &Put) -> bool {
+        self.call(|endpoint, reports| Ok(endpoint.try_put(reports, to, put))).unwrap_or(false)
+    }
+
+    /// Starts an operation of any kind.
+    pub fn post(&self, operation: Operation) -> Result<()> {
+        self.call(|endpoint, reports| endpoint.post(reports, operation))
+    }
+
+    /// Copies an atomic's operands and compare values into the form that [`Action`] takes.
+    pub fn gather_operands(
+        &self,
+        atomic: Atomic,
+        operands: &Buffer,
+        compare: &Buffer,
+    ) -> Result<Box<[u8]>> {
+        self.call(|endpoint, _| endpoint.gather_operands(atomic, [operands, compare]))
+    }
+
+    /// Posts a receive for the oldest message that `selector` accepts.
+    #[inline(always)]
+    pub fn receive(&self, selector: Selector, receive: Receive) -> Result<()> {
+        self.call(|endpoint, reports| {
+            let Some(receive) = endpoint.try_receive(&selector, receive) else { return Ok(()) };
+            let (mut core, transport) = endpoint.split(reports);
+            core.receive(transport, selector, receive)
+        })
+    }
+
+    /// Looks for a message that has arrived. The answer is a completion or an error entry.
+    pub fn probe(&self, selector: Selector, probe: Probe, context: usize) -> Result<()> {
+        // A caller that peeks in a loop may never find its queue empty, and so never poll.
+        self.worker.lock()?.progress();
+        self.call_core(|core, transport| core.probe(transport, selector, probe, context))
+    }
+
+    /// Receives the message that was claimed under the receive's context.
+    pub fn receive_claimed(&self, receive: Receive) -> Result<()> {
+        self.call_core(|core, transport| core.receive_claimed(transport, receive))
+    }
+
+    /// Drops the message that was claimed under `context`.
+    pub fn discard_claimed(&self, context: usize) -> Result<()> {
+        self.call_core(|core, transport| core.discard_claimed(transport, context))
+    }
+
+    /// Cancels a receive that has no message yet. It ends in an error entry.
+    pub fn cancel(&self, context: usize) -> Result<()> {
+        self.call_core(|core, _| core.cancel_receive(context))
+    }
+
+    /// Has multi-receive buffers released once they have fewer than `len` bytes left.
+    pub fn set_min_multi_receive(&self, len: usize) -> Result<()> {
+        self.call(|endpoint, _| {
+            endpoint.state.rx.min_multi_receive = len;
+            Ok(())
+        })
+    }
+
+    /// Runs `call` while no thread serves this endpoint's peers.
+    pub fn while_locked<R>(&self, call: impl FnOnce() -> R) -> Result<R> {
+        self.call(|_, _| Ok(call()))
+    }
+
+    /// What the endpoint has done, by name: bytes by transport and copy path, fallbacks, and the
+    /// peak of unexpected data.
+    pub fn counters(&self) -> Result<Vec<(&'static str, u64)>> {
+        self.visit(|endpoint, _| endpoint.counters())?.ok_or_else(closed)
+    }
+
+    /// [`Self::counters`] as `name=value`, separated by spaces.
+    pub fn counters_text(&self) -> Result<String> {
+        let pairs = self.counters()?.into_iter().map(|(name, value)| format!("{name}={value}"));
+        Ok(pairs.collect::<Vec<_>>().join(" "))
+    }
+
+    #[inline(always)]
+    fn call<R>(&self, call: impl FnOnce(&mut Endpoint<T>, &mut Reports) -> Result<R>) -> Result<R> {
+        let mut guard = self.worker.lock()?;
+        let Worker { endpoints, reports, .. } = &mut *guard;
+        let result = call(endpoints.get_mut(&self.key).ok_or_else(closed)?, reports);
+        if matches!(result, Err(Error::Again)) {
+            // A caller that is told to try again is as good as polling.
+            Worker::end_poll(guard, &self.worker, true);
+        }
+        result
+    }
+
+    fn call_core(&self, call: impl FnOnce(&mut Core, &mut T) -> Result<()>) -> Result<()> {
+        self.call(|endpoint, reports| {
+            let (mut core, transport) = endpoint.split(reports);
+            call(&mut core, transport)
+        })
+    }
+
+    /// Runs a control call from any thread, without taking the lock's bias. `None` if the endpoint
+    /// has been closed meanwhile.
+    pub(crate) fn visit<R>(
+        &self,
+        call: impl FnOnce(&mut Endpoint<T>, &mut Reports) -> R,
+    ) -> Result<Option<R>> {
+        let mut guard = self.worker.lock_unbiased(None)?;
+        let Worker { endpoints, reports, .. } = &mut *guard;
+        Ok(endpoints.get_mut(&self.key).map(|endpoint| call(endpoint, reports)))
+    }
+}

@@ -1,0 +1,95 @@
+//! Sleeping until a queue or a counter has news.
+//!
+//! A sleeper watches its own [`Waker`] and the descriptors of the worker's transports. Traffic wakes
+//! it through the descriptors. Another thread wakes it through the waker, when that thread gets to
+//! the traffic first or adds an endpoint to the worker.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use weft_os::{self as os, Lock, Waker};
+
+use super::wait_object::WaitObject;
+use crate::context::Reports;
+use crate::link::Progress;
+use crate::transport::Transport;
+use crate::worker::Worker;
+use crate::{Error, Result};
+
+/// Polling goes on this long after the last traffic, as waking up takes about as long.
+const SPIN: Duration = Duration::from_micros(30);
+
+/// Wakers that no sleeper is using, kept so that a sleep need not open a descriptor.
+#[derive(Default)]
+pub struct Wakers(Mutex<Vec<Arc<Waker>>>);
+
+/// Polls, and then sleeps, until `check` finds something. `None` if the time ran out first.
+///
+/// Before a sleep, `check` is given a waker, which it must list with the object that it looks at.
+pub(super) fn until<T: Transport, R>(
+    lock: &Lock<Worker<T>>,
+    timeout: Option<Duration>,
+    wakers: &Wakers,
+    mut check: impl FnMut(&mut Reports, Option<&Arc<Waker>>) -> Result<Option<R>>,
+) -> Result<Option<R>> {
+    let mut last_activity = Instant::now();
+    let deadline = timeout.and_then(|timeout| last_activity.checked_add(timeout));
+    loop {
+        let mut worker = lock.lock()?;
+        let worked = worker.progress().contains(Progress::WORKED);
+        if let Some(found) = check(&mut worker.reports, None)? {
+            return Ok(Some(found));
+        }
+        let now = Instant::now();
+        if deadline.is_some_and(|deadline| now >= deadline) {
+            Worker::end_poll(worker, lock, !worked);
+            return Ok(None);
+        }
+        if worked {
+            last_activity = now;
+        }
+        if now - last_activity < SPIN {
+            Worker::end_poll(worker, lock, !worked);
+            continue;
+        }
+
+        let spare = wakers.0.lock().pop();
+        let waker = spare.map_or_else(|| Waker::new().map(Arc::new), Ok)?;
+        waker.arm();
+        let found = check(&mut worker.reports, Some(&waker))?;
+        let descriptors = if found.is_none() { worker.arm(&waker) } else { None };
+        drop(worker);
+        let was_interrupted = descriptors.is_some_and(|descriptors| {
+            let fds = descriptors.iter().map(|fd| fd.as_fd()).chain([waker.as_fd()]);
+            os::wait_readable(fds, deadline.map(|deadline| deadline - now)).is_none()
+        });
+        waker.disarm();
+        wakers.0.lock().push(waker);
+        if was_interrupted {
+            return Err(Error::Interrupted);
+        }
+        if found.is_some() {
+            return Ok(found);
+        }
+    }
+}
+
+/// Arms `object`, unless there is work or `is_quiet` says no. That must list the waker it is given.
+pub(super) fn try_wait<T: Transport>(
+    lock: &Lock<Worker<T>>,
+    object: &WaitObject,
+    is_quiet: impl FnOnce(&mut Reports, &Arc<Waker>) -> Result<bool>,
+) -> Result<bool> {
+    let mut worker = lock.lock()?;
+    object.waker.arm();
+    if is_quiet(&mut worker.reports, &object.waker)?
+        && let Some(descriptors) = worker.arm(&object.waker)
+    {
+        object.set_members(descriptors)?;
+        return Ok(true);
+    }
+    object.waker.disarm();
+    Ok(false)
+}

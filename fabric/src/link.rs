@@ -1,0 +1,88 @@
+//! The names by which the core and a transport refer to peers, links and transfers.
+
+/// Declares a typed index, so that one table's keys cannot be used on another.
+macro_rules! id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub struct $name(u32);
+
+        impl $name {
+            #[inline]
+            pub(crate) fn new(index: usize) -> Self {
+                Self(index as u32)
+            }
+
+            /// The position in its table: small, dense, and reused once released.
+            #[inline]
+            pub fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+    };
+}
+
+id! {
+    /// A peer of one endpoint. It stays valid while the transport has a link to it.
+    PeerId
+}
+
+id! {
+    /// A transfer that a transport holds, until it calls [`finish`](crate::transport::Core::finish).
+    TransferId
+}
+
+/// An endpoint of a domain. No other endpoint of that domain ever has the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct EndpointId(pub u64);
+
+/// Which half of a routed endpoint a link belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Within this host.
+    Local,
+    /// Over the network.
+    Network,
+}
+
+/// A transport's name for its way to one peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Link {
+    /// Which transport.
+    pub reach: Reach,
+    /// The transport's own number for it.
+    pub index: u32,
+}
+
+impl Link {
+    /// The network transport's link number `index`.
+    #[inline]
+    pub fn network(index: u32) -> Self {
+        Self { reach: Reach::Network, index }
+    }
+}
+
+/// A transport's name for a transfer that a peer began.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Origin {
+    /// The link it came on.
+    pub link: Link,
+    /// The transport's own number for it.
+    pub handle: u64,
+}
+
+/// The link has no room now. Nothing was done, and the core will ask again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Busy;
+
+bitflags::bitflags! {
+    /// What a poll found.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Progress: u8 {
+        /// Something moved.
+        const WORKED = 1;
+        /// Peers are owed something that could not leave yet, so another poll must follow even
+        /// if the application makes no further call.
+        const TX_PENDING = 1 << 1;
+    }
+}

@@ -1,0 +1,132 @@
+//! What stands behind a `fid_ep`.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use libfabric_sys::*;
+use parking_lot::{Mutex, MutexGuard};
+use weft::{BindConfig, Provider, Router};
+use weft_fabric::address::Address;
+use weft_fabric::handle::{CounterHandle, EndpointHandle, QueueHandle};
+use weft_fabric::{AddressVector, EndpointSpec, Event, OpFlags};
+
+use super::buffer::Memory;
+use crate::boundary::{Errno, Result, require};
+use crate::domain::Parent;
+use crate::format::Format;
+use crate::object::Use;
+
+/// Data calls read only the fields outside the mutex.
+pub struct Endpoint {
+    /// Set by `fi_enable`, under the mutex.
+    pub(super) core: OnceLock<EndpointHandle<Router>>,
+    pub(super) transmit: Side,
+    pub(super) receive: Side,
+    pub(super) is_directed: bool,
+    pub(super) memory: Memory,
+    pub(super) provider: Provider,
+    pub(super) format: Format,
+    pub(super) setup: Mutex<Setup>,
+    pub parent: Parent,
+}
+
+/// What the control calls have chosen.
+pub struct Setup {
+    pub spec: EndpointSpec,
+    pub bind_config: BindConfig,
+    pub av: Option<Arc<AddressVector>>,
+    pub tx_queue: Option<QueueHandle<Router>>,
+    pub rx_queue: Option<QueueHandle<Router>>,
+    pub counters: Vec<(Event, CounterHandle<Router>)>,
+    /// Its name, from when that is first needed.
+    pub address: Option<Address>,
+    /// Its transports, from then until it is enabled.
+    pub transport: Option<Router>,
+    pub bound: Vec<Use>,
+}
+
+/// The flags of one direction. They change under the endpoint's mutex.
+pub struct Side {
+    /// Those of the calls that take none, as the program set them.
+    defaults: AtomicU64,
+    /// `FI_COMPLETION`, unless completion is selective.
+    always: AtomicU64,
+}
+
+impl Side {
+    pub fn new(defaults: u64) -> Self {
+        Self { defaults: defaults.into(), always: FI_COMPLETION.into() }
+    }
+
+    #[inline(always)]
+    pub fn defaults(&self) -> u64 {
+        self.defaults.load(Relaxed)
+    }
+
+    pub fn set_defaults(&self, flags: u64) {
+        self.defaults.store(flags, Relaxed);
+    }
+
+    pub fn set_selective(&self, is_selective: bool) {
+        self.always.store(if is_selective { 0 } else { FI_COMPLETION }, Relaxed);
+    }
+
+    /// The flags of a call that takes none.
+    #[inline(always)]
+    pub fn implied(&self) -> u64 {
+        self.given(self.defaults())
+    }
+
+    /// The flags of a call that takes its own.
+    #[inline(always)]
+    pub fn given(&self, flags: u64) -> u64 {
+        flags | self.always.load(Relaxed)
+    }
+}
+
+/// The core's share of an operation's flags.
+#[inline(always)]
+pub fn op_flags(flags: u64) -> OpFlags {
+    const _: () = assert!(
+        OpFlags::REPORT.bits() as u64 == FI_COMPLETION
+            && OpFlags::INJECT.bits() as u64 == FI_INJECT
+            && OpFlags::FENCE.bits() as u64 == FI_FENCE
+            && OpFlags::MULTI.bits() as u64 == FI_MULTI_RECV
+    );
+    OpFlags::from_bits_truncate(flags as u32)
+}
+
+/// The flags for which an operation is refused.
+pub const UNSUPPORTED: u64 = FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
+
+impl Endpoint {
+    /// The core's endpoint, for an operation with these flags.
+    #[inline(always)]
+    pub(super) fn core_for(&self, flags: u64) -> Result<&EndpointHandle<Router>> {
+        require(flags & UNSUPPORTED == 0, FI_ENOSYS, "a flag of this operation is not supported")?;
+        self.enabled()
+    }
+
+    #[inline(always)]
+    pub(super) fn enabled(&self) -> Result<&EndpointHandle<Router>> {
+        self.core.get().ok_or(Errno(FI_EOPBADSTATE))
+    }
+
+    pub(super) fn is_enabled(&self) -> bool {
+        self.core.get().is_some()
+    }
+
+    pub(super) fn setup(&self) -> Result<MutexGuard<'_, Setup>> {
+        self.parent.core.require_own()?;
+        Ok(self.setup.lock())
+    }
+}
+
+impl Setup {
+    pub fn listen_at(&mut self, socket_addr: SocketAddr, format: Format) {
+        // Those who name a port, or give out socket addresses, mean to be reached by them.
+        self.bind_config.public = socket_addr.port() != 0 || format != Format::Native;
+        self.bind_config.socket_addr = socket_addr;
+    }
+}

@@ -1,0 +1,76 @@
+//! Opening a fabric, and what can be opened from it.
+
+use std::ffi::{c_int, c_void};
+
+use libfabric_sys::*;
+use weft::Provider;
+
+use super::domain;
+use crate::boundary::{Errno, Result, array, given, require, status, string, unsupported};
+use crate::cntr::Cntr;
+use crate::cq::Cq;
+use crate::eq::{self, Eq};
+use crate::fabric::{API_VERSION, Fabric};
+use crate::object::{self, downcast, fid_of, table};
+
+static OPS: fi_ops_fabric = fi_ops_fabric {
+    size: size_of::<fi_ops_fabric>(),
+    domain: Some(domain::open),
+    passive_ep: unsupported!(A B C D),
+    eq_open: Some(eq::open),
+    wait_open: unsupported!(A B C),
+    trywait: Some(trywait),
+    domain2: Some(open_domain_with_flags),
+};
+
+pub unsafe extern "C" fn open(
+    attr: *mut fi_fabric_attr,
+    out: *mut *mut fid_fabric,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    status(|| unsafe {
+        weft_os::fill_reserve()?;
+        let attr = given(attr)?;
+        let provider = string(attr.name).and_then(|name| Provider::named(name.to_str().ok()?));
+        let fabric = Fabric { provider: provider.ok_or(Errno(FI_ENODATA))? };
+        let api_version = attr.api_version.min(API_VERSION);
+        object::open(
+            out,
+            fid_fabric { fid: fid_of::<Fabric>(context), ops: table(&OPS), api_version },
+            fabric,
+        )
+    })
+}
+
+unsafe extern "C" fn open_domain_with_flags(
+    fabric: *mut fid_fabric,
+    info: *mut fi_info,
+    out: *mut *mut fid_domain,
+    flags: u64,
+    context: *mut c_void,
+) -> c_int {
+    // SAFETY: by the contract.
+    if flags == 0 { unsafe { domain::open(fabric, info, out, context) } } else { -FI_ENOSYS }
+}
+
+unsafe extern "C" fn trywait(_fabric: *mut fid_fabric, fids: *mut fid_t, count: c_int) -> c_int {
+    // SAFETY: by the contract.
+    let may_sleep = |fid: fid_t| unsafe {
+        if let Some((cq, _)) = downcast::<Cq>(fid) {
+            cq.may_sleep()
+        } else if let Some((cntr, _)) = downcast::<Cntr>(fid) {
+            cntr.may_sleep()
+        } else {
+            object::expect::<Eq, _>(fid).map(|(eq, _)| eq.may_sleep())
+        }
+    };
+    status(|| -> Result {
+        require(count >= 0, FI_EINVAL, "the count is negative")?;
+        // SAFETY: by the contract.
+        for &fid in unsafe { array(fids, count as usize) }? {
+            may_sleep(fid)?.then_some(()).ok_or(Errno(FI_EAGAIN))?;
+        }
+        Ok(())
+    })
+}
