@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::{io, ptr};
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
 use rustix::param::page_size;
 
 /// A readable and writable mapping.
@@ -15,6 +15,7 @@ pub struct Mapping {
     address: usize,
     len: usize,
     forks: u32,
+    is_permanent: bool,
 }
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -22,9 +23,14 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 impl Mapping {
     /// Zeroed memory for this process alone.
     pub fn private(len: usize) -> io::Result<Self> {
-        // SAFETY: the kernel chooses the place, so nothing is replaced.
-        let start =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Self::private_at(0, len)
+    }
+
+    /// The same, at `address` if that is free, and otherwise where the kernel chooses.
+    pub fn private_at(address: usize, len: usize) -> io::Result<Self> {
+        let hint = ptr::without_provenance_mut(address);
+        // SAFETY: the address is only a hint, so nothing is replaced.
+        let start = unsafe { mm::mmap_anonymous(hint, len, READ_WRITE, MapFlags::PRIVATE) }?;
         Ok(Self::adopt(start, len))
     }
 
@@ -40,7 +46,8 @@ impl Mapping {
         // SAFETY: the advice leaves this process's view as it is. Where it is refused, a child
         // merely keeps the pages alive.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontFork) };
-        Self { address: start.expose_provenance(), len, forks: crate::fork::watch_forks() }
+        let (address, forks) = (start.expose_provenance(), crate::fork::watch_forks());
+        Self { address, len, forks, is_permanent: false }
     }
 
     /// Its length in bytes.
@@ -80,6 +87,21 @@ impl Mapping {
         }
     }
 
+    /// Has every later write fault, even one from another process.
+    ///
+    /// # Safety
+    ///
+    /// This process must not write to the mapping again.
+    pub unsafe fn make_read_only(&self) -> io::Result<()> {
+        // SAFETY: the range is ours, and the caller only reads it from now on.
+        Ok(unsafe { mm::mprotect(self.as_ptr().cast(), self.len, MprotectFlags::READ) }?)
+    }
+
+    /// Has the drop free the pages but keep the addresses, so that nothing else ever gets them.
+    pub fn never_unmap(&mut self) {
+        self.is_permanent = true;
+    }
+
     unsafe fn advise(&self, addresses: Range<usize>, advice: Advice) -> Result<(), Errno> {
         assert!(self.address <= addresses.start && addresses.end <= self.address + self.len);
         let start = ptr::with_exposed_provenance_mut(addresses.start);
@@ -90,9 +112,16 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if self.forks == crate::forks() {
-            // SAFETY: the range is ours, and nothing borrowed from it outlives `self`.
-            let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+        if self.forks != crate::forks() {
+            return;
         }
+        // SAFETY: the range is ours, and nothing borrowed from it outlives `self`.
+        let _ = unsafe {
+            if self.is_permanent {
+                self.advise(self.address..self.address + self.len, Advice::LinuxDontNeed)
+            } else {
+                mm::munmap(self.as_ptr().cast(), self.len)
+            }
+        };
     }
 }

@@ -1,22 +1,22 @@
-//! Which connections are polled on every pass, so that idle peers cost next to nothing.
+//! Which connections are checked on every poll, so that idle peers cost next to nothing.
 
 use weft_os::PollInterval;
 
-/// This many connections stay hot however quiet they are.
+/// This many connections stay active however quiet they are.
 const ALWAYS_ACTIVE: usize = 2;
 
-/// Passes between looks at all cold connections together.
+/// Polls between checks of all idle connections together.
 const SWEEP_PERIOD: u32 = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Activity {
     Idle,
-    /// Hot, but not used since the last cooling.
+    /// Active, but not used since the last [`ActiveSet::deactivate_unused`].
     Unused,
     Used,
 }
 
-/// Connections by number. Hot ones are polled on every pass, and cold ones in turn.
+/// Connections by number. Each poll checks all the active ones, and one idle one.
 #[derive(Default)]
 pub struct ActiveSet {
     pub active: Vec<u32>,
@@ -52,7 +52,7 @@ impl ActiveSet {
         }
     }
 
-    /// Heats the cold connection whose turn it is, if it `has_frames`. Now and then tries them all.
+    /// Checks the next idle connection. If that `has_frames`, and now and then, checks them all.
     #[inline(always)]
     pub fn check_idle(&mut self, has_frames: impl Fn(u32) -> bool) {
         if self.idle.is_empty() {
@@ -73,7 +73,7 @@ impl ActiveSet {
         }
     }
 
-    /// Lets go of the connections that have had neither traffic since the last call, nor have work.
+    /// Makes idle the connections that have no work, and have had no traffic since the last call.
     pub fn deactivate_unused(&mut self, has_work: impl Fn(u32) -> bool) {
         let is_crowded = self.active.len() > ALWAYS_ACTIVE;
         self.idle.extend(self.active.extract_if(.., |&mut index| {

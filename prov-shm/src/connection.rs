@@ -1,8 +1,7 @@
-//! One peer's rings and socket, and how a sleeping side is woken.
+//! One peer's rings and socket.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{compiler_fence, fence};
+
 use std::time::Instant;
 
 use rustix::io::Errno;
@@ -17,21 +16,18 @@ use crate::gpu::{self, Gpu};
 use crate::handshake::{self, Established};
 use crate::ring::{Budget, Consumer, Producer, Refusal};
 use crate::segment::{Half, Segment};
+use crate::sync::{SleepFlags, WakeFor};
 
-/// The values of `ControlFlags::asleep`.
-const FOR_FRAMES: u32 = 1;
-const FOR_ROOM_TOO: u32 = 2;
-
-/// The most frames that one pass takes from a ring, so that it cannot starve the others.
+/// The most frames that one poll takes from a ring, so that it cannot starve the others.
 pub const FRAMES_PER_POLL: usize = 64;
 
 /// Bulk data leaves this much of the ring to other frames.
 const HEADROOM: usize = 16 << 10;
 
-/// A shorter write is over before its cache lines have come, so its time says nothing.
+/// A shorter write returns before its cache misses are served, so timing it says nothing.
 const LONG_WRITE: usize = 6 << 10;
 
-/// The most system calls with which one pass copies between the processes.
+/// The most system calls with which one poll copies between the processes.
 const COPIES_PER_POLL: usize = 8;
 
 /// The sending half.
@@ -49,27 +45,21 @@ pub struct TxHalf {
 
 pub struct Connection {
     ring: Consumer<Half>,
-    /// Whether the last look found a frame.
+    /// Whether the last poll found a frame.
     in_burst: bool,
     pub channel: Channel<TxHalf>,
 }
 
-/// Wakes the peer if it sleeps for at least `reason`.
+/// Wakes the peer if it sleeps for `event`.
 #[inline(always)]
-fn notify(segment: &Segment, socket: &Fd, reason: u32) {
-    #[inline(never)]
-    fn ring_if_asleep(segment: &Segment, socket: &Fd, reason: u32) {
-        // Pairs with the fence in `Shm::arm`.
-        fence(SeqCst);
-        let asleep = &segment.theirs.flags().asleep;
-        if asleep.load(Relaxed) >= reason && asleep.swap(0, Relaxed) != 0 {
-            // A socket that is full has rung already.
-            let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
-        }
+fn notify(segment: &Segment, socket: &Fd, event: WakeFor) {
+    #[cold]
+    fn ring_doorbell(socket: &Fd) {
+        // A socket that is full is readable already.
+        let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
     }
-    compiler_fence(SeqCst);
-    if segment.theirs.flags().only_polls.load(Relaxed) == 0 {
-        ring_if_asleep(segment, socket, reason);
+    if segment.theirs.flags().sleep.must_wake(event) {
+        ring_doorbell(socket);
     }
 }
 
@@ -84,7 +74,7 @@ fn receive_transport_frame(
     if gpu::is_control(&payload) {
         gpu::receive(channel, core, frame, &payload)
     } else {
-        channel.pipe.cma.receive_put_request(frame, &payload)
+        channel.pipe.cma.source.receive_put_request(frame, &payload)
     }
 }
 
@@ -93,7 +83,7 @@ impl TxHalf {
     fn refused(&mut self, refusal: Refusal) {
         self.was_full = true;
         // The room may lie behind a jump that the peer has yet to read.
-        notify(&self.segment, &self.socket, FOR_FRAMES);
+        notify(&self.segment, &self.socket, WakeFor::Frames);
         if refusal == Refusal::NoMemory {
             self.failure = Some(Cause::Resources);
         }
@@ -114,20 +104,20 @@ impl Pipe for TxHalf {
     fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool {
         let is_bulk = frame.is(Kind::Data) && frame.payload_len() > 1024;
         let is_long = !frame.is(Kind::Eager) && frame.payload_len() >= LONG_WRITE;
-        let start = (is_long && self.cma.estimator.wants_timing()).then(Instant::now);
+        let start = (is_long && self.cma.source.estimator.wants_timing()).then(Instant::now);
         let written = self.ring.write(frame, parts, if is_bulk { HEADROOM } else { 0 });
         if let (Some(start), Ok(())) = (start, written) {
-            self.cma.estimator.record(frame.payload_len(), start.elapsed());
+            self.cma.source.estimator.record(frame.payload_len(), start.elapsed());
         }
         match written {
-            Ok(()) => notify(&self.segment, &self.socket, FOR_FRAMES),
+            Ok(()) => notify(&self.segment, &self.socket, WakeFor::Frames),
             Err(refusal) => self.refused(refusal),
         }
         written.is_ok()
     }
 
     fn remote_descriptor(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
-        let host = self.cma.remote_descriptor(&self.segment, core.buffer(transfer));
+        let host = self.cma.source.remote_descriptor(&self.segment, core.buffer(transfer));
         host.or_else(|| self.gpu.remote_descriptor(core, transfer)).unwrap_or_default()
     }
 
@@ -136,17 +126,16 @@ impl Pipe for TxHalf {
             return true;
         }
         let Self { ring, segment, socket, cma, .. } = self;
-        cma.start_get(segment, get, core.buffer(get.sink), |frame, request| {
+        cma.sink.start_get(segment, get, core.buffer(get.sink), |frame, request| {
             let written = ring.write(frame, [&[], request], 0).is_ok();
-            notify(segment, socket, FOR_FRAMES);
+            notify(segment, socket, WakeFor::Frames);
             written
         })
     }
 
     fn invalidate(&mut self, _core: &mut Core, key: u64) {
         if !self.gpu.cancel(key) {
-            let peer_is_gone = self.failure == Some(Cause::Disconnected);
-            self.cma.invalidate(&self.segment, Some(key), peer_is_gone);
+            self.cma.invalidate(&self.segment, &self.socket, Some(key));
             self.gpu.wait_for_same_process_readers();
         }
     }
@@ -180,23 +169,24 @@ impl Connection {
         self.ring.is_ready()
     }
 
-    /// Whether a pass should [receive](Self::receive), and how many frames at most.
+    /// Whether there is anything to [receive](Self::receive), and how many frames at most.
     ///
-    /// A frame that ends a silence is handed over alone, since looking behind it may be a miss.
+    /// The first frame after an empty poll is handed over alone. Checking for a second one could
+    /// be a cache miss, which would add to the latency of the first.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<usize> {
         let was_in_burst = std::mem::replace(&mut self.in_burst, self.ring.is_ready());
         self.in_burst.then_some(if was_in_burst { FRAMES_PER_POLL } else { 1 })
     }
 
-    /// Whether a pass is needed even if nothing arrives.
+    /// Whether [`Self::advance`] is needed even if nothing arrives.
     #[inline(always)]
     pub fn has_work(&self) -> bool {
         let tx = &self.channel.pipe;
         self.channel.has_work() || !tx.cma.is_idle() || tx.gpu.has_work() || tx.failure.is_some()
     }
 
-    /// Takes in the frames that have come, or the `most` that this pass is to.
+    /// Takes in the frames that have come, up to `most`.
     #[inline(always)]
     pub fn receive(&mut self, core: &mut Core, most: usize) -> Result<(), Cause> {
         let channel = &mut self.channel;
@@ -218,7 +208,7 @@ impl Connection {
         // What comes in is often answered.
         channel.pipe.ring.prefetch();
         self.ring.release();
-        notify(&channel.pipe.segment, &channel.pipe.socket, FOR_ROOM_TOO);
+        notify(&channel.pipe.segment, &channel.pipe.socket, WakeFor::RoomToo);
         Ok(())
     }
 
@@ -243,9 +233,9 @@ impl Connection {
     /// Makes one copy between the processes, and ends those that are over. False if there was neither.
     fn cma_step(&mut self, core: &mut Core) -> bool {
         let TxHalf { cma, segment, .. } = &mut self.channel.pipe;
-        let mut worked = cma.get_step(core, segment) || self.put_step(core);
+        let mut worked = cma.sink.get_step(core, segment) || self.put_step(core);
         while let TxHalf { cma, segment, .. } = &mut self.channel.pipe
-            && let Some((key, success)) = cma.pop_finished(segment)
+            && let Some((key, success)) = cma.sink.pop_finished(segment)
         {
             self.channel.finish_get(core, key, success);
             worked = true;
@@ -254,11 +244,11 @@ impl Connection {
     }
 
     fn put_step(&mut self, core: &Core) -> bool {
-        let Some(key) = self.channel.pipe.cma.next_put() else { return false };
+        let Some(key) = self.channel.pipe.cma.source.next_put() else { return false };
         let source = self.channel.exposed(key).map(|transfer| core.buffer(transfer));
         let TxHalf { cma, segment, socket, .. } = &mut self.channel.pipe;
-        cma.put_step(segment, source);
-        notify(segment, socket, FOR_FRAMES);
+        cma.source.put_step(segment, source);
+        notify(segment, socket, WakeFor::Frames);
         true
     }
 
@@ -282,21 +272,20 @@ impl Connection {
         self.channel.pipe.ring.trim();
     }
 
-    /// Tells the peer whether it must check for a sleeper after each frame.
-    pub fn set_only_polls(&self, only_polls: bool) {
-        self.channel.pipe.segment.ours.flags().only_polls.store(only_polls.into(), SeqCst);
+    pub fn sleep_flags(&self) -> &SleepFlags {
+        &self.channel.pipe.segment.ours.flags().sleep
     }
 
-    pub fn arm(&mut self) {
-        let tx = &mut self.channel.pipe;
-        let reason = if std::mem::take(&mut tx.was_full) { FOR_ROOM_TOO } else { FOR_FRAMES };
-        tx.segment.ours.flags().asleep.fetch_max(reason, Relaxed);
+    /// The flags to arm before a sleep, and what for.
+    pub fn prepare_sleep(&mut self) -> (&SleepFlags, WakeFor) {
+        let was_full = std::mem::take(&mut self.channel.pipe.was_full);
+        (self.sleep_flags(), if was_full { WakeFor::RoomToo } else { WakeFor::Frames })
     }
 
     /// Takes every buffer back from the peer.
     pub fn invalidate_all(&mut self) {
-        let TxHalf { cma, segment, gpu, .. } = &mut self.channel.pipe;
-        cma.invalidate(segment, None, false);
+        let TxHalf { cma, segment, socket, gpu, .. } = &mut self.channel.pipe;
+        cma.invalidate(segment, socket, None);
         gpu.wait_for_same_process_readers();
     }
 }

@@ -1,8 +1,8 @@
 //! How a connection begins.
 //!
-//! An endpoint listens on abstract Unix sockets, which vanish with it. The caller makes the
-//! segment and sends it with one message, so it can use the ring at once, even if the listener is
-//! stopped, and even if it closes before it is accepted.
+//! An endpoint listens on abstract Unix sockets, which vanish with it. The connecting side makes
+//! the segment and sends it with one message. So it can use the ring at once, even if the listener
+//! is stopped, and it can close before it is accepted.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -25,7 +25,7 @@ use crate::segment::Segment;
 /// Names the layout of the segment and of every frame too.
 const PROTOCOL: [u8; 16] = *b"weft shm v2\0\0\0\0\0";
 
-/// What a refused caller is told, as one byte on the socket.
+/// What a refused peer is told, as one byte on the socket.
 const REFUSALS: [(u8, Cause); 2] = [(b'R', Cause::Rejected), (b'V', Cause::Version)];
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -33,7 +33,7 @@ const REFUSALS: [(u8, Cause); 2] = [(b'R', Cause::Rejected), (b'V', Cause::Versi
 struct Hello {
     protocol: [u8; 16],
     from: [u8; Address::LEN],
-    /// The instance called, or zeros for a plain address.
+    /// The instance that is meant, or zeros for a plain address.
     to: [u8; 8],
     proof: [u8; 32],
 }
@@ -44,16 +44,16 @@ pub struct Established {
     pub credentials: Credentials,
 }
 
-/// Why a greeting did not complete.
+/// Why an accepted socket is not a connection yet.
 pub enum HandshakeError {
     /// The hello has not come yet.
     NoHelloYet,
-    /// It has, but descriptors or memory are short. It is still there for another try.
+    /// Descriptors or memory are short. The hello stays on the socket for another try.
     NoResources,
     Failed(Cause),
 }
 
-/// The rules by which one endpoint calls and admits.
+/// The rules by which one endpoint connects and accepts.
 pub struct Handshake {
     pub identity: Identity,
     pub any_user: bool,
@@ -89,7 +89,7 @@ impl Handshake {
         Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
     }
 
-    /// A socket bound to where callers of `address` look.
+    /// A socket bound to where peers connect to `address`.
     pub fn bind(&self, address: &Address) -> io::Result<OwnedFd> {
         let socket = socket()?;
         net::bind(&socket, &self.socket_name(address)?)?;
@@ -123,7 +123,7 @@ impl Handshake {
         Ok((socket, Established { segment, credentials }))
     }
 
-    /// Reads the hello of an accepted connection. Returns the caller's name too.
+    /// Reads the hello of an accepted connection. Returns the peer's name too.
     pub fn accept(&self, socket: &Fd) -> Result<(Address, Established), HandshakeError> {
         let credentials = self.authenticate(socket).map_err(HandshakeError::Failed)?;
         let mut hello = Hello::new_zeroed();
@@ -175,6 +175,6 @@ impl Handshake {
     fn authenticate(&self, socket: &Fd) -> Result<Credentials, Cause> {
         let credentials = Credentials::of_peer(socket).map_err(|error| Cause::of_io(&error))?;
         let is_same_user = credentials.user == rustix::process::geteuid().as_raw();
-        (is_same_user || self.any_user).then_some(credentials).ok_or(Cause::Rejected)
+        if is_same_user || self.any_user { Ok(credentials) } else { Err(Cause::Rejected) }
     }
 }

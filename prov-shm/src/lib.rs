@@ -7,14 +7,19 @@
 #![deny(unsafe_code)]
 #![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
 
+mod acceptor;
 mod active_set;
+mod barrier;
 mod cma;
 mod connection;
 mod gpu;
 mod handshake;
 mod ring;
 mod segment;
+mod sync;
 mod transport;
+#[cfg(test)]
+mod wire_tests;
 
 use cma::{MID_SIZE, Policy};
 pub use transport::Shm;

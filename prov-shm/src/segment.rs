@@ -1,10 +1,12 @@
 //! The memory that two endpoints share: its layout, and the only code that touches it raw.
 //!
-//! It has one half for each side. The peer can write anything anywhere at any time, so all that
-//! steers us is read once, through an atomic, and checked.
+//! It has one half for each side: a control block, that side's outgoing ring, and the slots for
+//! copies into that side. The peer can write anything anywhere at any time. So every value that
+//! decides something is read once, through an atomic, and checked.
 #![allow(unsafe_code)]
 
 use std::io;
+use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -15,6 +17,7 @@ use rustix::process::{Resource, getrlimit};
 use weft_os::{Mapping, RawBytes};
 
 use crate::ring::{self, LINE};
+use crate::sync::{Invalidations, SleepFlags, Slot};
 
 /// How many copies into one side can be shared at once.
 pub const SLOTS: usize = 64;
@@ -26,40 +29,55 @@ const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlag
 
 /// Keeps what it holds off its neighbours' cache lines, and off the lines prefetched with those.
 #[repr(C, align(128))]
-pub struct CachePadded<T>(pub T);
+struct CachePadded<T>(T);
 
 /// The start of a half.
 #[repr(C)]
-pub struct Control {
+struct Control {
     /// How far the peer has read this side's ring.
     consumed: CachePadded<AtomicUsize>,
-    pub flags: CachePadded<ControlFlags>,
-    /// The `iovec` by which the peer writes into this side's memory.
-    pub target: CachePadded<[AtomicUsize; 2]>,
+    flags: CachePadded<ControlFlags>,
+    cma: CachePadded<CmaControl>,
 }
 
-/// What a side tells its peer, seldom enough that reading it is free.
+/// What a side tells its peer. It changes seldom, so it stays in the peer's cache.
 #[repr(C)]
 pub struct ControlFlags {
-    /// Zero if this side may sleep, so that the peer must fence before it looks at `asleep`.
-    pub only_polls: AtomicU32,
-    /// What this side sleeps for. The peer clears it and rings.
-    pub asleep: AtomicU32,
-    /// Changes whenever this side takes an offered buffer back.
-    pub invalidations: AtomicU32,
-    /// This side cannot read the peer's memory, so offers are of no use.
+    pub sleep: SleepFlags,
+    pub invalidations: Invalidations,
+    /// This side cannot read the peer's memory, so remote descriptors are of no use.
     pub cannot_read: AtomicU32,
-    /// The peer must not write into this side's memory any more.
-    pub writes_disabled: AtomicU32,
-    /// This side's call crossed one from the peer, and one of the two has taken the other's.
+    /// Both sides connected at once, and one of them has switched to the other's connection.
     pub lost_tie_break: AtomicU32,
 }
 
-/// The state of one copy that both sides work on.
-#[repr(C, align(64))]
-pub struct Slot {
-    pub claims: AtomicU64,
-    pub put_chunks: AtomicU64,
+/// What the peer needs to copy from and to this side's memory, and no other process's.
+#[repr(C)]
+pub struct CmaControl {
+    /// Random. Only a process that maps this segment has it at [`Self::cookie_address`].
+    pub cookie: AtomicU64,
+    /// Where this side maps this struct.
+    pub address: AtomicUsize,
+    /// The address of this side's gate, once it has asked for a put.
+    pub gate: AtomicUsize,
+    /// The number of the peer's last put that is over.
+    pub finished: AtomicU64,
+}
+
+impl CmaControl {
+    /// For the side that it belongs to, before that writes its first frame.
+    pub fn publish(&self, cookie: [u8; 8]) {
+        self.cookie.store(u64::from_ne_bytes(cookie), Ordering::Relaxed);
+        self.address.store(std::ptr::from_ref(self).addr(), Ordering::Relaxed);
+    }
+
+    pub fn cookie_address(&self) -> usize {
+        self.address.load(Ordering::Relaxed).wrapping_add(offset_of!(Self, cookie))
+    }
+
+    pub fn finished_address(&self) -> usize {
+        self.address.load(Ordering::Relaxed).wrapping_add(offset_of!(Self, finished))
+    }
 }
 
 /// One side's half of a segment.
@@ -90,18 +108,20 @@ pub fn sealed_file(len: usize) -> io::Result<OwnedFd> {
 /// Refuses a peer's file unless it is sealed at `len` bytes, or the peer could fault us.
 pub fn check_sealed(file: impl AsFd, len: usize) -> io::Result<()> {
     let is_sealed = fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SEALS));
-    let fits = is_sealed && fs::fstat(&file)?.st_size == len as i64;
-    fits.then_some(()).ok_or(io::ErrorKind::InvalidData.into())
+    if !is_sealed || fs::fstat(&file)?.st_size != len as i64 {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    Ok(())
 }
 
 impl Segment {
-    /// A new segment for the side that calls, and the descriptor to pass to the other.
+    /// A new segment for the side that connects, and the descriptor to pass to the other.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let file = sealed_file(2 * HALF)?;
         Ok((Self::map(&file, 0)?, file))
     }
 
-    /// The segment that a caller has passed.
+    /// The segment that the connecting side has passed.
     pub fn attach(file: impl AsFd) -> io::Result<Self> {
         check_sealed(&file, 2 * HALF)?;
         Self::map(file, 1)
@@ -125,7 +145,7 @@ impl Half {
     }
 
     #[inline(always)]
-    pub fn control(&self) -> &Control {
+    fn control(&self) -> &Control {
         // SAFETY: the half starts with an aligned `Control`, which is all atomics.
         unsafe { &*self.at(0) }
     }
@@ -135,7 +155,11 @@ impl Half {
         &self.control().flags.0
     }
 
-    pub fn reserve_slots(&self) -> bool {
+    pub fn cma(&self) -> &CmaControl {
+        &self.control().cma.0
+    }
+
+    pub fn populate_slots(&self) -> bool {
         self.mapping.populate(self.start + SLOTS_AT..self.start + HALF).is_ok()
     }
 

@@ -1,46 +1,38 @@
-//! The transport: its listeners, its connections and its passes.
+//! The transport: an endpoint's connections, and how they are polled.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering::SeqCst, fence};
-use std::time::{Duration, Instant};
-use std::{io, thread};
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use slab::Slab;
-use weft_fabric::address::Address;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
     Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
-use weft_os::{Fd, Listener, Poller};
+use weft_os::{Fd, Poller};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::channel::Traffic;
 
+use crate::acceptor::{ACCEPTOR, Acceptor};
 use crate::active_set::ActiveSet;
 use crate::cma::Policy;
 use crate::connection::{Connection, FRAMES_PER_POLL};
-use crate::gpu;
-use crate::handshake::{self, Established, Handshake, HandshakeError};
+use crate::handshake::{Established, Handshake};
 use crate::ring::Budget;
 use crate::segment::Segment;
+use crate::sync::Sleeper;
+use crate::{barrier, gpu};
 
-/// Passes between looks at the descriptors. The progress thread serves them meanwhile.
+/// Polls between checks of the descriptors. The progress thread serves those meanwhile.
 const POLLS_PER_EPOLL: u32 = 4096;
 
-/// A caller sends its hello straight after connecting.
-const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
+/// How often a sleeper checks its rings when it cannot count on the doorbell.
+const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Far longer than any store stays unseen by other cores.
-const STORE_DRAIN: Duration = Duration::from_micros(200);
-
-/// So many looks take far longer than the [`STORE_DRAIN`] that the next sleep will then cost.
-const EPOLLS_UNTIL_AWAKE: u32 = 32;
-
-/// The token of the listeners and of callers that have not been greeted.
-const ACCEPTOR: u64 = 1 << 32;
-
-/// The token of the timer for trimming rings. Tokens below both are indices of connections.
+/// The poller's token for the timer that has rings trimmed.
 const TRIM_TIMER: u64 = ACCEPTOR + 1;
 
 /// Shared memory, for the peers on this host.
@@ -49,13 +41,10 @@ pub struct Shm {
     active_set: ActiveSet,
     polls: u32,
     poller: Poller,
-    handshake: Handshake,
-    listeners: Vec<Listener>,
-    /// Accepted sockets, with the time by which their hello must come.
-    pending: Vec<(Fd, Instant)>,
-    hello_timeout: Duration,
-    /// While peers must check for a sleeper: the looks until they are told that they need not.
-    epolls_until_awake: Option<u32>,
+    acceptor: Acceptor,
+    sleeper: Sleeper,
+    /// Whether the barriers of peers reach this process.
+    gets_barriers: bool,
     policy: Policy,
     budget: Arc<Budget>,
     /// The counters of closed connections.
@@ -63,7 +52,7 @@ pub struct Shm {
 }
 
 impl Shm {
-    /// Listens as `identity`, whose place a network transport has bound.
+    /// Listens as `identity`, whose socket address a network transport has bound.
     pub fn beside_network(identity: &Identity, settings: &Settings) -> io::Result<Self> {
         Self::open(identity, settings, false)
     }
@@ -94,19 +83,14 @@ impl Shm {
         poller.watch_setup(&budget, TRIM_TIMER, false)?;
         let handshake =
             Handshake { identity: identity.clone(), any_user: settings.any_user, alone };
-        let plain = identity.is_public().then(|| Address::plain(identity.address().socket_addr()));
-        let names = [*identity.address()].into_iter().chain(plain);
-        let listeners = names.map(|name| Listener::new(handshake.bind(&name)?, &poller, ACCEPTOR));
         Ok(Self {
-            listeners: listeners.collect::<io::Result<_>>()?,
+            acceptor: Acceptor::new(handshake, settings, &poller)?,
             connections: Slab::new(),
             active_set: ActiveSet::default(),
             polls: 0,
             poller,
-            handshake,
-            pending: Vec::new(),
-            hello_timeout: HELLO_TIMEOUT.min(settings.timeout),
-            epolls_until_awake: None,
+            gets_barriers: barrier::register(),
+            sleeper: Sleeper::new(barrier::run()),
             policy: Policy::of(settings),
             budget,
             closed_counters: Default::default(),
@@ -120,70 +104,42 @@ impl Shm {
     fn add(&mut self, socket: Fd, established: Established, peer: PeerId) -> Link {
         let link = self.next_link();
         let watched = self.poller.watch_traffic(&socket, link.index.into(), false);
+        if self.gets_barriers {
+            established.segment.theirs.flags().sleep.accept_barriers();
+        }
         let mut connection =
             Connection::new(socket, established, peer, link, self.policy, self.budget.clone());
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
-        connection.set_only_polls(self.epolls_until_awake.is_none());
+        self.sleeper.add(connection.sleep_flags());
         self.connections.insert(connection);
         self.active_set.add(link.index);
         link
     }
 
-    /// Has both sides use one connection if they have just called each other. Two would work, but
-    /// neither would know of the traffic the other way.
+    /// Has both sides use one connection if they have just connected to each other. Two would
+    /// work, but neither would know of the traffic the other way.
     ///
-    /// At least one side finds the other's call here. The first to say so takes that connection.
+    /// At least one side finds the other's connection here. The first to set the flag uses that one.
     fn break_tie(&mut self, core: &mut Core, peer: PeerId, connected: &Segment) {
         self.accept_pending(core);
         let Some(Link { index, .. }) = core.route(peer) else { return };
         let accepted = &self.connections[index as usize].channel.pipe.segment;
-        let is_lower = Some(self.handshake.identity.instance_id()) < core.instance_id(peer);
+        let is_lower =
+            Some(self.acceptor.handshake.identity.instance_id()) < core.instance_id(peer);
         let half = if is_lower { &connected.ours } else { &accepted.theirs };
         if half.flags().lost_tie_break.swap(1, SeqCst) != 0 {
             core.forget_route(peer);
         }
     }
 
-    /// Accepts and greets whoever has called. True if that opened a connection.
+    /// True if that opened a connection.
     fn accept_pending(&mut self, core: &mut Core) -> bool {
-        let (now, before) = (Instant::now(), self.connections.len());
-        for (socket, deadline) in std::mem::take(&mut self.pending) {
-            self.complete_handshake(core, socket, now, deadline);
-        }
-        // One at a time, since a greeting needs a descriptor that further callers would use up.
-        for position in 0..self.listeners.len() {
-            while let Some(socket) = self.listeners[position].accept(&mut self.poller) {
-                self.complete_handshake(core, socket, now, now + self.hello_timeout);
-            }
+        let before = self.connections.len();
+        for (name, socket, established) in self.acceptor.accept(core, &mut self.poller) {
+            let peer = core.link_opened(name, self.next_link());
+            self.add(socket, established, peer);
         }
         self.connections.len() > before
-    }
-
-    fn complete_handshake(&mut self, core: &mut Core, socket: Fd, now: Instant, deadline: Instant) {
-        match self.handshake.accept(&socket) {
-            Ok((name, established)) => {
-                let peer = core.link_opened(name, self.next_link());
-                self.add(socket, established, peer);
-            }
-            Err(HandshakeError::NoHelloYet) if now < deadline => {
-                let _ = self.poller.watch_setup(&socket, ACCEPTOR, false);
-                self.poller.set_alarm(deadline - now);
-                self.pending.push((socket, deadline));
-            }
-            Err(HandshakeError::NoHelloYet) => {
-                log::warn!("dropped a local caller that said nothing")
-            }
-            Err(HandshakeError::NoResources) => {
-                core.fell_back("delayed_connections", "out of descriptors or memory");
-                self.poller.ignore(&socket);
-                self.poller.set_alarm(Listener::REST);
-                self.pending.push((socket, deadline));
-            }
-            Err(HandshakeError::Failed(cause)) => {
-                log::warn!("dropped a local caller: {cause}");
-                handshake::refuse(&socket, cause);
-            }
-        }
     }
 
     #[inline(never)]
@@ -208,15 +164,6 @@ impl Shm {
             }
         }
         if worked { Progress::WORKED } else { Progress::empty() }
-    }
-
-    /// Spares peers the fence after each frame once this side has taken to polling.
-    #[cold]
-    fn count_epoll_awake(&mut self) {
-        if self.epolls_until_awake == Some(0) {
-            self.connections.iter().for_each(|(_, connection)| connection.set_only_polls(true));
-        }
-        self.epolls_until_awake = self.epolls_until_awake.and_then(|polls| polls.checked_sub(1));
     }
 
     /// Lets go of GPU memory that is no longer shared, and comes back while any is.
@@ -256,7 +203,7 @@ impl Shm {
             self.poller.set_alarm(Duration::ZERO);
         }
         self.closed_counters.0 += connection.channel.traffic;
-        self.closed_counters.1 += connection.channel.pipe.cma.bytes_copied;
+        self.closed_counters.1 += connection.channel.pipe.cma.bytes_copied();
     }
 
     #[inline(always)]
@@ -314,12 +261,12 @@ impl Shm {
 
 impl Transport for Shm {
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
-        // The peer may have called first, and may even have left its messages and gone.
+        // The peer may have connected first, and may even have left its messages and gone.
         self.accept_pending(core);
         if let Some(link) = core.route(peer) {
             return Ok(link);
         }
-        match self.handshake.connect(&core.address(peer)) {
+        match self.acceptor.handshake.connect(&core.address(peer)) {
             Ok((socket, established)) => {
                 self.break_tie(core, peer, &established.segment);
                 Ok(self.add(socket, established, peer))
@@ -361,7 +308,7 @@ impl Transport for Shm {
             return self.poll_active(core);
         }
         self.active_set.deactivate_unused(|index| connections[index as usize].has_work());
-        self.count_epoll_awake();
+        self.sleeper.tick(connections.iter().map(|(_, connection)| connection.sleep_flags()));
         self.full_poll(core)
     }
 
@@ -374,16 +321,11 @@ impl Transport for Shm {
     }
 
     fn arm(&mut self, _core: &mut Core) -> bool {
-        if self.epolls_until_awake.replace(EPOLLS_UNTIL_AWAKE).is_none()
-            && !self.connections.is_empty()
-        {
-            // Peers have not fenced so far. Let the last frame of one that saw no need show up.
-            self.connections.iter().for_each(|(_, connection)| connection.set_only_polls(false));
-            thread::sleep(STORE_DRAIN);
+        let flags = self.connections.iter_mut().map(|(_, connection)| connection.prepare_sleep());
+        if !self.sleeper.arm(flags, barrier::run) {
+            // The program has installed a seccomp filter since the endpoint opened.
+            self.poller.set_alarm(RECHECK_INTERVAL);
         }
-        self.connections.iter_mut().for_each(|(_, connection)| connection.arm());
-        // Pairs with the fence in `notify`.
-        fence(SeqCst);
         true
     }
 
@@ -395,7 +337,7 @@ impl Transport for Shm {
         let (mut traffic, mut cross_copied) = self.closed_counters;
         for (_, connection) in &self.connections {
             traffic += connection.channel.traffic;
-            cross_copied += connection.channel.pipe.cma.bytes_copied;
+            cross_copied += connection.channel.pipe.cma.bytes_copied();
         }
         report("shm_operations", traffic.operations);
         report("shm_bytes_sent", traffic.bytes_sent);

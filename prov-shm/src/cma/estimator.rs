@@ -1,6 +1,6 @@
-//! Whether a buffer of mid size is quicker through the ring or copied straight.
+//! Whether a buffer of mid size is quicker through the ring or by CMA.
 //!
-//! The ring moves each cache line between two cores. That is ten times as dear between some cores
+//! The ring moves each cache line between two cores. That costs ten times as much between some cores
 //! as between others, and processes migrate, so each sender keeps timing its own writes.
 
 use std::ops::Range;
@@ -9,7 +9,7 @@ use std::time::Duration;
 /// Shorter buffers always take the ring, and longer ones never.
 pub const MID_SIZE: Range<usize> = 6 << 10..(64 << 10) + 1;
 
-/// What a straight copy takes, in nanoseconds. It varies far less than the ring.
+/// What a copy by CMA takes, in nanoseconds. It varies far less than the ring.
 const CMA_PER_COPY: usize = 1000;
 const CMA_PER_KIB: usize = 60;
 

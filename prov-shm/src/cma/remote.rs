@@ -8,17 +8,19 @@ use weft_fabric::{Buffer, IOV_LIMIT};
 use weft_prov_util::channel::RemoteDescriptor;
 use zerocopy::{FromBytes, IntoBytes};
 
-/// The first word of an offer, or of a request for help, that names host memory.
+/// The first word of a remote descriptor or a put request that names host memory.
 const HOST: usize = 1;
 
 /// A buffer in the peer's memory, as pairs of address and length.
 pub struct Remote(SmallVec<[[usize; 2]; 1]>);
 
-/// `HOST`, one more word, and the pieces of a host buffer that has few enough.
+/// `HOST`, one more word, and the iovs of a host buffer that has few enough.
 pub fn describe(word: usize, buffer: &Buffer, len: usize) -> Option<RemoteDescriptor> {
     let mut bytes = RemoteDescriptor::from_slice([HOST, word].as_bytes());
     for (index, iov) in buffer.iovs(0, len).enumerate() {
-        (index < IOV_LIMIT && iov.device.is_none()).then_some(())?;
+        if index >= IOV_LIMIT || iov.device.is_some() {
+            return None;
+        }
         bytes.extend_from_slice([iov.address, iov.len].as_bytes());
     }
     Some(bytes)
@@ -50,6 +52,6 @@ impl Remote {
             }
             start = end;
         }
-        range.is_empty().then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into())
+        if range.is_empty() { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 }

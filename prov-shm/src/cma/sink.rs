@@ -1,18 +1,18 @@
-//! The side of a copy that reads, from the front.
+//! The side of a copy that wants the bytes. It gets chunks from the front.
 
+use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::fence;
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 use weft_fabric::Buffer;
 use weft_fabric::transport::{Core, TransferId};
+use weft_os::Fd;
 use weft_prov_util::channel::{Fields, Frame, GetRequest};
 
-use super::Cma;
-use super::claims::Chunking;
+use super::chunking::Chunking;
+use super::gate::{Gate, Writer};
 use super::remote::{Remote, describe};
 use super::syscalls::Reads;
 use crate::segment::{SLOTS, Segment};
@@ -21,19 +21,28 @@ use crate::segment::{SLOTS, Segment};
 const BATCH: usize = 8;
 const BATCH_BYTES: usize = 256 << 10;
 
-/// How long a write that the peer's kernel has begun is given to end.
-const WRITE_PATIENCE: Duration = Duration::from_millis(200);
+pub struct Sink {
+    pid: i32,
+    may_read: bool,
+    /// Opened for the first put request. Once it is closed, the sink reads everything itself.
+    gate: Option<Gate>,
+    /// A bit for each free slot.
+    free_slots: u64,
+    generation: u32,
+    gets: VecDeque<Get>,
+    pub bytes_read: u64,
+}
 
-pub struct Get {
+struct Get {
     key: u64,
     transfer: TransferId,
     source: Remote,
-    /// The source's count of invalidations when it made the offer.
+    /// The source's count of invalidations when it made the descriptor.
     invalidations: u32,
     chunking: Chunking,
     /// The chunks that neither side is known to have claimed.
     unclaimed: Range<u16>,
-    /// The slot and its generation, if the source was asked to help.
+    /// The slot and its generation, if the source was asked to put.
     slot: Option<(usize, u32)>,
     failed: bool,
 }
@@ -45,20 +54,34 @@ fn is_denial(error: &io::Error) -> bool {
         .is_some_and(|code| ![libc::EFAULT, libc::ENOMEM, libc::ESRCH].contains(&code))
 }
 
-impl Cma {
-    /// Begins taking an offer. `ask` sends the request for help.
+impl Sink {
+    pub fn new(pid: i32, may_read: bool) -> Self {
+        let gets = VecDeque::new();
+        Self { pid, may_read, gate: None, free_slots: u64::MAX, generation: 0, gets, bytes_read: 0 }
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.gets.is_empty()
+    }
+
+    pub fn is_getting(&self, key: u64) -> bool {
+        self.gets.iter().any(|get| get.key == key)
+    }
+
+    /// Begins a copy into `sink`, unless CMA cannot make it. `send` sends the put request.
     pub fn start_get(
         &mut self,
         segment: &Segment,
         &GetRequest { key, sink: transfer, remote, len, is_mutual }: &GetRequest,
         sink: &Buffer,
-        send_request: impl FnOnce(Frame, &[u8]) -> bool,
+        send: impl FnOnce(Frame, &[u8]) -> bool,
     ) -> bool {
         let usable = self.may_read && sink.is_host();
         let Some((invalidations, source)) = Remote::parse(remote).filter(|_| usable) else {
             return false;
         };
-        // A source that has as much to read itself would be little help, and each chunk costs.
+        // A source that has as much to read itself would put little, and each chunk has a cost.
         let chunking =
             if is_mutual && len <= BATCH_BYTES { Chunking::whole(len) } else { Chunking::of(len) };
         let request = (chunking.chunks() > 1).then(|| describe(len, sink, len)).flatten();
@@ -67,11 +90,10 @@ impl Cma {
             self.generation = self.generation.wrapping_add(1);
             segment.ours.slots()[slot].open(self.generation, chunking.chunks());
             let value = u64::from(self.generation) << 32 | slot as u64;
-            send_request(Frame::new(Fields::Transport { key, value }, request.len()), &request)
-                .then(|| {
-                    self.free_slots = self.free_slots.map(|free| free & !(1 << slot));
-                    (slot, self.generation)
-                })
+            send(Frame::new(Fields::Transport { key, value }, request.len()), &request).then(|| {
+                self.free_slots &= !(1 << slot);
+                (slot, self.generation)
+            })
         });
         let (invalidations, unclaimed) = (invalidations as u32, 0..chunking.chunks());
         let get =
@@ -81,20 +103,23 @@ impl Cma {
     }
 
     fn free_slot(&mut self, segment: &Segment) -> Option<usize> {
-        if self.free_slots.is_none() && segment.ours.reserve_slots() {
-            self.free_slots = Some(u64::MAX);
+        if self.gate.is_none() && segment.ours.populate_slots() {
+            let gate = self.gate.insert(Gate::open().ok()?);
+            segment.ours.cma().gate.store(gate.address(), Relaxed);
         }
-        self.free_slots.map(|free| free.trailing_zeros() as usize).filter(|&slot| slot < SLOTS)
+        let is_open = self.gate.as_ref().is_some_and(|gate| !gate.is_closed());
+        Some(self.free_slots.trailing_zeros() as usize).filter(|&slot| is_open && slot < SLOTS)
     }
 
     /// Reads a chunk each of the next few copies. False if there was none.
     pub fn get_step(&mut self, core: &mut Core, segment: &Segment) -> bool {
-        let invalidations = || segment.theirs.flags().invalidations.load(Relaxed);
+        let invalidations = &segment.theirs.flags().invalidations;
         let (mut reads, mut batch) = (Reads::default(), SmallVec::<[usize; BATCH]>::new());
-        // The source's halves come last, as each that changes hands must also change caches.
+        // The source's halves come last, since a chunk that the other side copied last time is
+        // still in that side's cache.
         for own_half in [true, false] {
             for (position, get) in self.gets.iter_mut().enumerate() {
-                get.failed |= !self.may_read || get.invalidations != invalidations();
+                get.failed |= !self.may_read || get.invalidations != invalidations.count();
                 let Some(chunk) = get.claim(segment, own_half) else { continue };
                 let sink = core.buffer(get.transfer);
                 let add = |offset, from, len| Ok(reads.add(from, sink, offset, len));
@@ -113,15 +138,13 @@ impl Cma {
         }
 
         let len = reads.len();
-        let read = reads.run(self.pid);
-        // Pairs with the increment in `invalidate_descriptors`.
-        fence(SeqCst);
+        let read = reads.run(self.pid, segment.theirs.cma());
         for position in batch {
             let get = &mut self.gets[position];
-            get.failed |= read.is_err() || get.invalidations != invalidations();
+            get.failed |= read.is_err() || !invalidations.is_still(get.invalidations);
         }
         match read {
-            Ok(()) => self.bytes_copied += len as u64,
+            Ok(()) => self.bytes_read += len as u64,
             Err(error) if is_denial(&error) => {
                 self.may_read = false;
                 segment.ours.flags().cannot_read.store(1, Relaxed);
@@ -132,30 +155,36 @@ impl Cma {
         true
     }
 
-    /// Forgets the next copy that is over. Returns the key of its flow, and whether
-    /// that has all its bytes or must pull them.
+    /// Forgets the next copy that is over. Returns the key of its flow, and whether it succeeded.
     pub fn pop_finished(&mut self, segment: &Segment) -> Option<(u64, bool)> {
-        let begun = self.gets.iter().enumerate().take_while(|(_, get)| get.is_begun());
-        let (position, put_chunks) =
-            begun.filter_map(|(position, get)| Some((position, get.outcome(segment)?))).next()?;
+        let mut begun = self.gets.iter().enumerate().take_while(|(_, get)| get.is_begun());
+        let (position, puts_succeeded) =
+            begun.find_map(|(position, get)| Some((position, get.outcome(segment)?)))?;
         let get = self.gets.remove(position)?;
-        self.free_slots = self.free_slots.map(|free| free | get.slot_bit());
-        Some((get.key, put_chunks && !get.failed))
+        self.free_slots |= get.slot_bit();
+        Some((get.key, puts_succeeded && !get.failed))
     }
 
-    pub(super) fn is_getting(&self, key: u64) -> bool {
-        self.gets.iter().any(|get| get.key == key)
-    }
-
-    /// Gives up the copy for the flow with `key`, or with `None` all of them.
-    pub(super) fn cancel_gets(&mut self, segment: &Segment, key: Option<u64>, peer_is_gone: bool) {
-        let deadline = Instant::now() + if peer_is_gone { Duration::ZERO } else { WRITE_PATIENCE };
-        self.gets.retain_mut(|get| {
-            let is_meant = key.is_none_or(|key| key == get.key);
-            if is_meant && get.cancel(segment, deadline) {
-                self.free_slots = self.free_slots.map(|free| free | get.slot_bit());
-            }
-            !is_meant
+    /// Gives up the copy for the flow with `key`, or with `None` all of them. On return the source
+    /// cannot write into their buffers.
+    pub fn cancel(&mut self, segment: &Segment, socket: &Fd, key: Option<u64>) {
+        let is_meant = |get: &Get| key.is_none_or(|key| key == get.key);
+        for get in self.gets.iter_mut().filter(|get| is_meant(get)) {
+            get.failed = true;
+            get.claim(segment, false);
+        }
+        let has_reported =
+            || self.gets.iter().all(|get| !is_meant(get) || get.outcome(segment).is_some());
+        if let Some(gate) = &mut self.gate
+            && !has_reported()
+        {
+            let finished = &segment.ours.cma().finished;
+            gate.close(&Writer { pid: self.pid, socket, finished }, has_reported);
+        }
+        // A slot that the source has yet to report in is never opened again, as the gate is closed.
+        self.gets.retain(|get| {
+            self.free_slots |= if is_meant(get) { get.slot_bit() } else { 0 };
+            !is_meant(get)
         });
     }
 }
@@ -178,9 +207,9 @@ impl Get {
             return None;
         }
         if let Some((slot, generation)) = self.slot {
-            let end = if self.failed { self.unclaimed.end } else { self.unclaimed.start + 1 };
-            let back = segment.ours.slots()[slot].claim_front(generation, end);
-            self.unclaimed.end = back.clamp(self.unclaimed.start, self.unclaimed.end);
+            let (slot, count) =
+                (&segment.ours.slots()[slot], if self.failed { u16::MAX } else { 1 });
+            self.unclaimed = slot.claim_front(generation, self.unclaimed.clone(), count);
         }
         if self.failed {
             self.unclaimed.start = self.unclaimed.end;
@@ -196,20 +225,5 @@ impl Get {
             }
             None => self.unclaimed.is_empty().then_some(true),
         }
-    }
-
-    /// Stops the source from writing. True if it has confirmed that.
-    fn cancel(&mut self, segment: &Segment, deadline: Instant) -> bool {
-        self.failed = true;
-        self.claim(segment, false);
-        if self.outcome(segment).is_none() {
-            // A source that was stopped just before its system call will find nothing to write to.
-            segment.ours.flags().writes_disabled.store(1, SeqCst);
-            segment.ours.control().target.0[1].store(0, SeqCst);
-        }
-        while self.outcome(segment).is_none() && Instant::now() < deadline {
-            std::thread::yield_now();
-        }
-        self.outcome(segment).is_some()
     }
 }

@@ -1,16 +1,30 @@
-//! The side of a copy that offers, and helps by writing from the back.
+//! The side of a copy that has the bytes. It describes its buffer, and puts chunks from the back.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 
 use weft_fabric::{Buffer, Cause};
 use weft_prov_util::channel::{Fields, Frame, RemoteDescriptor};
 
-use super::claims::Chunking;
+use super::chunking::Chunking;
+use super::estimator::ThresholdEstimator;
+use super::policy::Policy;
 use super::remote::{Remote, describe};
-use super::{Cma, Policy, syscalls};
+use super::syscalls;
 use crate::segment::{SLOTS, Segment};
 
-pub struct CooperativePut {
+pub struct Source {
+    pid: i32,
+    may_write: bool,
+    policy: Policy,
+    pub estimator: ThresholdEstimator,
+    puts: VecDeque<CooperativePut>,
+    /// The number of the last system call that wrote to the sink.
+    last_put: u64,
+    pub bytes_written: u64,
+}
+
+struct CooperativePut {
     key: u64,
     sink: Remote,
     chunking: Chunking,
@@ -18,7 +32,18 @@ pub struct CooperativePut {
     generation: u32,
 }
 
-impl Cma {
+impl Source {
+    pub fn new(pid: i32, may_write: bool, policy: Policy) -> Self {
+        let (estimator, puts) = Default::default();
+        Self { pid, may_write, policy, estimator, puts, last_put: 0, bytes_written: 0 }
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.puts.is_empty()
+    }
+
+    /// Describes `buffer`, if the sink should get it by CMA.
     pub fn remote_descriptor(
         &mut self,
         segment: &Segment,
@@ -29,11 +54,12 @@ impl Cma {
             Policy::From(least) => buffer.len() >= least.max(1),
             Policy::Estimated => !self.estimator.prefers_ring(buffer.len()),
         };
-        (is_worthwhile && segment.theirs.flags().cannot_read.load(Relaxed) == 0).then_some(())?;
-        describe(segment.ours.flags().invalidations.load(Relaxed) as usize, buffer, buffer.len())
+        if !is_worthwhile || segment.theirs.flags().cannot_read.load(Relaxed) != 0 {
+            return None;
+        }
+        describe(segment.ours.flags().invalidations.count() as usize, buffer, buffer.len())
     }
 
-    /// The sink asks for help.
     pub fn receive_put_request(&mut self, frame: Frame, payload: &[u8]) -> Result<(), Cause> {
         let (len, sink) = Remote::parse(payload).ok_or(Cause::Protocol)?;
         let Some(Fields::Transport { value, .. }) = frame.fields() else {
@@ -46,13 +72,8 @@ impl Cma {
         // The sink reuses a slot only when its copy is over.
         self.puts.retain(|put| put.slot != slot);
         if self.may_write {
-            self.puts.push_back(CooperativePut {
-                key: frame.key(),
-                sink,
-                chunking: Chunking::of(len),
-                slot,
-                generation,
-            });
+            let (key, chunking) = (frame.key(), Chunking::of(len));
+            self.puts.push_back(CooperativePut { key, sink, chunking, slot, generation });
         }
         Ok(())
     }
@@ -68,28 +89,18 @@ impl Cma {
         let slot = &segment.theirs.slots()[put.slot];
         let claim = source
             .filter(|_| self.may_write)
-            .and_then(|s| Some((s, slot.claim_back(put.generation)?)));
+            .and_then(|source| Some((source, slot.claim_back(put.generation)?)));
         let Some((source, chunk)) = claim else { return drop(self.puts.pop_front()) };
 
-        let target = &segment.theirs.control().target.0;
         let range = put.chunking.range(chunk);
-        let copied = put.sink.copy(range.clone(), |offset, remote, len| {
+        let copied = put.sink.copy(range.clone(), |offset, to, len| {
             let bytes = source.bytes_at(offset, len).unwrap_or_default();
-            target[0].store(remote, Relaxed);
-            target[1].store(bytes.len(), SeqCst);
-            // Pairs with `abandon`: either we see the bar, or the kernel sees the length it cleared.
-            match segment.theirs.flags().writes_disabled.load(SeqCst) {
-                0 => syscalls::write(self.pid, bytes, target),
-                _ => Ok(0),
-            }
+            self.last_put += 1;
+            syscalls::put(self.pid, segment.theirs.cma(), self.last_put, bytes, to)?;
+            Ok(bytes.len())
         });
         slot.report(copied.is_ok());
         self.may_write = copied.is_ok();
-        self.bytes_copied += copied.map_or(0, |()| range.len() as u64);
+        self.bytes_written += copied.map_or(0, |()| range.len() as u64);
     }
-}
-
-/// Spoils every offer made so far. Those that were still good get pulled through the ring.
-pub fn invalidate_descriptors(segment: &Segment) {
-    segment.ours.flags().invalidations.fetch_add(1, SeqCst);
 }

@@ -1,13 +1,20 @@
 //! The system calls that reach into another process.
+//!
+//! They name it by its PID, which may have gone to another process by the time of the call. So each
+//! call first touches something that only the peer has.
 #![allow(unsafe_code)]
 
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use smallvec::SmallVec;
 use weft_fabric::{Buffer, Iov};
+
+use crate::segment::CmaControl;
+
+const WORD: usize = size_of::<u64>();
 
 /// Who is at the other end of a Unix socket.
 #[derive(Clone, Copy)]
@@ -44,11 +51,16 @@ fn iovec(address: usize, len: usize) -> libc::iovec {
     libc::iovec { iov_base: std::ptr::with_exposed_provenance_mut(address), iov_len: len }
 }
 
-/// Runs of another process's memory, and where they go, to be read by one system call.
+/// Fails unless the call moved `expected` bytes. It ends early at an address that faults.
+fn require_all(result: isize, expected: usize) -> io::Result<()> {
+    if count(result)? == expected { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+}
+
+/// Parts of another process's memory, and where they go, to be read by one system call.
 #[derive(Default)]
 pub struct Reads<'a> {
-    local: SmallVec<[libc::iovec; 8]>,
-    remote: SmallVec<[libc::iovec; 8]>,
+    local: SmallVec<[libc::iovec; 9]>,
+    remote: SmallVec<[libc::iovec; 9]>,
     len: usize,
     sinks: PhantomData<&'a Buffer>,
 }
@@ -69,19 +81,35 @@ impl<'a> Reads<'a> {
         self.len
     }
 
-    /// Reads them all from process `pid`, or fails.
-    pub fn run(self, pid: i32) -> io::Result<()> {
-        let (local, remote, runs) = (self.local.as_ptr(), self.remote.as_ptr(), self.local.len());
-        // SAFETY: only host memory is written that is on loan for that. The kernel checks the rest.
-        let read = unsafe { libc::process_vm_readv(pid, local, runs as _, remote, runs as _, 0) };
-        (count(read)? == self.len).then_some(()).ok_or(io::ErrorKind::UnexpectedEof.into())
+    /// Reads them all from process `pid`, or fails. It fails too unless the process has the
+    /// cookie of `source` in its memory.
+    pub fn run(mut self, pid: i32, source: &CmaControl) -> io::Result<()> {
+        let mut cookie = 0u64;
+        self.local.insert(0, iovec((&raw mut cookie).expose_provenance(), WORD));
+        self.remote.insert(0, iovec(source.cookie_address(), WORD));
+        let (local, remote, iovs) = (self.local.as_ptr(), self.remote.as_ptr(), self.local.len());
+        // SAFETY: only `cookie` and host memory that is on loan for this are written. The kernel
+        // checks the rest.
+        let read = unsafe { libc::process_vm_readv(pid, local, iovs as _, remote, iovs as _, 0) };
+        require_all(read, WORD + self.len)?;
+        if cookie != source.cookie.load(Relaxed) {
+            return Err(io::Error::from_raw_os_error(libc::ESRCH));
+        }
+        Ok(())
     }
 }
 
-/// Writes `bytes`, or the start of them, to the address and length that `target` holds when the
-/// kernel looks.
-pub fn write(pid: i32, bytes: &[u8], target: &[AtomicUsize; 2]) -> io::Result<usize> {
-    let local = iovec(bytes.as_ptr().expose_provenance(), bytes.len());
-    // SAFETY: `target` has the layout of an `iovec`, and no memory of ours is written.
-    count(unsafe { libc::process_vm_writev(pid, &local, 1, target.as_ptr().cast(), 1, 0) })
+/// Writes `bytes` to the address `to` in process `pid`, through the gate of `sink`. `number` is
+/// higher than that of every earlier put to that sink. The `gate` module explains the steps.
+pub fn put(pid: i32, sink: &CmaControl, number: u64, bytes: &[u8], to: usize) -> io::Result<()> {
+    let marker = iovec((&raw const number).expose_provenance(), WORD);
+    let local = [marker, marker, iovec(bytes.as_ptr().expose_provenance(), bytes.len()), marker];
+    let gate = iovec(sink.gate.load(Relaxed), WORD);
+    let remote = [gate, gate, iovec(to, bytes.len()), iovec(sink.finished_address(), WORD)];
+    // SAFETY: no memory of ours is written, except what a sink in this very process has named.
+    let written = unsafe { libc::process_vm_writev(pid, local.as_ptr(), 4, remote.as_ptr(), 4, 0) };
+    let result = require_all(written, bytes.len() + 3 * WORD);
+    // For a call that ended early. Release: pairs with the acquire in `Gate::close`.
+    sink.finished.store(number, Release);
+    result
 }

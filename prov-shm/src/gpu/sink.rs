@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError};
 
 use weft_fabric::Cause;
@@ -17,6 +17,7 @@ use super::control::{Control, Method};
 use super::{SAME_PROCESS_READERS, SLOT, SLOTS, slots_of};
 use crate::connection::TxHalf;
 use crate::segment::check_sealed;
+use crate::sync::Invalidations;
 
 /// The most flows that have been asked for at once.
 const REQUEST_LIMIT: usize = 128;
@@ -46,7 +47,7 @@ pub struct Sink {
 pub struct Peer<'a> {
     pub id: PeerId,
     pub is_same_process: bool,
-    pub invalidations: &'a AtomicU32,
+    pub invalidations: &'a Invalidations,
 }
 
 struct Get {
@@ -87,10 +88,8 @@ impl Get {
     }
 
     /// Whether the source may have taken its memory back since it exported it.
-    fn is_invalidated(&self, invalidations: &AtomicU32) -> bool {
-        // Pairs with the increment in `invalidate_descriptors`.
-        fence(SeqCst);
-        self.invalidations.is_some_and(|then| then != invalidations.load(Relaxed))
+    fn is_invalidated(&self, invalidations: &Invalidations) -> bool {
+        self.invalidations.is_some_and(|then| !invalidations.is_still(then))
     }
 }
 

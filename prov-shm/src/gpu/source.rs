@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -157,7 +156,7 @@ impl Source {
             let len = iov.len.min(request.len - request.issued);
             let mut exports = core.copier().export(&memory, iov.address, len, peer).ok()?;
             exports.reverse();
-            request.exported = (exports, tx.segment.ours.flags().invalidations.load(Relaxed));
+            request.exported = (exports, tx.segment.ours.flags().invalidations.count());
         }
         let export = request.exported.0.last()?;
         let is_known = method == Method::Ipc && self.shared.contains_key(&export.allocation());
