@@ -4,6 +4,8 @@
 
 mod network;
 mod process;
+mod slow_page;
 
 pub use network::{Host, INTERFACE, Network, ip};
 pub use process::*;
+pub use slow_page::SlowPage;

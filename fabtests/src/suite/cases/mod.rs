@@ -27,6 +27,7 @@ mod region;
 mod rma;
 mod route;
 mod scale;
+mod shm;
 mod stranger;
 mod thread;
 mod wait;
@@ -59,6 +60,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         flood::CASES,
         stranger::CASES,
         guest::CASES,
+        shm::CASES,
         scale::CASES,
         gpu::CASES,
         gpu_lifetime::CASES,
