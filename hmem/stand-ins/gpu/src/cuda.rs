@@ -2,8 +2,9 @@
 
 use std::cell::Cell;
 
-use crate::machine::{DEVICES, INVALID_CONTEXT, INVALID_VALUE, Machine, Result, require, uuid};
+use crate::machine::Machine;
 use crate::memory::{CAPACITY, Handle, Sort};
+use crate::status::{DEVICES, INVALID_CONTEXT, INVALID_VALUE, Result, require, uuid};
 
 /// Device 0's primary context; the others follow.
 const FIRST_CONTEXT: usize = 0x1000;

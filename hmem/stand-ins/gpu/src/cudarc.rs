@@ -1,7 +1,7 @@
 //! The rest of `libcuda` that a program needs to use cudarc's safe API on a stream of its own.
 
 use crate::cuda::{array, current};
-use crate::machine::{DEVICES, require};
+use crate::status::{DEVICES, require};
 
 exports! { gpu;
     fn cuDeviceGet(device: &mut u32, ordinal: u32) { *device = require(ordinal < DEVICES).map(|()| ordinal)? }

@@ -1,6 +1,7 @@
 //! `libgdrapi`. Its mapping of an allocation is the simulation's shadow.
 
-use crate::machine::{Machine, Result, call, require};
+use crate::machine::{Machine, call};
+use crate::status::{Result, require};
 
 const PAGE: usize = 64 << 10;
 const CONNECTION: usize = 0x6d72;

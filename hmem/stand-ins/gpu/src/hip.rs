@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::ffi::CStr;
 use std::sync::LazyLock;
 
-use crate::machine::{DEVICES, INVALID_VALUE, require, uuid};
 use crate::memory::{CAPACITY, Handle, Sort};
+use crate::status::{DEVICES, INVALID_VALUE, require, uuid};
 
 thread_local! {
     static DEVICE: Cell<u32> = const { Cell::new(0) };

@@ -20,11 +20,14 @@ macro_rules! exports {
     )*};
 }
 
+mod allocations;
 mod cuda;
 mod cudarc;
 mod gdrapi;
 mod hip;
 mod machine;
 mod memory;
+mod objects;
+mod status;
 mod streams;
 mod vmm;

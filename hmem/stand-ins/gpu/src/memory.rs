@@ -6,16 +6,13 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use crate::machine::{
-    DEVICES, INVALID_CONTEXT, INVALID_VALUE, Machine, OUT_OF_MEMORY, Result, require,
-};
+use crate::status::{DEVICES, INVALID_VALUE, OUT_OF_MEMORY, Result, require};
 
 pub type Span = Range<usize>;
 
@@ -56,7 +53,7 @@ impl Backing {
         Ok(Arc::new(Backing { shadow: shadow.or(Err(INVALID_VALUE))? as usize, file, len }))
     }
 
-    fn inode(&self) -> u64 {
+    pub fn inode(&self) -> u64 {
         self.file.metadata().map_or(0, |metadata| metadata.ino())
     }
 }
@@ -118,10 +115,10 @@ impl Drop for Region {
 #[repr(C)]
 #[derive(Default)]
 pub struct Handle {
-    process: u64,
-    descriptor: u64,
-    inode: u64,
-    reserved: [u64; 5],
+    pub process: u64,
+    pub descriptor: u64,
+    pub inode: u64,
+    pub reserved: [u64; 5],
 }
 
 impl Handle {
@@ -183,101 +180,5 @@ impl Memory {
 
     pub fn free_bytes(&self) -> usize {
         CAPACITY - self.reservations.values().sum::<usize>()
-    }
-}
-
-impl Machine {
-    pub fn place(
-        &mut self,
-        start: usize,
-        backing: Arc<Backing>,
-        sort: Sort,
-        device: u32,
-    ) -> &mut Region {
-        let region = Region {
-            span: start..start + backing.len,
-            backing,
-            sort,
-            id: self.new_id(),
-            device,
-            imported: false,
-            cpu_access: false,
-            gpu_access: [!matches!(sort, Sort::Vmm { .. }); _],
-            synchronous: false,
-        };
-        self.memory.regions.entry(start).or_insert(region)
-    }
-
-    pub fn allocate(&mut self, sort: Sort, len: usize, device: u32) -> Result<usize> {
-        let backing = Backing::create(len)?;
-        let start = self.memory.reserve(len)?;
-        let region = self.place(start, backing, sort, device);
-        if !region.is_on_device() {
-            region.open_to_cpu();
-        }
-        Ok(start)
-    }
-
-    /// Takes a region out of the address space, reporting whatever still uses it.
-    pub fn displace(&mut self, start: usize) -> Result<Region> {
-        let region = self.memory.regions.remove(&start).ok_or(INVALID_VALUE)?;
-        if self.is_being_copied(&region.span) {
-            self.report("misuse", "memory was freed or unmapped under a queued copy");
-        }
-        if self.gdrcopy_pins.values().any(|(span, _)| overlap(span, &region.span)) {
-            self.report("misuse", "memory was freed while gdrcopy had it pinned");
-        }
-        Ok(region)
-    }
-
-    /// Frees an allocation, or closes an import, of a sort that `fits` the call.
-    pub fn free(&mut self, start: usize, fits: impl Fn(&Region) -> bool) -> Result {
-        let fitting = self.memory.regions.get(&start).is_some_and(fits);
-        self.insist(fitting, "freed what this call cannot free")?;
-        let region = self.displace(start)?;
-        self.memory.reservations.remove(&start);
-        if !region.imported && region.backing.file.try_lock().is_err() {
-            self.report("free-while-imported", "another process still maps the allocation");
-        }
-        Ok(())
-    }
-
-    pub fn export(&mut self, start: usize, fits: impl Fn(Sort) -> bool) -> Result<Handle> {
-        let region = self.memory.at(start)?;
-        require(region.span.start == start && !region.imported && fits(region.sort))?;
-        Ok(Handle {
-            process: std::process::id().into(),
-            descriptor: region.backing.file.as_raw_fd() as u64,
-            inode: region.backing.inode(),
-            ..Handle::default()
-        })
-    }
-
-    /// Maps another process's allocation, holding a lock that its owner can see.
-    pub fn import(&mut self, handle: &Handle, sort: Sort, device: u32) -> Result<usize> {
-        require(handle.process != u64::from(std::process::id())).or(Err(INVALID_CONTEXT))?;
-        let backing =
-            Backing::reopen(&format!("/proc/{}/fd/{}", handle.process, handle.descriptor))?;
-        require(backing.inode() == handle.inode && backing.file.try_lock_shared().is_ok())?;
-        let start = self.memory.reserve(backing.len)?;
-        self.place(start, backing, sort, device).imported = true;
-        Ok(start)
-    }
-
-    pub fn lock_pages(&mut self, start: usize, len: usize) -> Result {
-        const ALREADY_REGISTERED: i32 = 712;
-        let span = start..start + len;
-        require(len > 0 && !overlap(&span, &self.memory.arena))?;
-        if self.memory.page_locks.values().any(|locked| overlap(locked, &span)) {
-            return Err(ALREADY_REGISTERED);
-        }
-        self.memory.page_locks.insert(start, span);
-        Ok(())
-    }
-
-    pub fn unlock_pages(&mut self, start: usize) -> Result {
-        let span = self.memory.page_locks.remove(&start);
-        let is_idle = span.is_some_and(|span| !self.is_being_copied(&span));
-        self.insist(is_idle, "unlocked pages that were not locked, or that a queued copy uses")
     }
 }

@@ -3,28 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use crate::machine::{INVALID_HANDLE, INVALID_VALUE, Machine, NOT_READY, Result, require};
+use crate::machine::Machine;
 use crate::memory::{Span, overlap};
+use crate::objects::{Event, Stream};
+use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, Result, require};
 
 const NO_STREAM: usize = 0;
-
-pub struct Stream {
-    device: u32,
-    /// The destination and source of each copy.
-    pub queue: VecDeque<(Span, Span)>,
-    finished: usize,
-    /// Stores to the host: the number of copies that each follows, its address and its value.
-    signals: VecDeque<(usize, usize, u32)>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Event {
-    device: u32,
-    stream: usize,
-    /// How many copies the stream has finished when the event passes.
-    position: usize,
-    queried: bool,
-}
 
 impl Machine {
     pub fn create_stream(&mut self, flags: u32, device: u32) -> Result<usize> {

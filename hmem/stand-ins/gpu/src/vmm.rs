@@ -4,10 +4,10 @@ use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 
 use crate::cuda::{array, current};
-use crate::machine::{
-    DEVICES, INVALID_HANDLE, INVALID_VALUE, Machine, OUT_OF_MEMORY, Result, require,
-};
+use crate::machine::Machine;
 use crate::memory::{Backing, GRANULE, Handle, Sort};
+use crate::objects::{Physical, Pool};
+use crate::status::{DEVICES, INVALID_HANDLE, INVALID_VALUE, OUT_OF_MEMORY, Result, require};
 
 const POSIX_DESCRIPTOR: u32 = 1;
 const READ_WRITE: u32 = 3;
@@ -33,21 +33,6 @@ struct Properties {
     kind: u32,
     handle_types: u32,
     location: Location,
-}
-
-/// One reference to a physical allocation.
-#[derive(Clone)]
-pub struct Physical {
-    backing: Arc<Backing>,
-    sort: Sort,
-    device: u32,
-    imported: bool,
-}
-
-pub struct Pool {
-    /// The device that may use it. An imported pool starts with none.
-    device: Option<u32>,
-    exported: bool,
 }
 
 impl Machine {

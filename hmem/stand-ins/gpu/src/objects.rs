@@ -1,0 +1,39 @@
+//! The things that the libraries hand out.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::memory::{Backing, Sort, Span};
+
+pub struct Stream {
+    pub device: u32,
+    /// The destination and source of each copy.
+    pub queue: VecDeque<(Span, Span)>,
+    pub finished: usize,
+    /// Stores to the host: the number of copies that each follows, its address and its value.
+    pub signals: VecDeque<(usize, usize, u32)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Event {
+    pub device: u32,
+    pub stream: usize,
+    /// How many copies the stream has finished when the event passes.
+    pub position: usize,
+    pub queried: bool,
+}
+
+/// One reference to a physical allocation.
+#[derive(Clone)]
+pub struct Physical {
+    pub backing: Arc<Backing>,
+    pub sort: Sort,
+    pub device: u32,
+    pub imported: bool,
+}
+
+pub struct Pool {
+    /// The device that may use it. An imported pool starts with none.
+    pub device: Option<u32>,
+    pub exported: bool,
+}

@@ -1,0 +1,22 @@
+//! What the C functions return, and which devices there are.
+
+pub const DEVICES: u32 = 2;
+
+/// An error is the code that the C function returns. CUDA and HIP agree on those used here.
+pub type Result<T = ()> = std::result::Result<T, i32>;
+pub const INVALID_VALUE: i32 = 1;
+pub const OUT_OF_MEMORY: i32 = 2;
+pub const INVALID_CONTEXT: i32 = 201;
+pub const INVALID_HANDLE: i32 = 400;
+pub const NOT_READY: i32 = 600;
+pub const UNKNOWN: i32 = 999;
+
+/// Fails with "invalid value" unless `condition` holds.
+pub fn require(condition: bool) -> Result {
+    if condition { Ok(()) } else { Err(INVALID_VALUE) }
+}
+
+/// The UUID of a device, the same in every process.
+pub fn uuid(device: u32) -> Result<[u8; 16]> {
+    require(device < DEVICES).map(|()| [device as u8 + 1; 16])
+}
