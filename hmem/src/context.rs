@@ -1,27 +1,26 @@
 //! A GPU context that is kept alive, and made current without disturbing the caller's choice of GPU.
 
 use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::JoinHandle;
 
-use crate::driver::{self, Driver, Place, Transfer};
-use crate::error::{Error, Result, log_failure};
-
-/// Long enough for an idle GPU to say so, even if it must first switch to this process.
-const IDLE_TIMEOUT: Duration = Duration::from_micros(400);
+use crate::driver::{self, Driver, Place};
+use crate::error::{Result, log_failure};
 
 /// Shared by everything made in one context, so that the context is released last.
 pub(crate) struct Context {
     driver: &'static dyn Driver,
     place: Place,
     retained: bool,
+    /// See [`Driver::is_busy`].
+    probe: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Context {
     pub fn open(place: Place) -> Result<Arc<Context>> {
-        let driver = driver::load(place.iface).map_err(Error::clone)?;
+        let driver = driver::of(place)?;
         let (place, retained) = driver.retain(place)?;
-        Ok(Arc::new(Context { driver, place, retained }))
+        Ok(Arc::new(Context { driver, place, retained, probe: Mutex::new(None) }))
     }
 
     pub fn place(&self) -> Place {
@@ -35,50 +34,38 @@ impl Context {
 
     /// Runs `calls` with this context current, then restores the thread's own.
     pub fn with<T>(&self, calls: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
+        self.driver.isolated(|| self.on_this_thread(calls))
+    }
+
+    /// [`Self::with`], except that the thread's last error may be lost.
+    pub fn on_this_thread<T>(&self, calls: impl FnOnce(&dyn Driver) -> Result<T>) -> Result<T> {
         let previous = self.driver.enter(self.place)?;
         let result = calls(self.driver);
         log_failure(self.driver.leave(previous));
         result
     }
 
-    /// Whether work is running here, as far as the driver can tell. Unmapping and unpinning wait
-    /// for such work, which may itself be waiting for a message.
-    pub fn is_busy(&self) -> bool {
-        let is_idle = self.with(|driver| {
-            let (event, start) = (driver.create_event()?, Instant::now());
-            let mut passed = driver.record_all(&event).map(|()| false);
-            while passed == Ok(false) {
-                let is_last_poll = start.elapsed() > IDLE_TIMEOUT;
-                passed = driver.query(&event);
-                if is_last_poll {
-                    break;
-                }
-            }
-            log_failure(driver.destroy_event(event));
-            passed
-        });
-        is_idle == Ok(false)
+    /// Sets up what [`Self::is_busy`] needs. Call it when a context is first seen.
+    pub fn prepare(&self) {
+        if let Err(error) = self.with(|driver| driver.prepare()) {
+            log::debug!("cannot tell when the GPU is idle: {error}");
+        }
     }
 
-    /// Copies on a stream made for the occasion, and waits. For set-up, not for traffic.
-    ///
-    /// # Safety
-    /// Both ranges are valid for `len` bytes.
-    pub unsafe fn copy_once(&self, to: usize, from: usize, len: usize) -> Result<()> {
-        self.with(|driver| {
-            let stream = driver.create_stream()?;
-            // SAFETY: the caller's promise, and the stream is waited for.
-            let queued =
-                unsafe { driver.copy(&stream, &Transfer { to, from, len, is_upload: false }) };
-            let result = queued.and(driver.synchronize(&stream));
-            log_failure(driver.destroy_stream(stream));
-            result
-        })
+    /// Whether work is running here; an error if the driver cannot tell. Unmapping, unpinning and
+    /// loading code wait for such work, which may itself be waiting for a message.
+    pub fn is_busy(&self) -> Result<bool> {
+        let mut probe = self.probe.lock().unwrap_or_else(PoisonError::into_inner);
+        self.with(|driver| driver.is_busy(&mut probe))
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if let Ok(Some(probe)) = self.probe.get_mut().map(Option::take) {
+            // A probe has no result that anybody still wants.
+            let _ = probe.join();
+        }
         if self.retained {
             log_failure(self.driver.release(self.place));
         }

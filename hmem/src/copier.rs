@@ -1,6 +1,7 @@
 //! An endpoint's copies between registered memory and the host.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
 
 use crate::config::Config;
 use crate::copy_stream::CopyStream;
@@ -11,13 +12,13 @@ use crate::ipc::{self, Export, Exporter, Import, Importer};
 use crate::kind::{Direction, Iface};
 use crate::pinned::Pinned;
 use crate::range::AddrRange;
-use crate::registration::Registration;
+use crate::registration::{GPU_CALLS_FORBIDDEN, Registration};
 use crate::streams::Streams;
 
 /// How far [`Copier::copy`] got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Copied {
-    /// The bytes have completed, and the id will not be reported.
+    /// The bytes are in place, and the id will not be reported.
     Done,
     /// [`Copier::poll`] will report the id, once.
     Queued,
@@ -65,6 +66,7 @@ impl Copier {
     /// From now on gdrcopy makes copies of any size, and all else that needs a GPU is an error.
     pub fn forbid_gpu_calls(&mut self) {
         self.streams.gpu_calls_permitted = false;
+        GPU_CALLS_FORBIDDEN.store(true, Ordering::Relaxed);
     }
 
     /// Whether copies may call the GPU library.
@@ -222,9 +224,10 @@ impl Copier {
 impl Copier {
     /// Describes a range of `memory` to a peer: one export for each allocation it spans, in order.
     ///
-    /// `peer_process` is the peer's [`process_token`](crate::process_token), or any other number if it is not known.
-    /// Within one process even memory that cannot be shared is exported. Queued copies into the
-    /// range complete before this returns. An error is counted and logged once; stage instead.
+    /// `peer_process` is the peer's [`process_token`](crate::process_token), or any other number
+    /// if it is not known. Within one process even memory that cannot be shared is exported. Queued
+    /// copies into the range complete before this returns. An error is counted and logged once;
+    /// stage instead.
     pub fn export(
         &mut self,
         memory: &Registration,

@@ -84,7 +84,7 @@ impl CopyStream {
     }
 
     fn stream(&self) -> &Stream {
-        self.stream.as_ref().expect("the stream lives as long as the stream")
+        self.stream.as_ref().expect("only `drop` takes the stream")
     }
 
     /// The copies that may not have completed.

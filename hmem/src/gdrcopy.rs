@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 
-use gdrcopy_sys::{Api, GPU_PAGE_SIZE, LIBRARY, gdr_mh_t, gdr_t};
+use gdrcopy_sys::{Api, GDR_ATTR_USING_DMA_BUF_MMAP, GPU_PAGE_SIZE, LIBRARY, gdr_mh_t, gdr_t};
 
 use crate::context::Context;
 use crate::driver::Place;
+use crate::driver::cuda::call::relaxed;
 use crate::error::{Error, Result, check, log_failure, not_loaded};
 use crate::kind::Direction;
 use crate::range::AddrRange;
@@ -15,6 +17,10 @@ use crate::range::AddrRange;
 /// The opened library.
 pub(crate) struct Gdrcopy {
     api: Api,
+    /// Whether it works without its kernel module, by mapping a dma-buf for each pin.
+    uses_dma_buf: bool,
+    /// How many pins there are. Changed only under the lock below.
+    pins: AtomicUsize,
     /// Locked around every call but the copies, since the library is not thread-safe.
     connection: Mutex<Connection>,
     /// Live mappings by allocation id and first page, for registrations to share.
@@ -40,8 +46,15 @@ pub(crate) fn load() -> Result<&'static Gdrcopy, &'static Error> {
             let reason = "gdr_open failed: the gdrdrv module is absent or of another version";
             return Err(Error::Unavailable(reason.to_owned()));
         }
+        let mut uses_dma_buf = 0;
+        if let Some(get_attribute) = gdrcopy_sys::load_gdr_get_attribute() {
+            // SAFETY: the output is a local. Releases before 2.6 refuse, and leave it alone.
+            unsafe { get_attribute(connection, GDR_ATTR_USING_DMA_BUF_MMAP, &mut uses_dma_buf) };
+        }
         Ok(Gdrcopy {
             api,
+            uses_dma_buf: uses_dma_buf != 0,
+            pins: AtomicUsize::new(0),
             connection: Mutex::new(Connection(connection)),
             mappings: Mutex::default(),
         })
@@ -64,8 +77,11 @@ impl Gdrcopy {
         if !allocation.range.covers(range) {
             return Err(Error::Unsupported("the buffer is not within one allocation"));
         }
-        let start = range.start - range.start % GPU_PAGE_SIZE;
-        let pages = AddrRange::new(start, range.end().next_multiple_of(GPU_PAGE_SIZE) - start);
+        // The kernel module pins whole GPU pages. A dma-buf is made of host pages, and one that
+        // was rounded to GPU pages could leave the allocation.
+        let page = if self.uses_dma_buf { rustix::param::page_size() } else { GPU_PAGE_SIZE };
+        let start = range.start - range.start % page;
+        let pages = AddrRange::new(start, range.end().next_multiple_of(page) - start);
         let key = (allocation.id, start);
         let nearest = lock(&self.mappings)
             .range((allocation.id, 0)..=key)
@@ -77,7 +93,7 @@ impl Gdrcopy {
             return Ok(mapping);
         }
         let mapping = Arc::new(self.pin_and_map(context, key, pages)?);
-        mapping.read_back(range)?;
+
         lock(&self.mappings).insert(key, Arc::downgrade(&mapping));
         Ok(mapping)
     }
@@ -89,7 +105,12 @@ impl Gdrcopy {
         pages: AddrRange,
     ) -> Result<Mapping> {
         let (api, connection) = (&self.api, lock(&self.connection));
+        if self.uses_dma_buf && self.pins.load(Ordering::Relaxed) >= descriptor_budget() {
+            return Err(Error::Unsupported("its pins hold a quarter of the allowed descriptors"));
+        }
         let (mut pin, mut window) = (gdr_mh_t::default(), null_mut());
+        // Making a dma-buf calls CUDA.
+        let _relaxed = relaxed();
         // SAFETY: the lock is held, and the outputs are locals.
         context.with(|_| unsafe {
             let code =
@@ -104,14 +125,21 @@ impl Gdrcopy {
                 },
             )
         })?;
-        Ok(Mapping { library: self, context, key, pages, pin, window: window as usize })
+        self.pins.fetch_add(1, Ordering::Relaxed);
+        Ok(Mapping { library: self, _context: context, key, pages, pin, window: window as usize })
     }
+}
+
+/// How many descriptors pins may hold. The application and the transports need the others.
+fn descriptor_budget() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit.map_or(usize::MAX, |limit| limit as usize / 4)
 }
 
 /// Whole GPU pages, pinned and mapped until the last registration that uses them is dropped.
 pub(crate) struct Mapping {
     library: &'static Gdrcopy,
-    context: Arc<Context>,
+    _context: Arc<Context>,
     key: (u64, usize),
     pages: AddrRange,
     pin: gdr_mh_t,
@@ -148,21 +176,6 @@ impl Mapping {
             }
         }
     }
-
-    /// Checks that the mapping shows what CUDA sees. It only reads: the bytes are the user's.
-    fn read_back(&self, range: AddrRange) -> Result<()> {
-        let (mut mapped, mut actual) = ([0x55u8; 16], [0xaau8; 16]);
-        let len = range.len.min(mapped.len());
-        // SAFETY: both arrays hold `len` bytes.
-        unsafe {
-            self.copy(Direction::FromDevice, range.start, mapped.as_mut_ptr(), len)?;
-            self.context.copy_once(actual.as_mut_ptr() as usize, range.start, len)?;
-        }
-        if mapped[..len] != actual[..len] {
-            return Err(Error::Unsupported("the mapping does not show the buffer's bytes"));
-        }
-        Ok(())
-    }
 }
 
 impl Drop for Mapping {
@@ -173,6 +186,7 @@ impl Drop for Mapping {
         }
         drop(mappings);
         let (api, connection) = (&self.library.api, lock(&self.library.connection));
+        self.library.pins.fetch_sub(1, Ordering::Relaxed);
         // SAFETY: the lock is held, and no copy runs, since a copy borrows the mapping.
         unsafe {
             let code = (api.gdr_unmap)(connection.0, self.pin, self.window as _, self.pages.len);

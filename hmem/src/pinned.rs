@@ -24,7 +24,7 @@ impl Pinned {
 
     /// Whether dropping it now would wait for a running kernel.
     pub fn would_block(&self) -> bool {
-        self.context.is_busy()
+        self.context.is_busy() == Ok(true)
     }
 }
 

@@ -1,14 +1,19 @@
 //! What is known about one buffer.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 
 use crate::config::Config;
+use crate::context::Context;
 use crate::driver::{self, Class, Place};
 use crate::error::{Error, Result};
 use crate::gdrcopy;
 use crate::kind::{GpuUuid, Iface, Kind};
 use crate::range::AddrRange;
+
+/// Whether some endpoint of this process forbids GPU calls. Registrations belong to no endpoint.
+pub(crate) static GPU_CALLS_FORBIDDEN: AtomicBool = AtomicBool::new(false);
 
 const SYSTEM: Class = Class {
     kind: Kind::System,
@@ -47,6 +52,13 @@ impl Registration {
         if config.gdrcopy && len > 0 && memory.iface() == Iface::Cuda && memory.is_resident() {
             memory.gdrcopy = memory.map_with_gdrcopy();
         }
+        // Programs register their buffers before they launch kernels that wait for messages.
+        if !memory.is_host()
+            && !GPU_CALLS_FORBIDDEN.load(Ordering::Relaxed)
+            && let Ok(context) = Context::open(memory.place())
+        {
+            context.prepare();
+        }
         Ok(memory)
     }
 
@@ -63,7 +75,7 @@ impl Registration {
         let mut memory =
             Registration { range: AddrRange::new(address, len), class: SYSTEM, gdrcopy: None };
         for driver in driver::all() {
-            if let Some(class) = driver.classify(memory.range)? {
+            if let Some(class) = driver.isolated(|| driver.classify(memory.range))? {
                 address.checked_add(len).ok_or(Error::OutOfBounds)?;
                 memory.class = class;
                 break;
@@ -94,7 +106,7 @@ impl Registration {
 
     /// The UUID of the memory's GPU.
     pub fn gpu_uuid(&self) -> Option<GpuUuid> {
-        driver::load(self.iface()).ok()?.uuids().get(self.device() as usize).copied()
+        driver::of(self.place()).ok()?.uuids().get(self.device() as usize).copied()
     }
 
     /// [`HOST_ALLOC`](Self::HOST_ALLOC), [`DEVICE_ONLY`](Self::DEVICE_ONLY) and

@@ -1,19 +1,38 @@
 //! Waiting for the work that is queued on a cudarc slice.
 
+use std::ptr::null_mut;
+
 use cudarc::driver::{CudaSlice, DevicePtrMut};
 
 use crate::driver;
+use crate::driver::cuda::call::{cu, relaxed};
 use crate::error::{Error, Result};
 use crate::kind::Iface;
 
 /// Waits until no stream has work queued on `slice`, and returns its address.
+/// It is an error if the slice's own stream is capturing a graph.
 pub fn settle<T>(slice: &mut CudaSlice<T>) -> Result<usize> {
     // Without the driver the slice would be taken for host memory.
     driver::load(Iface::Cuda).map_err(Error::clone)?;
-    let stream = slice.stream().clone();
+    let context = slice.context().cu_ctx();
+    let _relaxed = relaxed();
+    // cudarc would make the slice's context current, and leave it so.
+    // SAFETY: the slice keeps its context alive.
+    unsafe { cu!(cuCtxPushCurrent_v2(context)) }?;
+    let address = synchronize(slice);
+    // SAFETY: the output is a temporary.
+    unsafe { cu!(cuCtxPopCurrent_v2(&mut null_mut())) }.and(address)
+}
+
+fn synchronize<T>(slice: &mut CudaSlice<T>) -> Result<usize> {
+    let (stream, mut status) = (slice.stream().clone(), 0u32);
+    // SAFETY: the stream is live, and the output is a local as wide as the C enum.
+    unsafe { cu!(cuStreamIsCapturing(stream.cu_stream(), (&raw mut status).cast())) }?;
+    if status != 0 {
+        return Err(Error::Unsupported("the buffer's stream is capturing a graph"));
+    }
     // Asking for the address makes the slice's own stream wait for its uses on all others.
     let (address, _use) = slice.device_ptr_mut(&stream);
-    let failed = |code| Error::Call { call: "cuStreamSynchronize", code };
-    stream.synchronize().map_err(|error| failed(error.0 as i32))?;
-    Ok(address as usize)
+    // SAFETY: the stream is live.
+    unsafe { cu!(cuStreamSynchronize(stream.cu_stream())) }.map(|()| address as usize)
 }

@@ -30,7 +30,9 @@ impl Streams {
         let index = match self.streams.iter().position(|stream| stream.context().serves(place)) {
             Some(index) => index,
             None => {
-                self.streams.push(CopyStream::new(Context::open(place)?, self.config.event_pool)?);
+                let context = Context::open(place)?;
+                context.prepare();
+                self.streams.push(CopyStream::new(context, self.config.event_pool)?);
                 self.streams.len() - 1
             }
         };

@@ -1,6 +1,6 @@
 //! Declarations of libgdrapi, loaded at run time.
 //!
-//! Only the calls that every 2.x release has are declared. They return 0 or a positive errno.
+//! [`Api`] holds only calls that every 2.x release has. They return 0 or a positive errno.
 //! Pinning, mapping and their opposites must not run concurrently; copies may.
 #![allow(non_camel_case_types)]
 
@@ -24,6 +24,21 @@ pub type gdr_t = *mut c_void;
 pub struct gdr_mh_t {
     /// Opaque.
     pub h: c_ulong,
+}
+
+/// The attribute that is nonzero if the library maps dma-bufs, and does without the kernel module.
+/// It came with 2.6.
+pub const GDR_ATTR_USING_DMA_BUF_MMAP: c_int = 3;
+
+/// Reads an attribute of the connection.
+pub type gdr_get_attribute = unsafe extern "C" fn(gdr_t, c_int, *mut c_int) -> c_int;
+
+/// Finds `gdr_get_attribute`, which came with 2.5. [`LIBRARY`] then stays loaded.
+pub fn load_gdr_get_attribute() -> Option<gdr_get_attribute> {
+    // SAFETY: the library's initialisers have no preconditions.
+    let library = std::mem::ManuallyDrop::new(unsafe { Library::new(LIBRARY) }.ok()?);
+    // SAFETY: the type is that of the C declaration, and the code is never unloaded.
+    unsafe { library.get("gdr_get_attribute") }.ok().map(|function| *function)
 }
 
 macro_rules! api {

@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::thread::JoinHandle;
 
 use crate::error::{Error, Result};
 use crate::kind::{GpuUuid, Iface, Kind};
@@ -12,7 +13,7 @@ use crate::range::AddrRange;
 pub(crate) struct Place {
     pub iface: Iface,
     pub device: u32,
-    /// The CUDA context that owns the memory, or 0 if any context on the device will do.
+    /// The CUDA context or HIP runtime that owns the memory, or 0 if any on the device will do.
     pub context: usize,
 }
 
@@ -125,6 +126,10 @@ const NO_SIGNALS: Error = Error::Unsupported("streams cannot signal the host");
 
 /// A GPU library. The methods below `leave` act on the place that the thread has entered.
 pub(crate) trait Driver: Sync {
+    /// Runs `calls` once, where they cannot disturb the caller's last error.
+    fn isolate(&self, calls: &mut dyn FnMut()) {
+        calls();
+    }
     fn version(&self) -> String;
     /// The visible devices, by ordinal.
     fn uuids(&self) -> &[GpuUuid];
@@ -147,9 +152,15 @@ pub(crate) trait Driver: Sync {
     fn destroy_event(&self, event: Event) -> Result<()>;
     fn record(&self, event: &Event, stream: &Stream) -> Result<()>;
     fn query(&self, event: &Event) -> Result<bool>;
-    /// Records `event` behind the work of every stream, the application's too.
-    fn record_all(&self, _event: &Event) -> Result<()> {
-        Err(Error::Unsupported("events cover one stream only"))
+
+    /// Sets up what [`is_busy`](Driver::is_busy) needs, which is safest done early.
+    fn prepare(&self) -> Result<()> {
+        Ok(())
+    }
+    /// Whether any stream has work, the application's too. The answer may leave a thread in
+    /// `probe`, which the next call needs and which must be joined before the place is released.
+    fn is_busy(&self, _probe: &mut Option<JoinHandle<()>>) -> Result<bool> {
+        Err(Error::Unsupported("the library cannot tell whether a GPU is idle"))
     }
 
     /// Host memory for [`signal`](Driver::signal), if this driver has that.
@@ -204,4 +215,13 @@ pub(crate) trait Driver: Sync {
     /// # Safety
     /// `mapped` came from [`open`](Driver::open) by this method, and nothing uses it any more.
     unsafe fn close(&self, method: IpcMethod, mapped: Mapped) -> Result<()>;
+}
+
+impl dyn Driver + '_ {
+    /// [`Driver::isolate`] for calls that have a result.
+    pub fn isolated<T>(&self, calls: impl FnOnce() -> T) -> T {
+        let (mut calls, mut result) = (Some(calls), None);
+        self.isolate(&mut || result = calls.take().map(|calls| calls()));
+        result.expect("the calls have run")
+    }
 }

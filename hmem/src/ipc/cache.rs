@@ -74,7 +74,7 @@ impl Cache {
         self.entries.retain(|key, Entry { mapping, is_retired, .. }| {
             !*is_retired
                 || Arc::strong_count(mapping) > 1
-                || *asked.entry(key.place).or_insert_with(|| mapping.context.is_busy())
+                || *asked.entry(key.place).or_insert_with(|| mapping.context.is_busy() == Ok(true))
         });
         !asked.into_values().any(|is_busy| is_busy)
     }

@@ -7,7 +7,7 @@ use cudarc::driver::sys;
 use super::kind::BufferKind;
 use crate::driver::cuda::call::cu;
 use crate::driver::cuda::vmm::{self, Access, GRANULE, Location, POSIX_DESCRIPTOR, Physical};
-use crate::driver::{Driver, Mapped};
+use crate::driver::{Driver, Mapped, Stream};
 use crate::error::{Result, log_failure};
 
 const PINNED: sys::CUmemAllocationType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -90,4 +90,21 @@ pub fn free_bytes() -> Result<usize> {
     let mut free = 0;
     // SAFETY: the outputs are a local and a temporary.
     unsafe { cu!(cuMemGetInfo_v2(&mut free, &mut 0)) }.map(|()| free)
+}
+
+pub fn capture(stream: &Stream, mode: u32, meanwhile: impl FnOnce()) -> Result<()> {
+    use sys::CUstreamCaptureMode::*;
+    let modes = [
+        CU_STREAM_CAPTURE_MODE_GLOBAL,
+        CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        CU_STREAM_CAPTURE_MODE_RELAXED,
+    ];
+    let (stream, mut graph) = (stream.raw as _, null_mut());
+    // SAFETY: the stream is live, and the graph is the capture's.
+    unsafe {
+        cu!(cuStreamBeginCapture_v2(stream, modes[mode as usize]))?;
+        meanwhile();
+        cu!(cuStreamEndCapture(stream, &mut graph))?;
+        cu!(cuGraphDestroy(graph))
+    }
 }

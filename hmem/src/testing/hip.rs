@@ -3,9 +3,9 @@
 use std::ffi::{c_int, c_uint};
 
 use super::kind::BufferKind;
-use crate::driver::Mapped;
-use crate::driver::hip::library::{api, open_library};
-use crate::error::{Error, Result, check, not_loaded};
+use crate::driver::hip::library::{api, open_first};
+use crate::driver::{Mapped, Stream};
+use crate::error::{Error, Result, check};
 
 const ATTACH_GLOBAL: c_uint = 1;
 
@@ -16,12 +16,14 @@ api! {
     fn hipFree(usize);
     fn hipHostFree(usize);
     fn hipMemGetInfo(&mut usize, &mut usize);
+    fn hipStreamBeginCapture(usize, c_uint);
+    fn hipStreamEndCapture(usize, &mut usize);
+    fn hipGraphDestroy(usize);
 }
 
 /// The driver keeps the library loaded.
 fn api() -> Result<Api> {
-    let (name, library) = open_library()?;
-    Api::resolve(&library).map_err(|error| not_loaded(name, &error))
+    Api::resolve(&open_first()?)
 }
 
 pub fn allocate(kind: BufferKind, len: usize) -> Result<Mapped> {
@@ -57,4 +59,15 @@ pub fn free_bytes() -> Result<usize> {
     let (api, mut free) = (api()?, 0);
     // SAFETY: only references are passed.
     check("hipMemGetInfo", unsafe { (api.hipMemGetInfo)(&mut free, &mut 0) }).map(|()| free)
+}
+
+pub fn capture(stream: &Stream, mode: u32, meanwhile: impl FnOnce()) -> Result<()> {
+    let (api, mut graph) = (api()?, 0);
+    // SAFETY: the stream is live, and the graph is the capture's.
+    unsafe {
+        check("hipStreamBeginCapture", (api.hipStreamBeginCapture)(stream.raw, mode))?;
+        meanwhile();
+        check("hipStreamEndCapture", (api.hipStreamEndCapture)(stream.raw, &mut graph))?;
+        check("hipGraphDestroy", (api.hipGraphDestroy)(graph))
+    }
 }

@@ -1,4 +1,4 @@
-//! The ways to allocate a test buffer.
+//! The ways to allocate a test buffer, and to capture a graph.
 
 use crate::kind::Iface;
 
@@ -60,4 +60,20 @@ impl BufferKind {
             BufferKind::VmmHostClosed => "vmm-host-closed",
         }
     }
+}
+
+/// Which threads a graph capture restricts, numbered as in CUDA and HIP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CaptureMode {
+    /// All of them.
+    Global = 0,
+    /// The one that captures.
+    ThreadLocal = 1,
+    /// None.
+    Relaxed = 2,
+}
+
+impl CaptureMode {
+    /// Every mode.
+    pub const ALL: [CaptureMode; 3] = [Self::Global, Self::ThreadLocal, Self::Relaxed];
 }

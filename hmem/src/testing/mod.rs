@@ -9,11 +9,11 @@ mod spin;
 
 use std::sync::Arc;
 
-pub use kind::BufferKind;
+pub use kind::{BufferKind, CaptureMode};
 
 use crate::context::Context;
 use crate::copier::Copier;
-use crate::driver::{self, Mapped, Place};
+use crate::driver::{self, Mapped, Place, Transfer};
 use crate::error::{Error, Result, log_failure};
 use crate::kind::Iface;
 use crate::range::AddrRange;
@@ -48,7 +48,19 @@ impl Gpu {
 
     /// Runs `work` with this device current, as an application that chose it would.
     pub fn as_current<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
-        self.0.with(|_| Ok(work()))
+        self.0.on_this_thread(|_| Ok(work()))
+    }
+
+    /// Runs `meanwhile` during a graph capture. An error means that the capture did not survive.
+    pub fn capture(&self, mode: CaptureMode, meanwhile: impl FnOnce()) -> Result<()> {
+        self.0.on_this_thread(|driver| {
+            let stream = driver.create_stream()?;
+            let captured = match self.0.place().iface {
+                Iface::Cuda => cuda::capture(&stream, mode as u32, meanwhile),
+                _ => hip::capture(&stream, mode as u32, meanwhile),
+            };
+            captured.and(driver.destroy_stream(stream))
+        })
     }
 
     /// The device's free memory, in bytes.
@@ -94,7 +106,7 @@ impl Buffer {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let Some(address) = self.locate(offset, bytes.len())? else { return Ok(()) };
         // SAFETY: the range is within the buffer.
-        unsafe { self.context.copy_once(address, bytes.as_ptr() as usize, bytes.len()) }
+        unsafe { self.copy(address, bytes.as_ptr() as usize, bytes.len()) }
     }
 
     /// The `len` bytes at `offset`.
@@ -102,7 +114,7 @@ impl Buffer {
         let Some(address) = self.locate(offset, len)? else { return Ok(Vec::new()) };
         let mut bytes = vec![0; len];
         // SAFETY: the range is within the buffer.
-        unsafe { self.context.copy_once(bytes.as_mut_ptr() as usize, address, len) }?;
+        unsafe { self.copy(bytes.as_mut_ptr() as usize, address, len) }?;
         Ok(bytes)
     }
 
@@ -115,6 +127,20 @@ impl Buffer {
         }
         // SAFETY: the byte is within the buffer.
         self.context.with(|driver| unsafe { spin::spin(driver, address, value, &mut meanwhile) })
+    }
+
+    /// Copies on a stream made for the occasion, and waits.
+    ///
+    /// # Safety
+    /// Both ranges are valid for `len` bytes.
+    unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<()> {
+        let transfer = Transfer { to, from, len, is_upload: false };
+        self.context.with(|driver| {
+            let stream = driver.create_stream()?;
+            // SAFETY: the caller's promise, and the stream is waited for.
+            let queued = unsafe { driver.copy(&stream, &transfer) };
+            queued.and(driver.synchronize(&stream)).and(driver.destroy_stream(stream))
+        })
     }
 
     /// The address of a range, unless it is empty.

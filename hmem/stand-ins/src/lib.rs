@@ -8,6 +8,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `WEFT_STAND_IN_FAIL` | `CALL[:SKIP[:TIMES]],...`: after `SKIP` successes, `CALL` fails `TIMES` times, or always |
+//! | `GDRCOPY_USE_DMABUF_MMAP` | `1` has gdrcopy work by dma-buf, as the real one does |
 //! | `WEFT_STAND_IN_TOLERATE` | What is not reported: `leak`, `free-while-imported` |
 
 use std::ffi::{CString, c_char};
@@ -76,6 +77,11 @@ impl StandIn {
             }
         }
         directory
+    }
+
+    /// The file that stands in for CUDA or HIP.
+    pub fn library(self) -> PathBuf {
+        self.directory().join(self.files()[0])
     }
 
     /// Makes `command` find these libraries first.
@@ -160,6 +166,11 @@ pub fn fail(call: &str, skip: u64, times: u64, code: i32) {
 /// How often this process has made `call`; with an empty name, any call.
 pub fn calls(call: &str) -> u64 {
     control("stand_in_calls", call, 0, 0, 0)
+}
+
+/// Starts a kernel that runs while the byte of GPU memory at `address` is `value`.
+pub fn spin(address: usize, value: u8) {
+    control("stand_in_spin", "", address as u64, value.into(), 0);
 }
 
 /// How many exist in this process of one of: `context`, `stream`, `event`, `copy` (queued),

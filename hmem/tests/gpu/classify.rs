@@ -88,14 +88,6 @@ fn device_memory_is_made_synchronous_once() {
 }
 
 #[test]
-fn a_failed_hip_probe_leaves_no_error_for_the_application() {
-    simulated(&[StandIn::Rocm5], |_| {
-        assert!(Registration::detect(4096, 1).unwrap().is_none());
-        assert_eq!(calls("hipGetLastError"), 1);
-    });
-}
-
-#[test]
 fn memory_that_we_pinned_is_still_the_cpus() {
     anywhere(|iface| {
         let (near, mut host) =

@@ -1,5 +1,6 @@
 //! When gdrcopy is used, and when it is not.
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use weft_hmem::testing::{BufferKind, Gpu};
 use weft_hmem::{Config, Copied, Error, Iface, Registration};
 use weft_stand_ins::{StandIn, calls, fail, live};
@@ -62,15 +63,41 @@ fn registrations_on_one_page_share_a_pin() {
 #[test]
 fn a_registration_works_without_its_mapping() {
     with_gdrcopy(|gpu| {
-        // The last claims success and copies nothing, which only the trial read can notice.
-        for (failing, code) in
-            [("gdr_pin_buffer", 22), ("gdr_map", 22), ("gdr_copy_from_mapping", 0)]
-        {
-            fail(failing, 0, 1, code);
+        for failing in ["gdr_pin_buffer", "gdr_map"] {
+            fail(failing, 0, 1, 22);
             let memory = Memory::new(&gpu, BufferKind::Device, &pattern(1, 64));
             assert!(!is_mapped(&memory.registration) && live("gdrcopy-pin") == 0, "{failing}");
             assert_eq!(memory.download_now(&mut copier(), 0, 64).unwrap(), pattern(1, 64));
         }
+    });
+}
+
+#[test]
+fn mapping_neither_reads_the_buffer_nor_makes_a_stream() {
+    with_gdrcopy(|gpu| {
+        let buffer = gpu.allocate(BufferKind::Device, 64).unwrap();
+        assert!(is_mapped(&register(&buffer, 0, 64)));
+        assert_eq!(["gdr_copy_from_mapping", "cuMemcpyAsync"].map(calls), [0, 0]);
+        assert_eq!(["cuStreamCreate", "cuStreamCreateWithPriority"].map(calls), [0, 0]);
+    });
+}
+
+#[test]
+fn by_dma_buf_pins_stay_within_the_allocation_and_leave_descriptors() {
+    if std::env::var_os("WEFT_TEST_GPU").is_some() {
+        return eprintln!("not run: it needs a stand-in");
+    }
+    in_new_process(&[StandIn::CudaGdrcopy], &[("GDRCOPY_USE_DMABUF_MMAP", "1")], |iface| {
+        let limit = Rlimit { current: Some(100), ..getrlimit(Resource::Nofile) };
+        setrlimit(Resource::Nofile, limit).unwrap();
+        let (page, pages) = (4096, 201);
+        let buffer = last_gpu(iface).allocate(BufferKind::Device, pages * page).unwrap();
+        let register_page = |index| register(&buffer, index * page, page);
+        let registrations: Vec<_> = (0..pages).rev().map(register_page).collect();
+        assert!(is_mapped(&registrations[0]), "the last page");
+        assert_eq!(registrations.iter().filter(|memory| is_mapped(memory)).count(), 25);
+        drop(registrations);
+        assert!(is_mapped(&register_page(0)));
     });
 }
 

@@ -198,18 +198,16 @@ fn the_cache_keeps_to_its_limit_and_forgets_on_request() {
                 [1, 1, 1, 3].map(|size| peer.export(BufferKind::Device, size, 1).0.remove(0));
             for (index, opens) in [(0, 1), (1, 2), (0, 2), (2, 3), (0, 3), (1, 4), (3, 5), (0, 5)] {
                 pieces[index].import(&mut copier, &landing).unwrap();
-                copier.tidy();
-                assert!(counter(&copier, "ipc_opens") == opens && live("import") <= 2);
+                until("the cache to shrink", || copier.tidy() && live("import") <= 2);
+                assert_eq!(counter(&copier, "ipc_opens"), opens);
             }
             copier.forget_peer(PEER + 1);
             copier.forget_allocation(PEER, pieces[0].export.allocation());
-            copier.tidy();
-            assert_eq!(live("import"), 1);
+            until("one import to be left", || copier.tidy() && live("import") == 1);
             copier.import(PEER + 1, &pieces[1].export, None, Some(&landing.registration)).unwrap();
             assert_eq!(counter(&copier, "ipc_opens"), 6, "another incarnation shares nothing");
             copier.forget_peer(PEER);
-            copier.tidy();
-            assert_eq!(live("import"), 1);
+            until("one import to be left", || copier.tidy() && live("import") == 1);
         });
     });
 }

@@ -1,8 +1,10 @@
 //! The crate against simulated GPUs, or with `WEFT_TEST_GPU=cuda` or `rocm` against a real one.
 
+mod capture;
 mod classify;
 mod copies;
 mod gdrcopy;
+mod hip;
 mod ipc;
 mod peer;
 mod setup;

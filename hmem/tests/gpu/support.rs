@@ -133,6 +133,32 @@ pub fn settle(copier: &mut Copier) {
     assert!(outcomes(copier).iter().all(|&(_, worked)| worked));
 }
 
+/// Waits for `condition`, which something else is about to make true.
+#[track_caller]
+pub fn until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(20), "gave up waiting for {what}");
+        std::thread::yield_now();
+    }
+}
+
+/// Runs `test` in a process of its own, on the real GPU too, with these variables set.
+pub fn in_new_process(stand_ins: &[StandIn], variables: &[(&str, &str)], test: impl FnOnce(Iface)) {
+    const MARK: &str = "WEFT_TEST_CHILD";
+    if std::env::var_os(MARK).is_some() {
+        return anywhere(test);
+    }
+    let mut command = weft_stand_ins::this_test();
+    command.env(MARK, "").envs(variables.iter().copied());
+    if std::env::var_os("WEFT_TEST_GPU").is_some() {
+        return assert_eq!(weft_stand_ins::finish(&mut command), Some(0));
+    }
+    for stand_in in stand_ins {
+        assert_eq!(weft_stand_ins::finish(stand_in.apply(&mut command)), Some(0), "{stand_in:?}");
+    }
+}
+
 pub fn counter(copier: &Copier, name: &str) -> u64 {
     copier.counters().find(|(counter, _)| *counter == name).unwrap().1
 }

@@ -35,7 +35,7 @@ fn a_forgotten_import_outlives_the_copy_that_reads_it() {
                 assert!(copier.tidy());
                 assert_eq!(live("import"), 1);
                 copier.drain(|_, result| result.unwrap());
-                assert!(!copier.tidy());
+                until("the import to be unmapped", || !copier.tidy());
                 assert_eq!(live("import"), 0);
                 assert!(landing.bytes()[..bytes.len()] == bytes);
             }
@@ -68,10 +68,11 @@ fn a_failed_step_does_not_stop_the_rest() {
             (Memory::new(&last_gpu(iface), BufferKind::Device, &[5]), copier());
         memory.download_now(&mut copier, 0, 1).unwrap();
         let destroy = call(iface, "cuEventDestroy_v2", "hipEventDestroy");
+        let before = calls(destroy);
         fail(destroy, 1, 1, FAILURE);
         drop((copier, memory));
         assert_eq!(["event", "stream", "context"].map(live), [1, 0, 0]);
-        assert_eq!(calls(destroy), 16);
+        assert_eq!(calls(destroy) - before, 16);
     };
     if weft_stand_ins::StandIn::current().is_some() {
         return simulated(BOTH_MAKES, test);

@@ -9,7 +9,7 @@ use std::ptr::{null, null_mut};
 use cudarc::driver::sys::{self, CUdeviceptr, CUmemcpyAttributes, CUstream};
 
 use super::byte_table;
-use super::call::{cu, symbol};
+use super::call::{cu, relaxed, symbol};
 use crate::driver::interface::{BATCH_LIMIT, Stream, Transfer};
 use crate::error::Result;
 
@@ -222,6 +222,7 @@ impl BatchCall {
             flags: sys::CUmemcpyFlags::CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE as u32,
         };
         let (to, from, len, stream) = (to.as_ptr(), from.as_ptr(), len.as_ptr(), stream.raw as _);
+        let _relaxed = relaxed();
         // SAFETY: the arrays hold `count` entries, whose ranges the caller vouches for.
         let code = unsafe {
             match self {

@@ -4,11 +4,14 @@ mod byte_table;
 pub mod call;
 mod classify;
 mod copy;
+mod idle;
+pub mod module;
 mod share;
 pub mod vmm;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
+use std::thread::JoinHandle;
 
 use call::cu;
 use cudarc::driver::sys;
@@ -171,13 +174,12 @@ impl Driver for Cuda {
         }
     }
 
-    fn record_all(&self, event: &Event) -> Result<()> {
-        let mut context = null_mut();
-        // SAFETY: the output is a local, and the event is live.
-        unsafe {
-            cu!(cuCtxGetCurrent(&mut context))?;
-            cu!(cuCtxRecordEvent(context, event.0 as _))
-        }
+    fn prepare(&self) -> Result<()> {
+        idle::prepare()
+    }
+
+    fn is_busy(&self, probe: &mut Option<JoinHandle<()>>) -> Result<bool> {
+        idle::is_busy(probe)
     }
 
     fn create_flag(&self) -> Result<Mapped> {

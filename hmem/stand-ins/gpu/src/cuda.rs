@@ -90,7 +90,9 @@ exports! { gpu;
         *active = (*gpu.contexts.get(device as usize).ok_or(INVALID_VALUE)? > 0).into();
     }
     fn cuDevicePrimaryCtxRetain(context: &mut usize, device: u32) {
-        *gpu.contexts.get_mut(device as usize).ok_or(INVALID_VALUE)? += 1;
+        let count = gpu.contexts.get_mut(device as usize).ok_or(INVALID_VALUE)?;
+        gpu.context_starts[device as usize] += u64::from(*count == 0);
+        *count += 1;
         *context = FIRST_CONTEXT + device as usize;
     }
     fn cuDevicePrimaryCtxRelease_v2(device: u32) {
@@ -122,8 +124,11 @@ exports! { gpu;
     }
     fn cuCtxGetDevice(device: &mut u32) { *device = current()? }
 
-    fn cuModuleLoadData(module: &mut usize, _text: usize) { *module = gpu.new_id() }
-    fn cuModuleUnload(_module: usize) { gpu.wait_for_kernels()? }
+    fn cuCtxGetId(context: usize, id: &mut u64) {
+        require(context == 0)?;
+        *id = gpu.context_starts[current()? as usize] * u64::from(DEVICES) + u64::from(current()?);
+    }
+
     fn cuModuleGetFunction(function: &mut usize, module: usize, _name: usize) { *function = module }
     fn cuLaunchKernel(
         _function: usize, _x: u32, _y: u32, _z: u32, _i: u32, _j: u32, _k: u32, _shared: u32,
@@ -165,12 +170,18 @@ exports! { gpu;
         *base = gpu.allocate(Sort::Pinned, len, current()?)?;
     }
     fn cuMemFree_v2(base: usize) {
+        if !matches!(gpu.memory.at(base)?.sort, Sort::Pool(_)) {
+            gpu.wait_for_kernels()?;
+        }
         gpu.free(base, |region| match region.sort {
             Sort::Device | Sort::Managed => !region.imported,
             sort => matches!(sort, Sort::Pool(_)),
         })?;
     }
-    fn cuMemFreeHost(base: usize) { gpu.free(base, |region| region.sort == Sort::Pinned)? }
+    fn cuMemFreeHost(base: usize) {
+        gpu.wait_for_kernels()?;
+        gpu.free(base, |region| region.sort == Sort::Pinned)?;
+    }
     fn cuMemHostRegister_v2(start: usize, len: usize, flags: u32) {
         current()?;
         gpu.lock_pages(start, len)?;
@@ -195,7 +206,7 @@ exports! { gpu;
         gpu.free(base, |region| region.imported && (region.sort, region.device) == (Sort::Device, device))?;
     }
 
-    fn cuStreamCreate(stream: &mut usize, flags: u32) { *stream = gpu.create_stream(flags, current()?)? }
+    fn cuStreamCreate(stream: &mut usize, flags: u32) { *stream = gpu.create_stream(flags, false, current()?)? }
     fn cuStreamDestroy_v2(stream: usize) { gpu.destroy_stream(stream, current()?)? }
     fn cuStreamSynchronize(stream: usize) { gpu.synchronize(stream, current()?)? }
     fn cuStreamWriteValue32_v2(stream: usize, word: usize, value: u32, flags: u32) {

@@ -4,7 +4,13 @@ use crate::machine::{Machine, call};
 use crate::status::{Result, require};
 
 const PAGE: usize = 64 << 10;
+const HOST_PAGE: usize = 4 << 10;
 const CONNECTION: usize = 0x6d72;
+
+/// Whether to act as release 2.6 does without its kernel module. The variable is gdrcopy's own.
+fn uses_dma_buf() -> bool {
+    std::env::var_os("GDRCOPY_USE_DMABUF_MMAP").is_some_and(|value| value == "1")
+}
 
 /// Checks that a copy stays within a mapped pin, which the real library does not, and makes it.
 fn copy(
@@ -47,16 +53,27 @@ extern "C" fn gdr_open() -> usize {
 }
 
 exports! { gpu;
-    fn gdr_runtime_get_version(major: &mut i32, minor: &mut i32) { (*major, *minor) = (2, 5) }
+    fn gdr_runtime_get_version(major: &mut i32, minor: &mut i32) { (*major, *minor) = (2, 6) }
+    fn gdr_get_attribute(gdr: usize, name: i32, value: &mut i32) {
+        require(name == 3)?;
+        *value = uses_dma_buf().into();
+    }
     fn gdr_pin_buffer(gdr: usize, start: usize, len: usize, token: u64, space: u32, pin: &mut usize) {
-        require(gdr == CONNECTION && start.is_multiple_of(PAGE) && len.is_multiple_of(PAGE))?;
+        let page = if uses_dma_buf() { HOST_PAGE } else { PAGE };
+        require(gdr == CONNECTION && start.is_multiple_of(page) && len.is_multiple_of(page))?;
+        if uses_dma_buf() {
+            gpu.check_captures("cuMemGetHandleForAddressRange")?;
+        }
         let region = gpu.memory.at(start)?;
-        let is_pinnable = region.is_on_device() && start + len <= region.span.end.next_multiple_of(PAGE);
+        let is_pinnable = region.is_on_device() && start + len <= region.span.end.next_multiple_of(page);
         gpu.insist(is_pinnable, "gdrcopy pins only device memory, within one allocation")?;
+        let descriptor = uses_dma_buf().then(|| gpu.memory.at(start)?.backing.file.try_clone().or(Err(libc::EMFILE)));
         *pin = gpu.new_id();
+        gpu.gdrcopy_descriptors.extend(descriptor.transpose()?.map(|file| (*pin, file)));
         gpu.gdrcopy_pins.insert(*pin, (start..start + len, false));
     }
     fn gdr_unpin_buffer(gdr: usize, pin: usize) {
+        gpu.gdrcopy_descriptors.remove(&pin);
         let existed = gpu.gdrcopy_pins.remove(&pin).is_some();
         gpu.insist(existed, "gdrcopy was asked to unpin twice")?;
     }

@@ -1,25 +1,24 @@
 //! `libamdhip64`, behaving as the release in the file name that it was loaded by.
 
 use std::cell::Cell;
-use std::ffi::CStr;
-use std::sync::LazyLock;
 
 use crate::memory::{CAPACITY, Handle, Sort};
 use crate::status::{DEVICES, INVALID_VALUE, require, uuid};
+use crate::thread::{HIP_ERROR, HIP_MAJOR};
 
 thread_local! {
     static DEVICE: Cell<u32> = const { Cell::new(0) };
 }
 
-static MAJOR: LazyLock<u32> = LazyLock::new(|| {
-    // SAFETY: the address is within this library, so the call fills in a file name.
-    let file = unsafe {
-        let mut info = std::mem::zeroed();
-        libc::dladdr((&raw const MAJOR).cast(), &mut info);
-        CStr::from_ptr(info.dli_fname).to_string_lossy()
-    };
-    file.rsplit('.').next().and_then(|suffix| suffix.parse().ok()).expect("a versioned file name")
-});
+#[unsafe(no_mangle)]
+extern "C" fn hipGetLastError() -> i32 {
+    HIP_ERROR.take()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn hipPeekAtLastError() -> i32 {
+    HIP_ERROR.get()
+}
 
 #[repr(C)]
 #[derive(Default)]
@@ -33,8 +32,8 @@ struct Attributes {
 }
 
 exports! { gpu;
-    fn hipRuntimeGetVersion(version: &mut u32) { *version = *MAJOR * 10_000_000 + 200_000 }
-    fn hipGetLastError() {}
+    fn hipRuntimeGetVersion(version: &mut u32) { *version = *HIP_MAJOR * 10_000_000 + 200_000 }
+
     fn hipGetDeviceCount(count: &mut u32) { *count = DEVICES }
     fn hipDeviceGetUuid(output: &mut [u8; 16], device: u32) { *output = uuid(device)? }
     fn hipGetDevice(device: &mut u32) { *device = DEVICE.get() }
@@ -44,7 +43,7 @@ exports! { gpu;
     }
 
     fn hipPointerGetAttributes(attributes: &mut Attributes, address: usize) {
-        let host = u32::from(*MAJOR >= 6);
+        let host = u32::from(*HIP_MAJOR >= 6);
         let is_locked = gpu.memory.is_page_locked(address);
         *attributes = Attributes::default();
         match gpu.memory.at(address) {
@@ -54,7 +53,7 @@ exports! { gpu;
                 attributes.is_managed = (region.sort == Sort::Managed).into();
             }
             Err(_) if is_locked => attributes.memory_type = host,
-            Err(_) if *MAJOR < 6 => return Err(INVALID_VALUE),
+            Err(_) if *HIP_MAJOR < 6 => return Err(INVALID_VALUE),
             Err(_) => {}
         }
     }
@@ -86,15 +85,15 @@ exports! { gpu;
         gpu.export(base, |sort| sort == Sort::Device)?.store(handle);
     }
     fn hipIpcOpenMemHandle(base: &mut usize, handle: Handle, flags: u32) {
-        require(flags == u32::from(*MAJOR >= 6))?;
+        require(flags == u32::from(*HIP_MAJOR >= 6))?;
         *base = gpu.import(&handle, Sort::Device, DEVICE.get())?;
     }
     fn hipIpcCloseMemHandle(base: usize) {
         gpu.free(base, |region| region.imported && region.device == DEVICE.get())?;
     }
 
-    fn hipStreamCreateWithFlags(stream: &mut usize, flags: u32) {
-        *stream = gpu.create_stream(flags, DEVICE.get())?;
+    fn hipStreamCreateWithPriority(stream: &mut usize, flags: u32, priority: i32) {
+        *stream = gpu.create_stream(flags, priority == 0, DEVICE.get())?;
     }
     fn hipStreamDestroy(stream: usize) { gpu.destroy_stream(stream, DEVICE.get())? }
     fn hipStreamSynchronize(stream: usize) { gpu.synchronize(stream, DEVICE.get())? }

@@ -1,12 +1,13 @@
 //! The state of the simulation, injected failures, and reports.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{CStr, c_char};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::memory::{Memory, Span};
-use crate::objects::{Event, Physical, Pool, Stream};
-use crate::status::{DEVICES, Result, UNKNOWN, require};
+use crate::objects::{Capture, Event, Physical, Pool, Stream};
+use crate::status::{CAPTURE_UNSUPPORTED, DEVICES, Result, UNKNOWN, require};
+use crate::thread::{CAPTURE_MODE, GLOBAL, RELAXED, note_result};
 
 const EXIT_STATUS: i32 = 97;
 
@@ -21,11 +22,20 @@ pub struct Machine {
     pub memory: Memory,
     /// References to each device's primary context.
     pub contexts: [u64; DEVICES as usize],
+    /// How often each has been started.
+    pub context_starts: [u64; DEVICES as usize],
+    /// By stream.
+    pub captures: HashMap<usize, Capture>,
+    /// How many graphs there have been.
+    pub graphs: usize,
+    pub modules: HashSet<usize>,
     pub streams: HashMap<usize, Stream>,
     pub events: HashMap<usize, Event>,
     pub handles: HashMap<usize, Physical>,
     pub pools: HashMap<usize, Pool>,
     pub gdrcopy_pins: HashMap<usize, (Span, bool)>,
+    /// By pin, where each has a dma-buf.
+    pub gdrcopy_descriptors: HashMap<usize, std::fs::File>,
     /// The one kernel there is: it runs while the byte at this address has this value.
     pub kernel: Option<(usize, u8)>,
     last_id: usize,
@@ -35,7 +45,7 @@ pub struct Machine {
     failed: bool,
 }
 
-fn machine() -> MutexGuard<'static, Machine> {
+pub fn machine() -> MutexGuard<'static, Machine> {
     static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| {
         let mut machine = Machine { process: std::process::id(), ..Machine::default() };
         for fault in std::env::var("WEFT_STAND_IN_FAIL").unwrap_or_default().split_terminator(',') {
@@ -57,18 +67,42 @@ fn machine() -> MutexGuard<'static, Machine> {
 pub fn call(name: &'static str, body: impl FnOnce(&mut Machine) -> Result) -> i32 {
     let mut machine = machine();
     *machine.calls.entry(name).or_default() += 1;
-    match machine.faults.get_mut(name) {
-        Some(fault) if fault.skip > 0 => fault.skip -= 1,
-        Some(fault) if fault.times > 0 => {
-            fault.times -= 1;
-            return fault.code;
-        }
-        _ => {}
-    }
-    body(&mut machine).err().unwrap_or(0)
+    let code = match machine.injected_failure(name) {
+        Some(code) => code,
+        None => machine.check_captures(name).and_then(|()| body(&mut machine)).err().unwrap_or(0),
+    };
+    note_result(name, code);
+    code
 }
 
 impl Machine {
+    fn injected_failure(&mut self, call: &str) -> Option<i32> {
+        let fault = self.faults.get_mut(call)?;
+        if fault.skip > 0 {
+            fault.skip -= 1;
+            return None;
+        }
+        fault.times = fault.times.checked_sub(1)?;
+        Some(fault.code)
+    }
+
+    /// Ends the captures that forbid `call`. The real libraries forbid about half of their calls,
+    /// and promise nothing about the rest.
+    pub fn check_captures(&mut self, call: &str) -> Result {
+        let is_harmless = call.contains("Capture") || call.starts_with("gdr_") || call == "cuInit";
+        let covers_all_streams = matches!(call, "cuCtxRecordEvent" | "cuCtxSynchronize");
+        let (mode, thread) = (CAPTURE_MODE.get(), std::thread::current().id());
+        let mut outcome = Ok(());
+        for capture in self.captures.values_mut().filter(|_| !is_harmless) {
+            let is_own = capture.thread == thread && capture.mode != RELAXED && mode != RELAXED;
+            if covers_all_streams || is_own || (capture.mode, mode) == (GLOBAL, GLOBAL) {
+                capture.is_ended = true;
+                outcome = Err(CAPTURE_UNSUPPORTED);
+            }
+        }
+        outcome
+    }
+
     /// A number that this process has not had before. CUDA gives streams 0 to 2 meanings of their own.
     pub fn new_id(&mut self) -> usize {
         self.last_id += 1;
@@ -140,6 +174,12 @@ extern "C" fn stand_in_calls(call: *const c_char, _: u64, _: u64, _: i32) -> u64
     let (call, machine) = (text(call), machine());
     let wanted = machine.calls.iter().filter(|(name, _)| call.is_empty() || **name == call);
     wanted.map(|(_, count)| count).sum()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_spin(_: *const c_char, address: u64, value: u64, _: i32) -> u64 {
+    machine().kernel = Some((address as usize, value as u8));
+    0
 }
 
 #[unsafe(no_mangle)]

@@ -2,10 +2,20 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::thread::ThreadId;
 
 use crate::memory::{Backing, Sort, Span};
 
+pub struct Capture {
+    pub mode: u32,
+    pub thread: ThreadId,
+    /// Whether a call has ruined it.
+    pub is_ended: bool,
+}
+
 pub struct Stream {
+    /// Whether it has the hardware queue of the application's kernel, and so waits for that.
+    pub shares_queue: bool,
     pub device: u32,
     /// The destination and source of each copy.
     pub queue: VecDeque<(Span, Span)>,

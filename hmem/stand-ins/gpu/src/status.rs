@@ -9,6 +9,8 @@ pub const OUT_OF_MEMORY: i32 = 2;
 pub const INVALID_CONTEXT: i32 = 201;
 pub const INVALID_HANDLE: i32 = 400;
 pub const NOT_READY: i32 = 600;
+pub const CAPTURE_UNSUPPORTED: i32 = 900;
+pub const CAPTURE_INVALIDATED: i32 = 901;
 pub const UNKNOWN: i32 = 999;
 
 /// Fails with "invalid value" unless `condition` holds.

@@ -11,12 +11,18 @@ use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, Result, require};
 const NO_STREAM: usize = 0;
 
 impl Machine {
-    pub fn create_stream(&mut self, flags: u32, device: u32) -> Result<usize> {
+    pub fn create_stream(&mut self, flags: u32, shares_queue: bool, device: u32) -> Result<usize> {
         self.insist(flags == 1, "a blocking stream would wait for the application's kernels")?;
         let id = self.new_id();
         self.streams.insert(
             id,
-            Stream { device, queue: VecDeque::new(), finished: 0, signals: VecDeque::new() },
+            Stream {
+                shares_queue,
+                device,
+                queue: VecDeque::new(),
+                finished: 0,
+                signals: VecDeque::new(),
+            },
         );
         Ok(id)
     }
@@ -70,7 +76,7 @@ impl Machine {
         self.insist(!is_running, "waited for a kernel that waits for a message")
     }
 
-    fn is_running_kernel(&mut self) -> bool {
+    pub fn is_running_kernel(&mut self) -> bool {
         let Some((address, value)) = self.kernel else { return false };
         let Ok(region) = self.memory.at(address) else { return false };
         let byte = (region.backing.shadow + (address - region.span.start)) as *const u8;
@@ -97,7 +103,10 @@ impl Machine {
     }
 
     pub fn synchronize(&mut self, stream: usize, device: u32) -> Result {
-        self.run(stream, usize::MAX, device)
+        match self.run(stream, usize::MAX, device) {
+            Err(NOT_READY) => self.insist(false, "waited for a copy that waits for a kernel"),
+            other => other,
+        }
     }
 
     pub fn synchronize_all(&mut self, device: u32) -> Result {
@@ -160,6 +169,9 @@ impl Machine {
     }
 
     fn run(&mut self, id: usize, until: usize, device: u32) -> Result {
+        if self.stream(id, device)?.shares_queue && self.is_running_kernel() {
+            return Err(NOT_READY);
+        }
         loop {
             let stream = self.stream(id, device)?;
             while let Some((_, word, value)) =
