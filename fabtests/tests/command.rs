@@ -97,6 +97,7 @@ fn mistakes_are_named() {
         ("test -p tcp --memory paper", "cuda-managed"),
         ("test -p tcp --json /no/such/folder", "/no/such/folder"),
         ("bench -p tcp -s 8x", "64k"),
+        ("bench -p tcp --threads 2 --threading domain", "one thread"),
     ] {
         let (status, _, error) = run(arguments);
         assert!(status == 2 && error.contains(named), "{arguments}: {status}, {error}");
@@ -144,7 +145,8 @@ fn two_hosts_share_a_run() {
 
 #[test]
 fn every_benchmark_yields_a_figure() {
-    let kinds = "latency rate bandwidth write read match-posted match-unexpected";
+    let kinds =
+        "latency rate bandwidth write read write-both read-both match-posted match-unexpected";
     let (status, out, error) =
         run(&format!("bench -p tcp {kinds} -s 64 --queued 20 --time 5 --json -"));
     let report: Value = serde_json::from_str(&out).unwrap();
@@ -153,7 +155,16 @@ fn every_benchmark_yields_a_figure() {
         .unwrap()
         .iter()
         .filter(|row| row["seconds"].as_f64() > Some(0.0));
-    assert_eq!((status, figures.count()), (0, 7), "{error}");
+    assert_eq!((status, figures.count()), (0, 9), "{error}");
+}
+
+#[test]
+fn threads_and_idle_peers_are_compared_with_the_first_row() {
+    let (status, out, error) =
+        run("bench --builtin -p weft rate write -s 8 --threads 1,2 --idle-peers 0,3 --time 5");
+    let compared = out.lines().filter(|line| line.contains("× as fast as"));
+    assert_eq!((status, compared.count()), (0, 6), "{out}{error}");
+    assert!(out.contains("rate 8 B, 3 idle peers, 2 threads is"), "{out}");
 }
 
 #[test]

@@ -11,6 +11,7 @@ use std::time::Instant;
 use crossbeam_utils::CachePadded;
 use serde::{Deserialize, Serialize};
 
+use super::measurement::pin;
 use super::side::{WINDOW, spin};
 use super::{Kind, Measurement};
 use crate::api::pattern;
@@ -33,7 +34,8 @@ impl Limit {
     pub fn of(provider: &str, measurement: &Measurement) -> Option<Limit> {
         let shares_memory = provider == "weft" || provider.contains("shm");
         match measurement.kind {
-            Kind::MatchPosted | Kind::MatchUnexpected => None,
+            Kind::MatchPosted | Kind::MatchUnexpected | Kind::WriteBoth | Kind::ReadBoth => None,
+            _ if measurement.threads > 1 => None,
             _ if provider.contains("tcp") => Some(Limit::Socket),
             _ if !shares_memory => None,
             Kind::Latency if measurement.size < 16 * KIB => Some(Limit::CacheLine),
@@ -69,10 +71,10 @@ fn time_pair(
     let (batches, orders) = mpsc::channel();
     thread::scope(|scope| {
         scope.spawn(move || {
-            measurement.pin(1);
+            pin(measurement.core(1, 0));
             orders.iter().for_each(|repeats| (0..=repeats).for_each(|_| responder()));
         });
-        measurement.pin(0);
+        pin(measurement.core(0, 0));
         measurement.time_batches(move |repeats| {
             batches.send(repeats).unwrap();
             // The first repeat wakes the other thread.
@@ -99,7 +101,7 @@ fn cache_line(measurement: &Measurement) -> f64 {
 }
 
 fn memcpy(measurement: &Measurement) -> f64 {
-    measurement.pin(0);
+    pin(measurement.core(0, 0));
     let (source, mut sink) = (pattern(1, measurement.size), vec![0; measurement.size]);
     measurement.time_batches(|repeats| {
         let start = Instant::now();

@@ -26,10 +26,33 @@ pub enum Kind {
     Write,
     /// A stream of RMA reads
     Read,
+    /// RMA writes in both directions at once
+    WriteBoth,
+    /// RMA reads in both directions at once
+    ReadBoth,
     /// The time per message of a stream, behind receives that do not match it
     MatchPosted,
     /// The time per message of a stream, behind messages that nobody receives
     MatchUnexpected,
+}
+
+impl Kind {
+    /// Whether it writes or reads the peer's memory.
+    pub fn is_rma(self) -> bool {
+        matches!(self, Kind::Write | Kind::Read | Kind::WriteBoth | Kind::ReadBoth)
+    }
+}
+
+/// The threading model to ask for.
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Threading {
+    /// FI_THREAD_DOMAIN
+    Domain,
+    /// FI_THREAD_COMPLETION
+    Completion,
+    /// FI_THREAD_SAFE
+    Safe,
 }
 
 /// One figure to obtain.
@@ -41,6 +64,12 @@ pub struct Measurement {
     pub size: usize,
     /// How many entries wait in the matcher.
     pub queued: usize,
+    /// How many further endpoints each side is connected to, which send nothing.
+    pub idle_peers: usize,
+    /// On each side. Each has an endpoint and a queue of its own, in the side's one domain.
+    pub threads: usize,
+    /// Of that domain.
+    pub threading: Threading,
     /// How long to time it for.
     pub time: Duration,
     /// For the two sides.
@@ -55,10 +84,16 @@ impl fmt::Display for Measurement {
             self.kind.to_possible_value().unwrap().get_name(),
             format_size(self.size)
         )?;
-        match self.kind {
-            Kind::MatchPosted | Kind::MatchUnexpected => write!(f, ", {} queued", self.queued),
-            _ => Ok(()),
+        if matches!(self.kind, Kind::MatchPosted | Kind::MatchUnexpected) {
+            write!(f, ", {} queued", self.queued)?;
         }
+        if self.idle_peers > 0 {
+            write!(f, ", {} idle peers", self.idle_peers)?;
+        }
+        if self.threads > 1 {
+            write!(f, ", {} threads", self.threads)?;
+        }
+        Ok(())
     }
 }
 
@@ -75,17 +110,24 @@ impl Measurement {
             .unwrap()
     }
 
-    /// Pins this thread to the core of one side.
-    pub(super) fn pin(&self, side: usize) {
+    /// The core for one thread of one side. Ask before this thread is pinned.
+    pub(super) fn core(&self, side: usize, thread: usize) -> usize {
         let allowed = sched_getaffinity(None).unwrap();
-        let default =
-            || (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).cycle().nth(side).unwrap();
-        let core = self.cores.map_or_else(default, |cores| cores[side]);
+        let mut in_turn = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).cycle();
+        let core = match self.cores {
+            Some(cores) => cores[side],
+            None => in_turn.nth(2 * thread + side).unwrap(),
+        };
         assert!(core < CpuSet::MAX_CPU && allowed.is_set(core), "core {core} is not available");
-        let mut only = CpuSet::new();
-        only.set(core);
-        sched_setaffinity(None, &only).unwrap();
+        core
     }
+}
+
+/// Pins this thread to `core`.
+pub(super) fn pin(core: usize) {
+    let mut only = CpuSet::new();
+    only.set(core);
+    sched_setaffinity(None, &only).unwrap();
 }
 
 /// The middle one of `values`, unless there are none.

@@ -1,5 +1,6 @@
 //! The measurements that `weft bench` makes, and its reports.
 
+mod idle;
 mod limit;
 mod measurement;
 pub mod plot;
@@ -8,4 +9,4 @@ mod run;
 mod side;
 
 pub use limit::Limit;
-pub use measurement::{Kind, Measurement, median};
+pub use measurement::{Kind, Measurement, Threading, median};

@@ -13,6 +13,8 @@ pub struct Row {
     pub measurement: Measurement,
     /// For one operation.
     pub seconds: Option<f64>,
+    /// The first measurement of the same kind and size, and the speed-up of this one over it.
+    pub scaling: Option<(Measurement, f64)>,
     pub comparison: Option<Comparison>,
     /// The provider that stopped the measurement, and why.
     pub trouble: Option<(String, Verdict)>,
@@ -65,6 +67,7 @@ impl Row {
             placement,
             measurement,
             seconds: None,
+            scaling: None,
             comparison: None,
             trouble: None,
         }
@@ -91,8 +94,8 @@ impl Row {
         let (value, unit) = match kind {
             Kind::Latency | Kind::MatchPosted | Kind::MatchUnexpected => (seconds * 1e6, "µs  "),
             Kind::Rate => (1e-6 / seconds, "M/s "),
-            Kind::Write | Kind::Read if size < 1024 => (1e-6 / seconds, "M/s "),
-            Kind::Bandwidth | Kind::Write | Kind::Read => (size as f64 * 1e-9 / seconds, "GB/s"),
+            _ if kind.is_rma() && size < 1024 => (1e-6 / seconds, "M/s "),
+            _ => (size as f64 * 1e-9 / seconds, "GB/s"),
         };
         let decimals = (2.0 - value.log10().floor()).clamp(0.0, 4.0) as usize;
         format!("{value:.decimals$} {unit}")
@@ -179,6 +182,10 @@ pub fn footnotes<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) ->
     notes.extend(
         rows.iter().filter_map(|row| Some(format!("{} {}", row.label(), row.reason_missing()?))),
     );
+    notes.extend(rows.iter().filter_map(|row| {
+        let (first, speed_up) = row.scaling?;
+        Some(format!("On {}, {} is {speed_up:.2}× as fast as {first}.", row.provider, row.label()))
+    }));
     if !rows.iter().any(Row::failed) {
         notes.push("Two processes on pinned cores. The bytes received were checked.".into());
     }
@@ -187,9 +194,12 @@ pub fn footnotes<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) ->
 
 pub fn json<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) -> String {
     let result = |row: &Row| {
-        let Measurement { kind, size, queued, .. } = row.measurement;
+        let Measurement { kind, size, queued, idle_peers, threads, threading, .. } =
+            row.measurement;
         json!({
             "provider": row.provider, "kind": kind, "size": size, "queued": queued,
+            "idle_peers": idle_peers, "threads": threads, "threading": threading,
+            "scaling": row.scaling.map(|(_, speed_up)| speed_up),
             "memory": row.placement.memory.map(|memory| memory.to_string()),
             "seconds": row.seconds, "vs": row.comparison, "trouble": row.reason_missing(),
         })

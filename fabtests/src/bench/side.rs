@@ -97,17 +97,19 @@ impl<'a> Side<'a> {
         self.pass_signal(!self.is_initiator);
     }
 
+    /// With no repeats, this side is only the target.
     pub fn write(&mut self, repeats: u64, window: usize) {
         self.rma(repeats, window, |side, slot, remote| side.outgoing.write(slot, remote));
     }
 
+    /// With no repeats, this side is only the target.
     pub fn read(&mut self, repeats: u64, window: usize) {
         self.rma(repeats, window, |side, slot, remote| side.incoming.read(slot, remote));
     }
 
     fn rma(&mut self, repeats: u64, window: usize, access: impl Fn(&Self, usize, Window) -> isize) {
         let remote = self.remote.unwrap();
-        for _ in 0..if self.is_initiator { repeats } else { 0 } {
+        for _ in 0..repeats {
             for slot in 0..window {
                 self.post(1, |side| access(side, slot, remote));
             }

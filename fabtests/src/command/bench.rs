@@ -8,7 +8,7 @@ use clap::Args;
 use super::common::Common;
 use crate::Result;
 use crate::bench::report::{self, Comparison, Row};
-use crate::bench::{Kind, Limit, Measurement, median, plot};
+use crate::bench::{Kind, Limit, Measurement, Threading, median, plot};
 use crate::job::{self, Cluster, Job, Placement, Target, Verdict};
 use crate::output::{Output, progress_bar};
 use crate::task::{self, Task};
@@ -29,6 +29,16 @@ pub struct Options {
     /// How many entries wait in the queue, for the match kinds
     #[arg(long, value_name = "N", value_delimiter = ',', default_values_t = [300, 30_000])]
     queued: Vec<usize>,
+    /// How many further peers each side is connected to, such as 0,64
+    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "0")]
+    idle_peers: Vec<usize>,
+    /// How many threads each side has, each with an endpoint and a queue in one domain, such as 1,4
+    #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..), conflicts_with = "cores")]
+    threads: Vec<u16>,
+    /// The threading model to ask for [default: domain, or safe if --threads goes above 1]
+    #[arg(long, value_name = "MODEL")]
+    threading: Option<Threading>,
     #[command(flatten)]
     common: Common,
     /// Compare with this provider, in alternating rounds
@@ -65,7 +75,7 @@ pub fn run(options: &Options) -> Result<bool> {
     }
     let mut text =
         Output::for_people(Output::is_stdout(&options.json) || Output::is_stdout(&options.svg));
-    let measurements = options.measurements();
+    let measurements = options.measurements()?;
     if options.list {
         return measurements
             .iter()
@@ -90,16 +100,11 @@ pub fn run(options: &Options) -> Result<bool> {
     let mut rows = Vec::new();
     for target in &targets {
         for &placement in &placements {
-            for &measurement in &measurements {
-                bar.set_message(format!("{} {measurement}", target.name));
-                rows.push(options.measure(
-                    &mut cluster,
-                    target,
-                    baseline.as_ref(),
-                    placement,
-                    measurement,
-                )?);
-                bar.inc(1);
+            for group in measurements.chunk_by(|a, b| (a.kind, a.size) == (b.kind, b.size)) {
+                bar.set_message(format!("{} {}", target.name, group[0]));
+                let series = |&each| options.series(target, baseline.as_ref(), placement, each);
+                rows.extend(options.measure(&mut cluster, group.iter().map(series).collect())?);
+                bar.inc(group.len() as u64);
             }
         }
     }
@@ -112,45 +117,71 @@ pub fn run(options: &Options) -> Result<bool> {
     Ok(!rows.iter().any(Row::failed))
 }
 
+/// The jobs behind one row, and their times so far.
+struct Series {
+    row: Row,
+    /// The provider, then the baseline if there is one, then the hardware limit if there is one.
+    jobs: Vec<Job>,
+    /// By job, and then by round.
+    times: Vec<Vec<f64>>,
+    limit: Option<Limit>,
+}
+
 impl Options {
-    fn measurements(&self) -> Vec<Measurement> {
+    fn measurements(&self) -> Result<Vec<Measurement>> {
+        let is_threaded = self.threads.iter().any(|&threads| threads > 1);
+        let threading = match self.threading {
+            Some(Threading::Domain) if is_threaded => {
+                return Err("--threading domain allows only one thread".into());
+            }
+            Some(threading) => threading,
+            None if is_threaded => Threading::Safe,
+            None => Threading::Domain,
+        };
         let kinds = if self.kinds.is_empty() {
             &[Kind::Latency, Kind::Rate, Kind::Bandwidth][..]
         } else {
             &self.kinds
         };
+        let (time, cores) = (Duration::from_millis(self.time.into()), self.cores);
         let mut measurements = Vec::new();
         for &kind in kinds {
             let (sizes, depths): (&[usize], &[usize]) = match kind {
                 Kind::Latency => (&[8, 4 * KIB, MIB], &[0]),
                 Kind::Rate => (&[8], &[0]),
                 Kind::Bandwidth => (&[4 * KIB, 64 * KIB, MIB], &[0]),
-                Kind::Write | Kind::Read => (&[8, 64 * KIB, MIB], &[0]),
+                Kind::Write | Kind::Read | Kind::WriteBoth | Kind::ReadBoth => {
+                    (&[8, 64 * KIB, MIB], &[0])
+                }
                 Kind::MatchPosted | Kind::MatchUnexpected => (&[8], &self.queued),
             };
             for &size in if self.size.is_empty() { sizes } else { &self.size } {
-                let (time, cores) = (Duration::from_millis(self.time.into()), self.cores);
-                measurements.extend(depths.iter().map(|&queued| Measurement {
-                    kind,
-                    size,
-                    queued,
-                    time,
-                    cores,
-                }));
+                for &queued in depths {
+                    for &idle_peers in &self.idle_peers {
+                        measurements.extend(self.threads.iter().map(|&threads| Measurement {
+                            kind,
+                            size,
+                            queued,
+                            idle_peers,
+                            threads: threads.into(),
+                            threading,
+                            time,
+                            cores,
+                        }));
+                    }
+                }
             }
         }
-        measurements
+        Ok(measurements)
     }
 
-    /// Shared machines drift, so the providers take turns, in reverse order every other round.
-    fn measure(
+    fn series(
         &self,
-        cluster: &mut Cluster,
         target: &Target,
         baseline: Option<&Target>,
         placement: Placement,
         measurement: Measurement,
-    ) -> Result<Row> {
+    ) -> Series {
         let deadline =
             Duration::from_secs(10 + (measurement.size / MIB) as u64) + 4 * measurement.time;
         let job = |task, target: &Target| Job { placement, deadline, ..target.job(task) };
@@ -162,35 +193,43 @@ impl Options {
         jobs.extend(
             limit.map(|limit| Job { ranks: 1, ..job(Task::Limit(limit, measurement), target) }),
         );
+        let row = Row::new(&target.name, placement, measurement);
+        Series { row, times: vec![Vec::new(); jobs.len()], jobs, limit }
+    }
 
-        let mut row = Row::new(&target.name, placement, measurement);
-        let mut times = vec![Vec::new(); jobs.len()];
-        let rounds = self.rounds.unwrap_or(if self.vs.is_some() { 5 } else { 1 });
-        'rounds: for round in 0..rounds {
-            let mut turns: Vec<_> = jobs.iter().zip(&mut times).collect();
-            if round % 2 == 1 {
-                turns.reverse();
-            }
-            for (job, times) in turns {
-                match cluster.run(job.clone())? {
-                    Verdict::Passed(seconds) => times.push(serde_json::from_value(seconds)?),
-                    trouble => {
-                        row.trouble = Some((job.provider.clone(), trouble));
-                        break 'rounds;
-                    }
+    /// Measures a group of one kind and size. Shared machines drift, so all of its jobs take
+    /// turns, in reverse order every other round.
+    fn measure(&self, cluster: &mut Cluster, mut group: Vec<Series>) -> Result<Vec<Row>> {
+        let mut turns: Vec<_> = (group.iter().enumerate())
+            .flat_map(|(index, series)| (0..series.jobs.len()).map(move |job| (index, job)))
+            .collect();
+        for _ in 0..self.rounds.unwrap_or(if self.vs.is_some() { 5 } else { 1 }) {
+            for &(index, job) in &turns {
+                let Series { row, jobs, times, .. } = &mut group[index];
+                if row.trouble.is_some() {
+                    continue;
+                }
+                match cluster.run(jobs[job].clone())? {
+                    Verdict::Passed(seconds) => times[job].push(serde_json::from_value(seconds)?),
+                    trouble => row.trouble = Some((jobs[job].provider.clone(), trouble)),
                 }
             }
+            turns.reverse();
         }
 
-        row.seconds = median(times[0].clone());
-        if let (Some(baseline), None) = (&self.vs, &row.trouble) {
-            row.comparison = Some(Comparison::new(
-                baseline,
-                &times[0],
-                &times[1],
-                limit.zip(times.get(2).cloned().and_then(median)),
-            ));
-        }
-        Ok(row)
+        let (first, first_times) = (group[0].row.measurement, group[0].times[0].clone());
+        let finish = |(index, Series { mut row, times, limit, .. })| {
+            row.seconds = median(times[0].clone());
+            if index > 0 {
+                let ratios = first_times.iter().zip(&times[0]).map(|(first, own)| first / own);
+                row.scaling = median(ratios.collect()).map(|speed_up| (first, speed_up));
+            }
+            if let (Some(baseline), None) = (&self.vs, &row.trouble) {
+                let limit = limit.zip(times.get(2).cloned().and_then(median));
+                row.comparison = Some(Comparison::new(baseline, &times[0], &times[1], limit));
+            }
+            row
+        };
+        Ok(group.into_iter().enumerate().map(finish).collect())
     }
 }

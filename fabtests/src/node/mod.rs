@@ -127,13 +127,26 @@ impl Node {
     /// is enabled.
     #[track_caller]
     pub fn sibling(&self, prepare: impl FnOnce(&Endpoint)) -> Node {
-        let ep = self.domain.endpoint(&self.av, &self.cq, &self.rx_cq, 0).unwrap();
+        self.sibling_on(&self.cq, &self.rx_cq, prepare)
+    }
+
+    /// Another endpoint on the same domain and address vector, with a tagged queue of its own.
+    #[track_caller]
+    pub fn sibling_with_own_queue(&self, wait_obj: fi_wait_obj) -> Node {
+        let cq = self.domain.cq(FI_CQ_FORMAT_TAGGED, wait_obj, 0).unwrap();
+        self.sibling_on(&cq, &cq, |_| {})
+    }
+
+    /// The same, on these queues.
+    #[track_caller]
+    pub fn sibling_on(&self, cq: &Cq, rx_cq: &Cq, prepare: impl FnOnce(&Endpoint)) -> Node {
+        let ep = self.domain.endpoint(&self.av, cq, rx_cq, 0).unwrap();
         prepare(&ep);
         ep.enable().unwrap();
         Node {
             ep,
-            cq: self.cq.clone(),
-            rx_cq: self.rx_cq.clone(),
+            cq: cq.clone(),
+            rx_cq: rx_cq.clone(),
             counters: Vec::new(),
             av: self.av.clone(),
             domain: self.domain.clone(),

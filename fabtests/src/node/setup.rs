@@ -68,9 +68,14 @@ impl Setup {
         Setup { wait_obj, ..self }
     }
 
+    /// Asks for this threading model.
+    pub fn threading(self, threading: fi_threading) -> Setup {
+        self.hint(|hints| hints.domain.threading = threading)
+    }
+
     /// Lets threads share the endpoint.
     pub fn thread_safe(self) -> Setup {
-        self.hint(|hints| hints.domain.threading = FI_THREAD_SAFE)
+        self.threading(FI_THREAD_SAFE)
     }
 
     /// The provider's first answer that suits the job: on one host, one that stays on loopback.
