@@ -1,0 +1,91 @@
+#!/usr/bin/env bash
+# Counts the instructions of each call on the 8-byte path with callgrind, and fails over a budget.
+# usage: instructions.sh BIN_DIR   The budgets are for a release build on x86-64.
+set -euo pipefail
+# shellcheck source=scripts/common.sh
+source "$(dirname "$0")/common.sh"
+use_build "${1:-}"
+
+# With hmem, the endpoints ask for FI_HMEM and offer FI_MR_HMEM, and the buffers are in host memory.
+# Weft offers FI_HMEM only beside a GPU, so those runs load the CUDA stand-in.
+columns=(domain-host safe-host domain-hmem safe-hmem)
+
+# Each row has a scenario of benchmarks/instructions.c, the calls to add up (* is all of them), a
+# budget for each column (- is none), and a title. The budgets stand only here.
+rows='
+tinject       tinject                    -    -    -    -  fi_tinject
+tsend         tsend                      -    -    -    -  fi_tsend
+tsendmsg      tsendmsg                   -    -    -    -  fi_tsendmsg
+tinject       trecv                      -    -    -    -  fi_trecv
+tsendmsg      trecvmsg                   -    -    -    -  fi_trecvmsg
+tinject       target_poll                -    -    -    -  fi_cq_read of a receive
+tsend         initiator_poll             -    -    -    -  fi_cq_read of a send
+tinject       empty_poll                50   50    -    -  an empty poll
+tinject       tinject+trecv+target_poll  300  380  -    -  a message: inject, receive, read
+tsendmsg      *                          -    -    -    -  a message by *msg, with both reads
+write         write                      -    -    -    -  fi_write
+writemsg      writemsg                   -    -    -    -  fi_writemsg
+write         *                          -    -    -    -  a write, with the polls of both sides
+read          read                       -    -    -    -  fi_read
+readmsg       readmsg                    -    -    -    -  fi_readmsg
+read          *                          -    -    -    -  a read, with the polls of both sides
+atomic        atomic                     -    -    -    -  fi_atomic
+atomicmsg     atomicmsg                  -    -    -    -  fi_atomicmsg
+atomic        *                          -    -    -    -  an add, with the polls of both sides
+fetch_atomic  fetch_atomic               -    -    -    -  fi_fetch_atomic
+fetch_atomic  *                          -    -    -    -  a fetch, with the polls of both sides
+'
+
+# Prints "SCENARIO CALL INSTRUCTIONS" for each counted function in a dump, from the inclusive cost
+# on the line after each call to it. The dump's label holds the scenario and its number of rounds.
+read_dump() {
+    awk '/^desc: Trigger: Client Request:/ { scenario = $5; rounds = $6 }
+        /^cfn=/ { callee = $0 }
+        /^calls=/ && sub(/^cfn=count_/, "", callee) { getline; cost[callee] += $2 }
+        END { for (call in cost) print scenario, call, cost[call] / rounds }' "$1"
+}
+
+locate=("$bin/weft-stand-ins")
+[[ -x ${locate[0]} ]] || locate=(cargo run -q --locked --manifest-path "$root/Cargo.toml" -p weft-stand-ins --)
+stand_in=$("${locate[@]}" cuda)
+
+cc -O2 -Wall -Wextra -Werror -o "$scratch/instructions" "$root/benchmarks/instructions.c" -lfabric
+for column in "${columns[@]}"; do
+    threading=${column%-*} memory=${column#*-} variables=("FI_PROVIDER=${FI_PROVIDER:-weft}")
+    [[ $memory == host ]] || variables+=("LD_LIBRARY_PATH=$stand_in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
+    env "${variables[@]}" timeout 300 valgrind --quiet --tool=callgrind --instr-atstart=no --read-inline-info=no \
+        --compress-strings=no --callgrind-out-file="$scratch/$column" \
+        "$scratch/instructions" "$threading" "$memory" || fail "instructions $threading $memory"
+    for dump in "$scratch/$column".*; do
+        read_dump "$dump" | sed "s/^/$column /"
+    done
+done >"$scratch/counts"
+
+awk -v names="${columns[*]}" '
+    BEGIN {
+        count = split(names, columns)
+        printf "%-38s", "Instructions / budget"
+        for (c = 1; c <= count; c++) printf "%14s", columns[c]
+        print ""
+    }
+    NR == FNR { cost[$1, $2, $3] = $4; cost[$1, $2, "*"] += $4; next }
+    NF {
+        title = $(count + 3)
+        for (word = count + 4; word <= NF; word++) title = title " " $word
+        printf "%-38s", title
+        for (c = 1; c <= count; c++) {
+            sum = 0
+            for (i = split($2, calls, "+"); i > 0; i--) {
+                if (!cost[columns[c], $1, calls[i]]) problems = problems "\nnot counted: " calls[i]
+                sum += cost[columns[c], $1, calls[i]]
+            }
+            sum = int(sum + 0.5)
+            budget = $(c + 2)
+            printf "%14s", budget == "-" ? sum : sum " / " budget
+            if (budget != "-" && sum > budget + 0)
+                problems = problems "\nover budget: " title " (" columns[c] ")"
+        }
+        print ""
+    }
+    END { if (problems) { print problems; exit 1 } }
+' "$scratch/counts" - <<<"$rows" || fail "the instruction budgets"
