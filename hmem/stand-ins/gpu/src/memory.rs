@@ -17,7 +17,8 @@ use crate::status::{DEVICES, INVALID_VALUE, OUT_OF_MEMORY, Result, require};
 pub type Span = Range<usize>;
 
 pub const GRANULE: usize = 2 << 20;
-pub const CAPACITY: usize = 64 << 30;
+/// valgrind refuses to reserve 64 GiB of address space.
+pub const CAPACITY: usize = 32 << 30;
 const NAME: &str = "simulated-gpu";
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 const HOLE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
