@@ -1,6 +1,7 @@
 //! What a caller asks an endpoint to do.
 
 use crate::atomic::Atomic;
+use crate::link::PeerId;
 use crate::{Addr, Buffer, CompletionFlags, RmaIovs};
 
 /// The most bytes that an injected operation carries.
@@ -162,6 +163,15 @@ pub struct Put<'a> {
     pub bytes: &'a [u8],
     /// What to hand to [`complete_put`](crate::transport::Core::complete_put).
     pub receipt: PutReceipt,
+}
+
+/// All that is kept of a message that a transport has copied, until it is on its way.
+#[derive(Clone, Copy, Debug)]
+pub struct SendReceipt {
+    pub(crate) peer: PeerId,
+    pub(crate) context: usize,
+    pub(crate) flags: OpFlags,
+    pub(crate) is_tagged: bool,
 }
 
 /// All that is kept of a [`Put`] until it has landed.

@@ -12,7 +12,7 @@ pub use weft_os::Descriptors;
 pub use crate::context::{Arena, Envelope};
 pub use crate::core::{Arrival, Core, Staged};
 pub use crate::link::{Busy, Link, Origin, PeerId, Progress, Reach, TransferId};
-pub use crate::operation::{Put, PutReceipt};
+pub use crate::operation::{Put, PutReceipt, SendReceipt};
 
 use crate::{Cause, Header};
 
@@ -24,6 +24,24 @@ pub trait Transport: Send + 'static {
     /// Takes a whole message by copying it, or declines if it is too long or there is no room.
     /// A transport that holds it back must call [`Core::schedule_progress`].
     fn inject(&mut self, core: &mut Core, link: Link, header: &Header, payload: &[u8]) -> bool;
+
+    /// Like [`Self::inject`], but completes the send too. A transport from which an injected message
+    /// can still be lost if the process ends calls [`Core::defer_send`] instead.
+    #[inline(always)]
+    fn send(
+        &mut self,
+        core: &mut Core,
+        link: Link,
+        header: &Header,
+        payload: &[u8],
+        receipt: SendReceipt,
+    ) -> bool {
+        let sent = self.inject(core, link, header, payload);
+        if sent {
+            core.report_send(receipt, Ok(()));
+        }
+        sent
+    }
 
     /// Takes a small write by copying it, and later calls [`Core::complete_put`]. If it declines,
     /// the write comes again through [`Self::start`].

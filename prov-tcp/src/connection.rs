@@ -83,7 +83,7 @@ impl Connection {
             self.burst.flushed(Instant::now());
             tx.complete_sent(core);
         }
-        if self.channel.pipe.has_pending() || self.channel.has_tx_pending() {
+        if tx.has_pending() || tx.awaits_socket() || self.channel.has_tx_pending() {
             core.schedule_progress();
         }
         true

@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, TransferId, Transport,
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, SendReceipt, TransferId,
+    Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::{Fd, PollInterval, Poller};
 use weft_prov_util::auth::Identity;
+use weft_prov_util::batch::HeldSend;
 use weft_prov_util::channel::{Channel, Traffic};
 use weft_prov_util::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector, Protocol, linger};
 
@@ -289,6 +291,24 @@ impl Transport for Tcp {
     #[inline]
     fn inject(&mut self, core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
         self.post(core, link, |channel, _| channel.inject(header, payload))
+    }
+
+    fn send(
+        &mut self,
+        core: &mut Core,
+        link: Link,
+        &header: &Header,
+        payload: &[u8],
+        receipt: SendReceipt,
+    ) -> bool {
+        self.post(core, link, |channel, core| {
+            let sent = channel.inject(header, payload);
+            if sent && core.is_observed(receipt) {
+                core.defer_send(receipt);
+                channel.pipe.hold(HeldSend::Deferred(receipt));
+            }
+            sent
+        })
     }
 
     fn put(&mut self, core: &mut Core, link: Link, put: &Put) -> bool {

@@ -10,7 +10,7 @@ use rustix::net::{self, SendAncillaryBuffer, SendFlags};
 use weft_fabric::transport::{Core, TransferId};
 use weft_fabric::{Cause, CompletionLevel};
 use weft_os::Fd;
-use weft_prov_util::batch::HeldSends;
+use weft_prov_util::batch::{HeldSend, HeldSends};
 use weft_prov_util::channel::{Frame, Kind, Limits, Pipe};
 use weft_prov_util::stream::{self, linger::TxBuffer};
 use zerocopy::little_endian::{U32, U64};
@@ -106,6 +106,12 @@ impl TxHalf {
     pub fn arm(&mut self) -> io::Result<()> {
         self.is_writable_when_sent = !self.is_blocked();
         stream::set_writable_when_sent(&self.socket, self.is_writable_when_sent)
+    }
+
+    /// Has `send` complete once all that has been written is on its way.
+    #[inline]
+    pub fn hold(&mut self, send: HeldSend) {
+        self.held.push(self.end(), send);
     }
 
     /// Completes the sends whose bytes are on their way. True if there were any.
@@ -229,6 +235,6 @@ impl Pipe for TxHalf {
 
     #[inline]
     fn finish_send(&mut self, _core: &mut Core, send: TransferId) {
-        self.held.push(self.end(), send);
+        self.hold(HeldSend::Transfer(send));
     }
 }

@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use weft_fabric::Cause;
-use weft_fabric::transport::{Core, TransferId};
+use weft_fabric::transport::{Core, SendReceipt, TransferId};
 
 /// A post that follows another this closely, with no poll between, joins a batch.
 const BURST_GAP: Duration = Duration::from_micros(10);
@@ -63,11 +63,29 @@ impl Burst {
     }
 }
 
+/// A send that is complete once its bytes are on their way.
+pub enum HeldSend {
+    /// It was [started](weft_fabric::transport::Transport::start).
+    Transfer(TransferId),
+    /// It was [deferred](Core::defer_send).
+    Deferred(SendReceipt),
+}
+
+impl HeldSend {
+    #[inline]
+    fn complete(self, core: &mut Core, status: Result<(), Cause>) {
+        match self {
+            Self::Transfer(transfer) => core.finish(transfer, status),
+            Self::Deferred(receipt) => core.complete_send(receipt, status),
+        }
+    }
+}
+
 /// Sends whose bytes are queued on this host, oldest first.
 ///
 /// A *position* counts what has ever been queued for the link, in a unit of the transport's choice.
 #[derive(Default)]
-pub struct HeldSends(VecDeque<(u64, TransferId)>);
+pub struct HeldSends(VecDeque<(u64, HeldSend)>);
 
 impl HeldSends {
     /// Whether no send waits.
@@ -78,7 +96,7 @@ impl HeldSends {
 
     /// Adds a send whose bytes end at `position`.
     #[inline]
-    pub fn push(&mut self, position: u64, send: TransferId) {
+    pub fn push(&mut self, position: u64, send: HeldSend) {
         self.0.push_back((position, send));
     }
 
@@ -93,7 +111,7 @@ impl HeldSends {
     pub fn complete(&mut self, core: &mut Core, position: u64) -> bool {
         let before = self.0.len();
         while let Some((_, send)) = self.0.pop_front_if(|(end, _)| *end <= position) {
-            core.finish(send, Ok(()));
+            send.complete(core, Ok(()));
         }
         self.0.len() < before
     }
@@ -101,7 +119,7 @@ impl HeldSends {
     /// The link has failed with its bytes sent up to `position`. Ends every send.
     pub fn close(&mut self, core: &mut Core, position: u64, cause: Cause) {
         self.complete(core, position);
-        self.0.drain(..).for_each(|(_, send)| core.finish(send, Err(cause)));
+        self.0.drain(..).for_each(|(_, send)| send.complete(core, Err(cause)));
     }
 }
 

@@ -7,20 +7,11 @@
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Envelope, PeerId};
 
-/// A message of up to this length may be sent eagerly on any link that is not congested.
-pub const LEAST_EAGER_LIMIT: usize = 64 << 10;
-
 /// What a peer may always have outstanding. Both sides start with this.
 pub const LEAST_WINDOW: usize = 88 << 10;
 
 // Credit is returned once a quarter of the window is used, so a sender can count on the rest only.
-const _: () = assert!(LEAST_EAGER_LIMIT + Envelope::RTS_OVERHEAD <= LEAST_WINDOW / 4 * 3);
-
-/// Whether the endpoint can hold `len` more bytes of unexpected messages and not be congested.
-pub fn has_room_for(core: &Core, len: usize) -> bool {
-    let (used, limit) = core.unexpected_usage();
-    used.saturating_add(len) <= limit / 2
-}
+const _: () = assert!(Envelope::BUFFERED_LIMIT + Envelope::RTS_OVERHEAD <= LEAST_WINDOW / 4 * 3);
 
 /// What a receiver tells a sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +58,7 @@ impl TxCredits {
 
     /// The most bytes that one message may send eagerly and be sure to get the credit in time.
     pub fn eager_limit(&self) -> usize {
-        if self.congested { 0 } else { LEAST_EAGER_LIMIT.max(self.window / 2) }
+        if self.congested { 0 } else { Envelope::BUFFERED_LIMIT.max(self.window / 2) }
     }
 
     /// Takes what the receiver has granted.
@@ -125,7 +116,7 @@ impl RxCredits {
         send: impl FnOnce(Grant) -> bool,
     ) {
         let (used, limit) = core.unexpected_usage();
-        let congested = !has_room_for(core, 0);
+        let congested = used > limit / 2;
         if congested == self.sent_congested && self.consumed < self.window / 4 {
             return;
         }

@@ -1,7 +1,8 @@
 //! The transports of one endpoint: shared memory where it connects, and the network for the rest.
 
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, SendReceipt, TransferId,
+    Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::PollInterval;
@@ -84,6 +85,18 @@ impl Transport for Router {
     #[inline(always)]
     fn inject(&mut self, core: &mut Core, link: Link, header: &Header, payload: &[u8]) -> bool {
         routed!(self, link, inject(core, link, header, payload))
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        core: &mut Core,
+        link: Link,
+        header: &Header,
+        payload: &[u8],
+        receipt: SendReceipt,
+    ) -> bool {
+        routed!(self, link, send(core, link, header, payload, receipt))
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use crate::context::rx::{Bounce, Incoming};
 use crate::context::transfer::{Role, Transfer};
 use crate::context::tx::Class;
 use crate::link::{PeerId, TransferId};
-use crate::operation::PutReceipt;
+use crate::operation::{PutReceipt, SendReceipt};
 use crate::{Action, Buffer, Cause, Completion, CompletionFlags, Event, OpFlags};
 
 impl Core<'_> {
@@ -99,6 +99,35 @@ impl Core<'_> {
         transfer.outcome = transfer.outcome.and(outcome);
         transfer.finished = true;
         self.complete_if_done(id);
+    }
+
+    /// Whether anyone learns that the send has completed. If not, it can be left at that.
+    #[inline]
+    pub fn is_observed(&self, receipt: SendReceipt) -> bool {
+        receipt.flags.contains(OpFlags::REPORT) || self.endpoint.tx.send_counter.is_some()
+    }
+
+    /// The transport has taken a message, and will call [`Self::complete_send`] for it.
+    #[inline]
+    pub fn defer_send(&mut self, receipt: SendReceipt) {
+        *self.endpoint.peers[receipt.peer].backlog.released(Class::Message) += 1;
+    }
+
+    /// A [deferred](Self::defer_send) message is on its way, or the link has failed.
+    #[inline]
+    pub fn complete_send(&mut self, receipt: SendReceipt, outcome: Result<(), Cause>) {
+        *self.endpoint.peers[receipt.peer].backlog.released(Class::Message) -= 1;
+        self.report_send(receipt, outcome);
+    }
+
+    #[inline(always)]
+    pub(crate) fn report_send(&mut self, receipt: SendReceipt, outcome: Result<(), Cause>) {
+        let kind = CompletionFlags::SEND | CompletionFlags::of_message(receipt.is_tagged);
+        let completion = Completion::new(receipt.context, kind);
+        match outcome {
+            Ok(()) => self.succeed(completion, Event::Send, receipt.flags),
+            Err(cause) => self.fail(completion, cause, Some(receipt.peer)),
+        }
     }
 
     /// The target has applied or refused a [`Put`](crate::transport::Put), or the link has failed.

@@ -11,11 +11,11 @@ use crate::context::transfer::Role;
 use crate::context::tx::{Class, Queues};
 use crate::core::Core;
 use crate::link::{Busy, Link, PeerId, Progress};
-use crate::operation::Put;
+use crate::operation::{Put, SendReceipt};
 use crate::transport::Transport;
 use crate::{
-    Action, Addr, Buffer, Cause, Completion, CompletionFlags, Error, Event, Header, INJECT_LIMIT,
-    IOV_LIMIT, OpFlags, Operation, Result, RmaIov,
+    Action, Addr, Buffer, Cause, Completion, Error, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags,
+    Operation, Result, RmaIov,
 };
 
 impl<T: Transport> Endpoint<T> {
@@ -57,14 +57,10 @@ impl<T: Transport> Endpoint<T> {
         context: usize,
         flags: OpFlags,
     ) -> bool {
-        let Some((_, link)) = self.clear_route(to, flags) else { return false };
+        let Some((peer, link)) = self.clear_route(to, flags) else { return false };
         let (mut core, transport) = self.split(reports);
-        let sent = transport.inject(&mut core, link, header, payload);
-        if sent {
-            let kind = CompletionFlags::SEND | CompletionFlags::of_message(header.tag.is_some());
-            core.succeed(Completion::new(context, kind), Event::Send, flags);
-        }
-        sent
+        let receipt = SendReceipt { peer, context, flags, is_tagged: header.tag.is_some() };
+        transport.send(&mut core, link, header, payload, receipt)
     }
 
     #[inline(never)]

@@ -203,7 +203,7 @@ pub struct Message {
     pub msg_id: u32,
     pub header: weft_fabric::Header,
     pub form: Form,
-    /// The receipt, if one is asked for, need not wait for a receive.
+    /// The receipt or the end-of-read packet, if there is one, need not wait for a receive.
     pub receipt_when_held: bool,
     /// It goes on with a message whose read was declined.
     pub after_nack: bool,

@@ -4,6 +4,8 @@ use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::transport::{Busy, Envelope, TransferId};
 use weft_fabric::{Access, Action, Cause, CompletionLevel, Header, RmaIovs};
 
+use weft_prov_util::batch::HeldSend;
+
 use super::choice::{Capacity, Conditions, Method, Thresholds};
 use super::context::Context;
 use super::flow::{End, Ending, Flow, ONE_SIDED_LIMIT, Purpose, Sink, Source};
@@ -68,6 +70,12 @@ impl Peer {
         cx.common.counters.operations += 1;
         cx.common.counters.count_sent(Method::Eager, len);
         true
+    }
+
+    /// Has `send` complete once the device has sent all that is queued.
+    #[inline]
+    pub fn hold(&mut self, cx: &Context, send: HeldSend) {
+        self.held.push(cx.device.send_counts(self.index).queued, send);
     }
 
     /// Starts the action of `transfer`.
@@ -227,7 +235,7 @@ impl Peer {
             if wants_receipt || is_exposed { Ending::Confirmed } else { Ending::Acknowledged };
         let flow_id = (level == CompletionLevel::Transmit).then_some(send_id);
         let (msg_id, receipt_when_held) =
-            (self.next_msg_id, level == CompletionLevel::Delivery && self.is_weft());
+            (self.next_msg_id, level < CompletionLevel::Match && self.is_weft());
         let Capacity { packet, segment } = conditions.capacity;
         let most = if method == Method::Eager { packet } else { segment };
         let packets = self.send_request(cx, transfer, eager_len, most, flow_id, |offset| {
@@ -241,7 +249,7 @@ impl Peer {
                 if is_held_by_device {
                     cx.device.release(self.index, transfer);
                 }
-                return self.held.push(cx.device.send_counts(self.index).queued, transfer);
+                return self.hold(cx, HeldSend::Transfer(transfer));
             }
             let mut source =
                 Source::new(eager_len, ending, if flow_id.is_some() { packets } else { 0 });

@@ -112,6 +112,11 @@ impl Peer {
         );
         let mut sink = Sink::new(form, payload.len(), arrival.matched);
         sink.confirms_when_held = receipt_when_held;
+        let needs_no_match =
+            receipt_when_held || matches!(form, Form::LongCts { receipt: false, .. });
+        if !arrival.matched && len <= Envelope::BUFFERED_LIMIT && needs_no_match {
+            cx.core.fetch_if_unmatched(arrival.transfer);
+        }
         if form.segment().is_some() || matches!(form, Form::LongRead { .. }) {
             self.unfinished.insert(msg_id, id);
         }

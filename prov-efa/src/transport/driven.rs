@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 use weft_fabric::address::Address;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, TransferId, Transport,
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::Poller;
@@ -48,6 +48,18 @@ impl Transport for Driven {
     fn inject(&mut self, core: &mut Core, link: Link, header: &Header, payload: &[u8]) -> bool {
         self.efa.burst.end();
         self.efa.inject(core, link, header, payload)
+    }
+
+    fn send(
+        &mut self,
+        core: &mut Core,
+        link: Link,
+        header: &Header,
+        payload: &[u8],
+        receipt: SendReceipt,
+    ) -> bool {
+        self.efa.burst.end();
+        self.efa.send(core, link, header, payload, receipt)
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {

@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 use weft_fabric::address::Address;
 use weft_fabric::settings::{EfaDevice, Settings};
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, TransferId, Transport,
+    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, TransferId, Transport,
 };
 use weft_fabric::{Cause, Error, Header, INJECT_LIMIT, Result};
 use weft_os::{PollInterval, Poller};
 use weft_prov_util::auth::Identity;
-use weft_prov_util::batch::Burst;
+use weft_prov_util::batch::{Burst, HeldSend};
 use weft_prov_util::stream::{self, ACCEPTOR};
 
 use crate::address::RawAddress;
@@ -282,6 +282,28 @@ impl Transport for Efa {
     #[inline]
     fn inject(&mut self, core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
         let sent = self.with(core, link.index, |peer, cx| peer.inject(cx, header, payload));
+        if sent {
+            self.after_post(core, link.index, payload.len());
+        }
+        sent
+    }
+
+    fn send(
+        &mut self,
+        core: &mut Core,
+        link: Link,
+        &header: &Header,
+        payload: &[u8],
+        receipt: SendReceipt,
+    ) -> bool {
+        let sent = self.with(core, link.index, |peer, cx| {
+            let sent = peer.inject(cx, header, payload);
+            if sent && cx.core.is_observed(receipt) {
+                cx.core.defer_send(receipt);
+                peer.hold(cx, HeldSend::Deferred(receipt));
+            }
+            sent
+        });
         if sent {
             self.after_post(core, link.index, payload.len());
         }

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use weft_fabric::transport::{Core, Envelope, TransferId};
+use weft_fabric::transport::{Arrival, Core, Envelope, TransferId};
 use weft_fabric::{Access, Cause, Header, RmaIov};
 use weft_os::RawBytes;
 
@@ -12,7 +12,6 @@ use super::pipe::Pipe;
 use super::request::{REQUEST_LIMIT, Receipt, Request};
 use super::short::GET_LIMIT;
 use super::state::Channel;
-use crate::credit;
 
 /// Room for a copy of a request, which the peer cannot change once it has been checked.
 type RequestCopy = [MaybeUninit<u8>; REQUEST_LIMIT];
@@ -42,23 +41,16 @@ impl<P: Pipe> Channel<P> {
     ) -> Result<(), Cause> {
         let mut copy = UNINIT;
         let (request, first) = self.parse_request(payload, &mut copy)?;
-        let Request { key, len, eager_len, receipt, remote, .. } = request;
+        let Request { key, len, eager_len, receipt, .. } = request;
         self.rx_credits.charge(Envelope::RTS_OVERHEAD.saturating_add(eager_len))?;
-        // If the sender only lacked credit, the rest is asked for at once. Otherwise the width of the
-        // window, which changes over time, would decide whether the send waits for its receive.
-        let takes_all = eager_len < len
-            && len <= P::LIMITS.eager_len
-            && remote.is_empty()
-            && receipt != Receipt::OnMatch
-            && credit::has_room_for(core, len);
         let envelope = Envelope { peer: self.peer, header, len };
-        let early = if takes_all { len } else { eager_len };
-        let arrival = core.receive_rts(envelope, early, self.origin(key));
-        self.open_sink(core, arrival.transfer, Kind::Rts, arrival.matched, &request, first)?;
-        if takes_all && !arrival.matched {
-            self.send_cts(key, len);
+        let Arrival { transfer, matched } = core.receive_rts(envelope, eager_len, self.origin(key));
+        // How much was sent eagerly depends on timing and on the width of the window. Neither may
+        // decide whether the send waits for its receive.
+        if !matched && len <= P::LIMITS.eager_len && receipt != Receipt::OnMatch {
+            core.fetch_if_unmatched(transfer);
         }
-        Ok(())
+        self.open_sink(core, transfer, Kind::Rts, matched, &request, first)
     }
 
     pub(super) fn receive_write(

@@ -99,7 +99,7 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    pub(super) fn send_cts(&mut self, key: u64, wanted: usize) {
+    fn send_cts(&mut self, key: u64, wanted: usize) {
         if let Some((_, _, sink)) = self.sink(key) {
             (sink.goal, sink.phase) = (wanted, Phase::Receiving);
             self.reply(Fields::Cts { key, end: wanted as u64 }, &[], false);

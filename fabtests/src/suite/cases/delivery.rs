@@ -3,9 +3,17 @@
 use std::net::TcpListener;
 use std::time::Duration;
 
+use rustix::process::{Signal, getpid, kill_process};
+
 use super::fault::*;
 
 pub const CASES: &[Case] = &[
+    case!(head_to_head_when_fresh).weft_only(),
+    case!(head_to_head_when_warm).weft_only(),
+    case!(long_send_always_waits).weft_only(),
+    case!(burst_survives_its_sender).weft_only().one_host(),
+    case!(full_link_survives_its_sender).weft_only().one_host(),
+    case!(send_behind_a_full_link_wakes_a_sleeper).weft_only(),
     case!(transmit_complete_fails_if_refused).weft_only().environment(different_job_keys),
     case!(silent_stranger_on_a_dead_peers_port)
         .weft_only()
@@ -27,6 +35,135 @@ fn short_timeout(_: usize) -> Vec<(&'static str, &'static str)> {
 
 fn different_job_keys(rank: usize) -> Vec<(&'static str, &'static str)> {
     vec![("FI_WEFT_AUTH_KEY", ["sesame", "barley"][rank])]
+}
+
+/// The longest message whose send does not wait for its receive.
+fn buffered_limit(node: &Node) -> usize {
+    if statistic(node, "tcp_operations") > 0 { MIB } else { 64 * KIB }
+}
+
+/// Both ranks wait for their send before they post the receive.
+fn head_to_head(node: &Node, size: usize) {
+    node.wait(&node.give(size, 2));
+    node.rank.barrier();
+    node.take(size, 2);
+}
+
+fn head_to_head_when_fresh(rank: Rank) {
+    let mut limit = 0;
+    for size in each([8 * KIB + 1, 16 * KIB + 1, 32 * KIB + 1, 64 * KIB]) {
+        let node = rank.join(FI_TAGGED);
+        head_to_head(&node, size);
+        limit = buffered_limit(&node);
+    }
+    head_to_head(&rank.join(FI_TAGGED), limit);
+}
+
+/// Shared memory chooses its copy by timing, and now and then tries the other one.
+fn head_to_head_when_warm(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    (0..150).for_each(|_| node.trade(64 * KIB, 1));
+    for size in each(sizes().into_iter().filter(|&size| size <= buffered_limit(&node))) {
+        (0..4).for_each(|_| head_to_head(&node, size));
+    }
+}
+
+fn long_send_always_waits(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    node.trade(8, 1);
+    let size = buffered_limit(&node) + 1;
+    for _fresh_then_warm in 0..2 {
+        let sent = node.give(size, 2);
+        flush(&node);
+        node.poll_briefly();
+        assert!(!sent.is_done());
+        rank.barrier();
+        node.take(size, 2);
+        node.wait(&sent);
+        (0..20).for_each(|_| node.trade(size, 1));
+    }
+}
+
+/// Rank 0 runs `send` in a process that is killed as soon as that returns the number of sends that
+/// have completed. Rank 1 polls only afterwards, and must get them all.
+fn assert_survives_its_sender(rank: Rank, size: usize, send: impl FnOnce(&Node) -> u64) {
+    let connect = || {
+        let node = rank.open(EVERYTHING);
+        node.exchange_addresses();
+        (0..3).for_each(|_| node.trade(MIB, u64::MAX));
+        node.poll_briefly();
+        rank.barrier_without_polling();
+        node
+    };
+    if rank.is(0) {
+        let (mut report, mut reporter) = std::io::pipe().unwrap();
+        let sender = os::Child::fork(move || {
+            os::die_with_parent();
+            let node = connect();
+            std::io::Write::write_all(&mut reporter, &send(&node).to_ne_bytes()).unwrap();
+            kill_process(getpid(), Signal::KILL).unwrap();
+        });
+        assert_eq!(sender.wait(), None);
+        let mut count = [0; 8];
+        std::io::Read::read_exact(&mut report, &mut count).unwrap();
+        return rank.tell(1, u64::from_ne_bytes(count));
+    }
+    let node = connect();
+    for _ in each(0..rank.hear::<u64>(0)) {
+        node.take(size, 1);
+    }
+}
+
+fn burst_survives_its_sender(rank: Rank) {
+    assert_survives_its_sender(rank, 8, |node| {
+        let message = send(&node.filled(8, 1)).tag(1);
+        let sent: Vec<_> = (0..10).map(|_| node.post(message.clone())).collect();
+        while !sent.iter().all(Op::is_done) {
+            node.cq.poll().unwrap();
+        }
+        10
+    });
+}
+
+/// Sends until one does not complete by itself. Returns that, and how many did.
+fn fill_link(node: &Node, size: usize) -> (Op, u64) {
+    let message = send(&node.filled(size, 1)).tag(1);
+    for count in 0.. {
+        let sent = node.post(message.clone());
+        node.poll();
+        if !sent.is_done() {
+            node.poll_briefly();
+        }
+        if !sent.is_done() {
+            return (sent, count);
+        }
+        node.wait(&sent);
+    }
+    unreachable!()
+}
+
+fn full_link_survives_its_sender(rank: Rank) {
+    assert_survives_its_sender(rank, 4000, |node| fill_link(node, 4000).1);
+}
+
+fn send_behind_a_full_link_wakes_a_sleeper(rank: Rank) {
+    let node = rank.join(Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
+    (0..3).for_each(|_| node.trade(MIB, 2));
+    rank.barrier();
+    if rank.is(0) {
+        rank.act(Action::Stop, 1);
+        let (held, count) = fill_link(&node, 4000);
+        rank.tell(1, count);
+        rank.act(Action::Resume, 1);
+        within(PROMPTLY * 3, || {
+            while !held.is_done() {
+                node.cq.sread(5000).unwrap();
+            }
+        });
+    } else {
+        (0..=rank.hear::<u64>(0)).for_each(|_| drop(node.take(4000, 1)));
+    }
+    rank.barrier();
 }
 
 fn transmit_complete_fails_if_refused(rank: Rank) {
