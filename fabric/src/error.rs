@@ -110,6 +110,9 @@ pub enum Cause {
     /// Descriptors or memory ran out.
     #[error("out of descriptors or memory; check ulimit -n")]
     Resources,
+    /// The receive's message may be queued behind others, for which there is no room.
+    #[error("messages without a receive have reached FI_WEFT_UNEXPECTED_HARD_LIMIT")]
+    UnexpectedLimit,
 }
 
 impl Cause {

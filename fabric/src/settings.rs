@@ -68,8 +68,10 @@ settings! {
     auth_key: Option<String> = "", text;
     /// How long a silent host or a cut link is tolerated
     timeout: Duration = "30s", duration;
-    /// Memory per endpoint for messages that arrive before their receive
-    unexpected_limit: usize = "64MiB", size;
+    /// Memory per endpoint for messages that arrive before their receive. 0 means no limit
+unexpected_limit: usize = "64MiB", limit;
+/// How far that memory may grow while a receive waits for a message that is queued behind the others. Beyond it the receive fails. 0 means no limit
+unexpected_hard_limit: usize = "1GiB", limit;
     /// Print each endpoint's counters to standard error when it closes
     stats: bool = "no", switch;
     /// Copy large messages straight between processes, where the kernel allows it
@@ -200,6 +202,10 @@ fn optional_switch(value: &str) -> Result<Option<bool>, Expected> {
 pub fn size(value: &str) -> Result<usize, Expected> {
     let bytes = parse_size::Config::new().with_binary().parse_size(value).ok();
     bytes.and_then(|bytes| bytes.try_into().ok()).ok_or("a size such as 4096, 64k or 64MiB")
+}
+
+fn limit(value: &str) -> Result<usize, Expected> {
+    size(value).map(|bytes| if bytes == 0 { usize::MAX } else { bytes })
 }
 
 fn optional_size(value: &str) -> Result<Option<usize>, Expected> {

@@ -10,7 +10,7 @@
 pub use weft_os::Descriptors;
 
 pub use crate::context::{Arena, Envelope};
-pub use crate::core::{Arrival, Core, Staged};
+pub use crate::core::{Arrival, Core, Staged, Stall};
 pub use crate::link::{Busy, Link, Origin, PeerId, Progress, Reach, TransferId};
 pub use crate::operation::{Put, PutReceipt, SendReceipt};
 

@@ -102,11 +102,12 @@ impl Connection {
             if self.channel.has_work() { self.channel.advance(core) } else { Progress::empty() };
         flushed |= !self.channel.pipe.is_blocked() && self.channel.pipe.flush();
         flushed |= self.channel.pipe.complete_sent(core);
-        progress.set(Progress::WORKED, flushed || progress.contains(Progress::WORKED));
-        progress.set(
-            Progress::TX_PENDING,
-            self.channel.pipe.has_pending() || self.channel.has_tx_pending(),
-        );
+        if flushed {
+            progress |= Progress::WORKED;
+        }
+        if self.channel.pipe.has_pending() {
+            progress |= Progress::TX_PENDING;
+        }
         progress
     }
 

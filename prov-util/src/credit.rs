@@ -2,16 +2,22 @@
 //!
 //! A sender pays for each message what it would cost the receiver to hold. The receiver returns that
 //! credit freely while its endpoint has room. Past half the limit it is *congested*, and payloads wait
-//! at the sender. Near the limit it returns credit only for messages that have left its memory.
+//! at the sender. Near the limit it returns credit only for messages that have left its memory,
+//! unless the core finds that a receive is [stalled](Core::on_stall) behind them.
 
-use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Envelope, PeerId};
+use std::time::Instant;
+
+use weft_fabric::transport::{Core, Envelope, PeerId, Progress, Stall};
+use weft_fabric::{Cause, INJECT_LIMIT};
 
 /// What a peer may always have outstanding. Both sides start with this.
 pub const LEAST_WINDOW: usize = 88 << 10;
 
 // Credit is returned once a quarter of the window is used, so a sender can count on the rest only.
 const _: () = assert!(Envelope::BUFFERED_LIMIT + Envelope::RTS_OVERHEAD <= LEAST_WINDOW / 4 * 3);
+
+/// The most credit that one message to a congested receiver takes.
+const LARGEST_CONGESTED_COST: usize = Envelope::RTS_OVERHEAD + INJECT_LIMIT;
 
 /// What a receiver tells a sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,6 +85,8 @@ pub struct RxCredits {
     grant_at: usize,
     /// Near the limit: the peer's share of unexpected memory that has been returned as credit.
     returned: Option<usize>,
+    /// Near the limit: since when none of the peer's messages has left, and how much they take up.
+    stall: Option<(Instant, usize)>,
 }
 
 impl Default for RxCredits {
@@ -89,6 +97,7 @@ impl Default for RxCredits {
             sent_congested: false,
             grant_at: LEAST_WINDOW / 4,
             returned: None,
+            stall: None,
         }
     }
 }
@@ -107,24 +116,28 @@ impl RxCredits {
         self.consumed >= self.grant_at
     }
 
-    /// Grants what can be granted, if `send` takes the grant.
+    /// Grants what can be granted, if `send` takes the grant. Says whether to come back even if the
+    /// application makes no call.
     pub fn grant(
         &mut self,
-        core: &Core,
+        core: &mut Core,
         peer: PeerId,
         widest_window: usize,
+        now: impl FnOnce() -> Instant,
         send: impl FnOnce(Grant) -> bool,
-    ) {
+    ) -> Progress {
         let (used, limit) = core.unexpected_usage();
         let congested = used > limit / 2;
         if congested == self.sent_congested && self.consumed < self.window / 4 {
-            return;
+            return Progress::empty();
         }
-        let held = core.unexpected_from(peer);
-        let returned = self.returned.unwrap_or(held.saturating_sub(self.consumed)).min(held);
         // The last eighth is shared out as windows.
-        self.returned = (used > limit - limit / 8).then_some(returned);
-        let withheld = self.returned.map_or(0, |returned| self.consumed.min(held - returned));
+        let (withheld, progress) = if used > limit - limit / 8 {
+            self.withhold(core, peer, now)
+        } else {
+            (self.returned, self.stall) = (None, None);
+            (0, Progress::empty())
+        };
 
         let share = (limit / 8 / core.link_count().max(1)).clamp(LEAST_WINDOW, widest_window);
         let wanted = if congested { self.window.min(share) } else { share };
@@ -135,6 +148,35 @@ impl RxCredits {
             (self.consumed, self.window, self.sent_congested) = (withheld, window, congested);
             // A sender that holds payloads back must hear when to stop, however little it sends.
             self.grant_at = if congested { 0 } else { window / 4 };
+        }
+        progress
+    }
+
+    /// Near the limit: how much of what is consumed is not to be returned.
+    fn withhold(
+        &mut self,
+        core: &mut Core,
+        peer: PeerId,
+        now: impl FnOnce() -> Instant,
+    ) -> (usize, Progress) {
+        let held = core.unexpected_from(peer);
+        let returned = self.returned.unwrap_or(held.saturating_sub(self.consumed)).min(held);
+        let withheld = self.consumed.min(held - returned);
+        self.returned = Some(returned);
+        self.stall =
+            self.stall.filter(|&(_, before)| before <= held).map(|(since, _)| (since, held));
+        if withheld + LARGEST_CONGESTED_COST <= self.window {
+            return (withheld, Progress::empty());
+        }
+        let now = now();
+        let (since, _) = *self.stall.get_or_insert((now, held));
+        match core.on_stall(peer, now - since) {
+            Stall::Hold => (withheld, Progress::empty()),
+            Stall::AskAgain => (withheld, Progress::TX_PENDING),
+            Stall::Grant => {
+                self.returned = Some(held);
+                (0, Progress::empty())
+            }
         }
     }
 }

@@ -86,7 +86,7 @@ impl Error {
             Cause::Rejected => Self::Rejected,
             Cause::Version | Cause::Protocol => Self::Incompatible,
             Cause::Device => Self::Gpu(cause.to_string()),
-            Cause::Resources => Self::Resources,
+            Cause::Resources | Cause::UnexpectedLimit => Self::Resources,
             other => Self::Invalid(other.to_string()),
         }
     }

@@ -70,7 +70,7 @@ impl EndpointState {
     ) -> Self {
         Self {
             tx: TxContext { strict_order: spec.strict_order, ..Default::default() },
-            rx: RxContext::new(settings.unexpected_limit, spec.min_multi_receive),
+            rx: RxContext::new(settings, spec.min_multi_receive),
             peers: Peers::default(),
             transfers: Slab::new(),
             staging: Staging::new(settings, spec.gpu_calls),

@@ -1,6 +1,7 @@
 //! The receive context: what waits to be matched, and where receives are reported.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -11,6 +12,7 @@ use crate::counter::Counter;
 use crate::cq::CompletionQueue;
 use crate::link::{Origin, PeerId, TransferId};
 use crate::matcher::{Label, Posted, Unexpected};
+use crate::settings::Settings;
 use crate::{Buffer, Header, OpFlags, Receive};
 
 /// All of a message but its bytes.
@@ -63,7 +65,12 @@ pub struct RxContext {
     /// The memory that unexpected messages take up.
     pub unexpected_bytes: usize,
     pub unexpected_limit: usize,
+    pub unexpected_hard_limit: usize,
     pub unexpected_peak: usize,
+    /// Whether a probe has found nothing since a sender was last let past the limit.
+    pub has_missed_probe: bool,
+    /// How long a sender may be held back before the user is told. `None` once that has happened.
+    pub stall_warning_after: Option<Duration>,
 }
 
 /// Tagged and untagged messages never match each other's receives, so each kind has its own.
@@ -138,7 +145,7 @@ pub enum MatchState {
 }
 
 impl RxContext {
-    pub fn new(unexpected_limit: usize, min_multi_receive: usize) -> Self {
+    pub fn new(settings: &Settings, min_multi_receive: usize) -> Self {
         Self {
             queue: None,
             receive_counter: None,
@@ -152,7 +159,10 @@ impl RxContext {
             to_fetch: VecDeque::new(),
             fetch_delay: 0,
             unexpected_bytes: 0,
-            unexpected_limit,
+            unexpected_limit: settings.unexpected_limit,
+            unexpected_hard_limit: settings.unexpected_hard_limit,
+            has_missed_probe: false,
+            stall_warning_after: Some(settings.timeout),
             unexpected_peak: 0,
         }
     }

@@ -8,6 +8,7 @@ mod receive;
 mod report;
 mod sharing;
 mod staging;
+mod stall;
 mod state;
 mod target;
 mod transfer;
@@ -15,4 +16,5 @@ mod unexpected;
 
 pub use receive::Arrival;
 pub use staging::Staged;
+pub use stall::Stall;
 pub use state::Core;

@@ -66,6 +66,7 @@ impl Core<'_> {
         let (is_tagged, pattern) = (selector.is_tagged(), self.pattern(&selector)?);
         let unexpected = &mut self.endpoint.rx.queues(is_tagged).unexpected;
         let Some(position) = unexpected.find(pattern) else {
+            self.endpoint.rx.has_missed_probe = true;
             let loss = pattern.peer.and_then(|peer| self.watch_peer(transport, peer).err());
             let request = ReceiveRequest { context, flags: OpFlags::REPORT, multi: 0 };
             self.fail_unmatched(is_tagged, pattern, request, loss.unwrap_or(Cause::NoMessage));

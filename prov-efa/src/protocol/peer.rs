@@ -292,18 +292,20 @@ impl Peer {
     }
 
     pub(super) fn advance(&mut self, cx: &mut Context) -> Progress {
-        let mut worked = self.end_copied_sinks(cx);
+        let (mut worked, mut progress) = (self.end_copied_sinks(cx), Progress::empty());
         if self.rx_credits.is_due() && self.is_weft() {
             let mut granted = None;
-            self.rx_credits
-                .grant(cx.core, self.id, CREDIT_WINDOW, |grant| granted.replace(grant).is_none());
+            let send = |grant| granted.replace(grant).is_none();
+            progress =
+                self.rx_credits.grant(cx.core, self.id, CREDIT_WINDOW, || cx.device.now(), send);
             granted.into_iter().for_each(|grant| self.send_control(cx, Body::Credit(grant)));
         }
         if self.backoff.until().is_none() || self.backoff.expire(cx.device.now()) {
             self.resend(cx.device);
             worked |= self.send_queued(cx);
         }
-        if worked { Progress::WORKED } else { Progress::empty() }
+        progress.set(Progress::WORKED, worked);
+        progress
     }
 
     pub(super) fn close(mut self, cx: &mut Context, cause: Cause) {

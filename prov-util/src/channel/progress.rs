@@ -1,5 +1,7 @@
 //! Dispatching the peer's frames, sending what waits, and closing.
 
+use std::time::Instant;
+
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Envelope, Progress};
 use weft_os::RawBytes;
@@ -87,11 +89,11 @@ impl<P: Pipe> Channel<P> {
     /// Sends what is waiting, as far as the pipe takes it.
     #[inline(never)]
     pub fn advance(&mut self, core: &mut Core) -> Progress {
-        let mut worked = self.send_deferred();
+        let (mut worked, mut progress) = (self.send_deferred(), Progress::empty());
         // Credit waits behind replies, so a peer that does not read cannot make those pile up.
         if self.rx_credits.is_due() && self.deferred.is_empty() {
             let send = |grant| self.pipe.write(Frame::new(Fields::Credit(grant), 0), [&[], &[]]);
-            self.rx_credits.grant(core, self.peer, P::LIMITS.window, send);
+            progress = self.rx_credits.grant(core, self.peer, P::LIMITS.window, Instant::now, send);
         }
         self.send_applied();
         worked |= self.end_copied_sinks(core);
@@ -101,9 +103,10 @@ impl<P: Pipe> Channel<P> {
             || !self.staged.is_empty()
             || !self.device_copies.is_empty();
 
-        let mut progress = Progress::empty();
         progress.set(Progress::WORKED, worked);
-        progress.set(Progress::TX_PENDING, self.has_tx_pending());
+        if self.has_tx_pending() {
+            progress |= Progress::TX_PENDING;
+        }
         progress
     }
 

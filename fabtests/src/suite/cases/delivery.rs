@@ -14,6 +14,14 @@ pub const CASES: &[Case] = &[
     case!(burst_survives_its_sender).weft_only().one_host(),
     case!(full_link_survives_its_sender).weft_only().one_host(),
     case!(send_behind_a_full_link_wakes_a_sleeper).weft_only(),
+    case!(barrier_behind_a_flood).weft_only().environment(small_limits),
+    case!(barrier_behind_a_flood_wakes_a_sleeper).weft_only().environment(small_limits),
+    case!(probe_behind_a_flood).weft_only().environment(small_limits),
+    case!(slow_receiver_stays_within_the_limit).weft_only().environment(small_limits),
+    case!(receive_fails_at_the_hard_limit).weft_only().environment(small_limits),
+    case!(limit_of_zero_is_none)
+        .weft_only()
+        .environment(|_| vec![("FI_WEFT_UNEXPECTED_LIMIT", "0")]),
     case!(transmit_complete_fails_if_refused).weft_only().environment(different_job_keys),
     case!(silent_stranger_on_a_dead_peers_port)
         .weft_only()
@@ -31,6 +39,13 @@ pub const CASES: &[Case] = &[
 
 fn short_timeout(_: usize) -> Vec<(&'static str, &'static str)> {
     vec![("FI_WEFT_TIMEOUT", "300ms")]
+}
+
+const LIMIT: usize = MIB;
+const HARD_LIMIT: usize = 4 * MIB;
+
+fn small_limits(_: usize) -> Vec<(&'static str, &'static str)> {
+    vec![("FI_WEFT_UNEXPECTED_LIMIT", "1M"), ("FI_WEFT_UNEXPECTED_HARD_LIMIT", "4M")]
 }
 
 fn different_job_keys(rank: usize) -> Vec<(&'static str, &'static str)> {
@@ -163,6 +178,65 @@ fn send_behind_a_full_link_wakes_a_sleeper(rank: Rank) {
     } else {
         (0..=rank.hear::<u64>(0)).for_each(|_| drop(node.take(4000, 1)));
     }
+    rank.barrier();
+}
+
+/// Rank 0 sends enough messages with tag 1 to take up `memory`, then one with tag 2. Rank 1 runs
+/// `meanwhile`, and then receives those with tag 1.
+fn flood(node: &Node, memory: usize, meanwhile: impl FnOnce()) {
+    const SIZE: usize = 400;
+    let count = memory / (SIZE + 192);
+    if node.rank.is(0) {
+        let message = send(&node.filled(SIZE, 1)).tag(1);
+        let sent: Vec<_> = (0..count).map(|_| node.post(message.clone())).collect();
+        node.wait(&node.give(8, 2));
+        node.wait_all(&sent);
+    } else {
+        meanwhile();
+        (0..count).for_each(|_| drop(node.take(SIZE, 1)));
+    }
+    node.rank.barrier();
+}
+
+fn barrier_behind_a_flood(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    flood(&node, 3 * LIMIT, || drop(node.take(8, 2)));
+}
+
+fn barrier_behind_a_flood_wakes_a_sleeper(rank: Rank) {
+    let node = rank.join(Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
+    flood(&node, 3 * LIMIT, || {
+        let (received, _) = node.expect(8, |recv| recv.tag(2));
+        within(PROMPTLY * 3, || node.rx_cq.sread(5000).unwrap());
+        node.wait(&received);
+    });
+}
+
+fn probe_behind_a_flood(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    flood(&node, 3 * LIMIT, || while node.outcome(&node.post(peek(2))).err != FI_SUCCESS {});
+}
+
+/// A receive that is always posted, as for active messages, does not lift the limit by itself.
+fn slow_receiver_stays_within_the_limit(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    let _standing = node.expect(8, |recv| recv.tag(3));
+    flood(&node, 3 * HARD_LIMIT / 2, || node.poll_briefly());
+    assert!(statistic(&node, "unexpected_peak") < HARD_LIMIT);
+}
+
+fn receive_fails_at_the_hard_limit(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    flood(&node, 3 * HARD_LIMIT / 2, || {
+        let failure = node.wait_error(&node.expect(8, |recv| recv.tag(2)).0, FI_ENOSPC);
+        assert!(failure.reason.contains("FI_WEFT_UNEXPECTED_HARD_LIMIT"), "{failure:?}");
+        assert!(statistic(&node, "unexpected_peak") < HARD_LIMIT + LIMIT / 4);
+    });
+}
+
+fn limit_of_zero_is_none(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    (0..100).for_each(|_| drop(node.wait(&node.give(64 * KIB, 1))));
     rank.barrier();
 }
 

@@ -1,0 +1,87 @@
+//! What happens when the unexpected limit holds a sender back, and nothing is received to make room.
+//!
+//! The message that a receive waits for may be queued behind the ones that are held back. Then only
+//! taking those too can end the wait.
+
+use std::io::Write;
+use std::time::Duration;
+
+use weft_os as os;
+
+use super::Core;
+use crate::Cause;
+use crate::link::PeerId;
+use crate::matcher::Pattern;
+
+/// A receiver that takes none of a sender's messages for this long is not merely slower than it.
+const STALLED_AFTER: Duration = Duration::from_millis(100);
+
+/// How long a receive waits at the hard limit before it fails.
+const FAILS_AFTER: Duration = Duration::from_secs(2);
+
+/// What to do about a sender that is out of credit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stall {
+    /// Nothing waits for it, so it stays held back.
+    Hold,
+    /// Something waits for it. Ask again soon, even if the application makes no call.
+    AskAgain,
+    /// Grant it more in spite of the limit.
+    Grant,
+}
+
+impl Core<'_> {
+    /// Decides about `peer`, which is out of credit, and none of whose messages has been received
+    /// for `time`.
+    #[cold]
+    pub fn on_stall(&mut self, peer: PeerId, time: Duration) -> Stall {
+        if !self.awaits(peer) || os::require_memory().is_err() {
+            self.warn_if_long(peer, time, "FI_WEFT_UNEXPECTED_LIMIT");
+            return Stall::Hold;
+        }
+        let rx = &mut self.endpoint.rx;
+        if rx.unexpected_bytes < rx.unexpected_hard_limit {
+            if time < STALLED_AFTER {
+                return Stall::AskAgain;
+            }
+            rx.has_missed_probe = false;
+            return Stall::Grant;
+        }
+        self.warn_if_long(peer, time, "FI_WEFT_UNEXPECTED_HARD_LIMIT");
+        if time < FAILS_AFTER {
+            return Stall::AskAgain;
+        }
+        for is_tagged in [false, true] {
+            let queue = &mut self.endpoint.rx.queues(is_tagged).posted.queue;
+            for (pattern, receive) in queue.take_all(|(pattern, _)| allows(pattern, peer)) {
+                self.fail_unmatched(is_tagged, pattern, receive.request, Cause::UnexpectedLimit);
+            }
+        }
+        Stall::Hold
+    }
+
+    /// Whether a receive or a probe may be waiting for a message from `peer`.
+    fn awaits(&mut self, peer: PeerId) -> bool {
+        let rx = &mut self.endpoint.rx;
+        rx.has_missed_probe
+            || [false, true].into_iter().any(|is_tagged| {
+                let queue = &rx.queues(is_tagged).posted.queue;
+                queue.position(|(pattern, _)| allows(pattern, peer)).is_some()
+            })
+    }
+
+    fn warn_if_long(&mut self, peer: PeerId, time: Duration, setting: &str) {
+        if self.endpoint.rx.stall_warning_after.take_if(|after| time > *after).is_some() {
+            let peer = self.address(peer).without_token();
+            let line = format!(
+                "weft: {peer} has been held back for {time:.0?}, because messages without a \
+                 receive have reached {setting}\n"
+            );
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
+    }
+}
+
+fn allows(pattern: &Pattern, peer: PeerId) -> bool {
+    pattern.peer.is_none_or(|from| from == peer)
+}
