@@ -1,8 +1,9 @@
 //! How an endpoint is named.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::num::NonZeroU64;
+use std::str::FromStr;
 
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -20,6 +21,10 @@ pub type InstanceId = NonZeroU64;
 pub struct Address {
     ip: Ipv6Addr,
     port: u16,
+    /// The interface that a link-local `ip` is on, as the host that wrote the address numbers it.
+    scope_id: u32,
+    /// Whether an IPv4 host was given in the form of an IPv6 address.
+    is_mapped: bool,
     instance_id: Option<InstanceId>,
     token: [u8; 16],
 }
@@ -37,6 +42,10 @@ struct Encoded {
 
 const MAGIC: [u8; 5] = *b"weft:";
 const VERSION: u8 = 1;
+/// The version of an address in `fe80::/64` that has its scope in the zero bytes [`SCOPE`].
+const SCOPED_VERSION: u8 = 2;
+const SCOPE: std::ops::Range<usize> = 4..8;
+const SCHEME: &str = "weft://";
 
 impl Address {
     /// The length of the encoded form.
@@ -44,11 +53,20 @@ impl Address {
 
     /// The address of whoever listens at `socket_addr`.
     pub fn plain(socket_addr: SocketAddr) -> Self {
-        let ip = match socket_addr.ip() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped(),
-            IpAddr::V6(ip) => ip,
+        let (ip, scope_id) = match socket_addr {
+            SocketAddr::V4(v4) => (v4.ip().to_ipv6_mapped(), 0),
+            SocketAddr::V6(v6) if v6.ip().is_unicast_link_local() => (*v6.ip(), v6.scope_id()),
+            SocketAddr::V6(v6) => (*v6.ip(), 0),
         };
-        Self { ip, port: socket_addr.port(), instance_id: None, token: [0; 16] }
+        let is_mapped = socket_addr.is_ipv6() && ip.to_ipv4_mapped().is_some();
+        Self {
+            ip,
+            port: socket_addr.port(),
+            scope_id,
+            is_mapped,
+            instance_id: None,
+            token: [0; 16],
+        }
     }
 
     /// The address of one instance at `socket_addr`.
@@ -56,9 +74,22 @@ impl Address {
         Self { instance_id: Some(instance_id), token, ..Self::plain(socket_addr) }
     }
 
-    /// The host and port.
+    /// The host, its scope and the port. An IPv4 host is in that family, however it was given.
     pub fn socket_addr(&self) -> SocketAddr {
-        SocketAddr::new(self.ip.to_canonical(), self.port)
+        match self.ip.to_canonical() {
+            IpAddr::V4(ip) => (ip, self.port).into(),
+            IpAddr::V6(_) => self.socket_addr_v6().into(),
+        }
+    }
+
+    /// The same in the IPv6 family, into which an IPv4 host is mapped.
+    pub fn socket_addr_v6(&self) -> SocketAddrV6 {
+        SocketAddrV6::new(self.ip, self.port, 0, self.scope_id)
+    }
+
+    /// The same in the family in which it was given.
+    pub fn socket_addr_as_given(&self) -> SocketAddr {
+        if self.is_mapped { self.socket_addr_v6().into() } else { self.socket_addr() }
     }
 
     /// The instance, unless the address is plain.
@@ -76,13 +107,31 @@ impl Address {
         Self { token: [0; 16], ..*self }
     }
 
+    /// What all spellings of this name have in common.
+    pub(crate) fn canonical(&self) -> Self {
+        Self { is_mapped: false, ..self.without_token() }
+    }
+
+    /// The text that [`FromStr`] reads. Unlike the `Display` form, it has the token.
+    pub fn to_text(&self) -> String {
+        match self.instance_id {
+            Some(_) => format!("{self}/{:032x}", u128::from_be_bytes(self.token)),
+            None => self.to_string(),
+        }
+    }
+
     /// The form that applications exchange.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
+        let (mut version, mut ip) = (VERSION, self.ip.octets());
+        if self.scope_id != 0 && ip[SCOPE] == [0; 4] {
+            version = SCOPED_VERSION;
+            ip[SCOPE].copy_from_slice(&self.scope_id.to_le_bytes());
+        }
         zerocopy::transmute!(Encoded {
             magic: MAGIC,
-            version: VERSION,
+            version,
             port: self.port.into(),
-            ip: self.ip.octets(),
+            ip,
             instance_id: self.instance_id.map_or(0, InstanceId::get).into(),
             token: self.token,
         })
@@ -91,12 +140,19 @@ impl Address {
     /// Reads what [`Self::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         match Encoded::ref_from_bytes(bytes) {
-            Ok(encoded @ Encoded { magic: MAGIC, version: VERSION, .. }) => Ok(Self {
-                ip: encoded.ip.into(),
-                port: encoded.port.get(),
-                instance_id: InstanceId::new(encoded.instance_id.get()),
-                token: encoded.token,
-            }),
+            Ok(encoded @ Encoded { magic: MAGIC, version: VERSION | SCOPED_VERSION, .. }) => {
+                let (mut ip, mut scope_id) = (encoded.ip, [0; 4]);
+                if encoded.version == SCOPED_VERSION {
+                    ip[SCOPE].swap_with_slice(&mut scope_id);
+                }
+                let (port, scope_id) = (encoded.port.get(), u32::from_le_bytes(scope_id));
+                Ok(Self {
+                    is_mapped: false,
+                    instance_id: InstanceId::new(encoded.instance_id.get()),
+                    token: encoded.token,
+                    ..Self::plain(SocketAddrV6::new(ip.into(), port, 0, scope_id).into())
+                })
+            }
             Ok(Encoded { magic: MAGIC, .. }) => {
                 Err(Error::Invalid("the address comes from an incompatible version of Weft"))
             }
@@ -105,10 +161,32 @@ impl Address {
     }
 }
 
+/// Reads `weft://HOST:PORT`, which is plain, or `weft://HOST:PORT/INSTANCE/TOKEN`.
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse = || {
+            let fields: Vec<_> = text.strip_prefix(SCHEME)?.split('/').collect();
+            let socket_addr = fields[0].parse().ok()?;
+            match fields[1..] {
+                [] => Some(Self::plain(socket_addr)),
+                [instance_id, token] if token.len() == 32 => {
+                    let instance_id = InstanceId::new(u64::from_str_radix(instance_id, 16).ok()?)?;
+                    let token = u128::from_str_radix(token, 16).ok()?;
+                    Some(Self::full(socket_addr, instance_id, token.to_be_bytes()))
+                }
+                _ => None,
+            }
+        };
+        parse().ok_or(Error::Invalid("not weft://HOST:PORT or weft://HOST:PORT/INSTANCE/TOKEN"))
+    }
+}
+
 /// Leaves out the token, since this ends up in logs.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "weft://{}", self.socket_addr())?;
+        write!(f, "{SCHEME}{}", self.socket_addr())?;
         self.instance_id.map_or(Ok(()), |instance_id| write!(f, "/{instance_id:016x}"))
     }
 }
@@ -124,20 +202,31 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_families_survive_encoding() {
-        for socket_addr in ["127.0.0.1:80", "[::1]:65535"] {
+    fn family_and_scope_survive_bytes_and_text() {
+        for socket_addr in ["127.0.0.1:80", "[::1]:65535", "[fe80::1]:1", "[fe80::1%70000]:1"] {
             let socket_addr = socket_addr.parse().unwrap();
             let address = Address::full(socket_addr, InstanceId::MAX, [7; 16]);
             let decoded = Address::from_bytes(&address.to_bytes()).unwrap();
             assert_eq!((decoded, decoded.socket_addr()), (address, socket_addr));
+            for address in [address, Address::plain(socket_addr)] {
+                assert_eq!(address.to_text().parse::<Address>().unwrap(), address);
+            }
         }
+    }
+
+    #[test]
+    fn text_that_lacks_some_of_the_token_is_refused() {
+        let address = Address::full("127.0.0.1:80".parse().unwrap(), InstanceId::MAX, [7; 16]);
+        let text = address.to_text();
+        assert!(text[..text.len() - 1].parse::<Address>().is_err());
+        assert!(address.to_string().parse::<Address>().is_err());
     }
 
     #[test]
     fn foreign_bytes_are_refused() {
         let mut bytes = Address::plain("127.0.0.1:80".parse().unwrap()).to_bytes();
         assert!(Address::from_bytes(&bytes[1..]).is_err());
-        bytes[5] += 1;
+        bytes[5] = SCOPED_VERSION + 1;
         assert!(Address::from_bytes(&bytes).unwrap_err().to_string().contains("version"));
     }
 }

@@ -39,7 +39,7 @@ impl AddressVector {
 
     /// The number of exactly this address, full or plain.
     pub(crate) fn find(&self, address: &Address) -> Option<Addr> {
-        self.0.read().numbers.get(&address.without_token()).map(|&index| Addr(index.into()))
+        self.0.read().numbers.get(&address.canonical()).map(|&index| Addr(index.into()))
     }
 
     pub(crate) fn insert(&self, address: Address) -> Addr {
@@ -54,7 +54,7 @@ impl AddressVector {
 
 impl Table {
     fn insert(&mut self, address: Address) -> Addr {
-        let index = *self.numbers.entry(address.without_token()).or_insert_with(|| {
+        let index = *self.numbers.entry(address.canonical()).or_insert_with(|| {
             self.vacant.pop().map_or(self.entries.len() as u32, |Reverse(index)| index)
         }) as usize;
         if index == self.entries.len() {
@@ -72,7 +72,7 @@ impl Table {
             return Ok(false);
         }
         *entry = None;
-        self.numbers.remove(&address.without_token());
+        self.numbers.remove(&address.canonical());
         self.vacant.push(Reverse(addr.0 as u32));
         Ok(true)
     }

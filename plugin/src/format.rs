@@ -102,7 +102,11 @@ pub fn decode(bytes: &[u8]) -> Result<Address> {
         _ => return Ok(Address::from_bytes(bytes)?),
     };
     let ip = ip.ok_or(Errno(FI_EINVAL))?;
-    Ok(Address::plain(SocketAddr::new(ip, u16::from_be_bytes([bytes[2], bytes[3]]))))
+    let mut socket_addr = SocketAddr::new(ip, u16::from_be_bytes([bytes[2], bytes[3]]));
+    if let (SocketAddr::V6(v6), Some(scope_id)) = (&mut socket_addr, bytes.get(24..28)) {
+        v6.set_scope_id(scope_id.try_into().map_or(0, u32::from_ne_bytes));
+    }
+    Ok(Address::plain(socket_addr))
 }
 
 /// The address in a field of an `fi_info`, if there is one.
