@@ -8,12 +8,13 @@ use std::ptr::{self, null, null_mut};
 use std::sync::{Arc, Mutex};
 
 use libfabric_sys::*;
+use smallvec::{SmallVec, smallvec};
 
 use super::error::{Error, Result, check};
 use super::handle::Handle;
 use super::{Buffer, Domain, Fabric};
 
-/// How many entries one read asks for.
+/// How many entries a read usually asks for.
 const BATCH: usize = 16;
 
 /// The source of an error entry, if the provider left that field alone.
@@ -139,7 +140,12 @@ impl Domain {
 impl Cq {
     /// Reads what is there, and returns how many entries that was.
     pub fn poll(&self) -> Result<usize> {
-        match self.read(None) {
+        self.poll_up_to(BATCH)
+    }
+
+    /// The same, asking for `count` entries.
+    pub fn poll_up_to(&self, count: usize) -> Result<usize> {
+        match self.read(count, None) {
             Err(Error { code: FI_EAGAIN, .. }) => Ok(0),
             other => other,
         }
@@ -147,7 +153,7 @@ impl Cq {
 
     /// Sleeps in `fi_cq_sread` for at least one entry.
     pub fn sread(&self, timeout_ms: i32) -> Result<usize> {
-        self.read(Some(timeout_ms))
+        self.read(BATCH, Some(timeout_ms))
     }
 
     /// Makes progress without taking an entry.
@@ -191,22 +197,27 @@ impl Cq {
         self.requests.lock().unwrap().in_flight.remove(&op.context().addr());
     }
 
-    fn read(&self, timeout_ms: Option<i32>) -> Result<usize> {
-        let mut entries = [fi_cq_tagged_entry::default(); BATCH];
-        let mut sources = [FI_ADDR_NOTAVAIL; BATCH];
+    fn read(&self, most: usize, timeout_ms: Option<i32>) -> Result<usize> {
+        // The word after the last entry shows an overrun. Usually both arrays fit on the stack,
+        // because some cases poll while there is no memory.
+        let words = most * self.entry_size / size_of::<u64>();
+        let mut entries: SmallVec<[u64; 8 * BATCH]> = smallvec![UNWRITTEN; words + 1];
+        let mut sources: SmallVec<[fi_addr_t; BATCH]> = smallvec![FI_ADDR_NOTAVAIL; most];
         let (cq, buf, from) =
             (self.handle.raw(), entries.as_mut_ptr().cast(), sources.as_mut_ptr());
-        // SAFETY: both arrays hold a batch in the widest format.
+        // SAFETY: both arrays hold `most` entries.
         let returned = unsafe {
             match (timeout_ms, self.with_sources) {
-                (None, false) => call!(cq, ops.read(cq, buf, BATCH)),
-                (None, true) => call!(cq, ops.readfrom(cq, buf, BATCH, from)),
-                (Some(timeout), false) => call!(cq, ops.sread(cq, buf, BATCH, null(), timeout)),
+                (None, false) => call!(cq, ops.read(cq, buf, most)),
+                (None, true) => call!(cq, ops.readfrom(cq, buf, most, from)),
+                (Some(timeout), false) => call!(cq, ops.sread(cq, buf, most, null(), timeout)),
                 (Some(timeout), true) => {
-                    call!(cq, ops.sreadfrom(cq, buf, BATCH, from, null(), timeout))
+                    call!(cq, ops.sreadfrom(cq, buf, most, from, null(), timeout))
                 }
             }
         };
+        let fits = returned <= most as isize && entries[words] == UNWRITTEN;
+        assert!(fits, "fi_cq_read wrote more than the {most} entries that it was asked for");
         let count = match check("fi_cq_read", returned) {
             Err(Error { code: FI_EAVAIL, .. }) => return self.read_error(),
             other => other?,

@@ -70,6 +70,15 @@ impl Endpoint {
         name[..len].to_vec()
     }
 
+    /// Asks for an address, before the endpoint is enabled.
+    pub fn set_name(&self, name: &[u8]) -> Result<()> {
+        let (ep, mut name) = (self.handle.raw(), name.to_vec());
+        // SAFETY: the endpoint is open, and the name has that length.
+        let returned =
+            unsafe { call!(ep, cm.setname(ep.cast(), name.as_mut_ptr().cast(), name.len())) };
+        check("fi_setname", returned).map(drop)
+    }
+
     /// `fi_getname` into `room`, and the length that it reported. No room is a null pointer.
     pub fn name_into(&self, room: &mut [u8]) -> (Result<()>, usize) {
         let (ep, mut len) = (self.handle.raw(), room.len());

@@ -2,8 +2,8 @@
 //!
 //! Each object keeps alive what it was opened from or bound to, so they close in a legal order. A
 //! completion queue keeps the buffers of every operation that has yet to report to it. One rule is
-//! left to the caller, because it is under test: threads share a domain only under
-//! `FI_THREAD_SAFE`.
+//! left to the caller, because it is under test: threads keep to the threading
+//! model of their domain.
 
 #![allow(unsafe_code)]
 

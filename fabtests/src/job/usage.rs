@@ -34,6 +34,12 @@ pub fn threads() -> usize {
     std::fs::read_dir("/proc/self/task").unwrap().count()
 }
 
+/// Whether this thread of the process is asleep in the kernel.
+pub fn is_asleep(thread: rustix::thread::Pid) -> bool {
+    let stat = std::fs::read_to_string(format!("/proc/self/task/{}/stat", thread.as_raw_pid()));
+    stat.is_ok_and(|stat| stat.rsplit_once(") ").unwrap().1.starts_with('S'))
+}
+
 /// Mapped ranges.
 pub fn mappings() -> usize {
     std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()

@@ -3,9 +3,11 @@
 //! Each changes only the calling process, or namespaces that it has made.
 
 mod network;
+mod page_trap;
 mod process;
 mod slow_page;
 
 pub use network::{Host, INTERFACE, Network, ip};
+pub use page_trap::PageTrap;
 pub use process::*;
 pub use slow_page::SlowPage;

@@ -11,6 +11,8 @@ pub const CASES: &[Case] = &[
     case!(selective_still_reports_errors),
     case!(small_queue_loses_nothing).weft_only(),
     case!(errors_keep_their_place).weft_only(),
+    case!(reads_of_any_count).ranks(1),
+    case!(reads_of_any_count_with_errors).ranks(1).weft_only(),
     case!(empty_read_makes_progress),
     case!(context_is_opaque).weft_only(),
     case!(levels).any_memory(),
@@ -19,14 +21,15 @@ pub const CASES: &[Case] = &[
     case!(match_waits_for_a_receive).weft_only().any_memory(),
 ];
 
+const FORMATS: [fi_cq_format; 4] =
+    [FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_TAGGED];
+
 fn selective_setup() -> Setup {
     Setup { selective: true, ..Setup::new(MESSAGES) }
 }
 
 fn formats(rank: Rank) {
-    for format in
-        each([FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_TAGGED])
-    {
+    for format in each(FORMATS) {
         let node = rank.join(Setup { format, ..Setup::new(FI_TAGGED) });
         let posted: Vec<_> =
             (1..=8).map(|tag| (tag, node.expect(tag as usize, |recv| recv.tag(tag)))).collect();
@@ -136,6 +139,76 @@ fn errors_keep_their_place(rank: Rank) {
         !node.wait_error(&receives[1], FI_ETRUNC).reason.is_empty(),
         "fi_cq_strerror says nothing"
     );
+}
+
+fn reads_of_any_count(rank: Rank) {
+    read_in_every_way(rank, |_| false);
+}
+
+/// Errors come first and last, alone and in a row, and after runs of several lengths.
+fn reads_of_any_count_with_errors(rank: Rank) {
+    read_in_every_way(rank, |tag| [0, 2, 3, 6, 10, 11, 12, 40, 149].contains(&tag));
+}
+
+fn read_in_every_way(rank: Rank, is_truncated: fn(u64) -> bool) {
+    for format in each(FORMATS) {
+        let node = rank.join(Setup { format, separate_cqs: true, ..Setup::new(FI_TAGGED) });
+        // This connects. The format may have no length, which `Node::trade` would check.
+        node.wait_all([&node.expect(8, |recv| recv.tag(1)).0, &node.give(8, 1)]);
+        for count in each([1, 2, 1000]) {
+            for already_queued in each([false, true]) {
+                read_in_order(&node, format, count, already_queued, is_truncated);
+            }
+        }
+    }
+}
+
+/// Sends 150 messages to itself, and reads their completions `count` at a time. They are either
+/// in the queue before the first read, or found by the reads themselves.
+fn read_in_order(
+    node: &Node,
+    format: fi_cq_format,
+    count: usize,
+    already_queued: bool,
+    is_truncated: fn(u64) -> bool,
+) {
+    let (rank, tags) = (node.rank, 0..150);
+    let room = |tag| if is_truncated(tag) { 4 } else { 8 + tag as usize };
+    let post_receive = |tag| node.expect(room(tag), |recv| recv.tag(tag));
+    let receives: Vec<_> = tags.clone().map(post_receive).collect();
+    let post_send = |tag| {
+        let message = send(&node.filled(8 + tag as usize, tag)).tag(tag).data(tag + 1);
+        let message = message.peer(node.peer(0));
+        rank.until("room to send", || {
+            node.ep.post(&message).inspect_err(|_| node.cq.progress()).ok()
+        })
+    };
+    let sends: Vec<_> = tags.clone().map(post_send).collect();
+    if already_queued {
+        let (_, last) = receives.last().unwrap();
+        rank.until("the last message", || {
+            node.rx_cq.progress();
+            (last.load() == pattern(tags.end - 1, last.len())).then_some(())
+        });
+    }
+
+    let mut read = 0;
+    while read < receives.len() {
+        read += rank
+            .until("an entry", || Some(node.rx_cq.poll_up_to(count).unwrap()).filter(|&n| n > 0));
+        let done = receives.iter().take_while(|(op, _)| op.is_done()).count();
+        assert_eq!(done, read, "the entries read must be those of the first receives");
+    }
+    for (tag, (op, buffer)) in each(tags).zip(&receives) {
+        let got = node.wait_error(op, if is_truncated(tag) { FI_ETRUNC } else { FI_SUCCESS });
+        buffer.check(tag);
+        // An error entry has every field, whatever the format.
+        let has = |least| format >= least || is_truncated(tag);
+        assert!(!has(FI_CQ_FORMAT_MSG) || got.len == buffer.len(), "{got:?}");
+        assert!(!has(FI_CQ_FORMAT_DATA) || got.data == tag + 1, "{got:?}");
+        assert!(!has(FI_CQ_FORMAT_TAGGED) || got.tag == tag, "{got:?}");
+    }
+    node.wait_all(&sends);
 }
 
 fn empty_read_makes_progress(rank: Rank) {

@@ -27,7 +27,9 @@ mod region;
 mod rma;
 mod route;
 mod scale;
+mod shared_domain;
 mod shm;
+mod stall;
 mod stranger;
 mod thread;
 mod wait;
@@ -52,6 +54,8 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         event::CASES,
         wait::CASES,
         thread::CASES,
+        shared_domain::CASES,
+        stall::CASES,
         route::CASES,
         lifetime::CASES,
         leaving::CASES,
