@@ -12,7 +12,7 @@ use weft_os::{Fd, RawBytes};
 use weft_prov_util::channel::{Channel, Frame, GetRequest, Kind, Limits, Pipe, RemoteDescriptor};
 
 use crate::cma::{Cma, MID_SIZE, Policy};
-use crate::gpu::{self, Gpu};
+use crate::gpu::{self, Gpu, GpuPipe, SegmentPipe};
 use crate::handshake::{self, Established};
 use crate::ring::{Budget, Consumer, Producer, Refusal};
 use crate::segment::{Half, Segment};
@@ -118,7 +118,8 @@ impl Pipe for TxHalf {
 
     fn remote_descriptor(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
         let host = self.cma.source.remote_descriptor(&self.segment, core.buffer(transfer));
-        host.or_else(|| self.gpu.remote_descriptor(core, transfer)).unwrap_or_default()
+        host.or_else(|| self.gpu.remote_descriptor(core, transfer, Self::LIMITS.eager))
+            .unwrap_or_default()
     }
 
     fn start_get(&mut self, core: &mut Core, get: &GetRequest) -> bool {
@@ -138,6 +139,26 @@ impl Pipe for TxHalf {
             self.cma.invalidate(&self.segment, &self.socket, Some(key));
             self.gpu.wait_for_same_process_readers();
         }
+    }
+}
+
+impl SegmentPipe for TxHalf {
+    fn segment(&self) -> &Segment {
+        &self.segment
+    }
+
+    fn socket(&self) -> &Fd {
+        &self.socket
+    }
+
+    fn is_same_process(&self) -> bool {
+        self.gpu.is_same_process
+    }
+}
+
+impl GpuPipe for TxHalf {
+    fn split(&mut self) -> (&mut Gpu, &Fd, &Segment) {
+        (&mut self.gpu, &self.socket, &self.segment)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use weft_fabric::{Addr, address};
+use weft_fabric::address;
 
 use crate::Error;
 
@@ -13,11 +13,6 @@ use crate::Error;
 /// form leaves the token out.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address(pub(crate) address::Address);
-
-/// An address that was [added](crate::Endpoint::add_peer) to an endpoint. It means nothing to any
-/// other endpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Peer(pub(crate) Addr);
 
 impl Address {
     /// The length of the binary form.

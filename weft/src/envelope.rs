@@ -2,7 +2,10 @@
 
 use weft_fabric::{Addr, Completion};
 
-use crate::Peer;
+/// An address that was [added](crate::Endpoint::add_peer) to an endpoint. It means nothing to any
+/// other endpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Peer(pub(crate) Addr);
 
 /// All of a message but its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,7 +15,7 @@ pub struct Message {
     pub tag: u64,
     /// Its length in bytes.
     pub len: usize,
-    /// Its sender, if that has been [added](Endpoint::add_peer).
+    /// Its sender, if that has been [added](crate::Endpoint::add_peer).
     pub source: Option<Peer>,
 }
 

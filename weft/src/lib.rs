@@ -40,12 +40,12 @@ mod rma;
 mod router;
 mod wait;
 
-pub use address::{Address, Peer};
+pub use address::Address;
 pub use atomic::{AtomicOp, Number};
 pub use buffer::{Buffer, BufferMut};
 pub use bytes;
 pub use endpoint::{Builder, Endpoint};
-pub use envelope::Message;
+pub use envelope::{Message, Peer};
 pub use error::{Error, Failed};
 pub use message::{Claimed, Filter, Receiving};
 #[doc(hidden)]

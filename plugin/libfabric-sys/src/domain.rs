@@ -57,9 +57,6 @@ constants! {
 }
 
 structs! {
-    /// An open domain.
-    struct fid_domain { fid: fid, ops: *mut fi_ops_domain, mr: *mut fi_ops_mr, }
-
     /// An address vector.
     struct fid_av { fid: fid, ops: *mut fi_ops_av, }
 
@@ -68,6 +65,9 @@ structs! {
         type_: fi_av_type, rx_ctx_bits: c_int, count: usize, ep_per_node: usize,
         name: *const c_char, map_addr: *mut c_void, flags: u64,
     }
+
+    /// A subset of an address vector.
+    struct fid_av_set { fid: fid, ops: *mut fi_ops_av_set, }
 
     /// How to open a subset of an address vector.
     struct fi_av_set_attr {
@@ -104,32 +104,6 @@ structs! {
 }
 
 tables! {
-    /// What a domain can do.
-    struct fi_ops_domain {
-        fn av_open(domain: *mut fid_domain, attr: *mut fi_av_attr, av: *mut *mut fid_av,
-            context: *mut c_void) -> c_int;
-        fn cq_open(domain: *mut fid_domain, attr: *mut fi_cq_attr, cq: *mut *mut fid_cq,
-            context: *mut c_void) -> c_int;
-        fn endpoint(domain: *mut fid_domain, info: *mut fi_info, ep: *mut *mut fid_ep,
-            context: *mut c_void) -> c_int;
-        fn scalable_ep(domain: *mut fid_domain, info: *mut fi_info, ep: *mut *mut fid_ep,
-            context: *mut c_void) -> c_int;
-        fn cntr_open(domain: *mut fid_domain, attr: *mut fi_cntr_attr, cntr: *mut *mut fid_cntr,
-            context: *mut c_void) -> c_int;
-        fn poll_open(domain: *mut fid_domain, attr: *mut fi_poll_attr,
-            set: *mut *mut fid_poll) -> c_int;
-        fn stx_ctx(domain: *mut fid_domain, attr: *mut fi_tx_attr, stx: *mut *mut fid_stx,
-            context: *mut c_void) -> c_int;
-        fn srx_ctx(domain: *mut fid_domain, attr: *mut fi_rx_attr, srx: *mut *mut fid_ep,
-            context: *mut c_void) -> c_int;
-        fn query_atomic(domain: *mut fid_domain, datatype: fi_datatype, op: fi_op,
-            attr: *mut fi_atomic_attr, flags: u64) -> c_int;
-        fn query_collective(domain: *mut fid_domain, op: fi_collective_op,
-            attr: *mut fi_collective_attr, flags: u64) -> c_int;
-        fn endpoint2(domain: *mut fid_domain, info: *mut fi_info, ep: *mut *mut fid_ep, flags: u64,
-            context: *mut c_void) -> c_int;
-    }
-
     /// The three ways to register memory with a domain.
     struct fi_ops_mr {
         fn reg(domain: fid_t, buf: *const c_void, len: usize, access: u64, offset: u64,
@@ -159,5 +133,15 @@ tables! {
         fn lookup_auth_key(av: *mut fid_av, peer: fi_addr_t, key: *mut c_void,
             len: *mut usize) -> c_int;
         fn set_user_id(av: *mut fid_av, peer: fi_addr_t, user_id: fi_addr_t, flags: u64) -> c_int;
+    }
+
+    /// What a subset of an address vector can do.
+    struct fi_ops_av_set {
+        fn set_union(set: *mut fid_av_set, other: *const fid_av_set) -> c_int;
+        fn intersect(set: *mut fid_av_set, other: *const fid_av_set) -> c_int;
+        fn diff(set: *mut fid_av_set, other: *const fid_av_set) -> c_int;
+        fn insert(set: *mut fid_av_set, peer: fi_addr_t) -> c_int;
+        fn remove(set: *mut fid_av_set, peer: fi_addr_t) -> c_int;
+        fn addr(set: *mut fid_av_set, group: *mut fi_addr_t) -> c_int;
     }
 }

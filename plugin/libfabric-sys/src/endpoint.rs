@@ -27,57 +27,9 @@ constants! {
 }
 
 structs! {
-    /// An endpoint.
-    struct fid_ep {
-        fid: fid, ops: *mut fi_ops_ep, cm: *mut fi_ops_cm, msg: *mut fi_ops_msg,
-        rma: *mut fi_ops_rma, tagged: *mut fi_ops_tagged, atomic: *mut fi_ops_atomic,
-        collective: *mut fi_ops_collective,
-    }
-
-    /// An endpoint that listens for connections.
-    struct fid_pep { fid: fid, ops: *mut fi_ops_ep, cm: *mut fi_ops_cm, }
-
-    /// A transmit context that endpoints share.
-    struct fid_stx { fid: fid, ops: *mut fi_ops_ep, }
-
     /// An untagged send or receive, in full.
     struct fi_msg {
         msg_iov: *const iovec, desc: *mut *mut c_void, iov_count: usize, addr: fi_addr_t,
         context: *mut c_void, data: u64,
-    }
-}
-
-tables! {
-    /// What an endpoint can do besides moving data.
-    struct fi_ops_ep {
-        fn cancel(ep: fid_t, context: *mut c_void) -> isize;
-        fn getopt(ep: fid_t, level: c_int, name: c_int, value: *mut c_void,
-            len: *mut usize) -> c_int;
-        fn setopt(ep: fid_t, level: c_int, name: c_int, value: *const c_void, len: usize) -> c_int;
-        fn tx_ctx(ep: *mut fid_ep, index: c_int, attr: *mut fi_tx_attr, tx: *mut *mut fid_ep,
-            context: *mut c_void) -> c_int;
-        fn rx_ctx(ep: *mut fid_ep, index: c_int, attr: *mut fi_rx_attr, rx: *mut *mut fid_ep,
-            context: *mut c_void) -> c_int;
-        fn rx_size_left(ep: *mut fid_ep) -> isize;
-        fn tx_size_left(ep: *mut fid_ep) -> isize;
-    }
-
-    /// Untagged messages.
-    struct fi_ops_msg {
-        fn recv(ep: *mut fid_ep, buf: *mut c_void, len: usize, desc: *mut c_void, peer: fi_addr_t,
-            context: *mut c_void) -> isize;
-        fn recvv(ep: *mut fid_ep, iov: *const iovec, desc: *mut *mut c_void, count: usize,
-            peer: fi_addr_t, context: *mut c_void) -> isize;
-        fn recvmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize;
-        fn send(ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, peer: fi_addr_t,
-            context: *mut c_void) -> isize;
-        fn sendv(ep: *mut fid_ep, iov: *const iovec, desc: *mut *mut c_void, count: usize,
-            peer: fi_addr_t, context: *mut c_void) -> isize;
-        fn sendmsg(ep: *mut fid_ep, msg: *const fi_msg, flags: u64) -> isize;
-        fn inject(ep: *mut fid_ep, buf: *const c_void, len: usize, peer: fi_addr_t) -> isize;
-        fn senddata(ep: *mut fid_ep, buf: *const c_void, len: usize, desc: *mut c_void, data: u64,
-            peer: fi_addr_t, context: *mut c_void) -> isize;
-        fn injectdata(ep: *mut fid_ep, buf: *const c_void, len: usize, data: u64,
-            peer: fi_addr_t) -> isize;
     }
 }

@@ -2,7 +2,7 @@
 
 use core::ffi::{c_char, c_int, c_void};
 
-use crate::{fi_addr_t, fi_info, fid, fid_t};
+use crate::{fi_addr_t, fid, fid_t};
 
 /// What a sleeper waits on.
 pub type fi_wait_obj = u32;
@@ -66,9 +66,6 @@ structs! {
 
     /// An event.
     struct fi_eq_entry { fid: fid_t, context: *mut c_void, data: u64, }
-
-    /// An event about a connection. The peer's data follows it.
-    struct fi_eq_cm_entry { fid: fid_t, info: *mut fi_info, }
 
     /// An event that reports an error.
     struct fi_eq_err_entry {

@@ -2,8 +2,6 @@
 
 use core::ffi::{c_char, c_int, c_void};
 
-use crate::{fi_eq_attr, fi_wait_attr, fid_domain, fid_eq, fid_pep, fid_wait};
-
 /// A peer, as an address vector names it.
 pub type fi_addr_t = u64;
 /// Any object.
@@ -179,21 +177,6 @@ structs! {
     /// The head of every object.
     struct fid { fclass: usize, context: *mut c_void, ops: *mut fi_ops, }
 
-    /// An open fabric.
-    struct fid_fabric { fid: fid, ops: *mut fi_ops_fabric, api_version: u32, }
-
-    /// One way to communicate: a request to `fi_getinfo`, or one of its answers.
-    struct fi_info {
-        next: *mut fi_info,
-        caps: u64, mode: u64,
-        addr_format: u32, src_addrlen: usize, dest_addrlen: usize,
-        src_addr: *mut c_void, dest_addr: *mut c_void,
-        handle: fid_t,
-        tx_attr: *mut fi_tx_attr, rx_attr: *mut fi_rx_attr, ep_attr: *mut fi_ep_attr,
-        domain_attr: *mut fi_domain_attr, fabric_attr: *mut fi_fabric_attr,
-        nic: *mut fid_nic,
-    }
-
     /// The sending side of an endpoint.
     struct fi_tx_attr {
         caps: u64, mode: u64, op_flags: u64, msg_order: u64, comp_order: u64,
@@ -213,32 +196,6 @@ structs! {
         max_order_raw_size: usize, max_order_war_size: usize, max_order_waw_size: usize,
         mem_tag_format: u64, tx_ctx_cnt: usize, rx_ctx_cnt: usize,
         auth_key_size: usize, auth_key: *mut u8,
-    }
-
-    /// A domain's models and limits.
-    struct fi_domain_attr {
-        domain: *mut fid_domain, name: *mut c_char,
-        threading: fi_threading, control_progress: fi_progress, data_progress: fi_progress,
-        resource_mgmt: fi_resource_mgmt, av_type: fi_av_type,
-        mr_mode: c_int, mr_key_size: usize, cq_data_size: usize,
-        cq_cnt: usize, ep_cnt: usize, tx_ctx_cnt: usize, rx_ctx_cnt: usize,
-        max_ep_tx_ctx: usize, max_ep_rx_ctx: usize, max_ep_stx_ctx: usize, max_ep_srx_ctx: usize,
-        cntr_cnt: usize, mr_iov_limit: usize, caps: u64, mode: u64,
-        auth_key: *mut u8, auth_key_size: usize, max_err_data: usize, mr_cnt: usize, tclass: u32,
-        /// Since 1.20.
-        max_ep_auth_key: usize,
-        /// Since 2.0.
-        max_group_id: u32,
-        /// Since 2.5.
-        max_cntr_value: u64,
-        /// Since 2.5.
-        max_err_cntr_value: u64,
-    }
-
-    /// A fabric and its provider.
-    struct fi_fabric_attr {
-        fabric: *mut fid_fabric, name: *mut c_char,
-        prov_name: *mut c_char, prov_version: u32, api_version: u32,
     }
 
     /// A network card.
@@ -307,20 +264,5 @@ tables! {
         fn tostr(fid: *const fid, buf: *mut c_char, len: usize) -> c_int;
         fn ops_set(fid: fid_t, name: *const c_char, flags: u64, ops: *mut c_void,
             context: *mut c_void) -> c_int;
-    }
-
-    /// What a fabric can do.
-    struct fi_ops_fabric {
-        fn domain(fabric: *mut fid_fabric, info: *mut fi_info, domain: *mut *mut fid_domain,
-            context: *mut c_void) -> c_int;
-        fn passive_ep(fabric: *mut fid_fabric, info: *mut fi_info, pep: *mut *mut fid_pep,
-            context: *mut c_void) -> c_int;
-        fn eq_open(fabric: *mut fid_fabric, attr: *mut fi_eq_attr, eq: *mut *mut fid_eq,
-            context: *mut c_void) -> c_int;
-        fn wait_open(fabric: *mut fid_fabric, attr: *mut fi_wait_attr,
-            set: *mut *mut fid_wait) -> c_int;
-        fn trywait(fabric: *mut fid_fabric, fids: *mut fid_t, count: c_int) -> c_int;
-        fn domain2(fabric: *mut fid_fabric, info: *mut fi_info, domain: *mut *mut fid_domain,
-            flags: u64, context: *mut c_void) -> c_int;
     }
 }

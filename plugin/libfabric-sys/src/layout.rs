@@ -66,10 +66,9 @@ fn declarations_agree_with_the_headers() {
     ];
     #[rustfmt::skip]
     let structs = [
-        atomic::STRUCTS, atomic::TABLES, cm::STRUCTS, cm::TABLES, collective::STRUCTS,
-        collective::TABLES, domain::STRUCTS, domain::TABLES, endpoint::STRUCTS, endpoint::TABLES,
-        eq::STRUCTS, eq::TABLES, fabric::STRUCTS, fabric::TABLES, prov::STRUCTS, rma::STRUCTS,
-        rma::TABLES, tagged::STRUCTS, tagged::TABLES,
+        atomic::STRUCTS, cm::STRUCTS, collective::STRUCTS, domain::STRUCTS, domain::TABLES,
+        endpoint::STRUCTS, eq::STRUCTS, eq::TABLES, fabric::STRUCTS, fabric::TABLES,
+        objects::STRUCTS, objects::TABLES, prov::STRUCTS, rma::STRUCTS, tagged::STRUCTS,
     ];
 
     let mut source: String =

@@ -1,7 +1,8 @@
 //! Declarations of libfabric's C ABI, 1.17 to 2.6, for providers and clients of RDM endpoints.
 //!
 //! Everything has its C name and its 2.6 layout, and means what libfabric's man pages say. There is
-//! one module per header, all re-exported here. Nothing is linked.
+//! one module per header, and one for the objects that several headers share. All are re-exported
+//! here. Nothing is linked.
 //!
 //! | In C | Here |
 //! |---|---|
@@ -32,6 +33,7 @@ mod eq;
 mod errno;
 mod fabric;
 mod log;
+mod objects;
 mod prov;
 mod rma;
 mod tagged;
@@ -40,5 +42,5 @@ pub use libc::iovec;
 
 pub use self::{
     atomic::*, cm::*, collective::*, domain::*, endpoint::*, eq::*, errno::*, fabric::*, log::*,
-    prov::*, rma::*, tagged::*,
+    objects::*, prov::*, rma::*, tagged::*,
 };

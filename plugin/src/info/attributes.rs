@@ -8,8 +8,8 @@ use weft_fabric::BACKLOG_LIMIT;
 use weft_fabric::hmem::{self, Iface};
 use weft_fabric::{INJECT_LIMIT, IOV_LIMIT};
 
-use super::{Attributes, offer_if};
-use crate::boundary::Result;
+use super::Attributes;
+use crate::boundary::{Errno, Result};
 
 /// The longest message, read or write.
 pub const MESSAGE_LIMIT: usize = 1 << 62;
@@ -54,6 +54,14 @@ const LEVELS: u64 =
 pub const TRANSMIT_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
 /// The flags that can be the default of its receive side.
 pub const RECEIVE_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+
+/// Fails with `FI_ENODATA`, and logs which hint stood in the way, unless `condition` holds.
+pub fn offer_if(condition: bool, hint: &str) -> Result {
+    if !condition {
+        log::info!("the hints ask for an unsupported {hint}");
+    }
+    condition.then_some(()).ok_or(Errno(FI_ENODATA))
+}
 
 fn within(asked: u64, offered: u64) -> bool {
     asked & !offered == 0

@@ -16,17 +16,11 @@ pub use attributes::{
 };
 pub use memory::{Attributes, free_info};
 
+use attributes::offer_if;
+
 use crate::boundary::{Errno, Result, put, string};
 use crate::format::{self, Format};
 use crate::settings;
-
-/// Fails with `FI_ENODATA`, and logs which hint stood in the way, unless `condition` holds.
-fn offer_if(condition: bool, hint: &str) -> Result {
-    if !condition {
-        log::info!("the hints ask for an unsupported {hint}");
-    }
-    condition.then_some(()).ok_or(Errno(FI_ENODATA))
-}
 
 /// # Safety
 ///

@@ -5,8 +5,7 @@ use weft_fabric::hmem::Export;
 use weft_prov_util::channel::{Fields, Frame, Pipe};
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::slots_of;
-use crate::connection::TxHalf;
+use super::arena::slots_of;
 
 /// The first word of a control message, or of a remote descriptor, that concerns GPU memory.
 pub const GPU: usize = 2;
@@ -41,7 +40,7 @@ pub enum Control {
 
 impl Control {
     /// False if the ring has no room.
-    pub fn send(&self, tx: &mut TxHalf, key: u64) -> bool {
+    pub fn send(&self, tx: &mut impl Pipe, key: u64) -> bool {
         let payload = self.encode();
         tx.write(Frame::new(Fields::Transport { key, value: 0 }, payload.len()), [&[], &payload])
     }
@@ -93,7 +92,7 @@ impl Control {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gpu::{SLOT, SLOTS};
+    use crate::gpu::arena::{SLOT, SLOTS};
 
     #[test]
     fn a_chunk_must_lie_within_the_arena() {

@@ -5,49 +5,45 @@
 //! *IPC*, the sink maps the source's allocation and copies from GPU to GPU. If a method fails, the
 //! sink requests the next slower one, and in the end has the bytes sent through the ring.
 
+mod arena;
 mod control;
 mod descriptors;
+mod pipe;
 mod sink;
 mod source;
 
-use std::sync::{PoisonError, RwLock};
-use std::time::Duration;
+use std::sync::PoisonError;
 
 use weft_fabric::Cause;
 use weft_fabric::hmem::GpuUuid;
 use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_os::Fd;
-use weft_prov_util::channel::{Channel, Frame, Pipe, RemoteDescriptor};
+use weft_prov_util::channel::{Channel, Frame, RemoteDescriptor};
 use zerocopy::IntoBytes;
 
-use crate::connection::TxHalf;
+use crate::segment::Segment;
 use control::{Control, GPU};
 use descriptors::DescriptorQueue;
-use sink::Sink;
+pub use pipe::SegmentPipe;
+use sink::{SAME_PROCESS_READERS, Sink};
+pub use source::CLEANUP_INTERVAL;
 use source::Source;
 
-/// How often an endpoint that shares GPU memory checks for mappings that it no longer needs.
-pub const CLEANUP_INTERVAL: Duration = Duration::from_millis(50);
+/// A pipe that keeps a [`Gpu`].
+pub trait GpuPipe: SegmentPipe {
+    /// The state of its GPU traffic, its socket and its segment.
+    fn split(&mut self) -> (&mut Gpu, &Fd, &Segment);
 
-/// An arena is cut into this many slots of this size.
-const SLOTS: usize = u64::BITS as usize;
-const SLOT: usize = 64 << 10;
-
-/// A bit for each slot that `len` bytes from the start of `first` get, if they fit the arena.
-fn slots_of(first: usize, len: usize) -> Option<u64> {
-    let count = len.div_ceil(SLOT);
-    (count > 0 && count <= SLOTS.saturating_sub(first))
-        .then(|| u64::MAX >> (SLOTS - count) << first)
+    fn gpu(&mut self) -> &mut Gpu {
+        self.split().0
+    }
 }
-
-/// Held by a sink while it reads the memory of an endpoint in its own process.
-static SAME_PROCESS_READERS: RwLock<()> = RwLock::new(());
 
 /// One connection's GPU traffic. It costs nothing until there is some.
 pub struct Gpu {
     has_work: bool,
     /// Whether the kernel says that the peer is this very process.
-    is_same_process: bool,
+    pub is_same_process: bool,
     descriptors: DescriptorQueue,
     source: Option<Box<Source>>,
     sink: Option<Box<Sink>>,
@@ -70,14 +66,16 @@ impl Gpu {
         self.has_work
     }
 
-    /// `GPU`, and the UUID of the buffer's GPU if it might be exported.
+    /// `GPU`, and the UUID of the buffer's GPU if it might be exported. A buffer of up to `eager`
+    /// bytes travels in one frame, and gets none.
     pub fn remote_descriptor(
         &self,
         core: &mut Core,
         transfer: TransferId,
+        eager: usize,
     ) -> Option<RemoteDescriptor> {
         let buffer = core.buffer(transfer);
-        if buffer.is_host() || buffer.len() <= TxHalf::LIMITS.eager {
+        if buffer.is_host() || buffer.len() <= eager {
             return None;
         }
         core.note_gpu_offer();
@@ -144,14 +142,14 @@ pub fn is_control(payload: &[u8]) -> bool {
 
 #[inline(never)]
 pub fn receive(
-    channel: &mut Channel<TxHalf>,
+    channel: &mut Channel<impl GpuPipe>,
     core: &mut Core,
     frame: Frame,
     payload: &[u8],
 ) -> Result<(), Cause> {
     let (key, peer) = (frame.key(), channel.peer());
     let offered = channel.exposed(key);
-    let TxHalf { gpu, socket, segment, .. } = &mut channel.pipe;
+    let (gpu, socket, segment) = channel.pipe.split();
     gpu.has_work = true;
     match Control::parse(payload).ok_or(Cause::Protocol)? {
         Control::Request { len, method } => match offered {
@@ -179,19 +177,19 @@ pub fn receive(
 
 /// Makes progress on the sink and the source.
 #[inline(never)]
-pub fn advance(channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
+pub fn advance(channel: &mut Channel<impl GpuPipe>, core: &mut Core) -> Progress {
     let mut progress = Progress::empty();
-    if let Some(mut sink) = channel.pipe.gpu.sink.take() {
+    if let Some(mut sink) = channel.pipe.gpu().sink.take() {
         progress |= sink.advance(channel, core);
-        channel.pipe.gpu.sink = Some(sink);
+        channel.pipe.gpu().sink = Some(sink);
     }
-    if let Some(mut source) = channel.pipe.gpu.source.take() {
+    if let Some(mut source) = channel.pipe.gpu().source.take() {
         progress |= source.advance(channel, core);
-        channel.pipe.gpu.source = Some(source);
+        channel.pipe.gpu().source = Some(source);
     }
     // The next poll may be far off, and the source could have freed its buffer by then.
     core.copier().flush();
-    let gpu = &mut channel.pipe.gpu;
+    let gpu = channel.pipe.gpu();
     gpu.has_work = gpu.sink.as_ref().is_some_and(|sink| sink.has_work())
         || gpu.source.as_ref().is_some_and(|source| source.has_work());
     progress

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, PoisonError, RwLock};
 
 use weft_fabric::Cause;
 use weft_fabric::hmem::{Direction, Error, Export};
@@ -13,11 +13,14 @@ use weft_fabric::transport::{Arena, Core, PeerId, Progress, Staged, TransferId};
 use weft_os::{Fd, Mapping};
 use weft_prov_util::channel::Channel;
 
+use super::arena::{SLOT, SLOTS, slots_of};
 use super::control::{Control, Method};
-use super::{SAME_PROCESS_READERS, SLOT, SLOTS, slots_of};
-use crate::connection::TxHalf;
+use super::pipe::SegmentPipe;
 use crate::segment::check_sealed;
 use crate::sync::Invalidations;
+
+/// Held by a sink while it reads the memory of an endpoint in its own process.
+pub static SAME_PROCESS_READERS: RwLock<()> = RwLock::new(());
 
 /// The most flows that have been asked for at once.
 const REQUEST_LIMIT: usize = 128;
@@ -230,7 +233,11 @@ impl Sink {
         Ok(())
     }
 
-    pub fn advance(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
+    pub fn advance(
+        &mut self,
+        channel: &mut Channel<impl SegmentPipe>,
+        core: &mut Core,
+    ) -> Progress {
         let mut worked = self.finish_copied(channel, core);
         while let Some((slots, staged)) =
             self.copies.pop_front_if(|(_, staged)| core.staged(staged).is_some())
@@ -260,13 +267,13 @@ impl Sink {
     }
 
     /// Ends or repeats the oldest gets, as far as all of their copies have completed.
-    fn finish_copied(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> bool {
+    fn finish_copied(&mut self, channel: &mut Channel<impl SegmentPipe>, core: &mut Core) -> bool {
         let mut worked = false;
         while let Some(mut get) = self
             .requested
             .pop_front_if(|get| get.covered == get.len && core.landed(get.transfer).is_some())
         {
-            if get.is_invalidated(&channel.pipe.segment.theirs.flags().invalidations) {
+            if get.is_invalidated(&channel.pipe.segment().theirs.flags().invalidations) {
                 get.fall_back(Next::Request(Method::Staged));
             }
             match get.next {

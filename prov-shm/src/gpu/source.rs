@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{self, FallocateFlags};
 use weft_fabric::Cause;
@@ -12,10 +12,14 @@ use weft_fabric::transport::{Arena, Core, Progress, Staged, TransferId};
 use weft_os::Mapping;
 use weft_prov_util::channel::Channel;
 
+use super::arena::{SLOT, SLOTS, slots_of};
 use super::control::{Control, Method};
-use super::{CLEANUP_INTERVAL, SLOT, SLOTS, descriptors, slots_of};
-use crate::connection::TxHalf;
+use super::descriptors;
+use super::pipe::SegmentPipe;
 use crate::segment::sealed_file;
+
+/// How often an endpoint that shares GPU memory checks for mappings that it no longer needs.
+pub const CLEANUP_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Each chunk costs the GPU several microseconds beyond its bytes, which shorter ones do not repay.
 const CHUNK: usize = 512 << 10;
@@ -86,7 +90,11 @@ impl Source {
         Ok(())
     }
 
-    pub fn advance(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> Progress {
+    pub fn advance(
+        &mut self,
+        channel: &mut Channel<impl SegmentPipe>,
+        core: &mut Core,
+    ) -> Progress {
         let mut progress = Progress::empty();
         // Telling the sink comes first, so that its copy overlaps our next.
         while self.send_next(channel, core) || self.issue_next(channel, core) {
@@ -98,7 +106,7 @@ impl Source {
     }
 
     /// False if the oldest control message cannot leave yet.
-    fn send_next(&mut self, channel: &mut Channel<TxHalf>, core: &mut Core) -> bool {
+    fn send_next(&mut self, channel: &mut Channel<impl SegmentPipe>, core: &mut Core) -> bool {
         let Some(next) = self.outgoing.front_mut() else { return false };
         if let Some(staged) = &next.staged {
             let Some(failed) = core.staged(staged).map(|bytes| bytes.is_err()) else {
@@ -121,7 +129,7 @@ impl Source {
     }
 
     /// Prepares the next control message of the oldest request. False if that must wait for the sink.
-    fn issue_next(&mut self, channel: &Channel<TxHalf>, core: &mut Core) -> bool {
+    fn issue_next(&mut self, channel: &Channel<impl SegmentPipe>, core: &mut Core) -> bool {
         // The bound is for a sink that asks and never reads.
         let has_room = self.outgoing.len() < 2 * SLOTS;
         let Some(mut request) = self.requests.pop_front_if(|_| has_room) else { return false };
@@ -144,7 +152,7 @@ impl Source {
         &mut self,
         request: &mut Request,
         transfer: TransferId,
-        tx: &TxHalf,
+        tx: &impl SegmentPipe,
         core: &mut Core,
     ) -> Option<bool> {
         let method = std::mem::replace(&mut request.method, Method::Staged);
@@ -152,11 +160,11 @@ impl Source {
         let iov = core.buffer(transfer).iov_at(request.issued)?;
         let memory = iov.device?;
         if request.exported.0.is_empty() {
-            let peer = if tx.gpu.is_same_process { hmem::process_token() } else { 0 };
+            let peer = if tx.is_same_process() { hmem::process_token() } else { 0 };
             let len = iov.len.min(request.len - request.issued);
             let mut exports = core.copier().export(&memory, iov.address, len, peer).ok()?;
             exports.reverse();
-            request.exported = (exports, tx.segment.ours.flags().invalidations.count());
+            request.exported = (exports, tx.segment().ours.flags().invalidations.count());
         }
         let export = request.exported.0.last()?;
         let is_known = method == Method::Ipc && self.shared.contains_key(&export.allocation());
@@ -166,7 +174,7 @@ impl Source {
                 request.method = method;
                 return Some(false);
             }
-            let sent = descriptors::send(&tx.socket, core.copier().descriptor(export).ok()?);
+            let sent = descriptors::send(tx.socket(), core.copier().descriptor(export).ok()?);
             sent.map_err(|errno| core.fell_back("fallback_gpu_descriptor", errno)).ok()?;
             self.descriptors_in_flight += 1;
         }
@@ -183,7 +191,7 @@ impl Source {
         &mut self,
         request: &mut Request,
         transfer: TransferId,
-        tx: &TxHalf,
+        tx: &impl SegmentPipe,
         core: &mut Core,
     ) -> bool {
         let left = request.len - request.issued;
@@ -213,12 +221,12 @@ impl Source {
     }
 
     #[cold]
-    fn open_arena(&mut self, tx: &TxHalf) -> io::Result<()> {
+    fn open_arena(&mut self, tx: &impl SegmentPipe) -> io::Result<()> {
         let file = sealed_file(SLOTS * SLOT)?;
         // Pages are reserved now, when their lack is still an error and not a SIGBUS.
         fs::fallocate(&file, FallocateFlags::empty(), 0, (SLOTS * SLOT) as u64)?;
         let memory = Mapping::shared(&file, SLOTS * SLOT)?;
-        descriptors::send(&tx.socket, file)?;
+        descriptors::send(tx.socket(), file)?;
         self.descriptors_in_flight += 1;
         self.arena = Some(Arena::new(memory));
         self.queue(0, Control::Arena, None);
