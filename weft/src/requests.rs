@@ -240,7 +240,9 @@ mod tests {
         let mut table = RequestTable::default();
         let receive = table.open(Entry::Receive, vec![0u8; 8]);
         for side in [CompletionFlags::REMOTE_READ, CompletionFlags::REMOTE_WRITE] {
-            table.succeed(completion(0, CompletionFlags::ATOMIC | side));
+            for context in [0, table.context(&receive)] {
+                table.succeed(completion(context, CompletionFlags::ATOMIC | side));
+            }
         }
         assert!(!table.is_done(table.context(&receive)));
     }

@@ -109,7 +109,7 @@ fn interrupted_all_the_time(rank: Rank) {
     for size in each(sizes()) {
         let (sent, received) = (node.give(size, 1), node.expect(size, |recv| recv.tag(1)));
         while !received.0.is_done() {
-            node.cq.sread(10_000).expect("a signal ended the wait");
+            assert!(matches!(code(node.cq.sread(10_000)), FI_SUCCESS | FI_EAGAIN));
         }
         node.arrives(&received, 1);
         node.wait(&sent);

@@ -95,11 +95,12 @@ fn idle_rings_are_given_back(rank: Rank) {
     rank.barrier();
     // A trimmed ring keeps one more page than a new one.
     let trimmed = resident_shared_bytes() + 2 * rustix::param::page_size();
-    let exposed = node.expose(node.buffer(8 * KIB));
+    let exposed = node.expose(node.buffer(4 * KIB));
     rank.barrier_without_polling();
     if rank.is(0) {
-        let source = node.filled(8 * KIB, 1);
-        let writes: Vec<_> = (0..30).map(|_| node.post(write(&source, exposed.remote))).collect();
+        // Longer writes may be copied straight between the processes.
+        let source = node.filled(4 * KIB, 1);
+        let writes: Vec<_> = (0..60).map(|_| node.post(write(&source, exposed.remote))).collect();
         assert!(resident_shared_bytes() > trimmed, "the ring did not grow");
         rank.barrier_without_polling();
         node.wait_all(&writes);
