@@ -3,17 +3,16 @@
 //! Both sides scan while the answer is near the front. Beyond that they hash, by source and tag
 //! under each mask in use, since MPI sets ignore bits on every receive.
 
+mod masks;
 mod queue;
 #[cfg(test)]
 mod tests;
 
+use masks::{Mask, MaskGroups};
 use queue::{Index, Queue};
 
 use crate::Selector;
 use crate::link::PeerId;
-
-/// The most masks under which waiting messages are hashed at once.
-const MESSAGE_INDEXES: usize = 4;
 
 /// What a message is matched by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,13 +27,6 @@ pub struct Pattern {
     pub peer: Option<PeerId>,
     pub tag: u64,
     pub ignore: u64,
-}
-
-/// The parts of a label that a pattern looks at.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Mask {
-    directed: bool,
-    ignore: u64,
 }
 
 type Key = (Option<PeerId>, u64, u64);
@@ -55,15 +47,16 @@ impl Pattern {
         Mask { directed: self.peer.is_some(), ignore: self.ignore }
     }
 
-    fn key(&self) -> Key {
-        (self.peer, self.tag | self.ignore, self.ignore)
+    /// Its key under `mask`, which ignores at least what it does.
+    fn key(&self, mask: Mask) -> Key {
+        (self.peer.filter(|_| mask.directed), self.tag | mask.ignore, mask.ignore)
     }
 }
 
-impl Mask {
-    /// The key of the patterns with this mask that accept `label`.
-    fn key(self, label: Label) -> Key {
-        (self.directed.then_some(label.peer), label.tag | self.ignore, self.ignore)
+impl Label {
+    /// The key under `mask` of the patterns that may accept it.
+    fn key(self, mask: Mask) -> Key {
+        (mask.directed.then_some(self.peer), self.tag | mask.ignore, mask.ignore)
     }
 }
 
@@ -71,12 +64,12 @@ impl Mask {
 pub struct Posted<R> {
     pub queue: Queue<(Pattern, R)>,
     index: Index,
-    masks: foldhash::HashSet<Mask>,
+    groups: MaskGroups,
 }
 
 impl<R> Default for Posted<R> {
     fn default() -> Self {
-        Self { queue: Queue::default(), index: Index::default(), masks: Default::default() }
+        Self { queue: Queue::default(), index: Index::default(), groups: MaskGroups::default() }
     }
 }
 
@@ -90,28 +83,37 @@ impl<R> Posted<R> {
     #[inline(never)]
     fn hash(&mut self, label: Label) -> Option<usize> {
         if self.index.restart_if_stale(&self.queue) {
-            self.masks.clear();
+            self.groups.clear();
         }
-        self.index.extend(&self.queue, |(pattern, _)| {
-            self.masks.insert(pattern.mask());
-            pattern.key()
-        });
+        loop {
+            let mut has_widened = false;
+            self.index.extend(&self.queue, |(pattern, _)| {
+                let (group, is_wider) = self.groups.join(pattern.mask());
+                has_widened |= is_wider;
+                pattern.key(self.groups.unions[group])
+            });
+            if !has_widened {
+                break;
+            }
+            self.index.restart(&self.queue);
+        }
         let accepts = |(pattern, _): &(Pattern, R)| pattern.accepts(label);
-        let masks = self.masks.iter();
-        masks.filter_map(|mask| self.index.first(&self.queue, mask.key(label), accepts)).min()
+        let masks = self.groups.unions.iter();
+        masks.filter_map(|&mask| self.index.first(&self.queue, label.key(mask), accepts)).min()
     }
 }
 
 /// Messages that wait for a receive.
 pub struct Unexpected<M> {
     pub queue: Queue<(Label, M)>,
-    /// The most recently used comes last.
-    indexes: Vec<(Mask, Index)>,
+    groups: MaskGroups,
+    /// One for each group.
+    indexes: Vec<Index>,
 }
 
 impl<M> Default for Unexpected<M> {
     fn default() -> Self {
-        Self { queue: Queue::default(), indexes: Vec::new() }
+        Self { queue: Queue::default(), groups: MaskGroups::default(), indexes: Vec::new() }
     }
 }
 
@@ -124,19 +126,17 @@ impl<M> Unexpected<M> {
 
     #[inline(never)]
     fn hash(&mut self, pattern: Pattern) -> Option<usize> {
-        let mask = pattern.mask();
-        match self.indexes.iter().position(|(known, _)| *known == mask) {
-            Some(position) => self.indexes[position..].rotate_left(1),
-            None => {
-                if self.indexes.len() == MESSAGE_INDEXES {
-                    self.indexes.remove(0);
-                }
-                self.indexes.push((mask, Index::default()));
-            }
+        if self.indexes.first().is_some_and(|index| index.is_stale(&self.queue)) {
+            self.groups.clear();
         }
-        let (_, index) = self.indexes.last_mut()?;
-        index.restart_if_stale(&self.queue);
-        index.extend(&self.queue, |(label, _)| mask.key(*label));
-        index.first(&self.queue, pattern.key(), |(label, _)| pattern.accepts(*label))
+        let (group, is_wider) = self.groups.join(pattern.mask());
+        let is_new = self.indexes.len() != self.groups.unions.len();
+        self.indexes.resize_with(self.groups.unions.len(), Index::default);
+        let (mask, index) = (self.groups.unions[group], &mut self.indexes[group]);
+        if is_new || is_wider || index.is_stale(&self.queue) {
+            index.restart(&self.queue);
+        }
+        index.extend(&self.queue, |(label, _)| label.key(mask));
+        index.first(&self.queue, pattern.key(mask), |(label, _)| pattern.accepts(*label))
     }
 }

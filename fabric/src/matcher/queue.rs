@@ -17,19 +17,26 @@ const SPARE: usize = 4096;
 /// push that finds no room or by a removal after a search.
 pub struct Queue<T> {
     slots: Vec<Option<T>>,
-    /// Everything before this is a gap.
+    /// Everything before this is a gap. It is [`BLOCKED`] while the oldest entry may not be taken
+    /// without a search, so that the usual case has nothing more to test.
     front: usize,
+    /// The front while that is so.
+    blocked_front: usize,
     live: usize,
     /// Changes whenever positions do.
     epoch: u64,
+    /// For [`Self::find_by_id`].
+    by_id: Option<Box<Index>>,
 }
+
+const BLOCKED: usize = usize::MAX;
 
 /// The scan gave up.
 pub(super) struct TooDeep;
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self { slots: Vec::new(), front: 0, live: 0, epoch: 0 }
+        Self { slots: Vec::new(), front: 0, blocked_front: 0, live: 0, epoch: 0, by_id: None }
     }
 }
 
@@ -70,6 +77,22 @@ impl<T> Queue<T> {
         Some(entry)
     }
 
+    /// While it is blocked, [`Self::take_oldest_if`] takes nothing.
+    pub fn set_blocked(&mut self, is_blocked: bool) {
+        self.blocked_front = self.front();
+        self.front = if is_blocked { BLOCKED } else { self.blocked_front };
+    }
+
+    #[inline(always)]
+    fn front(&self) -> usize {
+        if self.front == BLOCKED { self.blocked_front } else { self.front }
+    }
+
+    #[inline(always)]
+    fn set_front(&mut self, front: usize) {
+        *if self.front == BLOCKED { &mut self.blocked_front } else { &mut self.front } = front;
+    }
+
     #[inline]
     pub fn get_mut(&mut self, position: usize) -> &mut T {
         self.slots[position].as_mut().expect("a position holds until the next change")
@@ -82,15 +105,30 @@ impl<T> Queue<T> {
         if self.slots.len() > 2 * self.live + GAPS {
             self.squeeze();
         }
-        while let Some(None) = self.slots.get(self.front) {
-            self.front += 1;
+        let mut front = self.front();
+        while let Some(None) = self.slots.get(front) {
+            front += 1;
         }
+        self.set_front(front);
         entry
     }
 
     /// The position of the oldest entry that is `wanted`, by looking at them all.
     pub fn position(&self, wanted: impl Fn(&T) -> bool) -> Option<usize> {
-        (self.front..self.slots.len()).find(|&at| self.slots[at].as_ref().is_some_and(&wanted))
+        (self.front()..self.slots.len()).find(|&at| self.slots[at].as_ref().is_some_and(&wanted))
+    }
+
+    /// The position of the oldest entry with `id`. Every call must pass the same `id_of`.
+    pub fn find_by_id(&mut self, id: usize, id_of: impl Fn(&T) -> Option<usize>) -> Option<usize> {
+        let wanted = |entry: &T| id_of(entry) == Some(id);
+        self.scan(wanted).unwrap_or_else(|TooDeep| {
+            let mut index = self.by_id.take().unwrap_or_default();
+            index.restart_if_stale(self);
+            index.extend(self, &id_of);
+            let found = index.first(self, Some(id), wanted);
+            self.by_id = Some(index);
+            found
+        })
     }
 
     /// Takes every entry that is `wanted`, oldest first.
@@ -106,11 +144,11 @@ impl<T> Queue<T> {
 
     #[inline]
     pub(super) fn scan(&self, wanted: impl Fn(&T) -> bool) -> Result<Option<usize>, TooDeep> {
-        let slots = &self.slots[self.front..];
+        let slots = &self.slots[self.front()..];
         // A deep queue is either served in order, or needs the index anyway.
         let reach = if slots.len() <= SCAN_LIMIT { slots.len() } else { 2 };
         match slots[..reach].iter().position(|slot| slot.as_ref().is_some_and(&wanted)) {
-            Some(offset) => Ok(Some(self.front + offset)),
+            Some(offset) => Ok(Some(self.front() + offset)),
             None if reach == slots.len() => Ok(None),
             None => Err(TooDeep),
         }
@@ -118,10 +156,11 @@ impl<T> Queue<T> {
 
     #[cold]
     fn squeeze(&mut self) {
-        self.slots.drain(..self.front);
+        self.slots.drain(..self.front());
         self.slots.retain(Option::is_some);
         self.slots.shrink_to(SPARE.max(4 * self.live));
-        (self.front, self.epoch) = (0, self.epoch + 1);
+        self.set_front(0);
+        self.epoch += 1;
     }
 }
 
@@ -139,16 +178,25 @@ pub(super) struct Index {
 }
 
 impl Index {
+    /// Whether the queue's positions have changed since it was built.
+    pub fn is_stale<T>(&self, queue: &Queue<T>) -> bool {
+        self.epoch != queue.epoch
+    }
+
     pub fn restart_if_stale<T>(&mut self, queue: &Queue<T>) -> bool {
-        let stale = self.epoch != queue.epoch;
-        if stale {
-            self.epoch = queue.epoch;
-            self.chains.clear();
-            self.chains.shrink_to(SPARE.max(4 * queue.live));
-            self.chains.reserve(queue.live);
-            self.next.clear();
+        let is_stale = self.is_stale(queue);
+        if is_stale {
+            self.restart(queue);
         }
-        stale
+        is_stale
+    }
+
+    pub fn restart<T>(&mut self, queue: &Queue<T>) {
+        self.epoch = queue.epoch;
+        self.chains.clear();
+        self.chains.shrink_to(SPARE.max(4 * queue.live));
+        self.chains.reserve(queue.live);
+        self.next.clear();
     }
 
     pub fn extend<T, K: Hash>(&mut self, queue: &Queue<T>, mut key: impl FnMut(&T) -> K) {
