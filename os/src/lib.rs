@@ -15,6 +15,7 @@ mod poller;
 mod pool;
 mod process;
 mod raw_bytes;
+mod signals;
 mod waker;
 
 pub use fd::Fd;
@@ -28,4 +29,5 @@ pub use poller::{Descriptors, Poller, Readiness};
 pub use pool::{Key, Pool};
 pub use process::{ExitDelay, at_exit, is_exiting, preemptions, random, spawn};
 pub use raw_bytes::RawBytes;
+pub use signals::DeferredSignals;
 pub use waker::{Waker, wait_readable};

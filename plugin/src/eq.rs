@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_char, c_int, c_void};
+use std::os::fd::AsFd;
 use std::time::Instant;
 
 use libfabric_sys::*;
-use parking_lot::{Condvar, Mutex};
-use weft_os::Waker;
+use parking_lot::Mutex;
+use weft_os::{Waker, wait_readable};
 
 use crate::boundary::{Errno, Result, array, counted, given, put, put_text, require, status};
 use crate::fabric::Fabric;
@@ -15,10 +16,9 @@ use crate::wait;
 
 pub struct Eq {
     events: Mutex<VecDeque<(u32, Vec<u8>)>>,
-    written: Condvar,
     kind: fi_wait_obj,
     /// Readable exactly while there are events.
-    descriptor: Option<Waker>,
+    descriptor: Waker,
     _fabric: Use,
 }
 
@@ -28,7 +28,14 @@ impl Class for Eq {
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: the caller vouches for it.
-        unsafe { wait::control(self.kind, self.descriptor.as_ref(), command, argument) }
+        unsafe {
+            wait::control(
+                self.kind,
+                (self.kind == FI_WAIT_FD).then_some(&self.descriptor),
+                command,
+                argument,
+            )
+        }
     }
 }
 
@@ -58,15 +65,9 @@ pub unsafe extern "C" fn open(
         let (_, in_use) = expect::<Fabric, _>(fabric)?;
         let kind = given(attr)?.wait_obj;
         wait::require_supported(kind)?;
-        let descriptor = (kind == FI_WAIT_FD).then(Waker::new).transpose()?;
-        descriptor.iter().for_each(Waker::arm);
-        let eq = Eq {
-            events: Mutex::default(),
-            written: Condvar::new(),
-            kind,
-            descriptor,
-            _fabric: in_use,
-        };
+        let descriptor = Waker::new()?;
+        descriptor.arm();
+        let eq = Eq { events: Mutex::default(), kind, descriptor, _fabric: in_use };
         object::open(out, fid_eq { fid: fid_of::<Eq>(context), ops: table(&OPS) }, eq)
     })
 }
@@ -93,12 +94,15 @@ unsafe extern "C" fn sread(
     // SAFETY: by the contract.
     counted(|| unsafe {
         let eq: &Eq = body(eq);
+        let deadline = wait::timeout(timeout).map(|timeout| Instant::now() + timeout);
         let mut events = eq.events.lock();
-        match wait::timeout(timeout).map(|timeout| Instant::now() + timeout) {
-            Some(deadline) => {
-                _ = eq.written.wait_while_until(&mut events, |events| events.is_empty(), deadline)
+        while events.is_empty() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            drop(events);
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            if wait_readable([eq.descriptor.as_fd()].into_iter(), left).is_none() {
+                return Err(Errno(FI_EAGAIN));
             }
-            None => eq.written.wait_while(&mut events, |events| events.is_empty()),
+            events = eq.events.lock();
         }
         let (kind, bytes) = events.front().ok_or(Errno(FI_EAGAIN))?;
         let size = bytes.len();
@@ -109,7 +113,7 @@ unsafe extern "C" fn sread(
             events.pop_front();
         }
         if events.is_empty() {
-            eq.descriptor.iter().for_each(Waker::arm);
+            eq.descriptor.arm();
         }
         Ok(size)
     })
@@ -127,8 +131,7 @@ unsafe extern "C" fn write(
         let (eq, bytes): (&Eq, &[u8]) = unsafe { (body(eq), array(bytes.cast(), len)?) };
         let mut events = eq.events.lock();
         events.push_back((event, bytes.to_vec()));
-        eq.descriptor.iter().for_each(Waker::wake);
-        eq.written.notify_all();
+        eq.descriptor.wake();
         Ok(len)
     })
 }

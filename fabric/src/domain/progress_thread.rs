@@ -3,6 +3,7 @@
 //! It answers connections and hang-ups, and sends what a transport has held back. With automatic
 //! progress it also takes over an endpoint that the application has left alone. Otherwise it sleeps.
 
+use std::num::NonZero;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
@@ -21,6 +22,8 @@ use crate::transport::Transport;
 
 /// The thread polls an endpoint between one and two ticks after the application's last call.
 const TICK: Duration = Duration::from_micros(400);
+/// With automatic progress, peers wait out those ticks.
+const AUTOMATIC_TICK: Duration = Duration::from_micros(30);
 /// Retries for a peer that takes nothing slow down to this.
 const LONGEST_RETRY: Duration = Duration::from_millis(25);
 /// Ticking goes on this long after the last request, since waking the thread costs the caller more.
@@ -92,6 +95,8 @@ impl<T: Transport> Shared<T> {
     fn run(&self) {
         let (mut spare_ticks, mut retry) = (0u32, TICK);
         let mut last_tick = Instant::now();
+        // The kernel would otherwise add 50 µs to each tick.
+        let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
         loop {
             if spare_ticks == 0 {
                 self.waker.arm();
@@ -100,17 +105,19 @@ impl<T: Transport> Shared<T> {
                 return;
             }
             let endpoints = self.endpoints.lock().clone();
+            let is_automatic = endpoints.iter().any(|watched| watched.state.is_automatic);
+            let tick = if is_automatic { AUTOMATIC_TICK } else { TICK };
             let any_has = |need| endpoints.iter().any(|watched| watched.state.need() == need);
             let timeout = if any_has(Need::Busy) {
                 Some(Duration::ZERO)
             } else if spare_ticks > 0 || any_has(Need::Scheduled) || any_has(Need::Overdue) {
-                Some(TICK.saturating_sub(last_tick.elapsed()))
+                Some(tick.saturating_sub(last_tick.elapsed()))
             } else {
                 any_has(Need::Blocked).then_some(retry)
             };
             let mut due = self.sleep(&endpoints, timeout, spare_ticks == 0);
 
-            if last_tick.elapsed() >= TICK {
+            if last_tick.elapsed() >= tick {
                 last_tick = Instant::now();
                 spare_ticks = spare_ticks.saturating_sub(1);
                 for (due, watched) in due.iter_mut().zip(&endpoints) {

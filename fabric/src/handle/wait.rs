@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use weft_os::{self as os, Lock, Waker};
+use weft_os::{DeferredSignals, Lock, Waker};
 
 use super::wait_object::WaitObject;
 use crate::context::Reports;
@@ -20,6 +20,8 @@ use crate::{Error, Result};
 
 /// Polling goes on this long after the last traffic, as waking up takes about as long.
 const SPIN: Duration = Duration::from_micros(30);
+/// A wait that traffic keeps from sleeping looks for signals this often.
+const SIGNAL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// Wakers that no sleeper is using, kept so that a sleep need not open a descriptor.
 #[derive(Default)]
@@ -36,6 +38,9 @@ pub(super) fn until<T: Transport, R>(
 ) -> Result<Option<R>> {
     let mut last_activity = Instant::now();
     let deadline = timeout.and_then(|timeout| last_activity.checked_add(timeout));
+    // A signal in the first moments is as good as one before the call, so a short wait is spared
+    // the system calls.
+    let (mut signals, mut signals_due) = (None, last_activity + SPIN);
     loop {
         let mut worker = lock.lock()?;
         let worked = worker.progress().contains(Progress::WORKED);
@@ -50,6 +55,20 @@ pub(super) fn until<T: Transport, R>(
         if worked {
             last_activity = now;
         }
+        if now >= signals_due {
+            signals_due = now + SIGNAL_INTERVAL;
+            match &signals {
+                None => signals = Some(DeferredSignals::begin()),
+                Some(signals) => {
+                    // A handler may call in, or never return.
+                    drop(worker);
+                    if signals.deliver() {
+                        return Err(Error::Interrupted);
+                    }
+                    continue;
+                }
+            }
+        }
         if now - last_activity < SPIN {
             Worker::end_poll(worker, lock, !worked);
             continue;
@@ -63,7 +82,8 @@ pub(super) fn until<T: Transport, R>(
         drop(worker);
         let was_interrupted = descriptors.is_some_and(|descriptors| {
             let fds = descriptors.iter().map(|fd| fd.as_fd()).chain([waker.as_fd()]);
-            os::wait_readable(fds, deadline.map(|deadline| deadline - now)).is_none()
+            let signals = signals.get_or_insert_with(DeferredSignals::begin);
+            signals.sleep(fds, deadline.map(|deadline| deadline - now))
         });
         waker.disarm();
         wakers.0.lock().push(waker);
@@ -90,6 +110,7 @@ pub(super) fn try_wait<T: Transport>(
         object.set_members(descriptors)?;
         return Ok(true);
     }
-    object.waker.disarm();
+    // Another thread may be asleep on it, whose wake-up was just read, and must arm it again.
+    object.waker.wake();
     Ok(false)
 }
