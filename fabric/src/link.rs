@@ -62,13 +62,22 @@ impl Link {
     }
 }
 
-/// A transport's name for a transfer that a peer began.
+/// A transport's name for a transfer: one that a peer began, or a send that can be cancelled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Origin {
     /// The link it came on.
     pub link: Link,
     /// The transport's own number for it.
     pub handle: u64,
+}
+
+/// The two steps of taking back a send that has started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cancel {
+    /// Asks the receiver to drop the message, unless it has been matched.
+    Ask,
+    /// The receiver has not answered. The send ends now, unless all of its bytes have left.
+    Force,
 }
 
 /// The link has no room now. Nothing was done, and the core will ask again.

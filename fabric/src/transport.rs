@@ -11,7 +11,7 @@ pub use weft_os::Descriptors;
 
 pub use crate::context::{Arena, Envelope};
 pub use crate::core::{Arrival, Core, Staged, Stall};
-pub use crate::link::{Busy, Link, Origin, PeerId, Progress, Reach, TransferId};
+pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, TransferId};
 pub use crate::operation::{Put, PutReceipt, SendReceipt};
 
 use crate::{Cause, Header};
@@ -58,6 +58,12 @@ pub trait Transport: Send + 'static {
 
     /// The region under a peer's read or write is closing. On return nobody may touch its memory.
     fn revoke(&mut self, core: &mut Core, origin: Origin);
+
+    /// Takes a `step` towards cancelling the send that it gave to [`Core::allow_cancel`] with `handle`.
+    /// False if it is too late for that.
+    fn cancel(&mut self, _core: &mut Core, _handle: Origin, _step: Cancel) -> bool {
+        false
+    }
 
     /// Moves what can be moved. This is the hot path, and may look at descriptors only now and then.
     fn progress(&mut self, core: &mut Core) -> Progress;

@@ -9,7 +9,8 @@ use std::time::Duration;
 use slab::Slab;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
+    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId,
+    Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::{Fd, Poller};
@@ -293,6 +294,10 @@ impl Transport for Shm {
 
     fn resume(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
         self.reply_with(core, link, |connection, core| connection.channel.resume(core, handle));
+    }
+
+    fn cancel(&mut self, core: &mut Core, Origin { link, handle }: Origin, step: Cancel) -> bool {
+        self.use_link(link).channel.cancel(core, handle, step)
     }
 
     fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, SendReceipt, TransferId,
+    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, Put, SendReceipt, TransferId,
     Transport,
 };
 use weft_fabric::{Cause, Header};
@@ -325,6 +325,10 @@ impl Transport for Tcp {
             channel.resume(core, handle);
             true
         });
+    }
+
+    fn cancel(&mut self, core: &mut Core, Origin { link, handle }: Origin, step: Cancel) -> bool {
+        self.post(core, link, |channel, core| channel.cancel(core, handle, step))
     }
 
     fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {

@@ -22,8 +22,8 @@ pub enum Error {
     /// This message was longer than the buffer, which holds its start.
     #[error("a message of {} bytes did not fit; use a longer buffer, or claim it first", .0.len)]
     Truncated(Message),
-    /// The receive was cancelled, or its peer was removed.
-    #[error("the receive was cancelled, or its peer was removed")]
+    /// The operation was cancelled, or its peer was removed.
+    #[error("the operation was cancelled, or its peer was removed")]
     Cancelled,
     /// The peer has no such region, or does not allow this access to it.
     #[error("the peer refused the access; check the key, the range and what the region allows")]

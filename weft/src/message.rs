@@ -111,6 +111,14 @@ impl Endpoint {
         self.call(|this| this.core.cancel(context)).is_ok()
     }
 
+    /// Cancels a send that has neither been matched nor left, so that it fails with
+    /// [`Error::Cancelled`]. Returns false if it is too late for that. After true it can still
+    /// succeed, if its receiver turns out to have matched it.
+    pub fn cancel_send<B: Buffer>(&mut self, sending: &Pending<B>) -> bool {
+        let context = self.requests.context(&sending.request);
+        self.call(|this| this.core.cancel(context)).is_ok()
+    }
+
     /// Describes the oldest message that has arrived and that `filter` accepts, and leaves it.
     pub fn peek(&mut self, filter: Filter) -> Result<Option<Message>, Error> {
         let Some((request, message)) = self.probe(filter, Probe::Peek)? else { return Ok(None) };

@@ -1,8 +1,8 @@
 //! The transports of one endpoint: shared memory where it connects, and the network for the rest.
 
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, SendReceipt, TransferId,
-    Transport,
+    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, SendReceipt,
+    TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::PollInterval;
@@ -110,6 +110,10 @@ impl Transport for Router {
 
     fn resume(&mut self, core: &mut Core, origin: Origin) {
         routed!(self, origin.link, resume(core, origin));
+    }
+
+    fn cancel(&mut self, core: &mut Core, handle: Origin, step: Cancel) -> bool {
+        routed!(self, handle.link, cancel(core, handle, step))
     }
 
     fn revoke(&mut self, core: &mut Core, origin: Origin) {

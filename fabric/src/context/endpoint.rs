@@ -41,6 +41,8 @@ pub struct EndpointState {
     pub rx: RxContext,
     pub peers: Peers,
     pub transfers: Slab<Transfer>,
+    /// How many transfers have ever been opened.
+    pub transfers_opened: u64,
     pub staging: Staging,
     pub av: Arc<AddressVector>,
     pub regions: RegionCache,
@@ -73,6 +75,7 @@ impl EndpointState {
             rx: RxContext::new(settings, spec.min_multi_receive),
             peers: Peers::default(),
             transfers: Slab::new(),
+            transfers_opened: 0,
             staging: Staging::new(settings, spec.gpu_calls),
             av,
             regions,

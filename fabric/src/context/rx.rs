@@ -1,6 +1,6 @@
 //! The receive context: what waits to be matched, and where receives are reported.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -13,7 +13,7 @@ use crate::cq::CompletionQueue;
 use crate::link::{Origin, PeerId, TransferId};
 use crate::matcher::{Label, Posted, Unexpected};
 use crate::settings::Settings;
-use crate::{Buffer, Header, OpFlags, Receive};
+use crate::{Buffer, ErrorEntry, Header, OpFlags, Receive};
 
 /// All of a message but its bytes.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +58,8 @@ pub struct RxContext {
     pub multi_receives: Slab<MultiReceive>,
     /// A multi-receive buffer is released once it has fewer bytes left than this.
     pub min_multi_receive: usize,
+    /// The messages that must complete in order, by sender and sequence number.
+    pub ordered: BTreeMap<(usize, u64), TransferId>,
     /// Unmatched rendezvous messages to fetch into bounce buffers, oldest first.
     pub to_fetch: VecDeque<TransferId>,
     /// How long those have waited, in weighted polls.
@@ -103,6 +105,8 @@ pub struct MultiReceive {
     pub parts: usize,
     /// It takes no more messages, and goes back to the caller with its last part.
     pub retired: bool,
+    /// Why it was retired early. That is reported after its last part, and releases it.
+    pub failure: Option<Box<ErrorEntry>>,
 }
 
 /// A message that waits for a receive.
@@ -156,6 +160,7 @@ impl RxContext {
             claimed: HashMap::default(),
             multi_receives: Slab::new(),
             min_multi_receive,
+            ordered: BTreeMap::new(),
             to_fetch: VecDeque::new(),
             fetch_delay: 0,
             unexpected_bytes: 0,

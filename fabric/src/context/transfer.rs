@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::rx::Incoming;
 use crate::link::{Origin, PeerId};
-use crate::{Action, Buffer, Cause, CompletionFlags, IOV_LIMIT, OpFlags, RmaIov};
+use crate::{Action, Buffer, Cause, CompletionFlags, Event, IOV_LIMIT, OpFlags, RmaIov};
 
 pub struct Transfer {
     pub peer: PeerId,
@@ -16,6 +16,10 @@ pub struct Transfer {
     pub outcome: Result<(), Cause>,
     /// Whether the transport has given it back.
     pub finished: bool,
+    /// How many transfers the endpoint opened before it.
+    pub sequence: u64,
+    /// For a send that its transport can still take back: the transport's name for it.
+    pub cancel_handle: Option<Origin>,
 }
 
 pub enum Role {
@@ -35,6 +39,8 @@ pub struct AccessRecord {
     pub keys: SmallVec<[u64; IOV_LIMIT]>,
     pub flags: CompletionFlags,
     pub data: Option<u64>,
+    /// What the endpoint counts it as. An atomic that fetches is a read, even if it writes too.
+    pub event: Event,
 }
 
 /// A read or write that is still going on.
@@ -59,6 +65,11 @@ impl AccessRecord {
                 keys.push(key);
             }
         }
-        Self { keys, flags: kind | side | CompletionFlags::of_data(data), data }
+        Self {
+            keys,
+            flags: kind | side | CompletionFlags::of_data(data),
+            data,
+            event: Event::of(side),
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The transmit context: operations that wait to start, and where operations are reported.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
 
 use weft_os::Key;
 
@@ -22,6 +23,19 @@ pub struct TxContext {
     pub strict_order: bool,
     /// The peers that have operations waiting to start.
     pub backlogged: Vec<PeerId>,
+    /// The operations that a cancel may find, by context and sequence number. Few programs cancel
+    /// any, so the list is kept only from the first attempt.
+    pub cancellable: Option<BTreeMap<(usize, u64), TransferId>>,
+    /// The sends whose receivers were asked to drop them, oldest first.
+    pub cancelling: VecDeque<Cancelling>,
+}
+
+/// A send whose receiver was asked to drop it. It may have ended since.
+pub struct Cancelling {
+    pub transfer: TransferId,
+    pub sequence: u64,
+    /// When to stop waiting for the answer.
+    pub deadline: Instant,
 }
 
 /// The two classes queue apart, so that a receiver with no room for messages still serves RMA.

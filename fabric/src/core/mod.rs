@@ -3,6 +3,7 @@
 //! The core opens no socket, reads no clock and calls no transport. Transports call it.
 
 mod multi;
+mod order;
 mod peers;
 mod receive;
 mod report;

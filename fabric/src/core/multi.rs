@@ -2,7 +2,7 @@
 
 use super::Core;
 use crate::context::rx::{Envelope, MultiReceive, PostedReceive, ReceiveRequest};
-use crate::{Completion, CompletionFlags, Event};
+use crate::{Completion, CompletionFlags, ErrorEntry, Event};
 
 impl Core<'_> {
     /// Room for a message in the multi-receive at `position`, or else in a later receive.
@@ -31,7 +31,7 @@ impl Core<'_> {
         let multi = &mut self.endpoint.rx.multi_receives[request.multi as usize];
         let left = multi.buffer.len() - multi.used;
         if len > left && multi.used > 0 {
-            if self.retire_multi(request) {
+            if self.retire_multi(request).is_some() {
                 let release = Completion::new(request.context, CompletionFlags::MULTI_RECV);
                 self.enqueue(release, Event::Receive);
             }
@@ -45,13 +45,25 @@ impl Core<'_> {
         (Some(PostedReceive { buffer, request }), multi.retired)
     }
 
-    /// Takes no more messages into the buffer. True if that releases it.
-    pub(crate) fn retire_multi(&mut self, request: ReceiveRequest) -> bool {
+    /// Takes no more messages into the buffer, and reports `entry` once none is left in it. The
+    /// caller may free the buffer when it sees an error.
+    pub(crate) fn fail_multi(&mut self, request: ReceiveRequest, mut entry: ErrorEntry) {
+        entry.completion.flags |= CompletionFlags::MULTI_RECV;
+        match self.retire_multi(request) {
+            Some(_) => self.report_error(entry),
+            None => {
+                self.endpoint.rx.multi_receives[request.multi as usize].failure = Some(entry.into())
+            }
+        }
+    }
+
+    /// Takes no more messages into the buffer, and returns it if that releases it.
+    fn retire_multi(&mut self, request: ReceiveRequest) -> Option<MultiReceive> {
         self.release_after(request, |multi| multi.retired = true)
     }
 
-    /// A message in the buffer has completed. True if that releases it.
-    pub(crate) fn return_part(&mut self, request: ReceiveRequest) -> bool {
+    /// A message in the buffer has completed. Returns the buffer if that releases it.
+    pub(crate) fn return_part(&mut self, request: ReceiveRequest) -> Option<MultiReceive> {
         self.release_after(request, |multi| multi.parts -= 1)
     }
 
@@ -59,14 +71,10 @@ impl Core<'_> {
         &mut self,
         request: ReceiveRequest,
         change: impl FnOnce(&mut MultiReceive),
-    ) -> bool {
+    ) -> Option<MultiReceive> {
         let multis = &mut self.endpoint.rx.multi_receives;
         let multi = &mut multis[request.multi as usize];
         change(multi);
-        let released = multi.retired && multi.parts == 0;
-        if released {
-            multis.remove(request.multi as usize);
-        }
-        released
+        (multi.retired && multi.parts == 0).then(|| multis.remove(request.multi as usize))
     }
 }

@@ -7,7 +7,8 @@ use weft_os::RawBytes;
 
 use super::Core;
 use crate::context::rx::{
-    Body, Envelope, Incoming, MatchState, PostedReceive, ReceiveRequest, UnexpectedMessage,
+    Body, Envelope, Incoming, MatchState, MultiReceive, PostedReceive, ReceiveRequest,
+    UnexpectedMessage,
 };
 use crate::context::transfer::Role;
 use crate::link::{Origin, PeerId, TransferId};
@@ -63,6 +64,7 @@ impl Core<'_> {
         if let Some(PostedReceive { buffer, request }) = self.take_receive(&envelope) {
             let role = Role::Message(Incoming::new(envelope, MatchState::Received(request)));
             let transfer = self.open_transfer(envelope.peer, buffer, role);
+            self.order_if_silent(transfer);
             return Arrival { transfer, matched: true };
         }
         let incoming = Incoming {
@@ -93,7 +95,7 @@ impl Core<'_> {
         receive: PostedReceive,
         payload: RawBytes,
     ) {
-        if receive.can_copy_in(payload.len()) {
+        if receive.can_copy_in(payload.len()) && self.first_ordered(envelope.peer).is_none() {
             self.copy_and_complete(envelope, &receive, payload);
         } else {
             self.deliver_by_transfer(*envelope, receive, payload);
@@ -114,7 +116,8 @@ impl Core<'_> {
         self.succeed(completion, Event::Receive, request.flags);
     }
 
-    /// For a buffer that is scattered, on a GPU, too short, or part of a multi-receive.
+    /// For a buffer that is scattered, on a GPU, too short, or part of a multi-receive, and for a
+    /// message that must wait its turn.
     #[inline(never)]
     fn deliver_by_transfer(
         &mut self,
@@ -125,6 +128,9 @@ impl Core<'_> {
         let incoming = Incoming::new(envelope, MatchState::Received(receive.request));
         let id = self.open_transfer(envelope.peer, receive.buffer, Role::Message(incoming));
         self.store(id, 0, payload);
+        if self.landed(id).is_none() {
+            self.order_if_silent(id);
+        }
         self.finish(id, Ok(()));
     }
 
@@ -154,7 +160,8 @@ impl Core<'_> {
         let mut completion = self.describe(&envelope, request.context);
         completion.buffer = buffer.address();
         completion.len = envelope.len.min(buffer.len());
-        if request.flags.contains(OpFlags::MULTI) && self.return_part(request) {
+        let released = request.flags.contains(OpFlags::MULTI).then(|| self.return_part(request));
+        if let Some(Some(MultiReceive { failure: None, .. })) = released {
             completion.flags |= CompletionFlags::MULTI_RECV;
             // fi_msg(3): the release is reported even where completions are suppressed.
             request.flags |= OpFlags::REPORT;
@@ -164,6 +171,9 @@ impl Core<'_> {
             (Ok(()), 0) => self.succeed(completion, Event::Receive, request.flags),
             (Ok(()), excess) => self.fail_with_excess(completion, Cause::Truncated, peer, excess),
             (Err(cause), _) => self.fail(Completion { len: 0, ..completion }, cause, peer),
+        }
+        if let Some(Some(MultiReceive { failure: Some(entry), .. })) = released {
+            self.report_error(*entry);
         }
     }
 
@@ -185,13 +195,14 @@ impl Core<'_> {
         request: ReceiveRequest,
         cause: Cause,
     ) {
-        let mut flags = CompletionFlags::RECV | CompletionFlags::of_message(is_tagged);
-        if request.flags.contains(OpFlags::MULTI) && self.retire_multi(request) {
-            flags |= CompletionFlags::MULTI_RECV;
-        }
+        let flags = CompletionFlags::RECV | CompletionFlags::of_message(is_tagged);
         let source = pattern.peer.map_or(Addr::UNSPECIFIED, |id| self.endpoint.peers[id].source);
         let completion =
             Completion { tag: pattern.tag, source, ..Completion::new(request.context, flags) };
-        self.fail(completion, cause, pattern.peer);
+        let entry = self.error_entry(completion, cause, pattern.peer);
+        match request.flags.contains(OpFlags::MULTI) {
+            true => self.fail_multi(request, entry),
+            false => self.report_error(entry),
+        }
     }
 }

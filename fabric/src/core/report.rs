@@ -37,14 +37,28 @@ impl Core<'_> {
         peer: Option<PeerId>,
         excess: usize,
     ) {
-        let event = Event::of(completion.flags);
+        self.report_error(ErrorEntry { excess, ..self.error_entry(completion, cause, peer) });
+    }
+
+    pub(crate) fn error_entry(
+        &self,
+        completion: Completion,
+        cause: Cause,
+        peer: Option<PeerId>,
+    ) -> ErrorEntry {
         let peer = peer.map(|peer| self.address(peer).without_token());
-        let entry = ErrorEntry { completion, cause, excess, peer };
+        ErrorEntry { completion, cause, excess: 0, peer }
+    }
+
+    #[cold]
+    pub(crate) fn report_error(&mut self, entry: ErrorEntry) {
+        let (event, is_counted) =
+            (Event::of(entry.completion.flags), entry.cause != Cause::NoMessage);
         match self.queue(event) {
             Some(queue) => queue.push_error(entry),
             None => log::warn!("{entry}"),
         }
-        if let Some(counter) = self.counter(event).filter(|_| cause != Cause::NoMessage) {
+        if let Some(counter) = self.counter(event).filter(|_| is_counted) {
             counter.add_error();
         }
     }

@@ -72,18 +72,16 @@ impl Core<'_> {
         let copier = &mut self.endpoint.staging.copier;
         atomic::apply(atomic, &target, operands, &mut old, copier).map_err(device_failure)?;
         let writes = access.contains(Access::WRITE);
-        self.report_access(
-            peer,
-            &target,
-            &AccessRecord::new(CompletionFlags::ATOMIC, rma_iovs, writes, data),
-        );
+        let event = if atomic.fetches() { Event::RemoteRead } else { Event::RemoteWrite };
+        let record = AccessRecord::new(CompletionFlags::ATOMIC, rma_iovs, writes, data);
+        self.report_access(peer, &target, &AccessRecord { event, ..record });
         Ok(old)
     }
 
     #[inline]
     pub(crate) fn report_access(&mut self, peer: PeerId, memory: &Buffer, record: &AccessRecord) {
-        let event = Event::of(record.flags);
-        for &key in record.keys.iter().filter(|_| event == Event::RemoteWrite) {
+        let writes = record.flags.contains(CompletionFlags::REMOTE_WRITE);
+        for &key in record.keys.iter().filter(|_| writes) {
             if let Some(Region { counter: Some(counter), .. }) = self.endpoint.regions.get_mut(key)
                 && let Some(counter) = self.reports.counters.get_mut(counter)
             {
@@ -98,7 +96,7 @@ impl Core<'_> {
             ..Completion::new(0, record.flags)
         };
         let flags = if record.data.is_some() { OpFlags::REPORT } else { OpFlags::empty() };
-        self.succeed(completion, event, flags);
+        self.succeed(completion, record.event, flags);
     }
 
     /// The reads and writes of the region with `key` that are not complete, each with its origin

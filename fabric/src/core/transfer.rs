@@ -7,15 +7,53 @@ use super::Core;
 use crate::context::rx::{Bounce, Incoming};
 use crate::context::transfer::{Role, Transfer};
 use crate::context::tx::Class;
-use crate::link::{PeerId, TransferId};
+use crate::link::{Origin, PeerId, TransferId};
 use crate::operation::{PutReceipt, SendReceipt};
 use crate::{Action, Buffer, Cause, Completion, CompletionFlags, Event, OpFlags};
 
 impl Core<'_> {
     pub(crate) fn open_transfer(&mut self, peer: PeerId, buffer: Buffer, role: Role) -> TransferId {
         self.endpoint.peers.hold(peer);
-        let transfer = Transfer { peer, buffer, role, copies: 0, outcome: Ok(()), finished: false };
-        TransferId::new(self.endpoint.transfers.insert(transfer))
+        let sequence = self.endpoint.transfers_opened;
+        self.endpoint.transfers_opened += 1;
+        let id = TransferId::new(self.endpoint.transfers.insert(Transfer {
+            peer,
+            buffer,
+            role,
+            copies: 0,
+            outcome: Ok(()),
+            finished: false,
+            sequence,
+            cancel_handle: None,
+        }));
+        if self.endpoint.tx.cancellable.is_some() {
+            self.list_cancellable(id);
+        }
+        id
+    }
+
+    /// Lets a cancel find the transfer, if it is an operation whose caller expects an outcome.
+    #[cold]
+    pub(crate) fn list_cancellable(&mut self, id: TransferId) {
+        let Transfer { role, sequence, .. } = &self.endpoint.transfers[id.index()];
+        if let Role::Initiator { context, flags, .. } = *role
+            && (flags.contains(OpFlags::REPORT) || !flags.contains(OpFlags::INJECT))
+        {
+            self.endpoint.tx.cancellable.get_or_insert_default().insert((context, *sequence), id);
+        }
+    }
+
+    /// The transport has started a send that it may be able to
+    /// [take back](crate::transport::Transport::cancel), and knows by `handle`.
+    #[inline]
+    pub fn allow_cancel(&mut self, id: TransferId, handle: Origin) {
+        self.transfer(id).cancel_handle = Some(handle);
+    }
+
+    /// The receiver has said that the send is matched, so it goes on to its end.
+    #[inline]
+    pub fn forbid_cancel(&mut self, id: TransferId) {
+        self.transfer(id).cancel_handle = None;
     }
 
     pub(crate) fn forget_transfer(&mut self, id: TransferId) {
@@ -97,7 +135,7 @@ impl Core<'_> {
     pub fn finish(&mut self, id: TransferId, outcome: Result<(), Cause>) {
         let transfer = self.transfer(id);
         transfer.outcome = transfer.outcome.and(outcome);
-        transfer.finished = true;
+        (transfer.finished, transfer.cancel_handle) = (true, None);
         self.complete_if_done(id);
     }
 
@@ -176,15 +214,26 @@ impl Core<'_> {
                 self.store(id, eager.len(), fetched);
             }
         }
-        if self.transfer(id).copies > 0 {
-            return;
+        let transfer = &self.endpoint.transfers[id.index()];
+        match transfer.role {
+            _ if transfer.copies > 0 => {}
+            Role::Message(_) if self.first_ordered(transfer.peer).is_some() => {
+                self.complete_in_order(id)
+            }
+            _ => self.complete(id),
         }
+    }
 
-        let Transfer { peer, buffer, role, outcome, .. } =
+    #[inline]
+    pub(crate) fn complete(&mut self, id: TransferId) {
+        let Transfer { peer, buffer, role, outcome, sequence, .. } =
             self.endpoint.transfers.remove(id.index());
         match role {
             Role::Initiator { action, context, flags } => {
                 *self.endpoint.peers[peer].backlog.released(Class::of(&action)) -= 1;
+                if let Some(cancellable) = &mut self.endpoint.tx.cancellable {
+                    cancellable.remove(&(context, sequence));
+                }
                 let completion = Completion::new(context, action.completion_flags());
                 match outcome {
                     Ok(()) => self.succeed(completion, Event::of(completion.flags), flags),

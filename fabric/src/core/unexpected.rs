@@ -104,6 +104,20 @@ impl Core<'_> {
         origin
     }
 
+    /// The sender takes a rendezvous message back. False if it has been matched or claimed.
+    /// Otherwise no receive will get it, and the transport must finish it.
+    pub fn withdraw(&mut self, id: TransferId) -> bool {
+        let Role::Message(incoming) = &self.transfer(id).role else { return false };
+        let is_tagged = incoming.envelope.is_tagged();
+        let queue = &mut self.endpoint.rx.queues(is_tagged).unexpected.queue;
+        let position = queue.find_by_id(id.index(), |(_, message)| match message.body {
+            Body::Rendezvous(id) => Some(id.index()),
+            Body::Eager(_) => None,
+        });
+        let message = position.map(|position| queue.take(position).1);
+        message.map(|message| self.consume(message, None)).is_some()
+    }
+
     /// Drops the messages of `peer` that can never be whole, so that no wildcard receive gets one.
     pub(crate) fn drop_broken_messages(&mut self, peer: PeerId) {
         if self.unexpected_from(peer) == 0 {
@@ -139,6 +153,7 @@ impl Core<'_> {
             bounce => (transfer.buffer, *bounce) = (buffer, Bounce::No),
         }
         let origin = incoming.origin.take().filter(|_| !transfer.finished);
+        self.order_if_silent(id);
         self.complete_if_done(id);
         self.forget_matched_fetches();
         origin

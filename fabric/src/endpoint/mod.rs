@@ -1,5 +1,6 @@
 //! An endpoint: a core and its transport. The application's calls enter here.
 
+mod cancel;
 mod initiate;
 mod progress;
 mod receive;

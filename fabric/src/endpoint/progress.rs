@@ -47,7 +47,11 @@ impl<T: Transport> Endpoint<T> {
     /// Nothing announces that memory is back, so while it is short another poll must follow.
     fn poll_descriptors(&mut self, reports: &mut Reports) -> Progress {
         let was_short = os::require_memory().is_err();
-        let progress = self.poll_with(reports, T::full_poll);
+        let mut progress = self.poll_with(reports, T::full_poll);
+        if !self.state.tx.cancelling.is_empty() {
+            let (mut core, transport) = self.split(reports);
+            progress |= core.expire_cancels(transport);
+        }
         if was_short || os::memory_was_short() { progress | Progress::TX_PENDING } else { progress }
     }
 

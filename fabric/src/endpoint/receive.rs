@@ -1,4 +1,4 @@
-//! The application's side of receiving: post, probe, claim and cancel.
+//! The application's side of receiving: post, probe and claim.
 
 use weft_os as os;
 
@@ -107,20 +107,6 @@ impl Core<'_> {
         Ok(())
     }
 
-    /// Cancels the oldest receive with `context` that has no message yet.
-    pub(crate) fn cancel_receive(&mut self, context: usize) -> Result<()> {
-        for is_tagged in [false, true] {
-            let queue = &mut self.endpoint.rx.queues(is_tagged).posted.queue;
-            if let Some(position) = queue.position(|(_, posted)| posted.request.context == context)
-            {
-                let (pattern, receive) = queue.take(position);
-                self.fail_unmatched(is_tagged, pattern, receive.request, Cause::Canceled);
-                return Ok(());
-            }
-        }
-        Err(Error::NotFound)
-    }
-
     #[inline(never)]
     fn post_multi(
         &mut self,
@@ -129,7 +115,7 @@ impl Core<'_> {
         pattern: Pattern,
         PostedReceive { buffer, mut request }: PostedReceive,
     ) {
-        let multi = MultiReceive { buffer, used: 0, parts: 0, retired: false };
+        let multi = MultiReceive { buffer, used: 0, parts: 0, retired: false, failure: None };
         request.multi = self.endpoint.rx.multi_receives.insert(multi) as u32;
         while let unexpected = &mut self.endpoint.rx.queues(is_tagged).unexpected
             && let Some(position) = unexpected.find(pattern)

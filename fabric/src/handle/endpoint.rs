@@ -116,9 +116,10 @@ impl<T: Transport> EndpointHandle<T> {
         self.call_core(|core, transport| core.discard_claimed(transport, context))
     }
 
-    /// Cancels a receive that has no message yet. It ends in an error entry.
+    /// Cancels an operation that has neither been matched nor left. It ends in an error entry,
+    /// unless it is a send that turns out to have been matched.
     pub fn cancel(&self, context: usize) -> Result<()> {
-        self.call_core(|core, _| core.cancel_receive(context))
+        self.call_core(|core, transport| core.cancel(transport, context))
     }
 
     /// Has multi-receive buffers released once they have fewer than `len` bytes left.

@@ -216,6 +216,8 @@ impl World {
     pub fn cancel(&mut self, which: Index) {
         let context = self.contexts.saturating_sub(which.index(8));
         let was_posted = self.posted.extract_if(.., |(posted, _)| *posted == context).count() > 0;
+        let is_waiting = |send: &mut Send| send.context == context && send.transfer.is_none();
+        let was_posted = was_posted || self.sends.extract_if(.., is_waiting).count() > 0;
         assert_eq!(self.stage.endpoint.cancel(context).is_ok(), was_posted);
         self.expected.extend(was_posted.then_some((context, Some(Cause::Canceled), None)));
     }

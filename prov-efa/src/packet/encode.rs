@@ -139,6 +139,10 @@ impl Writer<'_> {
                     self.padded_connid().flag(flag::DEVICE_VERSION, true).u32s([device_version, 0]),
                 )
             }
+            Body::Cancel { msg_id, of, is_final } => {
+                (CANCEL, self.connid().u32s([msg_id, of, is_final.into()]))
+            }
+            Body::Matched { send_id } => (MATCHED, self.connid().u32s([send_id])),
             Body::Credit(grant) => (
                 CREDIT,
                 self.connid().u32s([

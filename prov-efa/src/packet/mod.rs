@@ -36,7 +36,9 @@ mod kind {
     pub const RECEIPT: u8 = 10;
     pub const READ_NACK: u8 = 11;
     pub const PEER_ERROR: u8 = 12;
-    /// Only between peers with [`Features::WEFT`](super::Features::WEFT).
+    /// These three go only between peers with [`Features::WEFT`](super::Features::WEFT).
+    pub const MATCHED: u8 = 61;
+    pub const CANCEL: u8 = 62;
     pub const CREDIT: u8 = 63;
 
     /// From here on, packets open an operation.
@@ -195,6 +197,17 @@ pub enum Body {
         device_version: u32,
     },
     Credit(Grant),
+    /// Drop the message with the id `of`, unless it has been matched. If it `is_final`, the source
+    /// has gone. It has a message id of its own, so that it cannot overtake that message.
+    Cancel {
+        msg_id: u32,
+        of: u32,
+        is_final: bool,
+    },
+    /// The message has been matched, and cannot be cancelled.
+    Matched {
+        send_id: u32,
+    },
 }
 
 /// A request to receive a message.

@@ -139,6 +139,14 @@ impl Reader<'_> {
                 let features = Features::from_bits_truncate(first);
                 Body::Handshake { features, device_version: version.unwrap_or(0) }
             }
+            CANCEL => {
+                self.connid()?;
+                Body::Cancel { msg_id: self.u32()?, of: self.u32()?, is_final: self.u32()? != 0 }
+            }
+            MATCHED => {
+                self.connid()?;
+                Body::Matched { send_id: self.u32()? }
+            }
             CREDIT => {
                 self.connid()?;
                 let (bytes, window, congested) = (self.u32()?, self.u32()?, self.u32()? != 0);

@@ -38,6 +38,8 @@ fn catalogue() -> Vec<(Body, u8, usize, usize)> {
         (Body::Receipt { send_id, msg_id: 5 }, 10, 16, 0),
         (Body::ReadNack { send_id, recv_id }, 11, 16, 0),
         (Body::PeerError { id: 3, errno: 13 }, 12, 20, 0),
+        (Body::Matched { send_id: 1 }, 61, 12, 0),
+        (Body::Cancel { msg_id: 1, of: 2, is_final: true }, 62, 20, 0),
         (Body::Credit(Grant { bytes: 1, window: 2, congested: true }), 63, 20, 0),
         (write(Form::Eager { receipt: None }), 70, 32, len),
         (write(Form::Eager { receipt }), 139, 40, len),

@@ -64,7 +64,11 @@ impl Peer {
     /// Tells the peer that its flow `id` has failed, if it knows the packet for that.
     pub(super) fn send_error(&mut self, cx: &mut Context, id: u32, cause: Cause) {
         if self.features.intersects(Features::WEFT | Features::PEER_ERROR) {
-            let errno = if cause == Cause::Denied { libc::EACCES } else { libc::EIO };
+            let errno = match cause {
+                Cause::Denied => libc::EACCES,
+                Cause::Canceled => libc::ECANCELED,
+                _ => libc::EIO,
+            };
             self.send_control(cx, Body::PeerError { id, errno: errno.cast_unsigned() });
         } else if self.state == PeerState::AwaitingHandshake
             && self.pending_errors.len() < ONE_SIDED_LIMIT
@@ -76,8 +80,11 @@ impl Peer {
     }
 
     pub(super) fn receive_error(&mut self, cx: &mut Context, id: u32, errno: u32) {
-        let cause =
-            if errno == libc::EACCES.cast_unsigned() { Cause::Denied } else { Cause::Device };
+        let cause = match errno.cast_signed() {
+            libc::EACCES => Cause::Denied,
+            libc::ECANCELED => Cause::Canceled,
+            _ => Cause::Device,
+        };
         self.end_flow(cx, id, Err(cause));
     }
 

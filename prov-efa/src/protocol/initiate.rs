@@ -44,7 +44,7 @@ impl Peer {
 
     /// Spends the credit for a message, and gives it its id.
     #[inline]
-    fn spend_and_next_id(&mut self, cost: usize) -> u32 {
+    pub(super) fn spend_and_next_id(&mut self, cost: usize) -> u32 {
         if self.is_metered() {
             self.tx_credits.spend(cost);
         }
@@ -255,6 +255,9 @@ impl Peer {
                 Source::new(eager_len, ending, if flow_id.is_some() { packets } else { 0 });
             if is_exposed {
                 source.expose(cx);
+            }
+            if eager_len < len || wants_receipt {
+                cx.core.allow_cancel(transfer, self.origin(send_id));
             }
             let flow = Flow::new(transfer, len, Purpose::Message(msg_id), End::Source(source));
             self.open_flow(send_id, Flow { is_held_by_device, ..flow });

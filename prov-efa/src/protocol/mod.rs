@@ -6,6 +6,7 @@
 //!
 //! An operation that outlasts its packet is a *flow*, from a source to a sink.
 
+mod cancel;
 mod choice;
 mod context;
 mod counters;

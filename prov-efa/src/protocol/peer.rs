@@ -238,9 +238,9 @@ impl Peer {
             Body::Message(message) if message.after_nack => {
                 self.receive_after_nack(cx, &message, payload)
             }
-            Body::Message(Message { msg_id, .. }) | Body::Atomic { msg_id, .. } => {
-                self.receive_in_order(cx, msg_id, packet, bytes)
-            }
+            Body::Message(Message { msg_id, .. })
+            | Body::Atomic { msg_id, .. }
+            | Body::Cancel { msg_id, .. } => self.receive_in_order(cx, msg_id, packet, bytes),
             Body::Write { rma_iovs, data, form } => {
                 self.serve_write(cx, &rma_iovs, data, &form, payload)
             }
@@ -248,6 +248,7 @@ impl Peer {
                 self.serve_read(cx, &rma_iovs, recv_id, window, short)
             }
             Body::Cts { send_id, recv_id, window, .. } => {
+                self.receive_matched(cx, send_id);
                 self.receive_cts(send_id, recv_id, window)
             }
             Body::Data { recv_id, offset } => self.receive_data(cx, recv_id, offset, payload),
@@ -261,6 +262,10 @@ impl Peer {
             Body::ReadNack { send_id, .. } => self.receive_read_nack(cx, send_id),
             Body::PeerError { id, errno } => {
                 self.receive_error(cx, id, errno);
+                Ok(())
+            }
+            Body::Matched { send_id } => {
+                self.receive_matched(cx, send_id);
                 Ok(())
             }
             Body::Credit(grant) => {

@@ -21,7 +21,7 @@ const EAGER_BYTES_LIMIT: usize = 64 << 20;
 const FOREIGN_ONE_SIDED_LIMIT: usize = 64 << 10;
 
 impl Peer {
-    fn origin(&self, id: u32) -> Origin {
+    pub(super) fn origin(&self, id: u32) -> Origin {
         Origin { link: Link::network(self.index), handle: id.into() }
     }
 
@@ -65,6 +65,9 @@ impl Peer {
             Body::Message(message) => return self.serve_message(cx, &message, packet.payload),
             Body::Atomic { msg_id, rma_iovs, data, atomic, reply_to } => {
                 (rma_iovs, data, atomic, reply_to, msg_id)
+            }
+            Body::Cancel { of, is_final, .. } => {
+                return self.check_one_sided(cx).map(|()| self.receive_cancel(cx, of, is_final));
             }
             _ => unreachable!("nothing else has a message id"),
         };
@@ -117,9 +120,7 @@ impl Peer {
         if !arrival.matched && len <= Envelope::BUFFERED_LIMIT && needs_no_match {
             cx.core.fetch_if_unmatched(arrival.transfer);
         }
-        if form.segment().is_some() || matches!(form, Form::LongRead { .. }) {
-            self.unfinished.insert(msg_id, id);
-        }
+        self.unfinished.insert(msg_id, id);
         let flow = Flow::new(arrival.transfer, len, Purpose::Message(msg_id), End::Sink(sink));
         self.open_flow(id, Flow { partner: waiting_source(form), ..flow });
         self.receive_data(cx, id, form.segment().unwrap_or(0), payload)

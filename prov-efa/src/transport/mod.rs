@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use weft_fabric::address::Address;
 use weft_fabric::settings::{EfaDevice, Settings};
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, TransferId, Transport,
+    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, TransferId,
+    Transport,
 };
 use weft_fabric::{Cause, Error, Header, INJECT_LIMIT, Result};
 use weft_os::{PollInterval, Poller};
@@ -320,6 +321,12 @@ impl Transport for Efa {
     fn resume(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
         self.with(core, link.index, |peer, cx| peer.resume(cx, handle as u32));
         self.flush(core);
+    }
+
+    fn cancel(&mut self, core: &mut Core, Origin { link, handle }: Origin, step: Cancel) -> bool {
+        let is_taken = self.with(core, link.index, |peer, cx| peer.cancel(cx, handle as u32, step));
+        self.flush(core);
+        is_taken
     }
 
     fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {

@@ -56,6 +56,7 @@ pub(super) struct Sink {
     /// How far the source has been allowed to send.
     pub goal: usize,
     pub sends_fin: bool,
+    pub was_asked_to_cancel: bool,
     pub phase: Phase,
 }
 
@@ -72,6 +73,12 @@ pub(super) enum Phase {
 
 impl Sink {
     pub fn awaiting_reply(len: usize) -> Self {
-        Self { received: 0, goal: len, sends_fin: false, phase: Phase::Receiving }
+        Self {
+            received: 0,
+            goal: len,
+            sends_fin: false,
+            was_asked_to_cancel: false,
+            phase: Phase::Receiving,
+        }
     }
 }

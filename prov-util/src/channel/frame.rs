@@ -71,6 +71,10 @@ pub enum Fields {
     Cts { key: u64, end: u64 },
     /// The flow is over.
     Fin { key: u64, status: Result<(), Cause> },
+    /// Drop the message of this flow, unless it has been matched. It travels as a kind of FIN.
+    Cancel { key: u64 },
+    /// The message has been matched, and cannot be cancelled. It travels as a kind of FIN.
+    Matched { key: u64 },
     /// More credit for messages.
     Credit(Grant),
     /// `value` and the payload are for the transport itself.
@@ -89,6 +93,10 @@ const TAGGED: u32 = 1 << 4;
 const HAS_DATA: u32 = 1 << 5;
 const CONGESTED: u32 = 1 << 6;
 const LEN_SHIFT: u32 = 8;
+
+/// In the place of a FIN's status, these say that the flow is not over.
+const CANCEL: u64 = 16;
+const MATCHED: u64 = 17;
 
 /// The fixed part of a frame, as it travels. A peer may have written anything into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +134,8 @@ impl Frame {
             Fields::RemoteDescriptor { key } => plain(Kind::RemoteDescriptor, key, 0),
             Fields::Cts { key, end } => plain(Kind::Cts, key, end),
             Fields::Fin { key, status } => plain(Kind::Fin, key, encode_status(status)),
+            Fields::Cancel { key } => plain(Kind::Fin, key, CANCEL),
+            Fields::Matched { key } => plain(Kind::Fin, key, MATCHED),
             Fields::Credit(Grant { bytes, window, congested }) => {
                 (Kind::Credit as u32 | flag(CONGESTED, congested), [bytes as u64, window as u64])
             }
@@ -156,6 +166,8 @@ impl Frame {
             Kind::Data => Fields::Data { key: first, offset: second },
             Kind::RemoteDescriptor => Fields::RemoteDescriptor { key: first },
             Kind::Cts => Fields::Cts { key: first, end: second },
+            Kind::Fin if second == CANCEL => Fields::Cancel { key: first },
+            Kind::Fin if second == MATCHED => Fields::Matched { key: first },
             Kind::Fin => Fields::Fin { key: first, status: parse_status(second) },
             Kind::Credit => Fields::Credit(Grant {
                 bytes: first as usize,
@@ -207,6 +219,7 @@ fn encode_status(status: Result<(), Cause>) -> u64 {
     match status {
         Ok(()) => 0,
         Err(Cause::Denied) => 1,
+        Err(Cause::Canceled) => 3,
         Err(_) => 2,
     }
 }
@@ -215,6 +228,7 @@ fn parse_status(word: u64) -> Result<(), Cause> {
     match word {
         0 => Ok(()),
         1 => Err(Cause::Denied),
+        3 => Err(Cause::Canceled),
         _ => Err(Cause::Device),
     }
 }
@@ -263,6 +277,9 @@ mod tests {
             ("09030201 0102030405060708 0000000000000000", Fields::Fin { key: A, status: Ok(()) }),
             ("09030201 0102030405060708 0100000000000000", Fields::Fin { key: A, status: Err(Cause::Denied) }),
             ("09030201 0102030405060708 0200000000000000", Fields::Fin { key: A, status: Err(Cause::Device) }),
+            ("09030201 0102030405060708 0300000000000000", Fields::Fin { key: A, status: Err(Cause::Canceled) }),
+            ("09030201 0102030405060708 1000000000000000", Fields::Cancel { key: A }),
+            ("09030201 0102030405060708 1100000000000000", Fields::Matched { key: A }),
             ("0a030201 0201000000000000 0403000000000000", Fields::Credit(grant(false))),
             ("4a030201 0201000000000000 0403000000000000", Fields::Credit(grant(true))),
             ("0b030201 0102030405060708 1112131415161718", Fields::Transport { key: A, value: B }),

@@ -143,6 +143,9 @@ impl<P: Pipe> Channel<P> {
         let awaits_fin = receipt != Receipt::IfHeld || eager_len < len;
         let source = Source::new(first.len(), eager_len, awaits_fin, !remote.is_empty());
         let one_sided = matches!(fields, Fields::Write { .. });
+        if !one_sided {
+            core.allow_cancel(transfer, self.origin(key));
+        }
         self.open_flow(key, Flow { transfer, len, one_sided, end: End::Source(source) });
         self.schedule_send(core, key);
         Ok(())

@@ -16,10 +16,12 @@
 //! | `pipe` | What a transport provides |
 //! | `flow`, `state` | What a channel keeps, and how flows open and end |
 //! | `source`, `sink` | The two ends of a flow |
+//! | `cancel` | Taking a message back |
 //! | `short` | One-sided operations that need no flow |
 //! | `initiate`, `serve` | Sending requests, and acting on the peer's |
 //! | `progress` | Dispatching frames, and sending what waits |
 
+mod cancel;
 mod flow;
 mod frame;
 mod initiate;

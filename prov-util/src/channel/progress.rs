@@ -48,6 +48,8 @@ impl<P: Pipe> Channel<P> {
             }
             Fields::Cts { key, end } => self.receive_cts(core, mirror(key), end as usize),
             Fields::Fin { key, status } => self.receive_fin(core, mirror(key), status),
+            Fields::Cancel { key } => self.receive_cancel(core, mirror(key)),
+            Fields::Matched { key } => self.receive_matched(core, mirror(key)),
             Fields::Put { address, data } => self.receive_put(core, address, data, payload),
             Fields::Get => self.receive_get(core, &copy()),
             Fields::Applied { count, next } => self.receive_applied(core, count, next, payload),
@@ -67,7 +69,11 @@ impl<P: Pipe> Channel<P> {
     ) -> Result<(), Cause> {
         match self.flows.get(&key) {
             Some(Flow { end: End::Sink(_), .. }) if status.is_ok() => return Err(Cause::Protocol),
-            Some(_) => self.end_flow(core, key, status),
+            Some(&Flow { transfer, .. }) => {
+                // No receive may get a message that will never be whole.
+                core.withdraw(transfer);
+                self.end_flow(core, key, status)
+            }
             // The flow failed here while the frame was on its way.
             None => {}
         }

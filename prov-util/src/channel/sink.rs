@@ -32,7 +32,8 @@ impl<P: Pipe> Channel<P> {
         let phase =
             if is_held && !matched { Phase::Unmatched(remote.into()) } else { Phase::Receiving };
         let sends_fin = is_held || receipt == Receipt::OnDelivery;
-        let sink = Sink { received: first.len(), goal: eager_len, sends_fin, phase };
+        let sink =
+            Sink { received: first.len(), sends_fin, phase, ..Sink::awaiting_reply(eager_len) };
         let one_sided = kind == Kind::Write;
         self.open_flow(key, Flow { transfer, len, one_sided, end: End::Sink(sink) });
         if first.len() > eager_len {

@@ -34,9 +34,10 @@ impl<P: Pipe> Channel<P> {
         goal: usize,
     ) -> Result<(), Cause> {
         match self.flows.get_mut(&key) {
-            Some(Flow { len, end: End::Source(source), .. })
+            Some(Flow { transfer, len, end: End::Source(source), .. })
                 if source.goal < goal && goal <= *len =>
             {
+                core.forbid_cancel(*transfer);
                 let was_idle = source.issued == source.goal;
                 self.exposed_sources -= usize::from(source.exposed);
                 (source.goal, source.exposed) = (goal, false);

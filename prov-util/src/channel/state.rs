@@ -169,6 +169,7 @@ impl<P: Pipe> Channel<P> {
         }
         match flow.end {
             End::Source(Source { awaits_fin: false, .. }) if status.is_ok() && !flow.one_sided => {
+                core.forbid_cancel(flow.transfer);
                 self.pipe.finish_send(core, flow.transfer)
             }
             _ => core.finish(flow.transfer, status),
