@@ -40,6 +40,12 @@ pub fn is_asleep(thread: rustix::thread::Pid) -> bool {
     stat.is_ok_and(|stat| stat.rsplit_once(") ").unwrap().1.starts_with('S'))
 }
 
+/// Whether it sleeps on descriptors, rather than on a lock.
+pub fn is_polling(thread: rustix::thread::Pid) -> bool {
+    let call = std::fs::read_to_string(format!("/proc/self/task/{}/syscall", thread.as_raw_pid()));
+    call.is_ok_and(|call| call.starts_with(&format!("{} ", libc::SYS_ppoll)))
+}
+
 /// Mapped ranges.
 pub fn mappings() -> usize {
     std::fs::read_to_string("/proc/self/maps").unwrap().lines().count()

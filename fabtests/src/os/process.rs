@@ -55,6 +55,12 @@ pub fn set_variable(name: &str, value: &str) {
     unsafe { std::env::set_var(name, value) };
 }
 
+/// Ends this process without running any handler, as the workers of Python's `multiprocessing` do.
+pub fn exit_at_once() -> ! {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::_exit(0) }
+}
+
 /// Has this process killed when its parent ends.
 pub fn die_with_parent() {
     process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
@@ -85,6 +91,8 @@ pub fn become_nobody() -> io::Result<()> {
     if !process::geteuid().is_root() || unsafe { libc::setuid(NOBODY) } != 0 {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
+    // As a program that this user had started would be.
+    process::set_dumpable_behavior(process::DumpableBehavior::Dumpable)?;
     die_with_parent();
     Ok(())
 }
@@ -114,6 +122,18 @@ pub fn interrupt_every(period: Duration) {
         let action = libc::sigaction { sa_sigaction: handler, ..mem::zeroed() };
         libc::sigaction(libc::SIGALRM, &action, ptr::null_mut());
         libc::setitimer(libc::ITIMER_REAL, &timer, ptr::null_mut());
+    }
+}
+
+/// Sends one thread of this process a signal whose handler does nothing, and asks for restarts.
+pub fn interrupt(thread: Pid) {
+    extern "C" fn do_nothing(_: c_int) {}
+    // SAFETY: the struct is plain data, and the handler touches nothing.
+    unsafe {
+        let sa_sigaction = do_nothing as extern "C" fn(c_int) as usize;
+        let action = libc::sigaction { sa_sigaction, sa_flags: libc::SA_RESTART, ..mem::zeroed() };
+        libc::sigaction(libc::SIGUSR1, &action, ptr::null_mut());
+        libc::syscall(libc::SYS_tgkill, libc::getpid(), thread.as_raw_pid(), libc::SIGUSR1);
     }
 }
 

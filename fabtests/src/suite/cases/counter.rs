@@ -8,6 +8,7 @@ pub const CASES: &[Case] = &[
     case!(without_completions),
     case!(rma_and_atomics).any_memory(),
     case!(remote_access).any_memory(),
+    case!(fetch_counts_as_a_read).weft_only(),
     case!(on_a_region).weft_only().any_memory(),
     case!(bound_after_enable).weft_only(),
     case!(errors),
@@ -90,6 +91,20 @@ fn remote_access(rank: Rank) {
     assert_settles(&node, &node.counters[0], (3, 0));
     assert_settles(&node, &node.counters[1], (2, 0));
     rank.barrier();
+}
+
+/// The region's counter is for changes to its memory, so that counts them too.
+fn fetch_counts_as_a_read(rank: Rank) {
+    let node = rank.join(counting(FI_ATOMIC | FI_RMA_EVENT, &[FI_REMOTE_WRITE, FI_REMOTE_READ]));
+    let (target, changes) = (node.expose(node.buffer(8)), node.domain.counter().unwrap());
+    target.region.bind(&changes, FI_REMOTE_WRITE).unwrap();
+    rank.barrier();
+    let (word, result) = (node.filled(8, 1), node.buffer(8));
+    node.run(atomic(FI_SUM, FI_UINT64, &word, target.remote).fetch(&result));
+    node.run(atomic(FI_CSWAP, FI_UINT64, &word, target.remote).fetch(&result).compare(&word));
+    rank.barrier();
+    let counts = [&node.counters[0], &node.counters[1], &changes].map(Counter::read);
+    assert_eq!(counts, [(0, 0), (2, 0), (2, 0)]);
 }
 
 fn on_a_region(rank: Rank) {

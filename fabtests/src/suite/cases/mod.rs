@@ -3,6 +3,7 @@
 mod address;
 mod atomic;
 mod atomic_model;
+mod cancel;
 mod completion;
 mod counter;
 mod delivery;
@@ -29,6 +30,8 @@ mod route;
 mod scale;
 mod shared_domain;
 mod shm;
+mod silent;
+mod sleeper;
 mod stall;
 mod stranger;
 mod thread;
@@ -43,6 +46,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         address::CASES,
         message::CASES,
         matching::CASES,
+        cancel::CASES,
         peek::CASES,
         multi_recv::CASES,
         completion::CASES,
@@ -50,9 +54,11 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         region::CASES,
         atomic::CASES,
         order::CASES,
+        silent::CASES,
         counter::CASES,
         event::CASES,
         wait::CASES,
+        sleeper::CASES,
         thread::CASES,
         shared_domain::CASES,
         stall::CASES,
