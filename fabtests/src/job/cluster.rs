@@ -27,7 +27,7 @@ enum State {
     /// Its script has ended, and it keeps polling for the others.
     Finished,
     Released,
-    /// Another rank has asked to have it killed.
+    /// Another rank has asked to have it killed, or it has said that it will exit.
     Killing,
     Gone,
 }
@@ -82,6 +82,7 @@ impl Cluster {
                         }
                         self.command(job, on, Command::Act { on, action, by: from });
                     }
+                    Report::Exiting => states[from] = State::Killing,
                     Report::Verdict(Verdict::Passed(value)) => {
                         if states[from] == State::Running {
                             states[from] = State::Finished;

@@ -142,8 +142,16 @@ impl Directive {
 /// From a rank to the cluster.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    Message { to: usize, value: Value },
-    Act { on: usize, action: Action },
+    /// It is about to end itself, and another rank will restart it.
+    Exiting,
+    Message {
+        to: usize,
+        value: Value,
+    },
+    Act {
+        on: usize,
+        action: Action,
+    },
     Verdict(Verdict),
 }
 

@@ -211,6 +211,12 @@ impl Rank {
         self.await_directive(true, |directive| matches!(directive, Directive::Acted));
     }
 
+    /// Ends this process with `_exit`, which runs no handler. Another rank must restart it.
+    pub fn exit_at_once(self) -> ! {
+        self.report(Report::Exiting);
+        os::exit_at_once()
+    }
+
     /// Calls `attempt` until it yields something, and fails at the job's deadline.
     #[track_caller]
     pub fn until<T>(self, what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {

@@ -25,6 +25,7 @@ const DESCRIPTOR_SLACK: usize = 8;
 pub struct Summary {
     rounds: u32,
     kills: u32,
+    exits: u32,
     stops: u32,
     cuts: u32,
     /// Why no link was cut.
@@ -57,7 +58,7 @@ pub(super) fn run(rank: Rank, time: Duration) -> Summary {
         let fault = coordinator.choose_fault(number);
         let round = Round { number, seed: coordinator.random.u64(..), fault, peers: peers.clone() };
         usages.push(coordinator.run_round(&round));
-        if let InjectedFault::Kill(victim) = fault {
+        if let Some(victim) = fault.victim() {
             rank.act(Action::Restart, victim);
             peers[victim - 1] = coordinator.start_worker(victim);
         }
@@ -101,12 +102,14 @@ impl Coordinator {
         let (worker, host) = (random.usize(WORKERS), random.usize(..HOSTS));
         let victim = random.usize(LAST_SURVIVOR + 1..=*WORKERS.end());
         let moment = Duration::from_millis(random.u64(..300));
-        let kind = [99, 10, 50, 5, 0].get(number as usize).copied().unwrap_or(random.u32(..100));
+        let kind =
+            [99, 10, 40, 50, 5, 0].get(number as usize).copied().unwrap_or(random.u32(..100));
         match kind {
             0..2 if self.network.is_some() => InjectedFault::Cut(host),
             2 => InjectedFault::Stop(worker, TIMEOUT + Duration::from_secs(1)),
             3..10 if self.network.is_some() => InjectedFault::BriefCut(host, moment),
-            10..50 => InjectedFault::Kill(victim),
+            10..35 => InjectedFault::Kill(victim),
+            35..50 => InjectedFault::Exit(victim),
             50..75 => InjectedFault::Stop(worker, moment),
             _ => InjectedFault::None,
         }
@@ -123,15 +126,15 @@ impl Coordinator {
         self.inject(round.fault);
 
         let mut usage = Vec::new();
-        for worker in
-            WORKERS.filter(|&worker| !matches!(round.fault, InjectedFault::Kill(v) if v == worker))
-        {
+        for worker in WORKERS.filter(|&worker| round.fault.victim() != Some(worker)) {
             let Status::Done(totals) = self.await_status(worker) else {
                 panic!("rank {worker} is out of step")
             };
             let total = &mut self.summary.total;
             total.operations += totals.operations;
             total.failures += totals.failures;
+            total.cancels += totals.cancels;
+            total.later_endpoints += totals.later_endpoints;
             total.bytes += totals.bytes;
             usage.extend((worker <= LAST_SURVIVOR).then_some(totals));
         }
@@ -148,6 +151,7 @@ impl Coordinator {
                 self.rank.act(Action::Kill, victim);
                 self.summary.kills += 1;
             }
+            (InjectedFault::Exit(_), _) => self.summary.exits += 1,
             (InjectedFault::Stop(worker, time), _) => {
                 self.rank.act(Action::Stop, worker);
                 thread::sleep(time);
@@ -177,17 +181,21 @@ impl Coordinator {
 
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Summary { rounds, kills, stops, cuts, total, memory, descriptors, .. } = self;
-        write!(f, "  {rounds} rounds with {kills} kills, {stops} stops and ")?;
+        let Summary { rounds, kills, exits, stops, cuts, total, memory, descriptors, .. } = self;
+        write!(f, "  {rounds} rounds with {kills} kills, {exits} exits, {stops} stops and ")?;
         match &self.no_network {
             Some(why) => writeln!(f, "no cuts ({why})")?,
             None => writeln!(f, "{cuts} cuts")?,
         }
-        let Totals { operations, failures, bytes, .. } = total;
+        let Totals { operations, failures, cancels, later_endpoints, bytes, .. } = total;
         let moved = bytes / MIB as u64;
         writeln!(
             f,
             "  {operations} operations checked {moved} MiB; {failures} failed with a lost peer"
+        )?;
+        writeln!(
+            f,
+            "  {cancels} sends cancelled; {later_endpoints} endpoints opened under a sleeper"
         )?;
         let ([early, late], [few, many]) =
             (memory.map(|bytes| bytes as f64 / MIB as f64), descriptors);

@@ -4,8 +4,12 @@
 //! knows what every other will send it, and then it injects a fault while the traffic flows.
 //! Between workers that the fault leaves connected, every operation must succeed with the right
 //! bytes. Between the others, every operation must end, and have the right bytes if it succeeds.
+//! A worker that ends itself by `_exit` does so once its sends are complete, so those must arrive.
+//!
+//! Workers also cancel sends, and open endpoints under a sleeping thread. They never run as root.
 
 mod coordinator;
+mod later_endpoint;
 mod protocol;
 mod traffic;
 mod worker;

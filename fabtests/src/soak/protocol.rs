@@ -35,6 +35,8 @@ pub enum InjectedFault {
     None,
     /// This worker is killed, and restarted after the round.
     Kill(usize),
+    /// This worker calls `_exit` once its sends are complete, and is restarted after the round.
+    Exit(usize),
     /// This worker is stopped for so long.
     Stop(usize, Duration),
     /// This host is cut off for much less than the timeout.
@@ -44,10 +46,20 @@ pub enum InjectedFault {
 }
 
 impl InjectedFault {
+    /// The worker whose process ends.
+    pub fn victim(self) -> Option<usize> {
+        match self {
+            InjectedFault::Kill(victim) | InjectedFault::Exit(victim) => Some(victim),
+            _ => None,
+        }
+    }
+
     /// Whether two workers lose each other.
     pub fn separates(self, one: usize, other: usize) -> bool {
         match self {
-            InjectedFault::Kill(victim) => [one, other].contains(&victim),
+            InjectedFault::Kill(victim) | InjectedFault::Exit(victim) => {
+                [one, other].contains(&victim)
+            }
             InjectedFault::Cut(host) => (host_of(one) == host) != (host_of(other) == host),
             _ => false,
         }
@@ -75,6 +87,8 @@ pub struct Round {
 pub struct Totals {
     pub operations: u64,
     pub failures: u64,
+    pub cancels: u64,
+    pub later_endpoints: u64,
     pub bytes: u64,
     pub memory: usize,
     pub descriptors: usize,

@@ -36,6 +36,9 @@ pub struct Message {
 /// The bit in the tag of a message that is taken in order.
 pub const IN_ORDER: u64 = 1 << 31;
 
+/// The tag of a message that no receive takes, and that its sender cancels.
+pub const UNWANTED: u64 = 1 << 30;
+
 /// Mostly short, and now and then at a power of two, where protocols tend to change.
 pub fn any_len(random: &mut Rng) -> usize {
     let scale =

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use libfabric_sys::*;
 
+use super::later_endpoint::open_under_a_sleeper;
 use super::protocol::*;
-use super::traffic::{IN_ORDER, MAX_LEN, Message, ReceiveMode, any_len};
+use super::traffic::{IN_ORDER, MAX_LEN, Message, ReceiveMode, UNWANTED, any_len};
 use crate::api::*;
 use crate::job::{Rank, each, usage};
 use crate::node::{Node, Setup};
@@ -43,6 +44,10 @@ enum Step {
         seed: u64,
     },
     Add,
+    /// A send that waits for its receive, by its length or by its level, until it is cancelled.
+    Unwanted {
+        is_long: bool,
+    },
     AwaitLoss,
 }
 
@@ -69,10 +74,14 @@ pub(super) fn work(rank: Rank) {
     if let Some(host) = &host {
         host.enter();
     }
+    // Once the provider is loaded, since its files may be for root alone.
+    rank.provider();
+    _ = os::become_nobody();
     let caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE;
     let progress = [FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO][rank.index() % 2];
+    let threading = [FI_THREAD_DOMAIN, FI_THREAD_SAFE][rank.index() / 2 % 2];
     let setup = Setup::new(caps).hint(|hints| hints.domain.data_progress = progress);
-    let node = rank.open(setup.waiting(FI_WAIT_UNSPEC));
+    let node = rank.open(setup.threading(threading).waiting(FI_WAIT_UNSPEC));
     let memory = node.buffer(RANKS * PART);
     let region = node.domain.register(&memory, FI_REMOTE_READ | FI_REMOTE_WRITE).unwrap();
     rank.tell(0, Status::Started(PeerInfo { name: node.ep.name(), window: region.window }));
@@ -111,7 +120,16 @@ impl Worker {
     fn prepare(&mut self, round: &Round, last: Option<&Round>) {
         let node = &self.node;
         node.assert_no_unsolicited();
-        node.wait_error(&node.post(peek(0).ignore(u64::MAX)), FI_ENOMSG);
+        // A sender that got no answer to its cancel has gone on, and its word may be on its way.
+        node.until("cancelled messages to go", || {
+            let left = node.outcome(&node.post(peek(0).ignore(u64::MAX)));
+            assert!(left.err == FI_ENOMSG || left.tag == UNWANTED, "left over: {left:?}");
+            (left.err == FI_ENOMSG).then_some(())
+        });
+        if node.info.domain().threading == FI_THREAD_SAFE && round.number % 4 == 1 {
+            open_under_a_sleeper(node, any_len(&mut round.random(0, node.rank.index())));
+            self.totals.later_endpoints += 1;
+        }
         for other in self.others() {
             if last.is_none_or(|last| last.fault.separates(node.rank.index(), other)) {
                 self.peers[other].take().inspect(|lost| node.av.remove(lost.addr).unwrap());
@@ -134,7 +152,12 @@ impl Worker {
             let loss = round.fault.separates(own, other).then_some(Step::AwaitLoss);
             queues.push((other, round.messages(own, other).into_iter().map(Step::Send).collect()));
             queues.push((other, round.messages(other, own).into_iter().map(take).collect()));
-            queues.push((other, [write, Step::Add].into_iter().chain(loss).collect()));
+            let is_long = random.u8(..4) == 0;
+            let unwanted = (random.u8(..4) == 0).then_some(Step::Unwanted { is_long });
+            queues.push((
+                other,
+                [write, Step::Add].into_iter().chain(unwanted).chain(loss).collect(),
+            ));
         }
         queues
     }
@@ -153,7 +176,18 @@ impl Worker {
                 self.node.poll();
             }
         }
+        for Pending { step, op, .. } in &self.pending {
+            if matches!(step, Step::Unwanted { .. }) {
+                // It may have failed already.
+                _ = self.node.ep.cancel(op);
+            }
+        }
         while self.handle_completions(round) {
+            let is_sending =
+                self.pending.iter().any(|pending| matches!(pending.step, Step::Send(_)));
+            if matches!(round.fault, InjectedFault::Exit(victim) if victim == own) && !is_sending {
+                self.node.rank.exit_at_once();
+            }
             if start.elapsed() > ROUND_TIMEOUT {
                 let stuck = self.pending.iter().map(|pending| (pending.peer, pending.step));
                 panic!(
@@ -184,7 +218,8 @@ impl Worker {
                 node.scattered(message.len, message.pieces)
             }
             Step::Write { len, .. } | Step::ReadBack { len, .. } => node.buffer(len),
-            Step::Peek(_) | Step::Add | Step::AwaitLoss => node.buffer(8),
+            Step::Unwanted { is_long: true } => node.buffer(MAX_LEN),
+            Step::Peek(_) | Step::Add | Step::Unwanted { .. } | Step::AwaitLoss => node.buffer(8),
         };
         let transfer = match step {
             Step::Send(message) => {
@@ -204,6 +239,9 @@ impl Worker {
             Step::Add => {
                 let one = node.holding(&1u64.to_ne_bytes());
                 atomic(FI_SUM, FI_UINT64, &one, part.slice(0, 8)).fetch(&buffer)
+            }
+            Step::Unwanted { is_long } => {
+                send(&buffer).tag(UNWANTED).flags(if is_long { 0 } else { FI_MATCH_COMPLETE })
             }
             Step::AwaitLoss => recv(&buffer).tag(NEVER_SENT),
         };
@@ -225,11 +263,14 @@ impl Worker {
                 match completion.err {
                     FI_SUCCESS => self.check(&pending, &completion),
                     FI_ENOMSG => self.missed.push((peer, pending.step)),
+                    FI_ECANCELED if matches!(pending.step, Step::Unwanted { .. }) => {
+                        self.totals.cancels += 1
+                    }
                     _ => {
-                        assert!(
-                            round.fault.separates(self.node.rank.index(), peer),
-                            "{completion:?}"
-                        );
+                        let was_reported_sent = matches!(round.fault, InjectedFault::Exit(_))
+                            && matches!(pending.step, Step::Receive(_) | Step::Peek(_));
+                        let is_lost = round.fault.separates(self.node.rank.index(), peer);
+                        assert!(is_lost && !was_reported_sent, "{completion:?}");
                         self.totals.failures += 1;
                     }
                 }
@@ -262,6 +303,7 @@ impl Worker {
                 let known = self.peer(peer).count.replace(old + 1);
                 assert!(known.is_none_or(|known| known == old), "counted {old}, not {known:?}");
             }
+            Step::Unwanted { .. } => panic!("a send that nobody received has succeeded"),
             Step::AwaitLoss => panic!("a message that nobody sent: {done:?}"),
         }
     }
