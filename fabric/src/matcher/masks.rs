@@ -41,19 +41,16 @@ pub(super) struct MaskGroups {
 impl MaskGroups {
     /// The group of `mask`, and whether that had to be widened for it.
     pub fn join(&mut self, mask: Mask) -> (usize, bool) {
-        if let Some(group) = self.unions.iter().position(|&union| union == mask) {
-            return (group, false);
-        }
-        if self.unions.len() < GROUP_LIMIT {
-            self.unions.push(mask);
-            return (self.unions.len() - 1, false);
-        }
         if self.known.len() == KNOWN_LIMIT {
             self.known.clear();
         }
         let unions = &mut self.unions;
-        let nearest = || (0..GROUP_LIMIT).min_by_key(|&group| unions[group].distance(mask));
-        let group = *self.known.entry(mask).or_insert_with(|| nearest().unwrap_or(0));
+        let group = *self.known.entry(mask).or_insert_with(|| {
+            if unions.len() < GROUP_LIMIT {
+                unions.push(mask);
+            }
+            (0..unions.len()).min_by_key(|&group| unions[group].distance(mask)).unwrap_or(0)
+        });
         let before = unions[group];
         unions[group] = before.union(mask);
         (group, unions[group] != before)
