@@ -2,8 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::*};
+use std::time::Duration;
 
-use weft_os::{Descriptors, Waker};
+use weft_os::{Descriptors, Waker, Watchdog};
+
+use crate::Result;
+
+/// With automatic progress, the thread takes over at most this long after the last poll.
+const TAKEOVER: Duration = Duration::from_micros(60);
 
 /// Whether the progress thread must poll an endpoint.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -11,7 +17,7 @@ use weft_os::{Descriptors, Waker};
 pub enum Need {
     /// Not unless a descriptor says so.
     None,
-    /// After two ticks, unless the application polls first.
+    /// After two ticks or when the watchdog expires, unless the application polls first.
     Scheduled,
     /// At the next tick, unless the application polls first.
     Overdue,
@@ -28,14 +34,20 @@ pub struct ProgressState {
     pub was_announced: AtomicBool,
     /// Whether the thread takes over when the application makes no calls.
     pub is_automatic: bool,
+    /// With automatic progress it replaces the ticks. Ticks that short would cost a busy host a
+    /// third of a core.
+    pub watchdog: Option<Watchdog>,
     pub descriptors: Descriptors,
     waker: Arc<Waker>,
 }
 
 impl ProgressState {
-    pub fn new(descriptors: Descriptors, is_automatic: bool, waker: Arc<Waker>) -> Self {
-        let (need, was_announced) = (AtomicU8::new(Need::Scheduled as u8), AtomicBool::new(true));
-        Self { need, was_announced, is_automatic, descriptors, waker }
+    pub fn new(descriptors: Descriptors, is_automatic: bool, waker: Arc<Waker>) -> Result<Self> {
+        let (need, was_announced) = (AtomicU8::new(Need::None as u8), AtomicBool::new(false));
+        let watchdog = is_automatic.then(|| Watchdog::new(TAKEOVER)).transpose()?;
+        let state = Self { need, was_announced, is_automatic, watchdog, descriptors, waker };
+        state.schedule_progress();
+        Ok(state)
     }
 
     #[inline]
@@ -55,18 +67,39 @@ impl ProgressState {
         self.need.store(need as u8, Relaxed);
     }
 
+    /// Whether the progress thread must count ticks for it.
+    pub fn needs_ticks(&self) -> bool {
+        !self.is_automatic && matches!(self.need(), Need::Scheduled | Need::Overdue)
+    }
+
     /// Counts a tick of the progress thread. True if a poll is due.
     pub fn tick(&self) -> bool {
+        let need = if self.is_automatic { self.need() as u8 } else { self.age() };
+        need == Need::Overdue as u8 || need == Need::Blocked as u8
+    }
+
+    /// Call it when the watchdog is readable. True if a poll is due.
+    pub fn has_expired(&self) -> bool {
+        self.watchdog.as_ref().is_some_and(Watchdog::take_expiry)
+            && self.age() == Need::Scheduled as u8
+    }
+
+    /// Makes a scheduled poll overdue, and returns the need before that.
+    fn age(&self) -> u8 {
         let (scheduled, overdue) = (Need::Scheduled as u8, Need::Overdue as u8);
-        let aged = self.need.compare_exchange(scheduled, overdue, Relaxed, Relaxed);
-        aged.is_err_and(|need| need == overdue || need == Need::Blocked as u8)
+        let (Ok(need) | Err(need)) =
+            self.need.compare_exchange(scheduled, overdue, Relaxed, Relaxed);
+        need
     }
 
     /// Asks for a poll within about a millisecond.
     #[inline]
     pub fn schedule_progress(&self) {
         if !matches!(self.need(), Need::Scheduled | Need::Overdue) {
-            self.announce(Need::Scheduled);
+            match &self.watchdog {
+                Some(watchdog) => self.watch(watchdog),
+                None => self.announce(Need::Scheduled),
+            }
         }
     }
 
@@ -80,7 +113,10 @@ impl ProgressState {
     /// The application has polled.
     #[inline]
     pub fn note_poll(&self, tx_pending: bool) {
-        let next = if tx_pending || self.is_automatic { Need::Scheduled } else { Need::None };
+        if let Some(watchdog) = &self.watchdog {
+            return self.watch(watchdog);
+        }
+        let next = if tx_pending { Need::Scheduled } else { Need::None };
         match self.need() {
             need if need == next => {}
             Need::None | Need::Blocked if next == Need::Scheduled => self.announce(next),
@@ -94,6 +130,13 @@ impl ProgressState {
         if self.is_automatic {
             self.schedule_progress();
         }
+    }
+
+    #[inline]
+    fn watch(&self, watchdog: &Watchdog) {
+        // First, or an expiry in between could find nothing scheduled and be the last.
+        self.set_need(Need::Scheduled);
+        watchdog.reset();
     }
 
     fn announce(&self, need: Need) {

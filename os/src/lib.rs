@@ -17,6 +17,7 @@ mod process;
 mod raw_bytes;
 mod signals;
 mod waker;
+mod watchdog;
 
 pub use fd::Fd;
 pub use fork::{forks, watch_forks};
@@ -27,7 +28,10 @@ pub use memory::{Allocator, fill_reserve, memory_was_short, require_memory};
 pub use poll_interval::{CoarseClock, PollInterval};
 pub use poller::{Descriptors, Poller, Readiness};
 pub use pool::{Key, Pool};
-pub use process::{ExitDelay, at_exit, is_exiting, preemptions, random, spawn};
+pub use process::{
+    ExitDelay, at_exit, is_exiting, preemptions, prefer_prompt_wake_ups, random, spawn,
+};
 pub use raw_bytes::RawBytes;
 pub use signals::DeferredSignals;
 pub use waker::{Waker, wait_readable};
+pub use watchdog::Watchdog;

@@ -67,6 +67,23 @@ pub fn preemptions() -> i64 {
     }
 }
 
+/// Asks that the calling thread get a core as soon as it wakes, although others compute. Since
+/// Linux 6.12 a thread with shorter time slices goes first, and gets no greater share.
+pub fn prefer_prompt_wake_ups() {
+    const SHORTEST_SLICE_NS: u64 = 100_000;
+    // SAFETY: the struct is plain data of the size given, which the first call fills.
+    unsafe {
+        let mut attr: libc::sched_attr = mem::zeroed();
+        let size = size_of_val(&attr);
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) == 0
+            && attr.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attr.sched_runtime = SHORTEST_SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+        }
+    }
+}
+
 /// While one exists, `exit` waits, for a few seconds at most.
 pub struct ExitDelay(());
 

@@ -126,7 +126,8 @@ impl<T: Transport> Domain<T> {
 
         *opened += 1;
         let id = EndpointId(*opened);
-        let progress = progress_thread.new_state(transport.descriptors(), self.automatic_progress);
+        let progress =
+            progress_thread.new_state(transport.descriptors(), self.automatic_progress)?;
         let regions = RegionCache::new(self.regions.clone(), id);
         let mut state =
             EndpointState::new(spec, &self.settings, av.clone(), regions, progress.clone());

@@ -3,7 +3,6 @@
 //! It answers connections and hang-ups, and sends what a transport has held back. With automatic
 //! progress it also takes over an endpoint that the application has left alone. Otherwise it sleeps.
 
-use std::num::NonZero;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::*};
@@ -20,10 +19,8 @@ use crate::link::Progress;
 use crate::progress_state::{Need, ProgressState};
 use crate::transport::Transport;
 
-/// The thread polls an endpoint between one and two ticks after the application's last call.
+/// Under manual progress, the thread polls an endpoint between one and two ticks after the application's last call.
 const TICK: Duration = Duration::from_micros(400);
-/// With automatic progress, peers wait out those ticks.
-const AUTOMATIC_TICK: Duration = Duration::from_micros(30);
 /// Retries for a peer that takes nothing slow down to this.
 const LONGEST_RETRY: Duration = Duration::from_millis(25);
 /// Ticking goes on this long after the last request, since waking the thread costs the caller more.
@@ -68,8 +65,12 @@ impl<T: Transport> ProgressThread<T> {
     }
 
     /// The state for an endpoint that is about to be watched.
-    pub fn new_state(&self, descriptors: Descriptors, is_automatic: bool) -> Arc<ProgressState> {
-        Arc::new(ProgressState::new(descriptors, is_automatic, self.shared.waker.clone()))
+    pub fn new_state(
+        &self,
+        descriptors: Descriptors,
+        is_automatic: bool,
+    ) -> Result<Arc<ProgressState>> {
+        ProgressState::new(descriptors, is_automatic, self.shared.waker.clone()).map(Arc::new)
     }
 
     pub fn watch(&self, endpoint: EndpointHandle<T>, state: Arc<ProgressState>) {
@@ -94,9 +95,7 @@ impl<T> Drop for ProgressThread<T> {
 impl<T: Transport> Shared<T> {
     fn run(&self) {
         let (mut spare_ticks, mut retry) = (0u32, TICK);
-        let mut last_tick = Instant::now();
-        // The kernel would otherwise add 50 µs to each tick.
-        let _ = rustix::thread::set_current_timer_slack(NonZero::new(1000));
+        let (mut last_tick, mut is_prompt) = (Instant::now(), false);
         loop {
             if spare_ticks == 0 {
                 self.waker.arm();
@@ -105,19 +104,22 @@ impl<T: Transport> Shared<T> {
                 return;
             }
             let endpoints = self.endpoints.lock().clone();
-            let is_automatic = endpoints.iter().any(|watched| watched.state.is_automatic);
-            let tick = if is_automatic { AUTOMATIC_TICK } else { TICK };
+            if !is_prompt && endpoints.iter().any(|watched| watched.state.is_automatic) {
+                os::prefer_prompt_wake_ups();
+                is_prompt = true;
+            }
             let any_has = |need| endpoints.iter().any(|watched| watched.state.need() == need);
             let timeout = if any_has(Need::Busy) {
                 Some(Duration::ZERO)
-            } else if spare_ticks > 0 || any_has(Need::Scheduled) || any_has(Need::Overdue) {
-                Some(tick.saturating_sub(last_tick.elapsed()))
+            } else if spare_ticks > 0 || endpoints.iter().any(|watched| watched.state.needs_ticks())
+            {
+                Some(TICK.saturating_sub(last_tick.elapsed()))
             } else {
                 any_has(Need::Blocked).then_some(retry)
             };
             let mut due = self.sleep(&endpoints, timeout, spare_ticks == 0);
 
-            if last_tick.elapsed() >= tick {
+            if last_tick.elapsed() >= TICK {
                 last_tick = Instant::now();
                 spare_ticks = spare_ticks.saturating_sub(1);
                 for (due, watched) in due.iter_mut().zip(&endpoints) {
@@ -149,13 +151,16 @@ impl<T: Transport> Shared<T> {
                 state.is_automatic && matches!(state.need(), Need::None | Need::Blocked);
             let Descriptors { control, wake } = &state.descriptors;
             let fds = if is_taken_over { wake } else { control };
-            sources.extend(fds.iter().map(|fd| (position, fd.as_fd())));
+            sources.extend(fds.iter().map(|fd| (position, fd.as_fd(), false)));
+            sources
+                .extend(state.watchdog.iter().map(|watchdog| (position, watchdog.as_fd(), true)));
         }
-        let fds = sources.iter().map(|(_, fd)| *fd).chain(on_waker.then(|| self.waker.as_fd()));
+        let fds = sources.iter().map(|(_, fd, _)| *fd).chain(on_waker.then(|| self.waker.as_fd()));
         let readable = os::wait_readable(fds, timeout).into_iter().flatten();
         let mut due: Vec<_> = endpoints.iter().map(|w| w.state.need() == Need::Busy).collect();
-        for (is_readable, (position, _)) in readable.zip(&sources) {
-            due[*position] |= is_readable;
+        for (is_readable, &(position, _, is_watchdog)) in readable.zip(&sources) {
+            due[position] |=
+                is_readable && (!is_watchdog || endpoints[position].state.has_expired());
         }
         self.waker.disarm();
         due
