@@ -1,11 +1,14 @@
 //! The `FI_WEFT_*` settings, each declared once with its default and help.
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
 use crate::{Error, Result};
 
 const PREFIX: &str = "FI_WEFT_";
+/// A variable of libfabric's own, which each provider must obey.
+const DISABLE_P2P: &str = "FI_HMEM_DISABLE_P2P";
 
 /// One setting, as users see it.
 #[derive(Debug)]
@@ -32,6 +35,8 @@ macro_rules! settings {
         #[non_exhaustive]
         pub struct Settings {
             $(#[doc = $help] pub $name: $type,)*
+            /// Whether other processes and network cards may reach GPU memory directly.
+            pub peer_to_peer: bool,
         }
 
         /// Every setting.
@@ -41,7 +46,7 @@ macro_rules! settings {
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($name: $parse($default).expect("defaults are valid"),)* }
+                Self { $($name: $parse($default).expect("defaults are valid"),)* peer_to_peer: true }
             }
         }
 
@@ -120,33 +125,108 @@ pub enum EfaDevice {
     Udp,
 }
 
-impl Settings {
-    /// Reads the environment.
-    pub fn from_env() -> Result<Self> {
-        Self::from_variables(std::env::vars_os())
-    }
+/// A variable that starts like a setting, but is not spelled like one. It displays as a warning.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Misnamed {
+    /// It is a setting's name in another case, and counts as that setting.
+    WrongCase(String),
+    /// The same, but another spelling is set too, and counts instead.
+    Overridden(String),
+    /// It is no setting in any case.
+    Unknown(String),
+}
 
-    fn from_variables(variables: impl Iterator<Item = (OsString, OsString)>) -> Result<Self> {
-        let mut settings = Self::default();
-        for (variable, value) in variables {
-            let (variable, value) = (variable.to_string_lossy(), value.to_string_lossy());
-            let Some(name) = variable.strip_prefix(PREFIX) else { continue };
-            if !value.trim().is_empty() {
-                settings.set(&name.to_lowercase(), value.trim()).map_err(|expected| {
-                    Error::Setting(format!("{variable} is \"{value}\", but must be {expected}"))
-                })?;
+impl fmt::Display for Misnamed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::WrongCase(variable) | Self::Overridden(variable) | Self::Unknown(variable)) =
+            self;
+        let upper = variable.to_ascii_uppercase();
+        match self {
+            Self::WrongCase(_) => {
+                write!(f, "{variable} is taken as {upper}; write it in upper case")
+            }
+            Self::Overridden(_) => write!(f, "{variable} is ignored, because {upper} is set too"),
+            Self::Unknown(_) => {
+                let distance = |known: &String| strsim::osa_distance(known, &upper);
+                let nearest = DECLARATIONS.iter().map(Declaration::variable).min_by_key(distance);
+                match nearest.filter(|nearest| distance(nearest) <= 2) {
+                    Some(nearest) => {
+                        write!(f, "{variable} is not a setting; did you mean {nearest}?")
+                    }
+                    None => write!(f, "{variable} is not a setting; `fi_info -g weft` lists them"),
+                }
             }
         }
-        Ok(settings)
+    }
+}
+
+/// Sorted, so that a name in upper case comes before its other spellings.
+type Variables = BTreeMap<String, String>;
+
+fn environment() -> Variables {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(variable, value)| (text(variable), text(value))).collect()
+}
+
+/// Divides the `FI_WEFT_*` variables into the one that counts for each setting, by the setting's
+/// name, and those that are misnamed.
+fn classify(variables: &Variables) -> (BTreeMap<&'static str, &String>, Vec<Misnamed>) {
+    let (mut given, mut misnamed) = (BTreeMap::new(), Vec::new());
+    for (variable, value) in variables {
+        let upper = variable.to_ascii_uppercase();
+        let Some(name) = upper.strip_prefix(PREFIX) else { continue };
+        match DECLARATIONS.iter().find(|known| known.name.eq_ignore_ascii_case(name)) {
+            None => misnamed.push(Misnamed::Unknown(variable.clone())),
+            Some(_) if value.trim().is_empty() => {}
+            Some(known) if given.contains_key(known.name) => {
+                misnamed.push(Misnamed::Overridden(variable.clone()));
+            }
+            Some(known) => {
+                given.insert(known.name, variable);
+                if *variable != upper {
+                    misnamed.push(Misnamed::WrongCase(variable.clone()));
+                }
+            }
+        }
+    }
+    (given, misnamed)
+}
+
+/// Files of variables, such as Docker's, pass on the quotes that a shell would take off.
+fn unquoted(value: &str) -> &str {
+    let within = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
+    within('"').or_else(|| within('\'')).map_or(value, str::trim)
+}
+
+impl Settings {
+    /// Reads the environment. The error names every value that cannot be used.
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(&environment())
     }
 
-    /// The `FI_WEFT_*` variables in the environment that are no setting, and so probably typos.
-    pub fn unknown_variables() -> Vec<String> {
-        std::env::vars_os()
-            .map(|(variable, _)| variable.to_string_lossy().into_owned())
-            .filter(|variable| variable.starts_with(PREFIX))
-            .filter(|variable| DECLARATIONS.iter().all(|known| known.variable() != *variable))
-            .collect()
+    fn from_variables(variables: &Variables) -> Result<Self> {
+        let (mut settings, mut mistakes) = (Self::default(), Vec::new());
+        for (name, variable) in classify(variables).0 {
+            let typed = variables[variable].trim();
+            // Every character of a key counts.
+            let value = if name == "auth_key" { typed } else { unquoted(typed) };
+            if !value.is_empty()
+                && let Err(expected) = settings.set(name, value)
+            {
+                mistakes.push(format!("{variable} is \"{value}\", but must be {expected}"));
+            }
+        }
+        if !mistakes.is_empty() {
+            return Err(Error::Setting(mistakes.join("; ")));
+        }
+        // libfabric itself warns of a value that is no switch, and takes it for no.
+        let disabled = variables.get(DISABLE_P2P).map(|value| switch(unquoted(value.trim())));
+        Ok(Self { peer_to_peer: disabled != Some(Ok(true)), ..settings })
+    }
+
+    /// The variables in the environment that are worth a warning.
+    pub fn misnamed_variables() -> Vec<Misnamed> {
+        classify(&environment()).1
     }
 
     /// The part that concerns GPU memory.
@@ -205,7 +285,10 @@ pub fn size(value: &str) -> Result<usize, Expected> {
 }
 
 fn limit(value: &str) -> Result<usize, Expected> {
-    size(value).map(|bytes| if bytes == 0 { usize::MAX } else { bytes })
+    match value.to_lowercase().as_str() {
+        "none" | "unlimited" | "inf" => Ok(usize::MAX),
+        _ => size(value).map(|bytes| if bytes == 0 { usize::MAX } else { bytes }),
+    }
 }
 
 fn optional_size(value: &str) -> Result<Option<usize>, Expected> {
@@ -213,16 +296,16 @@ fn optional_size(value: &str) -> Result<Option<usize>, Expected> {
 }
 
 fn duration(value: &str) -> Result<Duration, Expected> {
-    let (number, unit) = value.split_at(value.find(char::is_alphabetic).unwrap_or(value.len()));
-    let scale = match unit.to_lowercase().as_str() {
-        "ms" => 1e-3,
-        "" | "s" | "sec" => 1.0,
-        "m" | "min" => 60.0,
-        _ => f64::NAN,
+    let time = match value.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        // The zero completes a number such as ".5".
+        Err(_) if value.starts_with('.') => {
+            humantime::parse_duration(&format!("0{}", value.to_lowercase())).ok()
+        }
+        Err(_) => humantime::parse_duration(&value.to_lowercase()).ok(),
     };
-    let seconds = number.trim().parse().map_or(f64::NAN, |number: f64| number * scale);
-    let sensible = (0.001..=86_400.0).contains(&seconds);
-    sensible.then(|| Duration::from_secs_f64(seconds)).ok_or("a time such as 30s, up to a day")
+    let sensible = Duration::from_millis(1)..=Duration::from_secs(86_400);
+    time.filter(|time| sensible.contains(time)).ok_or("a time such as 30s or 1h, from 1ms to a day")
 }
 
 #[cfg(test)]
@@ -230,7 +313,38 @@ mod tests {
     use super::*;
 
     fn with(variable: &str, value: &str) -> Result<Settings> {
-        Settings::from_variables([(variable.into(), value.into())].into_iter())
+        Settings::from_variables(&[(variable.into(), value.into())].into())
+    }
+
+    fn timeout_and_warnings(variables: &[(&str, &str)]) -> (u64, Vec<String>) {
+        let variables =
+            variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let warnings = classify(&variables).1.iter().map(Misnamed::to_string).collect();
+        (Settings::from_variables(&variables).unwrap().timeout.as_secs(), warnings)
+    }
+
+    #[test]
+    fn a_name_in_the_wrong_case_counts_and_draws_one_warning() {
+        for name in ["FI_WEFT_timeout", "fi_weft_timeout"] {
+            let warning = format!("{name} is taken as FI_WEFT_TIMEOUT; write it in upper case");
+            assert_eq!(timeout_and_warnings(&[(name, "5")]), (5, vec![warning]));
+            let warning = format!("{name} is ignored, because FI_WEFT_TIMEOUT is set too");
+            let both = [(name, "soon"), ("FI_WEFT_TIMEOUT", "6")];
+            assert_eq!(timeout_and_warnings(&both), (6, vec![warning]));
+        }
+    }
+
+    #[test]
+    fn a_mistyped_name_is_told_the_nearest() {
+        let warning = "FI_WEFT_TIMOUT is not a setting; did you mean FI_WEFT_TIMEOUT?";
+        assert_eq!(timeout_and_warnings(&[("FI_WEFT_TIMOUT", "5")]), (30, vec![warning.into()]));
+    }
+
+    #[test]
+    fn quotes_are_taken_off_all_but_the_key() {
+        assert_eq!(with("FI_WEFT_NET", "\"EFA\"").unwrap().net, Network::Efa);
+        assert_eq!(with("FI_WEFT_NET", "''").unwrap().net, Network::Tcp);
+        assert_eq!(with("FI_WEFT_AUTH_KEY", "'Key'").unwrap().auth_key.unwrap(), "'Key'");
     }
 
     #[test]
@@ -250,7 +364,20 @@ mod tests {
 
     #[test]
     fn times_are_seconds_unless_they_say_otherwise() {
-        for (value, millis) in [("2", 2000), ("1.5s", 1500), ("250 ms", 250), ("1min", 60_000)] {
+        for (value, millis) in [
+            ("2", 2000),
+            ("1.5s", 1500),
+            (".5S", 500),
+            ("0.5ms 500us", 1),
+            ("250 MS", 250),
+            ("30 Seconds", 30_000),
+            ("1min", 60_000),
+            ("2M", 120_000),
+            ("1m30s", 90_000),
+            ("1h", 3_600_000),
+            ("1.5 Hours", 5_400_000),
+            ("1d", 86_400_000),
+        ] {
             assert_eq!(with("FI_WEFT_TIMEOUT", value).unwrap().timeout.as_millis(), millis);
         }
     }
@@ -261,6 +388,9 @@ mod tests {
             ("FI_WEFT_UNEXPECTED_LIMIT", "64q"),
             ("FI_WEFT_STATS", "maybe"),
             ("FI_WEFT_TIMEOUT", "-1"),
+            ("FI_WEFT_TIMEOUT", "1,5s"),
+            ("FI_WEFT_TIMEOUT", "2d"),
+            ("FI_WEFT_TIMEOUT", "nan"),
             ("FI_WEFT_NET", "udp"),
         ] {
             let message = with(variable, value).err().unwrap().to_string();

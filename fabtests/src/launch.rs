@@ -9,7 +9,7 @@ use std::{env, fs};
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use weft_fabric::settings::Settings;
+use weft_fabric::settings::{Misnamed, Settings};
 
 use crate::api::weft_names;
 use crate::{Result, provider_files};
@@ -37,7 +37,8 @@ const OPEN_MPI_5_PATTERNS: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 #[derive(Args)]
 pub struct Options {
     /// The provider to use [default: FI_PROVIDER, or else weft]
-    #[arg(short, long, value_name = "NAME", value_parser = PossibleValuesParser::new(weft_names()))]
+    #[arg(short, long, value_name = "NAME", ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(weft_names()))]
     provider: Option<String>,
     /// Print each endpoint's counters when it closes, as FI_WEFT_STATS=1 does
     #[arg(long)]
@@ -54,10 +55,9 @@ type Variables = BTreeMap<String, OsString>;
 
 /// Replaces this process by the command, so that signals and the exit status are its own.
 pub fn run(options: &Options) -> Result<ExitCode> {
-    // Better one message here than one from every rank.
-    Settings::from_env()?;
-    let mut variables = Variables::new();
-    variables.extend(options.provider.as_ref().map(|name| ("FI_PROVIDER".into(), name.into())));
+    let (mut variables, unset) = check_settings()?;
+    let provider = options.provider.as_ref().map(|name| name.to_lowercase());
+    variables.extend(provider.map(|name| ("FI_PROVIDER".into(), name.into())));
     variables.extend(options.stats.then(|| ("FI_WEFT_STATS".into(), "1".into())));
     for (name, value) in DEFAULTS.into_iter().filter(|(name, _)| given(name).is_none()) {
         variables.entry(name.into()).or_insert(value.into());
@@ -70,17 +70,47 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
 
     let mut words = options.command.clone();
-    pass_to_other_hosts(&mut variables, &mut words);
+    pass_to_other_hosts(&mut variables, &unset, &mut words);
 
     if options.dry_run {
         let assignments = variables.iter().map(|(name, value)| format!("{name}={}", quoted(value)));
         println!("{}", assignments.chain(words.iter().map(quoted)).collect::<Vec<_>>().join(" "));
         return Ok(ExitCode::SUCCESS);
     }
-    let error = Command::new(&words[0]).args(&words[1..]).envs(variables).exec();
+    let mut command = Command::new(&words[0]);
+    for name in unset {
+        command.env_remove(name);
+    }
+    let error = command.args(&words[1..]).envs(variables).exec();
     eprintln!("weft: cannot run {}: {error}", words[0].display());
     // The statuses that a shell gives.
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
+}
+
+/// Says here, once, what every rank would say about the settings. Returns the variables to set and
+/// those to unset, so that the job gets each name in upper case.
+fn check_settings() -> Result<(Variables, Vec<String>)> {
+    let settings = Settings::from_env()?;
+    if let Some(wanted) = &settings.iface
+        && let Err(error) = weft_prov_util::interface::local_ip(Some(wanted), |_| true)
+    {
+        // A login node need not have the interfaces of the hosts that the ranks run on.
+        eprintln!("weft: {error}; only ranks on other hosts can use it");
+    }
+    let (mut set, mut unset) = (Variables::new(), Vec::new());
+    for misnamed in Settings::misnamed_variables() {
+        eprintln!("weft: {misnamed}");
+        match misnamed {
+            Misnamed::WrongCase(name) => {
+                set.extend(given(&name).map(|value| (name.to_ascii_uppercase(), value)));
+                unset.push(name);
+            }
+            Misnamed::Overridden(name) => unset.push(name),
+            // The job may load a newer Weft, which knows it.
+            Misnamed::Unknown(_) => {}
+        }
+    }
+    Ok((set, unset))
 }
 
 fn given(name: &str) -> Option<OsString> {
@@ -102,12 +132,13 @@ pub fn provider_path() -> Result<OsString> {
 }
 
 /// Has Open MPI give libfabric's variables to ranks on other hosts. MPICH and Slurm pass on all.
-fn pass_to_other_hosts(variables: &mut Variables, words: &mut [OsString]) {
+fn pass_to_other_hosts(variables: &mut Variables, unset: &[String], words: &mut [OsString]) {
     let mut patterns = given(OPEN_MPI_5_PATTERNS).unwrap_or("OMPI_*,OPAL_*".into());
     patterns.push(",FI_*");
     variables.insert(OPEN_MPI_5_PATTERNS.into(), patterns);
 
     let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let inherited = inherited.filter(|name| !unset.contains(name));
     let names: BTreeSet<_> = inherited.chain(variables.keys().cloned()).collect();
     let mut names: Vec<_> = names.into_iter().filter(|name| name.starts_with("FI_")).collect();
 

@@ -67,6 +67,25 @@ fn nothing_runs_that_could_not_use_weft() {
 }
 
 #[test]
+fn doubtful_settings_are_named_once_before_the_job_starts() {
+    let prefix = Prefix::new("doubtful");
+    let show =
+        ["run", "-p", "WEFT_Tcp", "sh", "-c", "echo $FI_PROVIDER $FI_WEFT_TIMEOUT$fi_weft_timeout"];
+    let warning = "weft: fi_weft_timeout is taken as FI_WEFT_TIMEOUT; write it in upper case";
+    let said = prefix.weft(&[("fi_weft_timeout", "1H")], &show);
+    assert_eq!(said, (0, format!("weft_tcp 1H\n{warning}\n")));
+
+    for (variable, value, warning) in [
+        ("FI_WEFT_TIMOUT", "1h", "did you mean FI_WEFT_TIMEOUT?"),
+        ("FI_WEFT_IFACE", "nowhere", "FI_WEFT_IFACE is \"nowhere\""),
+    ] {
+        let (status, text) = prefix.weft(&[(variable, value)], &["run", "true"]);
+        assert!(status == 0 && text.lines().count() == 1 && text.contains(warning), "{text}");
+    }
+    assert_eq!(prefix.weft(&[("FI_WEFT_IFACE", "LO")], &["run", "true"]), (0, String::new()));
+}
+
+#[test]
 fn info_tells_what_works_from_what_does_not() {
     let prefix = Prefix::new("info");
     let has = |text: &str, start: &str| {

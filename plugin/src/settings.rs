@@ -8,13 +8,14 @@ use crate::boundary::Result;
 
 /// Reads the settings. A mistake in them is worth a message whatever the log level.
 pub fn read() -> Result<Settings> {
-    static TYPOS: Once = Once::new();
-    TYPOS.call_once(|| {
-        for variable in Settings::unknown_variables() {
-            eprintln!("weft: {variable} is not a setting; `fi_info -g weft` lists them");
+    static NAMES: Once = Once::new();
+    let settings = Settings::from_env().inspect_err(announce)?;
+    NAMES.call_once(|| {
+        for misnamed in Settings::misnamed_variables() {
+            eprintln!("weft: {misnamed}");
         }
     });
-    Ok(Settings::from_env().inspect_err(announce)?)
+    Ok(settings)
 }
 
 /// Prints the first bad setting.

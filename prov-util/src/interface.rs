@@ -37,6 +37,13 @@ pub fn interfaces() -> Result<Vec<Interface>> {
 /// The best address that is `suitable`, on the interface that `wanted` names if it names one.
 pub fn local_ip(wanted: Option<&str>, suitable: impl Fn(&IpAddr) -> bool) -> Result<Interface> {
     let all = interfaces()?;
+    // Interfaces may differ in case alone, so an exact name comes first.
+    let wanted = wanted.map(|wanted| {
+        let spellings = all.iter().filter(|interface| interface.name.eq_ignore_ascii_case(wanted));
+        let best = spellings.min_by_key(|interface| interface.name != wanted);
+        best.map_or(wanted, |interface| &interface.name).to_owned()
+    });
+    let wanted = wanted.as_deref();
     let is_wanted = |interface: &Interface| {
         wanted.is_none_or(|wanted| wanted == interface.name || wanted.parse() == Ok(interface.ip))
     };

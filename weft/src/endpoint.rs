@@ -60,8 +60,8 @@ impl Builder {
     pub fn open(self) -> Result<Endpoint, Error> {
         static TYPOS: Once = Once::new();
         TYPOS.call_once(|| {
-            for variable in Settings::unknown_variables() {
-                log::warn!("{variable} is not a setting");
+            for misnamed in Settings::misnamed_variables() {
+                log::warn!("{misnamed}");
             }
         });
         let provider = match self.provider {

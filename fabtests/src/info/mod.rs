@@ -61,9 +61,8 @@ pub fn run() -> Result<bool> {
 
 /// Checks the settings and the interface. `None` if no endpoint can open.
 fn settings(report: &mut Report) -> Option<Settings> {
-    for variable in Settings::unknown_variables() {
-        let remedy = "check its spelling; `weft run -- fi_info -g weft` lists the settings";
-        report.fails("settings", format_args!("{variable} is not a setting"), remedy);
+    for misnamed in Settings::misnamed_variables() {
+        report.fails("settings", misnamed, "correct its name, or unset it");
     }
     let checked = Settings::from_env().and_then(|settings| {
         Ok((
