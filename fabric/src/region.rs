@@ -2,6 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -27,12 +28,13 @@ bitflags::bitflags! {
 pub enum Key {
     /// The application.
     Chosen(u64),
+    /// The application, unless another region has that key.
+    Preferred(u64),
     /// Weft, at random, so that it cannot be guessed.
     Random,
 }
 
 /// A region to open.
-#[derive(Debug)]
 pub struct RegionSpec {
     /// The memory, on loan until the region closes.
     pub memory: Buffer,
@@ -42,12 +44,41 @@ pub struct RegionSpec {
     pub access: Access,
     /// Its key.
     pub key: Key,
+    /// Whether an address below `base` is taken as an offset.
+    pub takes_offsets: bool,
+    /// Whether the first operation that reaches it is also the last.
+    pub single_use: bool,
+    /// The job key that an endpoint must have for its peers to reach the region.
+    pub auth_key: Option<Vec<u8>>,
+}
+
+impl RegionSpec {
+    /// A region that the peers of every endpoint can reach, any number of times.
+    pub fn new(memory: Buffer, base: u64, access: Access, key: Key) -> Self {
+        Self { memory, base, access, key, takes_offsets: false, single_use: false, auth_key: None }
+    }
+
+    /// The offset of `rma_iov`, counted from `base`, if all of it lies within the region.
+    #[inline]
+    fn offset_of(&self, rma_iov: &RmaIov, base: u64) -> Option<usize> {
+        let offset = usize::try_from(rma_iov.address.get().checked_sub(base)?).ok()?;
+        (offset.checked_add(rma_iov.len.get() as usize)? <= self.memory.len()).then_some(offset)
+    }
+}
+
+/// What the copies of a region in all caches share.
+struct Shared {
+    spec: RegionSpec,
+    /// Whether a single-use region has had its use.
+    is_spent: AtomicBool,
 }
 
 /// What an endpoint needs to serve a region.
 #[derive(Clone)]
 pub struct Region {
-    spec: Arc<RegionSpec>,
+    shared: Arc<Shared>,
+    /// What needs no check but that of its range. In the table, nothing does.
+    unchecked: Access,
     /// Counts the writes to it.
     pub counter: Option<weft_os::Key<Counter>>,
 }
@@ -68,19 +99,25 @@ struct OpenRegion {
 pub struct RegionCache {
     table: Arc<RegionTable>,
     endpoint: EndpointId,
+    /// What the endpoint lets its peers do to any region.
+    access: Access,
+    /// The job key that the endpoint's peers have proved.
+    auth_key: Option<Vec<u8>>,
     regions: HashMap<u64, Region>,
 }
 
 impl RegionTable {
     pub fn open(&self, spec: RegionSpec) -> Result<u64> {
+        let mut regions = self.0.lock();
         let key = match spec.key {
             Key::Chosen(key) => key,
+            Key::Preferred(key) if !regions.contains_key(&key) => key,
             // The top bit stays clear because libfabric keeps all ones for "no key".
-            Key::Random => u64::from_ne_bytes(weft_os::random()?) >> 1,
+            Key::Preferred(_) | Key::Random => u64::from_ne_bytes(weft_os::random()?) >> 1,
         };
-        let mut regions = self.0.lock();
         let Entry::Vacant(entry) = regions.entry(key) else { return Err(Error::KeyInUse) };
-        let region = Region { spec: Arc::new(spec), counter: None };
+        let shared = Arc::new(Shared { spec, is_spent: AtomicBool::new(false) });
+        let region = Region { shared, unchecked: Access::empty(), counter: None };
         entry.insert(OpenRegion { region, users: Users::new() });
         Ok(key)
     }
@@ -101,8 +138,13 @@ impl RegionTable {
 }
 
 impl RegionCache {
-    pub fn new(table: Arc<RegionTable>, endpoint: EndpointId) -> Self {
-        Self { table, endpoint, regions: HashMap::default() }
+    pub fn new(
+        table: Arc<RegionTable>,
+        endpoint: EndpointId,
+        access: Access,
+        auth_key: Option<Vec<u8>>,
+    ) -> Self {
+        Self { table, endpoint, access, auth_key, regions: HashMap::default() }
     }
 
     /// A region that has been [resolved](Self::resolve) and not closed since.
@@ -119,9 +161,12 @@ impl RegionCache {
     #[inline]
     pub fn resolve(&mut self, rma_iovs: &[RmaIov], access: Access) -> Result<Buffer, Cause> {
         if let [rma_iov] = rma_iovs
-            && let Some((memory, offset, len @ 1..)) = self.locate(rma_iov, access)
+            && let Some(Region { shared, unchecked, .. }) = self.regions.get(&rma_iov.key.get())
+            && unchecked.contains(access)
+            && let Some(offset) = shared.spec.offset_of(rma_iov, shared.spec.base)
+            && let len @ 1.. = rma_iov.len.get() as usize
         {
-            return Ok(memory.part(offset, len));
+            return Ok(shared.spec.memory.part(offset, len));
         }
         self.load_and_resolve(rma_iovs, access)
     }
@@ -138,26 +183,50 @@ impl RegionCache {
             .filter(|rma_iov| rma_iov.len != 0)
             .map(|rma_iov| self.locate(rma_iov, access));
         let parts: Option<SmallVec<[_; IOV_LIMIT]>> = parts.collect();
-        Ok(Buffer::join(parts.ok_or(Cause::Denied)?.into_iter()))
+        let parts = parts.ok_or(Cause::Denied)?;
+        if parts.iter().any(|(shared, ..)| shared.spec.single_use) {
+            // Under the table's lock, so that of two endpoints one gets all of its regions.
+            let _table = self.table.0.lock();
+            if parts.iter().any(|(shared, ..)| shared.is_spent.load(Relaxed)) {
+                return Err(Cause::Denied);
+            }
+            for (shared, ..) in &parts {
+                shared.is_spent.store(shared.spec.single_use, Relaxed);
+            }
+        }
+        Ok(Buffer::join(
+            parts.iter().map(|&(shared, offset, len)| (&shared.spec.memory, offset, len)),
+        ))
     }
 
     fn load(&mut self, key: u64) {
-        if let Entry::Vacant(entry) = self.regions.entry(key)
+        if !self.regions.contains_key(&key)
             && let Some(open) = self.table.0.lock().get_mut(&key)
         {
             open.users.push(self.endpoint);
-            entry.insert(open.region.clone());
+            let spec = &open.region.shared.spec;
+            let unchecked = if spec.single_use { Access::empty() } else { self.permitted(spec) };
+            self.regions.insert(key, Region { unchecked, ..open.region.clone() });
         }
     }
 
-    #[inline]
-    fn locate(&self, rma_iov: &RmaIov, access: Access) -> Option<(&Buffer, usize, usize)> {
-        let RegionSpec { memory, base, access: allowed, .. } =
-            &*self.regions.get(&rma_iov.key.get())?.spec;
-        let offset = usize::try_from(rma_iov.address.get().checked_sub(*base)?).ok()?;
-        let len = rma_iov.len.get() as usize;
-        let permitted = allowed.contains(access) && offset.checked_add(len)? <= memory.len();
-        permitted.then_some((memory, offset, len))
+    /// What peers may do to a region through this endpoint.
+    fn permitted(&self, spec: &RegionSpec) -> Access {
+        let is_admitted = spec.auth_key.is_none() || spec.auth_key == self.auth_key;
+        if is_admitted { spec.access & self.access } else { Access::empty() }
+    }
+
+    /// The region of `rma_iov`, and the offset and the length in it.
+    fn locate(&self, rma_iov: &RmaIov, access: Access) -> Option<(&Shared, usize, usize)> {
+        let shared = &*self.regions.get(&rma_iov.key.get())?.shared;
+        let spec = &shared.spec;
+        let is_offset = spec.takes_offsets && rma_iov.address.get() < spec.base;
+        let offset = spec.offset_of(rma_iov, if is_offset { 0 } else { spec.base })?;
+        self.permitted(spec).contains(access).then_some((
+            shared,
+            offset,
+            rma_iov.len.get() as usize,
+        ))
     }
 }
 

@@ -150,7 +150,7 @@ impl<T: Transport> Program<T> {
         let (queue, av, mut region) = (QueueHandle::open(), Arc::default(), vec![0; 70_000]);
         let peer = domain.insert_address(&av, *crate::identity(false, false).address()).unwrap();
         let (memory, access) = (lend(&mut region), Access::all());
-        domain.open_region(RegionSpec { memory, base: 0, access, key: Key::Chosen(0) }).unwrap();
+        domain.open_region(RegionSpec::new(memory, 0, access, Key::Chosen(0))).unwrap();
         let bindings = Bindings::new(&av, &queue);
         let endpoint = domain.open_endpoint(EndpointSpec::default(), bindings, transport).unwrap();
         let (pending, claims) = (HashMap::new(), Vec::new());

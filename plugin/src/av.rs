@@ -1,20 +1,25 @@
 //! `fid_av`.
 
-use std::ffi::{c_char, c_int, c_void};
-use std::net::{IpAddr, SocketAddr};
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use libfabric_sys::*;
+use parking_lot::Mutex;
 use weft_fabric::address::Address;
 use weft_fabric::{Addr, AddressVector};
 
 use crate::boundary::{
-    Errno, Result, array, counted, given, put, put_bytes, put_text, require, status, string,
-    unsupported,
+    Errno, Result, array, counted, forbid_flags, given, put, put_bytes, put_text, refuse, require,
+    status, string, unsupported,
 };
 use crate::domain::Parent;
-use crate::format::{self, Format};
-use crate::object::{self, Class, body, fid_of, table};
+use crate::eq::Eq;
+use crate::format::Format;
+use crate::names::{Names, names};
+use crate::object::{self, Class, Use, bind_once, body, expect, fid_of, table};
+
+const FLAGS: Names = names!(FI_READ FI_EVENT FI_AV_USER_ID FI_FIREWALL_ADDR FI_PEER FI_AUTH_KEY);
 
 const INSERT_BATCH: usize = 256;
 
@@ -22,11 +27,21 @@ pub struct Av {
     pub parent: Parent,
     pub table: Arc<AddressVector>,
     format: Format,
+    eq: Mutex<Option<Use>>,
 }
 
 impl Class for Av {
     type Head = fid_av;
     const CLASS: usize = FI_CLASS_AV;
+
+    /// Insertion is synchronous, so the event queue gets no events.
+    unsafe fn bind(&self, other: fid_t, flags: u64) -> Result {
+        // SAFETY: the caller vouches for it.
+        let (_, in_use) = unsafe { expect::<Eq, _>(other) }?;
+        forbid_flags(flags, FI_EBADFLAGS, "fi_av_bind", &[])?;
+        self.parent.core.require_own()?;
+        bind_once(&mut self.eq.lock(), in_use, "the address vector has an event queue already")
+    }
 }
 
 static OPS: fi_ops_av = fi_ops_av {
@@ -37,10 +52,10 @@ static OPS: fi_ops_av = fi_ops_av {
     remove: Some(remove),
     lookup: Some(lookup),
     straddr: Some(straddr),
-    av_set: unsupported!(A B C D),
-    insert_auth_key: unsupported!(A B C D E),
-    lookup_auth_key: unsupported!(A B C D),
-    set_user_id: unsupported!(A B C D),
+    av_set: unsupported!(fi_av_set: A B C D),
+    insert_auth_key: unsupported!(fi_av_insert_auth_key: A B C D E),
+    lookup_auth_key: unsupported!(fi_av_lookup_auth_key: A B C D),
+    set_user_id: unsupported!(fi_av_set_user_id: A B C D),
 };
 
 pub unsafe extern "C" fn open(
@@ -53,20 +68,17 @@ pub unsafe extern "C" fn open(
     status(|| unsafe {
         let (domain, parent) = Parent::of(domain)?;
         let fi_av_attr { name, flags, type_, rx_ctx_bits, .. } = *given(attr)?;
-        require(name.is_null(), FI_ENOSYS, "named address vectors are not supported")?;
-        require(rx_ctx_bits == 0, FI_ENOSYS, "scalable endpoints are not supported")?;
-        require(
-            flags & !FI_SYMMETRIC == 0,
-            FI_ENOSYS,
-            "of an address vector's flags only FI_SYMMETRIC is supported",
-        )?;
+        require(name.is_null(), FI_ENOSYS, "an address vector with a name is not supported")?;
+        require(rx_ctx_bits == 0, FI_ENOSYS, "rx_ctx_bits other than 0 are not supported")?;
+        forbid_flags(flags & !FI_SYMMETRIC, FI_ENOSYS, "fi_av_open", FLAGS)?;
         require(type_ <= FI_AV_TABLE, FI_EINVAL, "no such type of address vector")?;
         if type_ == FI_AV_UNSPEC {
             (*attr).type_ = FI_AV_TABLE;
         }
 
         let head = fid_av { fid: fid_of::<Av>(context), ops: table(&OPS) };
-        object::open(out, head, Av { parent, table: Arc::default(), format: domain.format })
+        let format = domain.config.format;
+        object::open(out, head, Av { parent, table: Arc::default(), format, eq: Mutex::default() })
     })
 }
 
@@ -83,11 +95,9 @@ impl Av {
         flags: u64,
         context: *mut c_void,
     ) -> Result<usize> {
-        require(
-            flags & !(FI_MORE | FI_SYNC_ERR) == 0,
-            FI_EBADFLAGS,
-            "a flag of this insertion is not supported",
-        )?;
+        forbid_flags(flags & !(FI_MORE | FI_SYNC_ERR), FI_EBADFLAGS, "fi_av_insert", FLAGS)?;
+        let has_room = flags & FI_SYNC_ERR == 0 || !context.is_null();
+        require(has_room, FI_EINVAL, "FI_SYNC_ERR needs an array as the context")?;
         let errors =
             if flags & FI_SYNC_ERR != 0 { context.cast::<c_int>() } else { std::ptr::null_mut() };
         let (mut addresses, mut index, mut inserted) = (addresses.map(checked).peekable(), 0, 0);
@@ -138,7 +148,7 @@ unsafe extern "C" fn insert(
         let addresses = (0..count).map(|_| {
             let bytes = av.format.bytes_at(names)?;
             names = names.byte_add(bytes.len());
-            format::decode(bytes)
+            av.format.decode(bytes)
         });
         av.insert_all(addresses, out, flags, context)
     }) as c_int
@@ -158,6 +168,9 @@ unsafe extern "C" fn insertsvc(
 
 /// fi_av(3): the host `steps` after `node`, by its address or the number that ends its name.
 fn later_node(node: &str, steps: usize) -> Option<String> {
+    if let Some((host, scope)) = node.split_once('%') {
+        return Some(format!("{}%{scope}", later_node(host, steps)?));
+    }
     let stem = node.trim_end_matches(|c: char| c.is_ascii_digit());
     let digits = &node[stem.len()..];
     Some(match node.parse() {
@@ -174,6 +187,17 @@ fn later_node(node: &str, steps: usize) -> Option<String> {
     })
 }
 
+fn later_port(address: Address, steps: usize) -> Result<Address> {
+    if steps == 0 {
+        return Ok(address);
+    }
+    require(address.instance_id().is_none(), FI_EINVAL, "a full address names one endpoint alone")?;
+    let mut socket_addr = address.socket_addr_as_given();
+    let port = u16::try_from(steps).ok().and_then(|steps| socket_addr.port().checked_add(steps));
+    socket_addr.set_port(port.ok_or_else(|| refuse(FI_EINVAL, "the services go beyond 65535"))?);
+    Ok(Address::plain(socket_addr))
+}
+
 unsafe extern "C" fn insertsym(
     av: *mut fid_av,
     node: *const c_char,
@@ -187,19 +211,21 @@ unsafe extern "C" fn insertsym(
     // SAFETY: by the contract.
     counted(|| unsafe {
         let av: &Av = body(av);
-        let node = string(node).and_then(|node| node.to_str().ok()).ok_or(Errno(FI_EINVAL))?;
+        let (node, service) = (string(node), string(service));
+        require(node.or(service).is_some(), FI_EINVAL, "the node and the service are both NULL")?;
 
-        let hosts: Vec<Result<SocketAddr>> = Vec::from_iter((0..nodes).map(|steps| {
-            let node = later_node(node, steps).and_then(|node| std::ffi::CString::new(node).ok());
-            format::resolve(Some(&node.ok_or(Errno(FI_EINVAL))?), string(service), 0, av.format)
-        }));
-        let addresses = hosts.into_iter().flat_map(|host| {
-            (0..services).map(move |steps| {
-                let port = u16::try_from(usize::from(host?.port()) + steps)
-                    .map_err(|_| Errno(FI_EINVAL))?;
-                Ok(Address::plain(SocketAddr::new(host?.ip(), port)))
-            })
+        let hosts = (0..nodes).map(|steps| {
+            if steps == 0 {
+                return av.format.resolve(node, service, 0);
+            }
+            let later =
+                node.and_then(|node| CString::new(later_node(node.to_str().ok()?, steps)?).ok());
+            let later =
+                later.ok_or_else(|| refuse(FI_EINVAL, "the node has no number to count up"))?;
+            av.format.resolve(Some(&later), service, 0)
         });
+        let addresses =
+            hosts.flat_map(|host| (0..services).map(move |steps| later_port(host?, steps)));
         av.insert_all(addresses, out, flags, context)
     }) as c_int
 }
@@ -213,7 +239,7 @@ unsafe extern "C" fn remove(
     status(|| {
         // SAFETY: by the contract.
         let (av, addrs): (&Av, _) = unsafe { (body(av), array(addrs, count)?) };
-        require(flags == 0, FI_EBADFLAGS, "removal takes no flags")?;
+        forbid_flags(flags, FI_EBADFLAGS, "fi_av_remove", FLAGS)?;
         let remove = |&addr| av.parent.core.remove_address(&av.table, Addr(addr));
         let results: Vec<_> = addrs.iter().map(remove).collect();
         Ok(results.into_iter().collect::<weft_fabric::Result<()>>()?)
@@ -247,8 +273,9 @@ unsafe extern "C" fn straddr(
 ) -> *const c_char {
     // SAFETY: by the contract.
     status(|| unsafe {
-        let address = body::<Av, _>(av).format.bytes_at(name).and_then(format::decode);
-        let text = address.map_or("invalid address".into(), |address| address.to_string());
+        let format = body::<Av, _>(av).format;
+        let address = format.bytes_at(name).and_then(|bytes| format.decode(bytes));
+        let text = address.map_or("invalid address".into(), |address| format.to_text(&address));
         put_text(&text, out, *given(len)?);
         put(len, text.len() + 1)
     });

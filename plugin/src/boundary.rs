@@ -1,11 +1,14 @@
 //! What crosses into C and out of it: error numbers, strings and arrays, but never a panic.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr, slice};
 
 use libfabric_sys::*;
 use weft_fabric::{Cause, Error};
+
+use crate::names::{self, Names};
 
 /// A positive libfabric error number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +48,7 @@ pub fn status(body: impl FnOnce() -> Result) -> c_int {
 
 /// Logs why a call fails with `errno`.
 #[cold]
-pub fn refuse(errno: c_int, reason: &'static str) -> Errno {
+pub fn refuse(errno: c_int, reason: impl Display) -> Errno {
     log::warn!("{reason}");
     Errno(errno)
 }
@@ -54,6 +57,16 @@ pub fn refuse(errno: c_int, reason: &'static str) -> Errno {
 #[inline(always)]
 pub fn require(condition: bool, errno: c_int, otherwise: &'static str) -> Result {
     if condition { Ok(()) } else { Err(refuse(errno, otherwise)) }
+}
+
+/// Fails with `errno` if `call` was given any of the `unsupported` flags, and logs their names.
+pub fn forbid_flags(unsupported: u64, errno: c_int, call: &str, names: Names) -> Result {
+    match unsupported {
+        0 => Ok(()),
+        flags => {
+            Err(refuse(errno, format!("{call} does not support {}", names::of_flags(flags, names))))
+        }
+    }
 }
 
 impl From<Error> for Errno {
@@ -132,6 +145,20 @@ pub unsafe fn given<'a, T>(pointer: *const T) -> Result<&'a T> {
     Ok(unsafe { &*pointer })
 }
 
+/// The first `len` bytes of a struct that may be of an older version, and zeros for the rest.
+///
+/// # Safety
+///
+/// `from` must be null or valid for `len` bytes, and `T` plain data of at least that size.
+pub unsafe fn read_start<T: Default>(from: *const T, len: usize) -> T {
+    let mut value = T::default();
+    if !from.is_null() {
+        // SAFETY: the caller vouches for it.
+        unsafe { ptr::copy(from.cast::<u8>(), (&raw mut value).cast(), len) };
+    }
+    value
+}
+
 /// # Safety
 ///
 /// `out` must be null or valid for a write, though perhaps not aligned.
@@ -183,13 +210,15 @@ pub unsafe fn put_text(text: &str, out: *mut c_char, room: usize) -> usize {
     len + 1
 }
 
-/// A slot that returns `-FI_ENOSYS`, of whatever type the table wants. It takes a letter for each
-/// argument of the slot.
+/// A slot that returns `-FI_ENOSYS`, of whatever type the table wants. It takes the name of the
+/// call, and a letter for each argument of the slot.
 macro_rules! unsupported {
-    ($($argument:tt)*) => {
+    ($call:ident: $($argument:tt)*) => {
         Some({
             unsafe extern "C" fn refuse<R: From<i16>, $($argument),*>($(_: $argument),*) -> R {
-                R::from(-(libfabric_sys::FI_ENOSYS as i16))
+                let reason = concat!(stringify!($call), " is not supported");
+                let refusal = || Err($crate::boundary::refuse(libfabric_sys::FI_ENOSYS, reason));
+                R::from($crate::boundary::status(refusal) as i16)
             }
             refuse
         })

@@ -8,7 +8,7 @@ use weft::Router;
 use weft_fabric::Count;
 use weft_fabric::handle::CounterHandle;
 
-use crate::boundary::{Errno, Result, require, status};
+use crate::boundary::{Errno, Result, forbid_flags, given, put, require, status};
 use crate::domain::Parent;
 use crate::object::{self, Class, body, fid_of, table};
 use crate::wait::{self, Wait};
@@ -32,7 +32,16 @@ impl Class for Cntr {
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: the caller vouches for it.
-        unsafe { self.wait.control(command, argument) }
+        unsafe {
+            match command {
+                // fi_cntr(3) defines no flags for a counter.
+                FI_GETOPSFLAG => put(argument.cast(), 0u64),
+                FI_SETOPSFLAG => {
+                    forbid_flags(*given(argument.cast())?, FI_EBADFLAGS, "a counter", &[])
+                }
+                _ => self.wait.control(command, argument),
+            }
+        }
     }
 }
 
@@ -67,8 +76,10 @@ pub unsafe extern "C" fn open(
     status(|| unsafe {
         let (_, parent) = Parent::of(domain)?;
         let attr = attr.as_ref().copied().unwrap_or_default();
-        let is_plain = attr.events == FI_CNTR_EVENTS_COMP && attr.flags == 0;
-        require(is_plain, FI_ENOSYS, "counters count completions, and take no flags")?;
+        let counts_bytes =
+            "of a counter's events, FI_CNTR_EVENTS_BYTES and later ones are not supported";
+        require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS, counts_bytes)?;
+        forbid_flags(attr.flags, FI_ENOSYS, "fi_cntr_open", &[])?;
         let wait = Wait::new(attr.wait_obj)?;
         let counter = CounterHandle::open();
         let cntr = Cntr { parent, counter, wait, seen_successes: 0.into(), seen_errors: 0.into() };

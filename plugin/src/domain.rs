@@ -4,12 +4,14 @@ use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use libfabric_sys::*;
+use parking_lot::Mutex;
 use weft::{Provider, Router};
 
-use crate::boundary::{Errno, Result, array, given, put, require};
+use crate::boundary::{Result, array, forbid_flags, given, put, refuse, require};
 use crate::eq::Eq;
-use crate::format::Format;
-use crate::object::{Class, Use, expect};
+use crate::names::names;
+use crate::object::{Class, Use, bind_once, expect, unknown_command};
+use crate::opened::DomainConfig;
 
 pub type CoreDomain = weft_fabric::domain::Domain<Router>;
 
@@ -18,10 +20,8 @@ pub struct Domain {
     pub provider: Provider,
     /// The version that the application was written for, which fixes the size of its structs.
     pub api_version: u32,
-    pub format: Format,
-    pub mr_mode: c_int,
-    pub has_hmem: bool,
-    pub job_key: Option<Vec<u8>>,
+    pub config: DomainConfig,
+    pub eq: Mutex<Option<Use>>,
     pub _fabric: Use,
 }
 
@@ -63,8 +63,10 @@ impl Class for Domain {
 
     unsafe fn bind(&self, other: fid_t, flags: u64) -> Result {
         // SAFETY: the caller vouches for it.
-        unsafe { expect::<Eq, _>(other) }?;
-        require(flags == 0, FI_ENOSYS, "registration is always synchronous")
+        let (_, in_use) = unsafe { expect::<Eq, _>(other) }?;
+        forbid_flags(flags, FI_ENOSYS, "fi_domain_bind", names!(FI_REG_MR))?;
+        self.core.require_own()?;
+        bind_once(&mut self.eq.lock(), in_use, "the domain has an event queue already")
     }
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
@@ -83,10 +85,12 @@ unsafe fn control_raw_key(command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: the caller vouches for it.
         FI_MAP_RAW_MR => unsafe {
             let raw: &fi_mr_map_raw = given(argument.cast())?;
-            let key = array(raw.raw_key, raw.key_size)?.try_into().map_err(|_| Errno(FI_EINVAL))?;
+            forbid_flags(raw.flags, FI_EBADFLAGS, "fi_mr_map_raw", &[])?;
+            let key = array(raw.raw_key, raw.key_size)?.try_into();
+            let key = key.map_err(|_| refuse(FI_EINVAL, "the key_size of a raw key must be 8"))?;
             put(raw.key, u64::from_le_bytes(key))
         },
         FI_UNMAP_KEY => Ok(()),
-        _ => Err(Errno(FI_ENOSYS)),
+        _ => Err(unknown_command(command)),
     }
 }

@@ -9,8 +9,11 @@ use libfabric_sys::*;
 use parking_lot::Mutex;
 use weft_os::{Waker, wait_readable};
 
-use crate::boundary::{Errno, Result, array, counted, given, put, put_text, require, status};
+use crate::boundary::{
+    Errno, Result, array, counted, forbid_flags, given, put, put_text, require, status,
+};
 use crate::fabric::Fabric;
+use crate::names::{CAPABILITIES, OPERATION_FLAGS};
 use crate::object::{self, Class, Use, body, expect, fid_of, table};
 use crate::wait;
 
@@ -63,7 +66,8 @@ pub unsafe extern "C" fn open(
     // SAFETY: by the contract.
     status(|| unsafe {
         let (_, in_use) = expect::<Fabric, _>(fabric)?;
-        let kind = given(attr)?.wait_obj;
+        let fi_eq_attr { wait_obj: kind, flags, .. } = *given(attr)?;
+        forbid_flags(flags & !(FI_WRITE | FI_AFFINITY), FI_EBADFLAGS, "fi_eq_open", CAPABILITIES)?;
         wait::require_supported(kind)?;
         let descriptor = Waker::new()?;
         descriptor.arm();
@@ -94,6 +98,7 @@ unsafe extern "C" fn sread(
     // SAFETY: by the contract.
     counted(|| unsafe {
         let eq: &Eq = body(eq);
+        forbid_flags(flags & !FI_PEEK, FI_EBADFLAGS, "fi_eq_read", OPERATION_FLAGS)?;
         let deadline = wait::timeout(timeout).map(|timeout| Instant::now() + timeout);
         let mut events = eq.events.lock();
         while events.is_empty() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
@@ -124,9 +129,10 @@ unsafe extern "C" fn write(
     event: u32,
     bytes: *const c_void,
     len: usize,
-    _flags: u64,
+    flags: u64,
 ) -> isize {
     counted(|| {
+        forbid_flags(flags, FI_EBADFLAGS, "fi_eq_write", OPERATION_FLAGS)?;
         // SAFETY: by the contract.
         let (eq, bytes): (&Eq, &[u8]) = unsafe { (body(eq), array(bytes.cast(), len)?) };
         let mut events = eq.events.lock();
@@ -149,6 +155,6 @@ unsafe extern "C" fn strerror(
 ) -> *const c_char {
     let text = c"Weft reports errors on completion queues";
     // SAFETY: by the contract.
-    unsafe { put_text(&text.to_string_lossy(), out, len) };
-    text.as_ptr()
+    let written = unsafe { put_text(&text.to_string_lossy(), out, len) };
+    if written > 0 { out } else { text.as_ptr() }
 }

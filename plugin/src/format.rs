@@ -1,7 +1,7 @@
 //! Addresses as C sees them: Weft's own format, socket addresses, or those of EFA cards.
 
-use std::ffi::{CStr, c_int, c_void};
-use std::net::{IpAddr, SocketAddr};
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::ptr;
 
 use libfabric_sys::*;
@@ -9,7 +9,7 @@ use socket2::SockAddr;
 use weft_efa::RawAddress;
 use weft_fabric::address::Address;
 
-use crate::boundary::{Errno, Result, array, given, require};
+use crate::boundary::{Result, array, given, refuse, require};
 
 /// One of libfabric's address formats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub enum Format {
     /// The raw address of an EFA card, as libfabric's `efa` has it.
     Efa,
 }
+
+const EFA_SCHEME: &str = "fi_addr_efa";
 
 const NUMBERS: [(u32, Format); 6] = [
     (FI_FORMAT_UNSPEC, Format::Native),
@@ -38,14 +40,13 @@ impl Format {
         NUMBERS.iter().find(|(known, _)| *known == number).map(|(_, format)| *format)
     }
 
-    /// The number of the most exact format for `ip`.
-    pub fn number_for(self, ip: IpAddr) -> u32 {
-        match self {
-            Self::Native => FI_FORMAT_UNSPEC,
-            Self::Efa => FI_ADDR_EFA,
-            _ if ip.is_ipv4() => FI_SOCKADDR_IN,
-            _ => FI_SOCKADDR_IN6,
-        }
+    /// Whether both are socket addresses of some family, or else the same.
+    pub fn is_like(self, other: Self) -> bool {
+        self == other || (self.is_socket() && other.is_socket())
+    }
+
+    fn is_socket(self) -> bool {
+        matches!(self, Self::Socket | Self::SocketV4 | Self::SocketV6)
     }
 
     pub fn admits(self, ip: &IpAddr) -> bool {
@@ -53,13 +54,13 @@ impl Format {
     }
 
     pub fn encode(self, address: &Address) -> Vec<u8> {
-        if self == Self::Native {
-            return address.to_bytes().to_vec();
-        }
-        if self == Self::Efa {
-            return RawAddress::of(address).unwrap_or_default().to_bytes().to_vec();
-        }
-        let socket = SockAddr::from(address.socket_addr());
+        let socket = match self {
+            Self::Native => return address.to_bytes().to_vec(),
+            Self::Efa => return RawAddress::of(address).unwrap_or_default().to_bytes().to_vec(),
+            Self::Socket => SockAddr::from(address.socket_addr_as_given()),
+            Self::SocketV4 => SockAddr::from(address.socket_addr()),
+            Self::SocketV6 => SockAddr::from(address.socket_addr_v6()),
+        };
         // SAFETY: a socket address is that many initialised bytes.
         unsafe { std::slice::from_raw_parts(socket.as_ptr().cast(), socket.len() as usize) }
             .to_vec()
@@ -84,48 +85,117 @@ impl Format {
             array(start.cast(), len)
         }
     }
-}
 
-/// Reads an address of any format, which its first bytes tell.
-pub fn decode(bytes: &[u8]) -> Result<Address> {
-    let family = bytes.first_chunk().map(|&family| c_int::from(u16::from_ne_bytes(family)));
-    let ip = match family {
-        Some(libc::AF_INET) => {
-            bytes.get(4..8).and_then(|ip| <[u8; 4]>::try_from(ip).ok()).map(IpAddr::from)
-        }
-        Some(libc::AF_INET6) => {
-            bytes.get(8..24).and_then(|ip| <[u8; 16]>::try_from(ip).ok()).map(IpAddr::from)
-        }
-        _ if bytes.len() == RawAddress::LEN => {
-            return RawAddress::from_bytes(bytes).map(Address::from).ok_or(Errno(FI_EINVAL));
-        }
-        _ => return Ok(Address::from_bytes(bytes)?),
-    };
-    let ip = ip.ok_or(Errno(FI_EINVAL))?;
-    let mut socket_addr = SocketAddr::new(ip, u16::from_be_bytes([bytes[2], bytes[3]]));
-    if let (SocketAddr::V6(v6), Some(scope_id)) = (&mut socket_addr, bytes.get(24..28)) {
-        v6.set_scope_id(scope_id.try_into().map_or(0, u32::from_ne_bytes));
+    /// Reads an address. One of another format is taken too, if this format can say the same.
+    pub fn decode(self, bytes: &[u8]) -> Result<Address> {
+        let family = bytes.first_chunk().map(|&family| c_int::from(u16::from_ne_bytes(family)));
+        let address = match family {
+            _ if self == Self::Efa => RawAddress::from_bytes(bytes).map(Address::from),
+            Some(libc::AF_INET) => socket_v4(bytes).map(Address::plain),
+            Some(libc::AF_INET6) => socket_v6(bytes).map(Address::plain),
+            _ if self.is_socket() && bytes.len() != Address::LEN => None,
+            _ => Some(Address::from_bytes(bytes)?),
+        };
+        let address =
+            address.ok_or_else(|| refuse(FI_EINVAL, "an address is not of the addr_format"))?;
+        self.checked(address)
     }
-    Ok(Address::plain(socket_addr))
+
+    /// The address in a field of an `fi_info`, if there is one.
+    ///
+    /// # Safety
+    ///
+    /// `start` must be null or valid for `len` bytes.
+    pub unsafe fn decode_field(self, start: *const c_void, len: usize) -> Result<Option<Address>> {
+        // SAFETY: the caller vouches for it.
+        (!start.is_null()).then(|| self.decode(unsafe { array(start.cast(), len) }?)).transpose()
+    }
+
+    fn checked(self, address: Address) -> Result<Address> {
+        let is_raw = RawAddress::of(&address).is_some();
+        require(
+            is_raw == (self == Self::Efa),
+            FI_EINVAL,
+            "FI_ADDR_EFA is for cards' addresses alone",
+        )?;
+        let fits = self != Self::SocketV4 || address.socket_addr().is_ipv4();
+        require(fits, FI_EINVAL, "FI_SOCKADDR_IN cannot hold an IPv6 address")?;
+        Ok(address)
+    }
+
+    /// The text that [`Self::resolve`] reads. For libfabric's own formats it is libfabric's.
+    pub fn to_text(self, address: &Address) -> String {
+        let socket_addr = match self {
+            Self::Native => return address.to_text(),
+            Self::Efa => {
+                return format!("{EFA_SCHEME}://{}", RawAddress::of(address).unwrap_or_default());
+            }
+            Self::Socket => address.socket_addr_as_given(),
+            Self::SocketV4 => address.socket_addr(),
+            Self::SocketV6 => address.socket_addr_v6().into(),
+        };
+        format!("fi_sockaddr_in{}://{socket_addr}", if socket_addr.is_ipv6() { "6" } else { "" })
+    }
+
+    /// The address of a host and a service, or of a `node` that is an address in text. `flags` are
+    /// those of `getaddrinfo`.
+    pub fn resolve(
+        self,
+        node: Option<&CStr>,
+        service: Option<&CStr>,
+        flags: c_int,
+    ) -> Result<Address> {
+        let text = node.and_then(|node| node.to_str().ok()).unwrap_or_default();
+        let Some((scheme, rest)) = text.split_once("://") else {
+            return self.checked(Address::plain(look_up(node, service, flags, self)?));
+        };
+        require(service.is_none(), FI_EINVAL, "a node that is a whole address takes no service")?;
+        let address = match scheme.to_ascii_lowercase().as_str() {
+            "weft" => format!("weft://{rest}").parse::<Address>()?,
+            "fi_sockaddr" | "fi_sockaddr_ip" => Address::plain(look_up_text(rest, flags, self)?),
+            "fi_sockaddr_in" => Address::plain(look_up_text(rest, flags, Self::SocketV4)?),
+            "fi_sockaddr_in6" => Address::plain(look_up_text(rest, flags, Self::SocketV6)?),
+            EFA_SCHEME => rest.parse::<RawAddress>()?.into(),
+            _ => return Err(refuse(FI_EINVAL, format!("{scheme}:// addresses are not supported"))),
+        };
+        let keeps_token = !self.is_socket() || address.instance_id().is_none();
+        require(keeps_token, FI_EINVAL, "a socket address has no room for a full weft:// address")?;
+        self.checked(address)
+    }
 }
 
-/// The address in a field of an `fi_info`, if there is one.
-///
-/// # Safety
-///
-/// `start` must be null or valid for `len` bytes.
-pub unsafe fn decode_field(start: *const c_void, len: usize) -> Result<Option<Address>> {
-    // SAFETY: the caller vouches for it.
-    (!start.is_null()).then(|| decode(unsafe { array(start.cast(), len) }?)).transpose()
+fn socket_v4(bytes: &[u8]) -> Option<SocketAddr> {
+    let &[_, _, high, low, ip @ ..] = bytes.first_chunk::<8>()?;
+    Some((ip, u16::from_be_bytes([high, low])).into())
+}
+
+fn socket_v6(bytes: &[u8]) -> Option<SocketAddr> {
+    let &[_, _, high, low, _, _, _, _, ip @ .., a, b, c, d] = bytes.first_chunk::<28>()?;
+    let (port, scope_id) = (u16::from_be_bytes([high, low]), u32::from_ne_bytes([a, b, c, d]));
+    Some(SocketAddrV6::new(ip.into(), port, 0, scope_id).into())
+}
+
+/// [`look_up`] for `HOST:PORT` or `[HOST]:PORT`, of which either part may be left out.
+fn look_up_text(text: &str, flags: c_int, format: Format) -> Result<SocketAddr> {
+    require(!text.contains('?'), FI_EINVAL, "an address with ?key=value is not supported")?;
+    let (host, port) = match text.strip_prefix('[').and_then(|text| text.split_once(']')) {
+        Some((host, rest)) => (host, rest.strip_prefix(':').unwrap_or(rest)),
+        None => text.split_once(':').unwrap_or((text, "")),
+    };
+    let part = |part: &str| CString::new(part).ok().filter(|part| !part.is_empty());
+    look_up(part(host).as_deref(), Some(&part(port).unwrap_or(c"0".into())), flags, format)
 }
 
 /// Looks up a host and a service as `getaddrinfo` does with `flags`. IPv4 is preferred.
-pub fn resolve(
+fn look_up(
     node: Option<&CStr>,
     service: Option<&CStr>,
     flags: c_int,
     format: Format,
 ) -> Result<SocketAddr> {
+    // glibc would take a greater number modulo 65536.
+    let number = service.and_then(|service| service.to_str().ok()?.parse::<u64>().ok());
+    require(number <= Some(u16::MAX.into()), FI_EINVAL, "the service is above 65535")?;
     let pointer = |text: Option<&CStr>| text.map_or(ptr::null(), CStr::as_ptr);
     let mut places = Vec::new();
     // SAFETY: the hints are plain data, and the list is read only until it is freed.
@@ -136,15 +206,23 @@ pub fn resolve(
             ..std::mem::zeroed()
         };
         let mut list = ptr::null_mut();
-        let found = libc::getaddrinfo(pointer(node), pointer(service), &hints, &mut list) == 0;
-        require(found, FI_EADDRNOTAVAIL, "the node or the service is unknown")?;
-        for entry in std::iter::successors(list.as_ref(), |entry| entry.ai_next.as_ref()) {
-            places.extend(
-                decode_field(entry.ai_addr.cast(), entry.ai_addrlen as usize).ok().flatten(),
-            );
+        if libc::getaddrinfo(pointer(node), pointer(service), &hints, &mut list) == 0 {
+            for entry in std::iter::successors(list.as_ref(), |entry| entry.ai_next.as_ref()) {
+                let found =
+                    Format::Socket.decode_field(entry.ai_addr.cast(), entry.ai_addrlen as usize);
+                places.extend(found.ok().flatten());
+            }
+            libc::freeaddrinfo(list);
         }
-        libc::freeaddrinfo(list);
     }
-    let places = places.iter().map(Address::socket_addr).filter(|place| format.admits(&place.ip()));
-    places.min_by_key(SocketAddr::is_ipv6).ok_or(Errno(FI_EADDRNOTAVAIL))
+    let places = places.iter().map(Address::socket_addr_as_given);
+    places.filter(|place| format.admits(&place.ip())).min_by_key(SocketAddr::is_ipv6).ok_or_else(
+        || {
+            let [node, service] = [node, service].map(Option::unwrap_or_default);
+            refuse(
+                FI_EADDRNOTAVAIL,
+                format!("node {node:?} and service {service:?} have no address of this family"),
+            )
+        },
+    )
 }

@@ -1,6 +1,7 @@
 //! `fid_mr`.
 
 use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
 use std::sync::Arc;
 
 use libfabric_sys::*;
@@ -8,20 +9,34 @@ use parking_lot::Mutex;
 use weft_fabric::hmem::{Iface, Registration};
 use weft_fabric::{Access, Buffer, IOV_LIMIT, Iov, Key, RegionSpec};
 
-use crate::boundary::{Errno, Result, array, given, put, put_bytes, refuse, require, status};
+use crate::boundary::{
+    Result, array, forbid_flags, given, put, put_bytes, read_start, refuse, require, status,
+};
 use crate::cntr::Cntr;
 use crate::descriptor::Descriptor;
-use crate::domain::Parent;
+use crate::domain::{Domain, Parent};
 use crate::endpoint::Endpoint;
-use crate::object::{self, Class, Use, downcast, expect, fid_of};
+use crate::fabric::has_auth_keys;
+use crate::names::{self, BINDING_FLAGS, CAPABILITIES, Names, names};
+use crate::object::{self, Class, Use, bind_once, downcast, expect, fid_of, unknown_command};
+
+const FLAGS: u64 = FI_RMA_EVENT | FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC | FI_MR_SINGLE_USE;
+const OTHER_FLAGS: Names = names!(FI_MR_DMABUF FI_RMA_PMEM FI_AUTH_KEY);
+const REMOTE_ACCESS: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
+/// fi_mr(3) lets a provider allow more local access than was asked for, and Weft allows all.
+const LOCAL_ACCESS: u64 = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_COLLECTIVE;
 
 pub struct Mr {
     parent: Parent,
-    /// Its key, if peers may reach it.
-    region: Option<u64>,
-    _descriptor: Box<Descriptor>,
+    key: u64,
+    /// Whether peers may reach it by that key.
+    is_remote: bool,
+    segments: Vec<Iov>,
+    descriptor: Box<Descriptor>,
+    /// The address by which peers name its first byte.
     base: u64,
     counter: Mutex<Option<Use>>,
+    _base_mr: Option<Use>,
 }
 
 impl Class for Mr {
@@ -29,8 +44,11 @@ impl Class for Mr {
     const CLASS: usize = FI_CLASS_MR;
 
     fn close(&self) -> Result {
-        let Some(key) = self.region else { return Ok(()) };
-        self.parent.close_with(|core| core.close_region(key))
+        if self.is_remote {
+            self.parent.close_with(|core| core.close_region(self.key))
+        } else {
+            Ok(())
+        }
     }
 
     unsafe fn bind(&self, other: fid_t, flags: u64) -> Result {
@@ -38,20 +56,23 @@ impl Class for Mr {
         unsafe {
             // A region is open to every endpoint of its domain already.
             if let Some((endpoint, _)) = downcast::<Endpoint>(other) {
+                forbid_flags(flags & !REMOTE_ACCESS, FI_EBADFLAGS, "fi_mr_bind", BINDING_FLAGS)?;
                 return self.parent.require_same(&endpoint.parent);
             }
             let (counter, in_use) = expect::<Cntr, _>(other)?;
             self.parent.require_same(&counter.parent)?;
-            require(
-                flags == FI_REMOTE_WRITE,
+            forbid_flags(
+                flags & !FI_REMOTE_WRITE,
                 FI_EBADFLAGS,
-                "a region's counter counts FI_REMOTE_WRITE",
+                "a region's counter",
+                BINDING_FLAGS,
             )?;
-            let mut bound = self.counter.lock();
-            if let Some(key) = self.region {
-                self.parent.core.count_region(key, &counter.counter)?;
+            require(flags != 0, FI_EBADFLAGS, "bind a region's counter with FI_REMOTE_WRITE")?;
+            self.parent.core.require_own()?;
+            bind_once(&mut self.counter.lock(), in_use, "the region has a counter already")?;
+            if self.is_remote {
+                self.parent.core.count_region(self.key, &counter.counter)?;
             }
-            *bound = Some(in_use);
         }
         Ok(())
     }
@@ -60,15 +81,20 @@ impl Class for Mr {
         // SAFETY: the caller vouches for both.
         unsafe {
             match command {
-                // Nothing is pinned or cached, so there is nothing to enable or refresh.
-                FI_ENABLE | FI_REFRESH => Ok(()),
+                FI_ENABLE => Ok(()),
+                // Host memory is reached by its addresses alone, so it has nothing to refresh.
+                FI_REFRESH => require(
+                    self.descriptor.is_host(),
+                    FI_ENOSYS,
+                    "fi_mr_refresh does not support GPU memory",
+                ),
                 FI_GET_RAW_MR => {
                     let raw: &fi_mr_raw_attr = given(argument.cast())?;
-                    let key = self.region.unwrap_or(FI_KEY_NOTAVAIL);
-                    put_bytes(&key.to_le_bytes(), raw.raw_key.cast(), raw.key_size)?;
+                    forbid_flags(raw.flags, FI_EBADFLAGS, "fi_mr_raw_attr", &[])?;
+                    put_bytes(&self.key.to_le_bytes(), raw.raw_key.cast(), raw.key_size)?;
                     put(raw.base_addr, self.base)
                 }
-                _ => Err(Errno(FI_ENOSYS)),
+                _ => Err(unknown_command(command)),
             }
         }
     }
@@ -127,70 +153,138 @@ unsafe extern "C" fn regattr(
     flags: u64,
     out: *mut *mut fid_mr,
 ) -> c_int {
-    const HARMLESS: u64 =
-        FI_RMA_EVENT | FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC | FI_MR_SINGLE_USE;
-    // SAFETY: by the contract. Fields are read one by one, as an older caller's struct is shorter.
+    // SAFETY: by the contract.
     status(|| unsafe {
         let (domain, parent) = Parent::of(domain)?;
-        require(!attr.is_null(), FI_EINVAL, "the attributes are NULL")?;
-        require(
-            flags & !HARMLESS == 0,
-            FI_EBADFLAGS,
-            "a flag of this registration is not supported",
-        )?;
-        require((*attr).iov_count <= IOV_LIMIT, FI_EINVAL, "too many segments")?;
-        let segments = array((*attr).mr_iov, (*attr).iov_count)?;
-        let total =
-            segments.iter().try_fold(0usize, |sum, segment| sum.checked_add(segment.iov_len));
+        let attr = read_attr(attr, domain)?;
+        forbid_flags(flags & !FLAGS, FI_EBADFLAGS, "fi_mr_reg", OTHER_FLAGS)?;
+        let other_access = attr.access & !(LOCAL_ACCESS | REMOTE_ACCESS);
+        forbid_flags(other_access, FI_EINVAL, "a region's access", CAPABILITIES)?;
+        require(attr.offset == 0, FI_EINVAL, "a region's offset is reserved, and must be 0")?;
+        require(attr.hmem_data.is_null(), FI_EINVAL, "hmem_data is reserved, and must be NULL")?;
+        require(attr.iov_count <= IOV_LIMIT, FI_EINVAL, "iov_count is above mr_iov_limit")?;
+        let ranges = array(attr.mr_iov, attr.iov_count)?;
+        let total = ranges.iter().try_fold(0usize, |sum, range| sum.checked_add(range.iov_len));
         require(total.is_some(), FI_EINVAL, "the segments are too long")?;
-        // fi_mr(3): the iface is ignored unless FI_HMEM was asked for.
-        let claimed = match domain.has_hmem.then(|| (*attr).iface) {
-            None => None,
-            Some(FI_HMEM_SYSTEM) => Some(Iface::System),
-            Some(FI_HMEM_CUDA) => Some(Iface::Cuda),
-            Some(FI_HMEM_ROCR) => Some(Iface::Rocr),
-            Some(_) => {
-                return Err(refuse(FI_ENOSYS, "of device memory only CUDA and ROCr are supported"));
+
+        let base_mr = (!attr.base_mr.is_null()).then(|| expect::<Mr, _>(attr.base_mr.cast_mut()));
+        let base_mr = base_mr.transpose()?;
+        let segments = ranges.iter().map(|range| match &base_mr {
+            Some((base_mr, _)) => {
+                parent.require_same(&base_mr.parent).and_then(|()| base_mr.part(range))
             }
-        };
-        let is_device = domain.api_version >= FI_VERSION(1, 9) && (*attr).iface != FI_HMEM_SYSTEM;
-        require(claimed.is_some() || !is_device, FI_ENOSYS, "device memory needs FI_HMEM")?;
-
-        let config = parent.core.settings().hmem();
-        let iovs = segments.iter().map(|segment| {
-            let (address, len) = (segment.iov_base.expose_provenance(), segment.iov_len);
-            let memory =
-                claimed.map(|iface| Registration::new(address, len, iface, &config)).transpose()?;
-            Ok(Iov {
-                address,
-                len,
-                device: memory.filter(|memory| !memory.is_host()).map(Arc::new),
-            })
+            None => segment(domain, attr.iface, range),
         });
-        let iovs = iovs.collect::<weft_fabric::Result<Vec<Iov>>>()?;
-        let devices = iovs.iter().filter_map(|iov| iov.device.clone()).collect();
-        let descriptor = Descriptor::new(devices);
-
-        let mut access = Access::empty();
-        access.set(Access::READ, (*attr).access & FI_REMOTE_READ != 0);
-        access.set(Access::WRITE, (*attr).access & FI_REMOTE_WRITE != 0);
-        let base = match iovs.first() {
-            Some(first) if domain.mr_mode & FI_MR_VIRT_ADDR != 0 => first.address as u64,
-            _ => (*attr).offset,
+        let segments = segments.collect::<Result<Vec<Iov>>>()?;
+        let descriptor =
+            Descriptor::new(segments.iter().filter_map(|iov| iov.device.clone()).collect());
+        let base = match segments.first() {
+            Some(first) if domain.config.mr_mode & FI_MR_VIRT_ADDR != 0 => first.address as u64,
+            _ => 0,
         };
-        let requested = (*attr).requested_key;
-        let key =
-            if domain.mr_mode & FI_MR_PROV_KEY != 0 { Key::Random } else { Key::Chosen(requested) };
-        // Local registrations need no key, and Open MPI gives them all the same.
-        let spec = RegionSpec { memory: Buffer::from_iovs(iovs), base, access, key };
-        let region = (!access.is_empty()).then(|| parent.core.open_region(spec)).transpose()?;
 
-        let (mem_desc, key) = (descriptor.as_ptr(), region.unwrap_or(requested));
-        let head = fid_mr { fid: fid_of::<Mr>((*attr).context), mem_desc, key };
+        // Local registrations need no key, and Open MPI gives them all the same.
+        let (is_remote, mut key) = (attr.access & REMOTE_ACCESS != 0, attr.requested_key);
+        if is_remote {
+            let mut access = Access::empty();
+            access.set(Access::READ, attr.access & FI_REMOTE_READ != 0);
+            access.set(Access::WRITE, attr.access & FI_REMOTE_WRITE != 0);
+            let auth_key = match array(attr.auth_key, attr.auth_key_size)? {
+                [] => domain.config.job_key.clone(),
+                own => Some(own.to_vec()),
+            };
+            let memory = Buffer::from_iovs(segments.clone());
+            key = parent.core.open_region(RegionSpec {
+                takes_offsets: domain.config.has_rma_event,
+                single_use: flags & FI_MR_SINGLE_USE != 0,
+                auth_key,
+                ..RegionSpec::new(memory, base, access, choose_key(domain, attr.requested_key)?)
+            })?;
+        }
+        let head = fid_mr { fid: fid_of::<Mr>(attr.context), mem_desc: descriptor.as_ptr(), key };
+        let (counter, _base_mr) = (Mutex::default(), base_mr.map(|(_, in_use)| in_use));
         object::open(
             out,
             head,
-            Mr { parent, region, _descriptor: descriptor, base, counter: Mutex::default() },
+            Mr { parent, key, is_remote, segments, descriptor, base, counter, _base_mr },
         )
     })
+}
+
+/// The caller's attributes, with zeros for the fields that its version lacks.
+///
+/// # Safety
+///
+/// `attr` must be null, or valid in the version that `domain` was opened with.
+unsafe fn read_attr(attr: *const fi_mr_attr, domain: &Domain) -> Result<fi_mr_attr> {
+    require(!attr.is_null(), FI_EINVAL, "the attributes are NULL")?;
+    let version = domain.api_version;
+    let len = if version >= FI_VERSION(2, 0) {
+        size_of::<fi_mr_attr>()
+    } else if version >= FI_VERSION(1, 19) {
+        offset_of!(fi_mr_attr, page_size)
+    } else if version >= FI_VERSION(1, 9) || domain.config.has_hmem {
+        offset_of!(fi_mr_attr, hmem_data)
+    } else if has_auth_keys(version) {
+        offset_of!(fi_mr_attr, iface)
+    } else {
+        offset_of!(fi_mr_attr, auth_key_size)
+    };
+    // SAFETY: the caller vouches for it.
+    Ok(unsafe { read_start(attr, len) })
+}
+
+/// Finds out what memory `range` is.
+fn segment(domain: &Domain, iface: fi_hmem_iface, range: &iovec) -> Result<Iov> {
+    let (address, len) = (range.iov_base.expose_provenance(), range.iov_len);
+    if !domain.config.has_hmem {
+        // fi_mr(3) has the iface ignored here, but the CPU would fault on what really is a GPU's.
+        let is_on_gpu = matches!(iface, FI_HMEM_CUDA | FI_HMEM_ROCR)
+            && matches!(Registration::detect(address, len), Ok(Some(_)));
+        require(!is_on_gpu, FI_ENOSYS, "GPU memory needs a domain with FI_HMEM")?;
+        return Ok(Iov { address, len, device: None });
+    }
+    let iface = match iface {
+        FI_HMEM_SYSTEM => Iface::System,
+        FI_HMEM_CUDA => Iface::Cuda,
+        FI_HMEM_ROCR => Iface::Rocr,
+        other => {
+            let name = names::of_value(other, names!(FI_HMEM_ZE FI_HMEM_NEURON FI_HMEM_SYNAPSEAI));
+            return Err(refuse(FI_ENOSYS, format!("iface {name} is not supported")));
+        }
+    };
+    let memory = Registration::new(address, len, iface, &domain.core.settings().hmem());
+    let memory = memory.map_err(weft_fabric::Error::from)?;
+    Ok(Iov { address, len, device: (!memory.is_host()).then(|| Arc::new(memory)) })
+}
+
+/// Programs that count remote writes, libfabric's own tests among them, often exchange neither keys
+/// nor addresses, whatever modes they offer. So their regions also answer to the key that was asked
+/// for, and to offsets.
+fn choose_key(domain: &Domain, requested: u64) -> Result<Key> {
+    let is_usable = requested != FI_KEY_NOTAVAIL;
+    if domain.config.mr_mode & FI_MR_PROV_KEY == 0 {
+        require(is_usable, FI_EKEYREJECTED, "the requested_key is FI_KEY_NOTAVAIL")?;
+        Ok(Key::Chosen(requested))
+    } else if domain.config.has_rma_event && is_usable {
+        Ok(Key::Preferred(requested))
+    } else {
+        Ok(Key::Random)
+    }
+}
+
+impl Mr {
+    /// A segment of a sub-region, which is the same memory as the segment here that holds it.
+    fn part(&self, range: &iovec) -> Result<Iov> {
+        let (address, len) = (range.iov_base.expose_provenance(), range.iov_len);
+        let holds = |whole: &&Iov| {
+            let room =
+                address.checked_sub(whole.address).and_then(|skip| whole.len.checked_sub(skip));
+            room.is_some_and(|room| len <= room)
+        };
+        let whole = self.segments.iter().find(holds);
+        let whole =
+            whole.ok_or_else(|| refuse(FI_EINVAL, "the region is not within its base_mr"))?;
+        Ok(Iov { address, len, device: whole.device.clone() })
+    }
 }

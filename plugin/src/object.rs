@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use libfabric_sys::*;
 
-use crate::boundary::{Errno, Result, given, put, require, status, unsupported};
+use crate::boundary::{Errno, Result, put, refuse, require, status, unsupported};
+use crate::names;
 
 /// What stands behind a C handle.
 pub trait Class: Sized + 'static {
@@ -23,15 +24,20 @@ pub trait Class: Sized + 'static {
     ///
     /// `other` must be an open object.
     unsafe fn bind(&self, _other: fid_t, _flags: u64) -> Result {
-        Err(Errno(FI_ENOSYS))
+        Err(refuse(FI_ENOSYS, format!("nothing can be bound to {}", names::of_class(Self::CLASS))))
     }
 
     /// # Safety
     ///
     /// `argument` must be what fi_control(3) prescribes for `command`.
-    unsafe fn control(&self, _command: c_int, _argument: *mut c_void) -> Result {
-        Err(Errno(FI_ENOSYS))
+    unsafe fn control(&self, command: c_int, _argument: *mut c_void) -> Result {
+        Err(unknown_command(command))
     }
+}
+
+/// The refusal of an `fi_control` command.
+pub fn unknown_command(command: c_int) -> Errno {
+    refuse(FI_ENOSYS, format!("this object does not support {}", names::of_command(command)))
 }
 
 #[repr(C)]
@@ -42,7 +48,20 @@ struct Object<T: Class> {
 }
 
 /// While one exists, the object that it came from refuses to close.
-pub struct Use(#[expect(dead_code, reason = "only counted")] Arc<()>);
+#[derive(Clone)]
+pub struct Use(Arc<()>);
+
+/// Two are equal if they came from the same object.
+impl PartialEq for Use {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+/// Fills a place that takes one object. Binding the same object again changes nothing.
+pub fn bind_once(place: &mut Option<Use>, in_use: Use, otherwise: &'static str) -> Result {
+    require(*place.get_or_insert_with(|| in_use.clone()) == in_use, FI_EINVAL, otherwise)
+}
 
 /// The first member of a new object's head.
 pub fn fid_of<T: Class>(context: *mut c_void) -> fid {
@@ -61,7 +80,8 @@ pub const fn table<T>(table: &'static T) -> *mut T {
 /// `out` must be null or valid.
 pub unsafe fn open<T: Class>(out: *mut *mut T::Head, head: T::Head, body: T) -> Result {
     if out.is_null() {
-        return body.close().and(Err(Errno(FI_EINVAL)));
+        body.close()?;
+        return Err(refuse(FI_EINVAL, "the place for the new object is NULL"));
     }
     let object = Box::into_raw(Box::new(Object { head, body, users: Arc::new(()) }));
     // SAFETY: the caller vouches for `out`.
@@ -85,8 +105,8 @@ pub unsafe fn body<'a, T: Class, H>(handle: *mut H) -> &'a T {
 pub unsafe fn downcast<'a, T: Class>(handle: fid_t) -> Option<(&'a T, Use)> {
     // SAFETY: every object starts with a `fid`, and only ours have this `tostr`.
     unsafe {
-        let fid = given(handle).ok()?;
-        let tostr = given(fid.ops).ok().filter(|ops| ops.size == size_of::<fi_ops>())?.tostr?;
+        let fid = handle.as_ref()?;
+        let tostr = fid.ops.as_ref().filter(|ops| ops.size == size_of::<fi_ops>())?.tostr?;
         let is_ours = std::ptr::fn_addr_eq(tostr, describe as unsafe extern "C" fn(_, _, _) -> _);
         let object = handle.cast::<Object<T>>();
         (is_ours && fid.fclass == T::CLASS).then(|| (&(*object).body, Use((*object).users.clone())))
@@ -100,7 +120,9 @@ pub unsafe fn downcast<'a, T: Class>(handle: fid_t) -> Option<(&'a T, Use)> {
 /// As for [`downcast`].
 pub unsafe fn expect<'a, T: Class, H>(handle: *mut H) -> Result<(&'a T, Use)> {
     // SAFETY: the caller vouches for it.
-    unsafe { downcast(handle.cast()) }.ok_or(Errno(FI_EINVAL))
+    unsafe { downcast(handle.cast()) }.ok_or_else(|| {
+        refuse(FI_EINVAL, format!("the object is not {} of Weft's", names::of_class(T::CLASS)))
+    })
 }
 
 #[inline(never)]
@@ -122,9 +144,9 @@ impl<T: Class> Table<T> {
         close: Some(Self::close),
         bind: Some(Self::bind),
         control: Some(Self::control),
-        ops_open: unsupported!(A B C D E),
+        ops_open: unsupported!(fi_open_ops:A B C D E),
         tostr: Some(describe),
-        ops_set: unsupported!(A B C D E),
+        ops_set: unsupported!(fi_set_ops:A B C D E),
     };
 
     unsafe extern "C" fn close(handle: fid_t) -> c_int {
@@ -134,6 +156,9 @@ impl<T: Class> Table<T> {
             let is_unused = Arc::strong_count(&(*object).users) == 1;
             require(is_unused, FI_EBUSY, "close first what was opened from it or is bound to it")?;
             (*object).body.close()?;
+            if matches!(T::CLASS, FI_CLASS_FABRIC | FI_CLASS_DOMAIN) {
+                crate::opened::remove(handle);
+            }
             drop(Box::from_raw(object));
             Ok(())
         })

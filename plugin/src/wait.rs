@@ -7,15 +7,20 @@ use std::time::Duration;
 use libfabric_sys::*;
 use weft_fabric::handle::WaitObject;
 
-use crate::boundary::{Errno, Result, put, refuse, require};
+use crate::boundary::{Result, put, refuse};
+use crate::names::{self, names};
+use crate::object::unknown_command;
 
 pub fn timeout(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
 }
 
 pub fn require_supported(kind: fi_wait_obj) -> Result {
-    let is_supported = matches!(kind, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD);
-    require(is_supported, FI_ENOSYS, "of the wait objects only FI_WAIT_FD is supported")
+    if matches!(kind, FI_WAIT_NONE | FI_WAIT_UNSPEC | FI_WAIT_FD | FI_WAIT_YIELD) {
+        return Ok(());
+    }
+    let name = names::of_value(kind, names!(FI_WAIT_SET FI_WAIT_MUTEX_COND FI_WAIT_POLLFD));
+    Err(refuse(FI_ENOSYS, format!("wait_obj {name} is not supported; FI_WAIT_FD is")))
 }
 
 /// Answers `FI_GETWAIT` and `FI_GETWAITOBJ`.
@@ -32,9 +37,12 @@ pub unsafe fn control(
     // SAFETY: the caller vouches for it.
     unsafe {
         match command {
-            FI_GETWAIT => put(argument.cast(), fd.ok_or(Errno(FI_ENODATA))?.as_fd().as_raw_fd()),
+            FI_GETWAIT => {
+                let fd = fd.ok_or_else(|| refuse(FI_ENODATA, "FI_GETWAIT needs FI_WAIT_FD"))?;
+                put(argument.cast(), fd.as_fd().as_raw_fd())
+            }
             FI_GETWAITOBJ => put(argument.cast(), if fd.is_some() { FI_WAIT_FD } else { kind }),
-            _ => Err(Errno(FI_ENOSYS)),
+            _ => Err(unknown_command(command)),
         }
     }
 }

@@ -1,7 +1,10 @@
 //! How EFA names an endpoint, and how that fits into an [`Address`].
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::str::FromStr;
 
+use weft_fabric::Error;
 use weft_fabric::address::{Address, InstanceId};
 
 /// A queue pair of a card.
@@ -48,7 +51,27 @@ impl RawAddress {
         let gid = in_ipv6(address.socket_addr().ip()).octets();
         let qp = QpAddress { gid, qpn: address.socket_addr().port() };
         let raw = Self { qp, connid: (instance_id >> 32) as u32 };
-        (Address::from(raw) == *address).then_some(raw)
+        (Address::from(raw).to_bytes() == address.to_bytes()).then_some(raw)
+    }
+}
+
+/// `[GID]:QPN:CONNID`, as libfabric prints it.
+impl fmt::Display for RawAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "[{}]:{}:{}", Ipv6Addr::from(self.qp.gid), self.qp.qpn, self.connid)
+    }
+}
+
+impl FromStr for RawAddress {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let parsed = text.rsplit_once(':').and_then(|(qp, connid)| {
+            let qp: SocketAddrV6 = qp.parse().ok()?;
+            let qp = QpAddress { gid: qp.ip().octets(), qpn: qp.port() };
+            Some(Self { qp, connid: connid.parse().ok()? })
+        });
+        parsed.ok_or(Error::Invalid("not [GID]:QPN:CONNID"))
     }
 }
 
@@ -83,6 +106,7 @@ mod tests {
         let raw = RawAddress { qp: QpAddress { gid: [9; 16], qpn: 513 }, connid: 0x1234_5678 };
         assert_eq!(RawAddress::from_bytes(&raw.to_bytes()), Some(raw));
         assert_eq!(RawAddress::of(&raw.into()), Some(raw));
+        assert_eq!(raw.to_string().parse().ok(), Some(raw));
 
         let weft = Identity::new("127.0.0.1:1".parse().unwrap(), false, Vec::new()).unwrap();
         assert_eq!(RawAddress::of(&weft.address().without_token()), None);

@@ -23,6 +23,14 @@ impl Identity {
         Ok(Self { address, instance_id, public, job_key })
     }
 
+    /// Takes the instance and the token of an earlier endpoint's address, if that is full.
+    pub fn take_over(&mut self, earlier: &Address) {
+        if let Some(instance_id) = earlier.instance_id() {
+            self.instance_id = instance_id;
+            self.address = Address::full(self.address.socket_addr(), instance_id, *earlier.token());
+        }
+    }
+
     /// Records the socket address that a transport has bound.
     pub fn set_socket_addr(&mut self, socket_addr: SocketAddr) {
         self.address = Address::full(socket_addr, self.instance_id, *self.address.token());

@@ -74,8 +74,7 @@ impl Builder {
     fn open_on(self, provider: Provider) -> weft_fabric::Result<Endpoint> {
         let settings = Settings::from_env()?;
         let socket_addr = (provider.default_ip(&settings, |_| true)?, 0).into();
-        let bind_config =
-            BindConfig { socket_addr, public: false, job_key: None, shared_memory: true };
+        let bind_config = BindConfig::new(socket_addr);
         let (transport, address) = provider.open(&bind_config, &settings)?;
 
         let domain = Domain::new(settings, self.background_progress);

@@ -39,6 +39,20 @@ pub struct BindConfig {
     pub job_key: Option<Vec<u8>>,
     /// Whether it may use shared memory.
     pub shared_memory: bool,
+    /// An earlier endpoint's address, whose instance and token it takes over.
+    pub earlier: Option<Address>,
+}
+
+impl BindConfig {
+    /// A new instance at `socket_addr`, which only its full address reaches.
+    pub fn new(socket_addr: SocketAddr) -> Self {
+        Self { socket_addr, public: false, job_key: None, shared_memory: true, earlier: None }
+    }
+
+    /// The key that the endpoint and its peers must share, if there is one.
+    pub fn job_key(&self, settings: &Settings) -> Option<Vec<u8>> {
+        self.job_key.clone().or_else(|| settings.auth_key.clone().map(Into::into))
+    }
 }
 
 impl Provider {
@@ -92,10 +106,11 @@ impl Provider {
             );
         }
         let bound = if settings.iface.is_some() { advertised } else { bind_config.socket_addr };
-        let job_key =
-            bind_config.job_key.clone().or_else(|| settings.auth_key.clone().map(Into::into));
-        let mut identity =
-            Identity::new(advertised, bind_config.public, job_key.unwrap_or_default())?;
+        let job_key = bind_config.job_key(settings).unwrap_or_default();
+        let mut identity = Identity::new(advertised, bind_config.public, job_key)?;
+        if let Some(earlier) = &bind_config.earlier {
+            identity.take_over(earlier);
+        }
 
         if self == Self::Shm {
             if !bind_config.shared_memory {

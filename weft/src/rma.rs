@@ -81,12 +81,7 @@ impl Endpoint {
         let (mut key, mut addresses) = (0, 0..0);
         let request = self.lend(Entry::Transfer, buffer, |this, memory, _| {
             addresses = memory.address()..memory.address() + memory.len();
-            key = this.domain.open_region(RegionSpec {
-                memory,
-                base: 0,
-                access,
-                key: Key::Random,
-            })?;
+            key = this.domain.open_region(RegionSpec::new(memory, 0, access, Key::Random))?;
             Ok(())
         })?;
         self.requests.replace(&request, Entry::Region { key });

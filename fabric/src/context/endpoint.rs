@@ -15,12 +15,12 @@ use crate::av::AddressVector;
 use crate::counter::{Counter, Event};
 use crate::cq::CompletionQueue;
 use crate::progress_state::ProgressState;
-use crate::region::RegionCache;
+use crate::region::{Access, RegionCache};
 use crate::settings::Settings;
 use crate::sleepers::Sleepers;
 
 /// How an endpoint behaves.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct EndpointSpec {
     /// Every operation waits for the earlier reads, writes and atomics to its peer.
     pub strict_order: bool,
@@ -28,11 +28,24 @@ pub struct EndpointSpec {
     pub min_multi_receive: usize,
     /// Whether transfers may call the GPU library.
     pub gpu_calls: bool,
+    /// Whether other processes and network cards may reach GPU buffers directly.
+    pub peer_to_peer: bool,
+    /// What peers may do to regions through it.
+    pub remote_access: Access,
+    /// The job key that its peers have proved.
+    pub auth_key: Option<Vec<u8>>,
 }
 
 impl Default for EndpointSpec {
     fn default() -> Self {
-        Self { strict_order: false, min_multi_receive: 64, gpu_calls: true }
+        Self {
+            strict_order: false,
+            min_multi_receive: 64,
+            gpu_calls: true,
+            peer_to_peer: true,
+            remote_access: Access::all(),
+            auth_key: None,
+        }
     }
 }
 
@@ -76,7 +89,7 @@ impl EndpointState {
             peers: Peers::default(),
             transfers: Slab::new(),
             transfers_opened: 0,
-            staging: Staging::new(settings, spec.gpu_calls),
+            staging: Staging::new(settings, spec.gpu_calls, spec.peer_to_peer),
             av,
             regions,
             progress_state,

@@ -35,6 +35,8 @@ pub struct Staging {
     pub inflow: usize,
     /// Bytes that went into or out of transports' arenas.
     pub shared_bytes: u64,
+    /// If false, peers and network cards get all GPU memory by staging.
+    pub peer_to_peer: bool,
 }
 
 pub struct Block {
@@ -93,7 +95,7 @@ impl Block {
 }
 
 impl Staging {
-    pub fn new(settings: &Settings, gpu_calls: bool) -> Self {
+    pub fn new(settings: &Settings, gpu_calls: bool, peer_to_peer: bool) -> Self {
         let mut copier = Copier::new(&settings.hmem());
         if !gpu_calls {
             copier.forbid_gpu_calls();
@@ -107,6 +109,7 @@ impl Staging {
             pinned: Vec::new(),
             inflow: 0,
             shared_bytes: 0,
+            peer_to_peer: peer_to_peer && settings.peer_to_peer,
         }
     }
 

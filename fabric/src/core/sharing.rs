@@ -19,10 +19,16 @@ impl Core<'_> {
         &mut self.endpoint.staging.copier
     }
 
+    /// Whether other processes and network cards may reach GPU buffers directly.
+    pub fn allows_peer_to_peer(&self) -> bool {
+        self.endpoint.staging.peer_to_peer
+    }
+
     /// The GPU that holds the start of a transfer's buffer, if IPC could serve that memory.
     pub fn gpu_of(&self, id: TransferId) -> Option<GpuUuid> {
         let memory = self.buffer(id).iov_at(0)?.device?;
-        (memory.is_resident() && self.endpoint.staging.copier.may_call_gpu())
+        let may_call_gpu = self.endpoint.staging.copier.may_call_gpu();
+        (memory.is_resident() && may_call_gpu && self.allows_peer_to_peer())
             .then(|| memory.gpu_uuid())?
     }
 

@@ -128,7 +128,8 @@ impl<T: Transport> Domain<T> {
         let id = EndpointId(*opened);
         let progress =
             progress_thread.new_state(transport.descriptors(), self.automatic_progress)?;
-        let regions = RegionCache::new(self.regions.clone(), id);
+        let regions =
+            RegionCache::new(self.regions.clone(), id, spec.remote_access, spec.auth_key.clone());
         let mut state =
             EndpointState::new(spec, &self.settings, av.clone(), regions, progress.clone());
         state.tx.queue = tx_queue.map(|queue| queue.key);

@@ -76,12 +76,17 @@ impl Av {
         Ok(peers)
     }
 
-    /// Inserts the address of a host and port.
-    pub fn insert_service(&self, node: &CStr, service: &CStr) -> Result<fi_addr_t> {
+    /// Inserts the address of a host and port, or the one that `node` alone spells out.
+    pub fn insert_service<'a>(
+        &self,
+        node: &CStr,
+        service: impl Into<Option<&'a CStr>>,
+    ) -> Result<fi_addr_t> {
+        let service = service.into().map_or(null(), CStr::as_ptr);
         let (av, mut peer) = (self.handle.raw(), FI_ADDR_NOTAVAIL);
-        // SAFETY: the vector is open, and both are C strings.
+        // SAFETY: the vector is open, and each is null or a C string.
         check("fi_av_insertsvc", unsafe {
-            call!(av, ops.insertsvc(av, node.as_ptr(), service.as_ptr(), &mut peer, 0, null_mut()))
+            call!(av, ops.insertsvc(av, node.as_ptr(), service, &mut peer, 0, null_mut()))
         })?;
         Ok(peer)
     }

@@ -48,6 +48,9 @@ pub struct Buffer {
     pieces: Vec<Piece>,
 }
 
+/// The flags of a registration, and a change to its attributes.
+type Extras<'a> = (u64, &'a dyn Fn(&mut fi_mr_attr));
+
 impl Domain {
     /// Registers `buffer` under a key that no other region of this process has.
     pub fn register(&self, buffer: &Buffer, access: u64) -> Result<Region> {
@@ -57,10 +60,30 @@ impl Domain {
 
     /// Registers `buffer`, asking for `key`. Host memory goes through the simplest call that fits.
     pub fn register_as(&self, buffer: &Buffer, access: u64, key: u64) -> Result<Region> {
+        self.register_by(buffer, access, key, None)
+    }
+
+    /// The same through `fi_mr_regattr`, with `flags`. Pointers that `change` sets must be valid.
+    pub fn register_changed(
+        &self,
+        buffer: &Buffer,
+        (access, key, flags): (u64, u64, u64),
+        change: impl Fn(&mut fi_mr_attr),
+    ) -> Result<Region> {
+        self.register_by(buffer, access, key, Some((flags, &change)))
+    }
+
+    fn register_by(
+        &self,
+        buffer: &Buffer,
+        access: u64,
+        key: u64,
+        extras: Option<Extras>,
+    ) -> Result<Region> {
         let (domain, fid, iov, none) =
             (self.handle.raw(), self.handle.fid(), buffer.iov(), null_mut());
         let (iface, device) = buffer.label();
-        let attr = fi_mr_attr {
+        let mut attr = fi_mr_attr {
             mr_iov: iov.as_ptr(),
             iov_count: iov.len(),
             access,
@@ -69,10 +92,16 @@ impl Domain {
             device,
             ..Default::default()
         };
+        let flags = extras.map(|(flags, change)| {
+            change(&mut attr);
+            flags
+        });
         // SAFETY: the region keeps the buffer alive.
         let handle = Handle::open("fi_mr_reg", (self.clone(), buffer.clone()), |out| unsafe {
             match iov[..] {
-                _ if iface != FI_HMEM_SYSTEM => call!(domain, mr.regattr(fid, &attr, 0, out)),
+                _ if iface != FI_HMEM_SYSTEM || flags.is_some() => {
+                    call!(domain, mr.regattr(fid, &attr, flags.unwrap_or(0), out))
+                }
                 [one] => call!(
                     domain,
                     mr.reg(fid, one.iov_base, one.iov_len, access, 0, key, 0, out, none)

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use libfabric_sys::*;
 
-use super::Info;
 use super::error::{Result, check, code};
 use super::handle::Handle;
+use super::{Eq, Info};
 
 /// An open fabric.
 #[derive(Clone)]
@@ -30,12 +30,28 @@ impl Fabric {
 
     /// Opens a domain.
     pub fn domain(&self, info: &Info) -> Result<Domain> {
+        self.changed_domain(info, |_, _| {})
+    }
+
+    /// Opens a domain with attributes that `fi_getinfo` has not seen.
+    pub fn changed_domain(
+        &self,
+        info: &Info,
+        change: impl FnOnce(&mut fi_info, &mut fi_tx_attr),
+    ) -> Result<Domain> {
         let fabric = self.0.raw();
         // SAFETY: the fabric is open and the info is valid.
         let handle = Handle::open("fi_domain", (self.clone(), info.clone()), |out| unsafe {
-            call!(fabric, ops.domain(fabric, info.raw, out, null_mut()))
+            info.with_changes(change, |info| {
+                call!(fabric, ops.domain(fabric, info, out, null_mut()))
+            })
         })?;
         Ok(Domain { handle, info: info.clone() })
+    }
+
+    /// Its handle, as hints and answers have it.
+    pub fn as_ptr(&self) -> *mut fid_fabric {
+        self.0.raw()
     }
 
     /// Fails unless `fi_close` answers `FI_EBUSY`.
@@ -53,6 +69,15 @@ pub struct Domain {
 }
 
 impl Domain {
+    /// Its handle, as hints and answers have it.
+    pub fn as_ptr(&self) -> *mut fid_domain {
+        self.handle.raw()
+    }
+
+    /// Makes `eq` the event queue of its endpoints.
+    pub fn bind_eq(&self, eq: &Eq) -> Result<()> {
+        self.handle.bind(eq.0.fid(), eq.clone(), 0)
+    }
     /// The most elements that one such atomic may have, and their size.
     pub fn query_atomic(
         &self,

@@ -33,19 +33,38 @@ pub struct Endpoint {
 impl Domain {
     /// Opens an endpoint and binds it, adding `flags` for the queues. It is not yet enabled.
     pub fn endpoint(&self, av: &Av, tx_cq: &Cq, rx_cq: &Cq, flags: u64) -> Result<Endpoint> {
+        let endpoint = self.queueless_endpoint(av, tx_cq, rx_cq, |_, _| {})?;
+        endpoint.bind_queue(FI_TRANSMIT | flags)?;
+        endpoint.bind_queue(FI_RECV | flags)?;
+        Ok(endpoint)
+    }
+
+    /// Opens an endpoint with changed attributes, and leaves its queues to [`Endpoint::bind_queue`].
+    pub fn queueless_endpoint(
+        &self,
+        av: &Av,
+        tx_cq: &Cq,
+        rx_cq: &Cq,
+        change: impl FnOnce(&mut fi_info, &mut fi_tx_attr),
+    ) -> Result<Endpoint> {
         let domain = self.handle.raw();
         // SAFETY: the domain is open and the info is valid.
         let handle = Handle::open("fi_endpoint", self.clone(), |out| unsafe {
-            call!(domain, ops.endpoint(domain, self.info.raw, out, null_mut()))
+            self.info.with_changes(change, |info| {
+                call!(domain, ops.endpoint(domain, info, out, null_mut()))
+            })
         })?;
         handle.bind(av.handle.fid(), av.clone(), 0)?;
-        handle.bind(tx_cq.handle.fid(), tx_cq.clone(), FI_TRANSMIT | flags)?;
-        handle.bind(rx_cq.handle.fid(), rx_cq.clone(), FI_RECV | flags)?;
         Ok(Endpoint { handle, tx_cq: tx_cq.clone(), rx_cq: rx_cq.clone() })
     }
 }
 
 impl Endpoint {
+    /// Binds the queue of the one side that `flags` name.
+    pub fn bind_queue(&self, flags: u64) -> Result<()> {
+        let cq = if flags & FI_RECV != 0 { &self.rx_cq } else { &self.tx_cq };
+        self.handle.bind(cq.handle.fid(), cq.clone(), flags)
+    }
     /// Has `counter` count the operations in `flags`.
     pub fn bind_counter(&self, counter: &Counter, flags: u64) -> Result<()> {
         self.handle.bind(counter.0.fid(), counter.clone(), flags)
@@ -165,7 +184,8 @@ impl Endpoint {
         tables.into_iter().filter(|&(_, table)| !complete(table)).map(|(name, _)| name).collect()
     }
 
-    fn option(&self, name: c_int, room: usize) -> Result<Vec<u8>> {
+    /// Reads an option of up to `room` bytes.
+    pub fn option(&self, name: c_int, room: usize) -> Result<Vec<u8>> {
         let (ep, mut words, mut len) = (self.handle.raw(), vec![0u64; room.div_ceil(8)], room);
         // SAFETY: `words` has `len` bytes.
         check("fi_getopt", unsafe {

@@ -29,6 +29,11 @@ impl Fabric {
 }
 
 impl Eq {
+    /// Fails unless `fi_close` answers `FI_EBUSY`.
+    #[track_caller]
+    pub fn assert_busy(&self) {
+        self.0.assert_busy();
+    }
     /// Adds an event.
     pub fn write(&self, kind: u32, data: u64) -> Result<()> {
         let (eq, entry) = (self.0.raw(), fi_eq_entry { data, ..Default::default() });

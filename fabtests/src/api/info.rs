@@ -12,7 +12,7 @@ use rustix::net::AddressFamily;
 use super::Provider;
 use super::error::{Result, check};
 
-/// The arguments of `fi_getinfo`. Pointers inside the attributes are ignored.
+/// The arguments of `fi_getinfo`. Pointers inside the attributes are ignored, except to an open object.
 #[derive(Clone, Default)]
 #[allow(missing_docs, reason = "each is the argument or hint of the same name")]
 pub struct Hints {
@@ -25,7 +25,10 @@ pub struct Hints {
     pub mode: u64,
     pub addr_format: u32,
     pub src_addr: Option<Vec<u8>>,
+    pub dest_addr: Option<Vec<u8>>,
     pub auth_key: Option<Vec<u8>>,
+    pub domain_auth_key: Option<Vec<u8>>,
+    pub fabric: fi_fabric_attr,
     pub tx: fi_tx_attr,
     pub rx: fi_rx_attr,
     pub ep: fi_ep_attr,
@@ -75,16 +78,14 @@ impl Provider {
             (ep.0.auth_key, ep.0.auth_key_size) = (key.as_ptr().cast_mut(), key.len());
         }
         let name = c_text(&hints.domain_name);
-        let mut domain = padded(fi_domain_attr {
-            domain: null_mut(),
-            name,
-            auth_key: null_mut(),
-            ..hints.domain
-        });
+        let mut domain = padded(fi_domain_attr { name, auth_key: null_mut(), ..hints.domain });
+        if let Some(key) = &hints.domain_auth_key {
+            (domain.0.auth_key, domain.0.auth_key_size) = (key.as_ptr().cast_mut(), key.len());
+        }
         let mut fabric = padded(fi_fabric_attr {
             name: c_text(&hints.fabric_name),
             prov_name: self.name.as_ptr().cast_mut(),
-            ..Default::default()
+            ..hints.fabric
         });
         let mut raw = padded(fi_info {
             caps: hints.caps,
@@ -95,6 +96,9 @@ impl Provider {
         });
         if let Some(name) = &hints.src_addr {
             (raw.0.src_addr, raw.0.src_addrlen) = (name.as_ptr().cast_mut().cast(), name.len());
+        }
+        if let Some(name) = &hints.dest_addr {
+            (raw.0.dest_addr, raw.0.dest_addrlen) = (name.as_ptr().cast_mut().cast(), name.len());
         }
         if !hints.without_attributes {
             (raw.0.tx_attr, raw.0.rx_attr) = ((&raw mut tx).cast(), (&raw mut rx).cast());
@@ -196,6 +200,24 @@ impl Info {
             ptr::copy_nonoverlapping(self.domain_attr.cast::<u8>(), (&raw mut attr).cast(), oldest)
         };
         attr
+    }
+
+    /// The open fabric and domain that it refers to, or null.
+    pub fn instances(&self) -> (*mut fid_fabric, *mut fid_domain) {
+        // SAFETY: as in `tx`.
+        (unsafe { (*self.fabric_attr).fabric }, self.domain().domain)
+    }
+
+    /// Calls `open` with a copy that `change` has altered.
+    pub(super) fn with_changes<R>(
+        &self,
+        change: impl FnOnce(&mut fi_info, &mut fi_tx_attr),
+        open: impl FnOnce(*mut fi_info) -> R,
+    ) -> R {
+        let (mut info, mut tx) = (padded(**self), padded(self.tx()));
+        change(&mut info.0, &mut tx.0);
+        info.0.tx_attr = (&raw mut tx).cast();
+        open((&raw mut info).cast())
     }
 
     /// The names of the fabric and of the domain.

@@ -42,6 +42,17 @@ impl Region {
         unsafe { (*self.handle.raw()).mem_desc }
     }
 
+    /// Its handle, to be the `base_mr` of another.
+    pub fn as_ptr(&self) -> *const fid_mr {
+        self.handle.raw()
+    }
+
+    /// Fails unless `fi_close` answers `FI_EBUSY`.
+    #[track_caller]
+    pub fn assert_busy(&self) {
+        self.handle.assert_busy();
+    }
+
     /// Has `counter` count the accesses in `flags`.
     pub fn bind(&self, counter: &Counter, flags: u64) -> Result<()> {
         self.handle.bind(counter.0.fid(), counter.clone(), flags)

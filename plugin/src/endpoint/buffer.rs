@@ -24,9 +24,9 @@ pub enum Memory {
 
 impl Memory {
     pub fn of(domain: &Domain) -> Self {
-        match domain.has_hmem {
+        match domain.config.has_hmem {
             false => Self::Host,
-            true if domain.mr_mode & FI_MR_HMEM != 0 => Self::Described,
+            true if domain.config.mr_mode & FI_MR_HMEM != 0 => Self::Described,
             true => Self::Detected,
         }
     }

@@ -20,11 +20,13 @@ use parking_lot::Mutex;
 pub use state::Endpoint;
 use state::{Setup, Side};
 use weft::BindConfig;
-use weft_fabric::EndpointSpec;
+use weft_fabric::address::Address;
+use weft_fabric::{Access, EndpointSpec};
 
 use crate::boundary::{given, require, status};
 use crate::domain::Parent;
-use crate::info::{Attributes, ON_REQUEST_ORDERS, RECEIVE_FLAGS, TRANSMIT_FLAGS};
+use crate::format::Format;
+use crate::info::{self, Attributes, ON_REQUEST_ORDERS};
 use crate::object::{self, fid_of, table};
 
 pub unsafe extern "C" fn open(
@@ -36,48 +38,70 @@ pub unsafe extern "C" fn open(
     // SAFETY: by the contract.
     status(|| unsafe {
         let (domain, parent) = Parent::of(domain)?;
-        let info = Attributes::read(given(info)?)?;
-        let fi_ep_attr { type_, tx_ctx_cnt, rx_ctx_cnt, .. } = info.endpoint;
+        let (settings, config) = (parent.core.settings(), &domain.config);
+        let info = Attributes::read(given(info)?, domain.api_version)?;
+        let (granted, format) =
+            info::check("fi_endpoint", domain.provider, domain.api_version, settings, &info)?;
+        let caps = granted.info.caps;
+        let has_format = format == Format::Native || format.is_like(config.format);
+        require(has_format, FI_EINVAL, "the endpoint's addr_format is not its domain's")?;
         require(
-            matches!(type_, FI_EP_UNSPEC | FI_EP_RDM),
-            FI_ENOSYS,
-            "only FI_EP_RDM is supported",
+            caps & FI_HMEM == 0 || config.has_hmem,
+            FI_EINVAL,
+            "FI_HMEM needs a domain with FI_HMEM",
         )?;
-        require(tx_ctx_cnt.max(rx_ctx_cnt) <= 1, FI_ENOSYS, "shared contexts are not supported")?;
 
-        let socket_addr = match info.source {
-            Some(source) => source.socket_addr(),
-            None => (
-                domain
-                    .provider
-                    .default_ip(parent.core.settings(), |ip| domain.format.admits(ip))?,
-                0,
-            )
-                .into(),
+        let source = match config.format {
+            // The card chooses its own address.
+            Format::Efa => None,
+            format => format.decode_field(info.info.src_addr, info.info.src_addrlen)?,
         };
-        let job_key = info.endpoint_key.or_else(|| domain.job_key.clone());
-        let strict_order =
-            (info.transmit.msg_order | info.receive.msg_order) & ON_REQUEST_ORDERS != 0;
-        let mut setup = Setup {
-            spec: EndpointSpec { strict_order, ..Default::default() },
-            bind_config: BindConfig { socket_addr, public: false, job_key, shared_memory: true },
+        let source = match source {
+            Some(source) => source,
+            None => {
+                let ip = domain.provider.default_ip(settings, |ip| config.format.admits(ip))?;
+                Address::plain((ip, 0).into())
+            }
+        };
+        let mut bind_config = BindConfig::new(source.socket_addr());
+        bind_config.job_key = info.endpoint_key.or_else(|| config.job_key.clone());
+        state::listen_at(&mut bind_config, source, config.format);
+
+        let mut remote_access = Access::empty();
+        // NCCL's plugin reads from its own endpoint, and asks for FI_READ alone.
+        remote_access.set(Access::READ, caps & (FI_REMOTE_READ | FI_READ) != 0);
+        remote_access.set(Access::WRITE, caps & FI_REMOTE_WRITE != 0);
+        let spec = EndpointSpec {
+            strict_order: granted.transmit.msg_order & ON_REQUEST_ORDERS != 0,
+            remote_access,
+            auth_key: bind_config.job_key(settings),
+            ..Default::default()
+        };
+        let setup = Setup {
+            spec,
+            bind_config,
             av: None,
             tx_queue: None,
             rx_queue: None,
             counters: Vec::new(),
+            counted: Vec::new(),
+            is_passive: config.automatic_progress
+                && caps & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) == 0,
+            limits: Default::default(),
+            p2p: FI_HMEM_P2P_ENABLED,
+            is_announced: false,
             address: None,
             transport: None,
             bound: Vec::new(),
         };
-        setup.listen_at(socket_addr, domain.format);
         let endpoint = Endpoint {
             core: OnceLock::new(),
-            transmit: Side::new(info.transmit.op_flags & TRANSMIT_FLAGS),
-            receive: Side::new(info.receive.op_flags & RECEIVE_FLAGS),
+            transmit: Side::new(info.transmit.op_flags),
+            receive: Side::new(info.receive.op_flags),
             is_directed: (info.info.caps | info.receive.caps) & FI_DIRECTED_RECV != 0,
             memory: buffer::Memory::of(domain),
             provider: domain.provider,
-            format: domain.format,
+            format: config.format,
             setup: Mutex::new(setup),
             parent,
         };

@@ -9,8 +9,11 @@ use weft_fabric::atomic::ATOMIC_LIMIT;
 use weft_fabric::hmem::{self, Iface};
 
 use super::state::Endpoint;
-use crate::boundary::{Errno, Result, array, posted, put_bytes, require, status, unsupported};
+use crate::boundary::{
+    Errno, Result, array, posted, put_bytes, refuse, require, status, unsupported,
+};
 use crate::info::MESSAGE_LIMIT;
+use crate::names::{self, Names, names};
 use crate::object::body;
 
 /// Weft's own option for `fi_getopt`: the endpoint's counters as a C string of `name=value` pairs.
@@ -21,20 +24,37 @@ pub static OPS: fi_ops_ep = fi_ops_ep {
     cancel: Some(cancel),
     getopt: Some(getopt),
     setopt: Some(setopt),
-    tx_ctx: unsupported!(A B C D E),
-    rx_ctx: unsupported!(A B C D E),
-    rx_size_left: unsupported!(A),
-    tx_size_left: unsupported!(A),
+    tx_ctx: unsupported!(fi_tx_context: A B C D E),
+    rx_ctx: unsupported!(fi_rx_context: A B C D E),
+    rx_size_left: unsupported!(fi_rx_size_left: A),
+    tx_size_left: unsupported!(fi_tx_size_left: A),
 };
 
-fn size_limit(option: c_int) -> Option<usize> {
+const OPTIONS: Names = names!(
+    FI_OPT_MIN_MULTI_RECV FI_OPT_CM_DATA_SIZE FI_OPT_BUFFERED_MIN FI_OPT_BUFFERED_LIMIT
+    FI_OPT_SEND_BUF_SIZE FI_OPT_RECV_BUF_SIZE FI_OPT_TX_SIZE FI_OPT_RX_SIZE FI_OPT_FI_HMEM_P2P
+    FI_OPT_XPU_TRIGGER FI_OPT_CUDA_API_PERMITTED FI_OPT_SHARED_MEMORY_PERMITTED FI_OPT_MAX_MSG_SIZE
+    FI_OPT_MAX_TAGGED_SIZE FI_OPT_MAX_RMA_SIZE FI_OPT_MAX_ATOMIC_SIZE FI_OPT_INJECT_MSG_SIZE
+    FI_OPT_INJECT_TAGGED_SIZE FI_OPT_INJECT_RMA_SIZE FI_OPT_INJECT_ATOMIC_SIZE FI_OPT_FIREWALL_ADDR
+);
+
+fn refuse_option(errno: c_int, option: c_int, reason: impl std::fmt::Display) -> Errno {
+    refuse(errno, format!("option {} {reason}", names::of_value(option, OPTIONS)))
+}
+
+fn require_level(level: c_int) -> Result {
+    require(level == FI_OPT_ENDPOINT, FI_ENOPROTOOPT, "an option's level must be FI_OPT_ENDPOINT")
+}
+
+/// The greatest value of a size option. Any other option is refused.
+fn size_limit(option: c_int) -> Result<usize> {
     match option {
-        FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => Some(MESSAGE_LIMIT),
-        FI_OPT_MAX_ATOMIC_SIZE | FI_OPT_INJECT_ATOMIC_SIZE => Some(ATOMIC_LIMIT),
+        FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => Ok(MESSAGE_LIMIT),
+        FI_OPT_MAX_ATOMIC_SIZE | FI_OPT_INJECT_ATOMIC_SIZE => Ok(ATOMIC_LIMIT),
         FI_OPT_INJECT_MSG_SIZE | FI_OPT_INJECT_TAGGED_SIZE | FI_OPT_INJECT_RMA_SIZE => {
-            Some(INJECT_LIMIT)
+            Ok(INJECT_LIMIT)
         }
-        _ => None,
+        _ => Err(refuse_option(FI_ENOPROTOOPT, option, "is not supported")),
     }
 }
 
@@ -57,8 +77,12 @@ unsafe extern "C" fn getopt(
     status(|| {
         // SAFETY: by the contract.
         let endpoint: &Endpoint = unsafe { body(endpoint) };
+        require_level(level)?;
         let value = match option {
-            _ if level != FI_OPT_ENDPOINT => return Err(Errno(FI_ENOPROTOOPT)),
+            FI_OPT_FI_HMEM_P2P if endpoint.parent.core.settings().peer_to_peer => {
+                endpoint.setup()?.p2p.to_ne_bytes().to_vec()
+            }
+            FI_OPT_FI_HMEM_P2P => FI_HMEM_P2P_DISABLED.to_ne_bytes().to_vec(),
             FI_OPT_MIN_MULTI_RECV => {
                 endpoint.setup()?.spec.min_multi_receive.to_ne_bytes().to_vec()
             }
@@ -67,7 +91,13 @@ unsafe extern "C" fn getopt(
                 vec![endpoint.setup()?.bind_config.shared_memory.into()]
             }
             OPT_COUNTERS => (endpoint.enabled()?.counters_text()? + "\0").into_bytes(),
-            _ => size_limit(option).ok_or(Errno(FI_ENOPROTOOPT))?.to_ne_bytes().to_vec(),
+            _ => endpoint
+                .setup()?
+                .limits
+                .get(&option)
+                .unwrap_or(&size_limit(option)?)
+                .to_ne_bytes()
+                .to_vec(),
         };
         // SAFETY: by the contract.
         unsafe { put_bytes(&value, out, len) }
@@ -81,38 +111,47 @@ unsafe extern "C" fn setopt(
     value: *const c_void,
     len: usize,
 ) -> c_int {
-    fn sized<const N: usize>(value: &[u8]) -> Result<[u8; N]> {
-        value.try_into().map_err(|_| Errno(FI_EINVAL))
+    fn sized<const N: usize>(option: c_int, value: &[u8]) -> Result<[u8; N]> {
+        value.try_into().map_err(|_| refuse_option(FI_EINVAL, option, format!("has {N} bytes")))
     }
     status(|| {
         // SAFETY: by the contract.
         let (endpoint, value): (&Endpoint, _) =
             unsafe { (body(endpoint), array(value.cast(), len)?) };
+        require_level(level)?;
+        let size = || sized(option, value).map(usize::from_ne_bytes);
+        let switch = || sized(option, value).map(|[byte]| byte != 0);
         match option {
-            _ if level != FI_OPT_ENDPOINT => Err(Errno(FI_ENOPROTOOPT)),
-            FI_OPT_MIN_MULTI_RECV => {
-                endpoint.set_min_multi_receive(usize::from_ne_bytes(sized(value)?))
-            }
-            FI_OPT_CUDA_API_PERMITTED => endpoint.permit_gpu_calls(sized(value)? != [0]),
-            FI_OPT_SHARED_MEMORY_PERMITTED => endpoint.permit_shared_memory(sized(value)? != [0]),
-            FI_OPT_FI_HMEM_P2P => match c_int::from_ne_bytes(sized(value)?) {
-                FI_HMEM_P2P_ENABLED | FI_HMEM_P2P_PREFERRED => Ok(()),
-                _ => Err(Errno(FI_EOPNOTSUPP)),
-            },
-            // A promise to stay below a limit gains Weft nothing, so it is only checked.
+            FI_OPT_MIN_MULTI_RECV => endpoint.set_min_multi_receive(size()?),
+            FI_OPT_CUDA_API_PERMITTED => endpoint.permit_gpu_calls(switch()?),
+            FI_OPT_SHARED_MEMORY_PERMITTED => endpoint.permit_shared_memory(switch()?),
+            FI_OPT_FI_HMEM_P2P => endpoint.set_p2p(c_int::from_ne_bytes(sized(option, value)?)),
+            // A lower limit is the program's promise. It gains Weft nothing, so it is only recorded.
             _ => {
-                let limit = size_limit(option).ok_or(Errno(FI_ENOPROTOOPT))?;
-                require(
-                    usize::from_ne_bytes(sized(value)?) <= limit,
-                    FI_EINVAL,
-                    "a limit cannot be raised",
-                )
+                let (limit, size) = (size_limit(option)?, size()?);
+                if size > limit {
+                    return Err(refuse_option(FI_EINVAL, option, format!("is at most {limit}")));
+                }
+                endpoint.setup()?.limits.insert(option, size);
+                Ok(())
             }
         }
     })
 }
 
 impl Endpoint {
+    fn set_p2p(&self, mode: c_int) -> Result {
+        let staged = "FI_HMEM_P2P_REQUIRED is not supported, since short GPU transfers are staged";
+        require(mode != FI_HMEM_P2P_REQUIRED, FI_EOPNOTSUPP, staged)?;
+        let is_known =
+            matches!(mode, FI_HMEM_P2P_ENABLED | FI_HMEM_P2P_PREFERRED | FI_HMEM_P2P_DISABLED);
+        require(is_known, FI_EOPNOTSUPP, "no such value of FI_OPT_FI_HMEM_P2P")?;
+        let (mut setup, peer_to_peer) = (self.setup()?, mode != FI_HMEM_P2P_DISABLED);
+        let is_in_time = !self.is_enabled() || peer_to_peer == setup.spec.peer_to_peer;
+        require(is_in_time, FI_EOPBADSTATE, "set FI_OPT_FI_HMEM_P2P before fi_enable")?;
+        (setup.p2p, setup.spec.peer_to_peer) = (mode, peer_to_peer);
+        Ok(())
+    }
     fn set_min_multi_receive(&self, len: usize) -> Result {
         let mut setup = self.setup()?;
         setup.spec.min_multi_receive = len;
@@ -144,13 +183,20 @@ impl Endpoint {
         let mut setup = self.setup()?;
         let is_possible = permitted || self.provider != Provider::Shm;
         require(is_possible, FI_EOPNOTSUPP, "weft_shm has nothing but shared memory")?;
-        let is_in_time = setup.address.is_none() || permitted == setup.bind_config.shared_memory;
+        if permitted == setup.bind_config.shared_memory {
+            return Ok(());
+        }
         require(
-            is_in_time,
+            !setup.is_announced && !self.is_enabled(),
             FI_EOPBADSTATE,
             "set FI_OPT_SHARED_MEMORY_PERMITTED before fi_getname and fi_enable",
         )?;
         setup.bind_config.shared_memory = permitted;
+        if setup.address.take().is_some() {
+            // `fi_setname` has opened them.
+            setup.transport = None;
+            self.address(&mut setup)?;
+        }
         Ok(())
     }
 }

@@ -3,39 +3,65 @@
 use std::ffi::{c_int, c_void};
 
 use libfabric_sys::*;
-use weft::Router;
+use weft::{BindConfig, Router};
 use weft_fabric::Event;
 use weft_fabric::address::Address;
 use weft_fabric::domain::Bindings;
 
-use super::state::{Endpoint, Setup, Side};
+use super::state::{Endpoint, Setup, Side, listen_at};
 use crate::av::Av;
 use crate::boundary::{
-    Errno, Result, array, given, put, put_bytes, refuse, require, status, unsupported,
+    Errno, Result, array, forbid_flags, given, put, put_bytes, refuse, require, status, unsupported,
 };
 use crate::cntr::Cntr;
 use crate::cq::Cq;
 use crate::eq::Eq;
-use crate::format::{self, Format};
+use crate::format::Format;
 use crate::info::{RECEIVE_FLAGS, TRANSMIT_FLAGS};
-use crate::object::{Class, body, downcast, expect};
+use crate::names::{self, BINDING_FLAGS, OPERATION_FLAGS};
+use crate::object::{Class, Use, body, downcast, unknown_command};
 use crate::settings;
 
 impl Endpoint {
     /// Opens the transports, unless that has been done.
-    fn address(&self, setup: &mut Setup) -> Result<Address> {
-        if let Some(address) = setup.address {
-            return Ok(address);
+    pub(super) fn address(&self, setup: &mut Setup) -> Result<Address> {
+        match setup.address {
+            Some(address) => Ok(address),
+            None => self.open_transports(setup, setup.bind_config.clone()),
         }
+    }
+
+    /// Replaces its transports. If that fails, `setup` is as it was.
+    fn open_transports(&self, setup: &mut Setup, bind_config: BindConfig) -> Result<Address> {
         let settings = self.parent.core.settings();
         let opened = match self.format {
             Format::Efa => weft_efa::Efa::open_raw(settings)
                 .map(|(efa, address)| (Router::new(None, Some(Box::new(efa))), address)),
-            _ => self.provider.open(&setup.bind_config, settings),
+            _ => self.provider.open(&bind_config, settings),
         };
         let (transport, address) = opened.inspect_err(settings::announce)?;
-        setup.transport = Some(transport);
+        (setup.bind_config, setup.transport) = (bind_config, Some(transport));
         Ok(*setup.address.insert(address))
+    }
+
+    fn set_name(&self, name: &[u8]) -> Result {
+        let (mut setup, name) = (self.setup()?, self.format.decode(name)?);
+        let encoded = |address| self.format.encode(&address);
+        if setup.address.is_some_and(|current| encoded(current) == encoded(name)) {
+            return Ok(());
+        }
+        require(!self.is_enabled(), FI_EOPBADSTATE, "call fi_setname before fi_enable")?;
+        require(self.format != Format::Efa, FI_EOPNOTSUPP, "fi_setname cannot name an EFA card")?;
+        let mut bind_config = setup.bind_config.clone();
+        listen_at(&mut bind_config, name, self.format);
+        let port = |address: Address| address.socket_addr().port();
+        if setup.address.is_some_and(|current| port(current) == port(name)) {
+            // Its own sockets are in the way.
+            (setup.address, setup.transport) = (None, None);
+        }
+        self.open_transports(&mut setup, bind_config)?;
+        setup.is_announced = false;
+        Ok(())
     }
 
     fn enable(&self) -> Result {
@@ -52,10 +78,14 @@ impl Endpoint {
         };
         let reports =
             setup.tx_queue.is_some() || setup.rx_queue.is_some() || !setup.counters.is_empty();
-        require(reports, FI_ENOCQ, "bind a completion queue or a counter before fi_enable")?;
+        require(
+            reports || setup.is_passive,
+            FI_ENOCQ,
+            "bind a completion queue or a counter before fi_enable",
+        )?;
         self.address(&mut setup)?;
         let transport = setup.transport.take().ok_or(Errno(FI_EOPBADSTATE))?;
-        let opened = self.parent.core.open_endpoint(setup.spec, bindings, transport);
+        let opened = self.parent.core.open_endpoint(setup.spec.clone(), bindings, transport);
         let core = opened.inspect_err(|_| setup.address = None)?;
         self.core.get_or_init(|| core);
         Ok(())
@@ -64,11 +94,9 @@ impl Endpoint {
     fn bind_queue(&self, setup: &mut Setup, cq: &Cq, flags: u64) -> Result {
         self.parent.require_same(&cq.parent)?;
         let sides = flags & !FI_SELECTIVE_COMPLETION;
-        require(
-            sides != 0 && sides & !(FI_TRANSMIT | FI_RECV) == 0,
-            FI_EBADFLAGS,
-            "bind a queue for FI_TRANSMIT or FI_RECV",
-        )?;
+        let other = sides & !(FI_TRANSMIT | FI_RECV);
+        forbid_flags(other, FI_EBADFLAGS, "fi_ep_bind of a completion queue", BINDING_FLAGS)?;
+        require(sides != 0, FI_EBADFLAGS, "bind a queue for FI_TRANSMIT or FI_RECV")?;
         let targets = [
             (FI_TRANSMIT, &mut setup.tx_queue, &self.transmit),
             (FI_RECV, &mut setup.rx_queue, &self.receive),
@@ -82,10 +110,20 @@ impl Endpoint {
         Ok(())
     }
 
-    fn bind_counter(&self, setup: &mut Setup, cntr: &Cntr, flags: u64) -> Result {
+    fn bind_counter(&self, setup: &mut Setup, cntr: &Cntr, in_use: &Use, flags: u64) -> Result {
         self.parent.require_same(&cntr.parent)?;
         let known = Event::ALL.iter().fold(0, |all, (_, flag)| all | flag.bits());
-        require(flags & !known == 0, FI_EBADFLAGS, "a counter cannot count that")?;
+        forbid_flags(flags & !known, FI_EBADFLAGS, "fi_ep_bind of a counter", BINDING_FLAGS)?;
+        let others = setup.counted.iter().filter(|(_, counter)| counter != in_use);
+        let taken = others.fold(0, |all, (flags, _)| all | flags) & flags;
+        if taken != 0 {
+            let taken = names::of_flags(taken, BINDING_FLAGS);
+            return Err(refuse(
+                FI_EINVAL,
+                format!("the endpoint has a counter for {taken} already"),
+            ));
+        }
+        setup.counted.push((flags, in_use.clone()));
         for (event, _) in Event::ALL.into_iter().filter(|(_, flag)| flags & flag.bits() != 0) {
             if let Some(core) = self.core.get() {
                 self.parent.core.bind_counter(core, event, &cntr.counter)?;
@@ -95,7 +133,8 @@ impl Endpoint {
         Ok(())
     }
 
-    fn bind_av(&self, setup: &mut Setup, av: &Av) -> Result {
+    fn bind_av(&self, setup: &mut Setup, av: &Av, flags: u64) -> Result {
+        forbid_flags(flags, FI_EBADFLAGS, "fi_ep_bind of an address vector", BINDING_FLAGS)?;
         self.parent.require_same(&av.parent)?;
         require(setup.av.is_none(), FI_EINVAL, "the endpoint has an address vector already")?;
         setup.av = Some(av.table.clone());
@@ -107,14 +146,14 @@ impl Endpoint {
         match flags & (FI_TRANSMIT | FI_RECV) {
             FI_TRANSMIT => Ok((&self.transmit, TRANSMIT_FLAGS)),
             FI_RECV => Ok((&self.receive, RECEIVE_FLAGS)),
-            _ => Err(Errno(FI_EINVAL)),
+            _ => Err(refuse(FI_EINVAL, "the flags must have either FI_TRANSMIT or FI_RECV")),
         }
     }
 
     fn set_default_flags(&self, flags: u64) -> Result {
         let (side, allowed) = self.side(flags)?;
         let wanted = flags & !(FI_TRANSMIT | FI_RECV);
-        require(wanted & !allowed == 0, FI_EBADFLAGS, "that flag cannot be a default")?;
+        forbid_flags(wanted & !allowed, FI_EBADFLAGS, "FI_SETOPSFLAG", OPERATION_FLAGS)?;
         let _setup = self.setup()?;
         side.set_defaults(wanted);
         Ok(())
@@ -135,15 +174,19 @@ impl Class for Endpoint {
         // SAFETY: the caller vouches for it.
         let in_use = unsafe {
             if let Some((cntr, in_use)) = downcast::<Cntr>(other) {
-                self.bind_counter(&mut setup, cntr, flags).map(|()| in_use)?
+                self.bind_counter(&mut setup, cntr, &in_use, flags).map(|()| in_use)?
             } else if self.is_enabled() {
                 return Err(refuse(FI_EOPBADSTATE, "only counters can be bound after fi_enable"));
             } else if let Some((cq, in_use)) = downcast::<Cq>(other) {
                 self.bind_queue(&mut setup, cq, flags).map(|()| in_use)?
             } else if let Some((av, in_use)) = downcast::<Av>(other) {
-                self.bind_av(&mut setup, av).map(|()| in_use)?
+                self.bind_av(&mut setup, av, flags).map(|()| in_use)?
+            } else if let Some((_, in_use)) = downcast::<Eq>(other) {
+                forbid_flags(flags, FI_EBADFLAGS, "fi_ep_bind of an event queue", BINDING_FLAGS)?;
+                in_use
             } else {
-                expect::<Eq, _>(other)?.1
+                let reason = "fi_ep_bind takes Weft's own address vectors, queues and counters";
+                return Err(refuse(FI_EINVAL, reason));
             }
         };
         setup.bound.push(in_use);
@@ -158,7 +201,7 @@ impl Class for Endpoint {
                 FI_ENABLE => self.enable(),
                 FI_GETOPSFLAG => put(flags, self.side(*given(flags)?)?.0.defaults()),
                 FI_SETOPSFLAG => self.set_default_flags(*given(flags)?),
-                _ => Err(Errno(FI_ENOSYS)),
+                _ => Err(unknown_command(command)),
             }
         }
     }
@@ -168,13 +211,13 @@ pub static NAMING: fi_ops_cm = fi_ops_cm {
     size: size_of::<fi_ops_cm>(),
     setname: Some(setname),
     getname: Some(getname),
-    getpeer: unsupported!(A B C),
-    connect: unsupported!(A B C D),
-    listen: unsupported!(A),
-    accept: unsupported!(A B C),
-    reject: unsupported!(A B C D),
-    shutdown: unsupported!(A B),
-    join: unsupported!(A B C D E),
+    getpeer: unsupported!(fi_getpeer: A B C),
+    connect: unsupported!(fi_connect: A B C D),
+    listen: unsupported!(fi_listen: A),
+    accept: unsupported!(fi_accept: A B C),
+    reject: unsupported!(fi_reject: A B C D),
+    shutdown: unsupported!(fi_shutdown: A B),
+    join: unsupported!(fi_join: A B C D E),
 };
 
 unsafe extern "C" fn setname(endpoint: fid_t, name: *mut c_void, len: usize) -> c_int {
@@ -182,11 +225,7 @@ unsafe extern "C" fn setname(endpoint: fid_t, name: *mut c_void, len: usize) -> 
         // SAFETY: by the contract.
         let (endpoint, name): (&Endpoint, _) =
             unsafe { (body(endpoint), array(name.cast(), len)?) };
-        let mut setup = endpoint.setup()?;
-        require(!endpoint.is_enabled(), FI_EOPBADSTATE, "set the name before fi_enable")?;
-        setup.listen_at(format::decode(name)?.socket_addr(), endpoint.format);
-        (setup.address, setup.transport) = (None, None);
-        Ok(())
+        endpoint.set_name(name)
     })
 }
 
@@ -194,7 +233,9 @@ unsafe extern "C" fn getname(endpoint: fid_t, out: *mut c_void, len: *mut usize)
     // SAFETY: by the contract.
     status(|| unsafe {
         let endpoint: &Endpoint = body(endpoint);
-        let address = endpoint.address(&mut *endpoint.setup()?)?;
+        let mut setup = endpoint.setup()?;
+        let address = endpoint.address(&mut setup)?;
+        setup.is_announced = true;
         put_bytes(&endpoint.format.encode(&address), out, len)
     })
 }

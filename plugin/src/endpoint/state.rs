@@ -1,6 +1,7 @@
 //! What stands behind a `fid_ep`.
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -39,6 +40,16 @@ pub struct Setup {
     pub tx_queue: Option<QueueHandle<Router>>,
     pub rx_queue: Option<QueueHandle<Router>>,
     pub counters: Vec<(Event, CounterHandle<Router>)>,
+    /// Each counter, with the flags that it was bound with.
+    pub counted: Vec<(u64, Use)>,
+    /// Whether it can work with neither a queue nor a counter.
+    pub is_passive: bool,
+    /// The size options that the program has lowered.
+    pub limits: BTreeMap<c_int, usize>,
+    /// The value of `FI_OPT_FI_HMEM_P2P`.
+    pub p2p: c_int,
+    /// Whether `fi_getname` has been called, so that peers may be calling.
+    pub is_announced: bool,
     /// Its name, from when that is first needed.
     pub address: Option<Address>,
     /// Its transports, from then until it is enabled.
@@ -123,10 +134,10 @@ impl Endpoint {
     }
 }
 
-impl Setup {
-    pub fn listen_at(&mut self, socket_addr: SocketAddr, format: Format) {
-        // Those who name a port, or give out socket addresses, mean to be reached by them.
-        self.bind_config.public = socket_addr.port() != 0 || format != Format::Native;
-        self.bind_config.socket_addr = socket_addr;
-    }
+/// Has an endpoint take `name`, or as much of a name as that specifies.
+pub fn listen_at(bind_config: &mut BindConfig, name: Address, format: Format) {
+    // Those who name a port, or give out socket addresses, mean to be reached by them.
+    bind_config.public = name.socket_addr().port() != 0 || format != Format::Native;
+    bind_config.socket_addr = name.socket_addr();
+    bind_config.earlier = name.instance_id().map(|_| name);
 }

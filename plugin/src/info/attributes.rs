@@ -6,10 +6,18 @@ use libfabric_sys::*;
 use weft::Provider;
 use weft_fabric::BACKLOG_LIMIT;
 use weft_fabric::hmem::{self, Iface};
+use weft_fabric::settings::Settings;
 use weft_fabric::{INJECT_LIMIT, IOV_LIMIT};
 
-use super::Attributes;
-use crate::boundary::{Errno, Result};
+use super::memory::Attributes;
+use super::unmet::{Result, Unmet, at_most, offer_if, only_flags, unsupported};
+use crate::format::Format;
+use crate::names::{CAPABILITIES, Names, OPERATION_FLAGS, names};
+
+/// Weft's own protocol: "WFT", under the bit that marks a provider's own.
+const PROTOCOL: u32 = 0x8057_4654;
+
+const ORDERS: Names = names!(FI_ORDER_RAS FI_ORDER_WAS);
 
 /// The longest message, read or write.
 pub const MESSAGE_LIMIT: usize = 1 << 62;
@@ -53,122 +61,188 @@ const LEVELS: u64 =
 /// The flags that can be the default of an endpoint's transmit side.
 pub const TRANSMIT_FLAGS: u64 = FI_COMPLETION | FI_INJECT | LEVELS;
 /// The flags that can be the default of its receive side.
-pub const RECEIVE_FLAGS: u64 = FI_COMPLETION | FI_MULTI_RECV;
-
-/// Fails with `FI_ENODATA`, and logs which hint stood in the way, unless `condition` holds.
-pub fn offer_if(condition: bool, hint: &str) -> Result {
-    if !condition {
-        log::info!("the hints ask for an unsupported {hint}");
-    }
-    condition.then_some(()).ok_or(Errno(FI_ENODATA))
-}
-
-fn within(asked: u64, offered: u64) -> bool {
-    asked & !offered == 0
-}
+pub const RECEIVE_FLAGS: u64 =
+    FI_COMPLETION | FI_MULTI_RECV | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 
 /// What the hint asks for, or `default` if it asks for nothing.
 fn or<T: Default + PartialEq>(hint: T, default: T) -> T {
     if hint == T::default() { default } else { hint }
 }
 
-pub fn fit(provider: Provider, version: u32, hints: &Attributes) -> Result<Attributes> {
+/// The answer to `hints`, without addresses, and the format that those will have.
+pub fn fit(
+    provider: Provider,
+    version: u32,
+    settings: &Settings,
+    hints: &Attributes,
+) -> Result<(Attributes, Format)> {
+    if !matches!(hints.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM) {
+        let types = names!(FI_EP_MSG FI_EP_DGRAM);
+        return Err(unsupported("ep_attr->type", hints.endpoint.type_, types));
+    }
     let name = CString::new(provider.name()).ok();
-    offer_if(matches!(hints.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM), "endpoint type")?;
-    offer_if(hints.fabric_name.is_none() || hints.fabric_name == name, "fabric name")?;
-    offer_if(hints.domain_name.is_none() || hints.domain_name == name, "domain name")?;
+    for (field, asked) in [("fabric_attr", &hints.fabric_name), ("domain_attr", &hints.domain_name)]
+    {
+        if let Some(asked) = asked.as_ref().filter(|_| *asked != name) {
+            return Err(Unmet(format!("{field}->name is {asked:?}, not {:?}", provider.name())));
+        }
+    }
+    at_most("fabric_attr->prov_version", hints.fabric.prov_version, provider_version())?;
+    offer_if(hints.info.handle.is_null(), "a handle is not supported")?;
+    offer_if(hints.info.nic.is_null(), "a nic is not supported")?;
+    let format = format(provider, hints)?;
     let reach = FI_LOCAL_COMM | if provider.has_network() { FI_REMOTE_COMM } else { 0 };
     let caps = caps(hints, reach)?;
     let orders = hints.transmit.msg_order | hints.receive.msg_order;
-    offer_if(within(orders, NATIVE_ORDERS | ON_REQUEST_ORDERS), "message order")?;
-    Ok(Attributes {
+    only_flags("msg_order", orders, NATIVE_ORDERS | ON_REQUEST_ORDERS, ORDERS)?;
+    let answer = Attributes {
         info: fi_info { caps, ..Default::default() },
         transmit: transmit(&hints.transmit, caps, orders | NATIVE_ORDERS)?,
-        receive: receive(&hints.receive, caps, orders | NATIVE_ORDERS)?,
-        endpoint: endpoint(&hints.endpoint)?,
-        domain: domain(&hints.domain, version, caps, reach)?,
+        receive: receive(&hints.receive, caps, orders | NATIVE_ORDERS, settings)?,
+        endpoint: endpoint(&hints.endpoint, version, format)?,
+        domain: domain(&hints.domain, version, caps, reach, settings)?,
         fabric_name: name.clone(),
         domain_name: name,
         endpoint_key: hints.endpoint_key.clone(),
         domain_key: hints.domain_key.clone(),
         ..Default::default()
-    })
+    };
+    Ok((answer, format))
+}
+
+/// Weft's own version, as libfabric packs it.
+pub fn provider_version() -> u32 {
+    let number = |digits: &str| digits.parse().unwrap_or(0);
+    FI_VERSION(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")))
+}
+
+fn format(provider: Provider, hints: &Attributes) -> Result<Format> {
+    let (number, others) = (hints.info.addr_format, names!(FI_SOCKADDR_IB FI_ADDR_STR));
+    let format =
+        Format::from_number(number).ok_or_else(|| unsupported("addr_format", number, others))?;
+    if format == Format::Efa {
+        let has_card = provider == Provider::Efa && weft_efa::Efa::has_card();
+        offer_if(has_card, "FI_ADDR_EFA needs weft_efa and an EFA card")?;
+        let has_key = hints.endpoint_key.is_some() || hints.domain_key.is_some();
+        offer_if(!has_key, "an auth_key is not supported with FI_ADDR_EFA")?;
+    }
+    Ok(format)
 }
 
 fn caps(hints: &Attributes, reach: u64) -> Result<u64> {
-    let asked = hints.info.caps | hints.transmit.caps | hints.receive.caps;
     let all = KINDS | MESSAGE_SIDES | MEMORY_SIDES | ON_REQUEST | FREE | FI_HMEM | reach;
-    offer_if(within(asked, all), "capability")?;
+    only_flags("caps", hints.info.caps, all, CAPABILITIES)?;
+    only_flags("tx_attr->caps", hints.transmit.caps, all, CAPABILITIES)?;
+    only_flags("rx_attr->caps", hints.receive.caps, all, CAPABILITIES)?;
+    let asked = hints.info.caps | hints.transmit.caps | hints.receive.caps;
     // Looking for a GPU starts its driver, so that is done only for those who ask.
     offer_if(
         asked & FI_HMEM == 0 || [Iface::Cuda, Iface::Rocr].into_iter().any(hmem::available),
-        "FI_HMEM",
+        "FI_HMEM needs a CUDA or ROCm device, and none was found",
     )?;
 
-    let mut caps = asked | or(asked & KINDS, KINDS) | FREE | reach;
-    if hints.info.caps == 0 {
-        caps |= ON_REQUEST;
+    let kinds = or(asked & KINDS, KINDS);
+    let unasked = if hints.info.caps == 0 { ON_REQUEST } else { 0 };
+    // A modifier among one side's caps restricts that side, and not the other.
+    Ok(asked | kinds | modifiers(kinds, hints.info.caps) | FREE | unasked | reach)
+}
+
+/// The modifiers of `kinds` that were asked for, or all if none was.
+fn modifiers(kinds: u64, asked: u64) -> u64 {
+    let groups = [(FI_MSG | FI_TAGGED, MESSAGE_SIDES), (FI_RMA | FI_ATOMIC, MEMORY_SIDES)];
+    let present = groups.into_iter().filter(|(group, _)| kinds & group != 0);
+    present.fold(0, |all, (_, sides)| all | or(asked & sides, sides))
+}
+
+/// What one side keeps of the endpoint's `caps`, given its own hint.
+fn side_caps(caps: u64, hint: u64) -> u64 {
+    let kinds = or(hint & KINDS, KINDS);
+    caps & (hint | kinds | modifiers(kinds, hint) | !(KINDS | MESSAGE_SIDES | MEMORY_SIDES))
+}
+
+fn traffic_class(field: &str, tclass: u32) -> Result<u32> {
+    let is_dscp = (FI_TC_DSCP..FI_TC_DSCP + 64).contains(&tclass);
+    match tclass {
+        FI_TC_UNSPEC | FI_TC_BEST_EFFORT..=FI_TC_NETWORK_CTRL => Ok(tclass),
+        _ if is_dscp => Ok(tclass),
+        _ => Err(unsupported(field, tclass, &[])),
     }
-    if caps & (FI_MSG | FI_TAGGED) != 0 {
-        caps |= or(asked & MESSAGE_SIDES, MESSAGE_SIDES);
-    }
-    if caps & (FI_RMA | FI_ATOMIC) != 0 {
-        caps |= or(asked & MEMORY_SIDES, MEMORY_SIDES);
-    }
-    Ok(caps)
 }
 
 fn transmit(hint: &fi_tx_attr, caps: u64, msg_order: u64) -> Result<fi_tx_attr> {
-    offer_if(within(hint.op_flags, TRANSMIT_FLAGS), "transmit flag")?;
-    offer_if(hint.comp_order == 0, "completion order")?;
-    offer_if(hint.inject_size <= INJECT_LIMIT, "inject size")?;
-    offer_if(hint.size <= BACKLOG_LIMIT, "transmit queue size")?;
-    offer_if(hint.iov_limit.max(hint.rma_iov_limit) <= IOV_LIMIT, "iov limit")?;
+    only_flags("tx_attr->op_flags", hint.op_flags, TRANSMIT_FLAGS, OPERATION_FLAGS)?;
+    offer_if(hint.comp_order == 0, "tx_attr->comp_order other than 0 is not supported")?;
+    at_most("tx_attr->inject_size", hint.inject_size, INJECT_LIMIT)?;
+    at_most("tx_attr->size", hint.size, BACKLOG_LIMIT)?;
+    at_most("tx_attr->iov_limit", hint.iov_limit, IOV_LIMIT)?;
+    at_most("tx_attr->rma_iov_limit", hint.rma_iov_limit, IOV_LIMIT)?;
     Ok(fi_tx_attr {
-        caps: caps & TRANSMIT_CAPS,
+        caps: side_caps(caps, hint.caps) & TRANSMIT_CAPS,
         op_flags: hint.op_flags,
         msg_order,
         inject_size: INJECT_LIMIT,
         size: BACKLOG_LIMIT,
         iov_limit: IOV_LIMIT,
         rma_iov_limit: IOV_LIMIT,
+        tclass: traffic_class("tx_attr->tclass", hint.tclass)?,
         ..Default::default()
     })
 }
 
-fn receive(hint: &fi_rx_attr, caps: u64, msg_order: u64) -> Result<fi_rx_attr> {
-    offer_if(within(hint.op_flags, RECEIVE_FLAGS), "receive flag")?;
-    offer_if(hint.comp_order == 0, "completion order")?;
-    offer_if(hint.size <= MANY, "receive queue size")?;
-    offer_if(hint.iov_limit <= IOV_LIMIT, "iov limit")?;
+fn receive(
+    hint: &fi_rx_attr,
+    caps: u64,
+    msg_order: u64,
+    settings: &Settings,
+) -> Result<fi_rx_attr> {
+    only_flags("rx_attr->op_flags", hint.op_flags, RECEIVE_FLAGS, OPERATION_FLAGS)?;
+    offer_if(hint.comp_order == 0, "rx_attr->comp_order other than 0 is not supported")?;
+    at_most("rx_attr->size", hint.size, MANY)?;
+    at_most("rx_attr->iov_limit", hint.iov_limit, IOV_LIMIT)?;
     Ok(fi_rx_attr {
-        caps: caps & RECEIVE_CAPS,
+        caps: side_caps(caps, hint.caps) & RECEIVE_CAPS,
         op_flags: hint.op_flags,
         msg_order,
+        // The versions that use this field let a provider adjust it.
+        total_buffered_recv: hint.total_buffered_recv.min(settings.unexpected_limit),
         size: hint.size.max(BACKLOG_LIMIT),
         iov_limit: IOV_LIMIT,
         ..Default::default()
     })
 }
 
-fn endpoint(hint: &fi_ep_attr) -> Result<fi_ep_attr> {
-    let sizes = [
-        hint.max_msg_size,
-        hint.max_order_raw_size,
-        hint.max_order_war_size,
-        hint.max_order_waw_size,
-    ];
-    offer_if(hint.protocol == FI_PROTO_UNSPEC, "protocol")?;
-    offer_if(sizes.iter().all(|&size| size <= MESSAGE_LIMIT), "message size")?;
-    offer_if(hint.tx_ctx_cnt.max(hint.rx_ctx_cnt) <= 1, "scalable endpoint or shared context")?;
-    offer_if(!matches!(hint.mem_tag_format, FI_TAG_MPI | FI_TAG_CCL), "tag format")?;
+fn endpoint(hint: &fi_ep_attr, version: u32, format: Format) -> Result<fi_ep_attr> {
+    let (protocol, protocol_version) =
+        if format == Format::Efa { (FI_PROTO_EFA, 4) } else { (PROTOCOL, 1) };
+    if or(hint.protocol, protocol) != protocol {
+        let others = names!(FI_PROTO_UDP FI_PROTO_SOCK_TCP FI_PROTO_RXM FI_PROTO_SHM FI_PROTO_EFA FI_PROTO_XNET);
+        return Err(unsupported("ep_attr->protocol", hint.protocol, others));
+    }
+    at_most("ep_attr->protocol_version", hint.protocol_version, protocol_version)?;
+    at_most("ep_attr->max_msg_size", hint.max_msg_size, MESSAGE_LIMIT)?;
+    for (field, count) in
+        [("ep_attr->tx_ctx_cnt", hint.tx_ctx_cnt), ("ep_attr->rx_ctx_cnt", hint.rx_ctx_cnt)]
+    {
+        if count == FI_SHARED_CONTEXT {
+            return Err(Unmet(format!("{field} is FI_SHARED_CONTEXT, which is not supported")));
+        }
+        at_most(field, count, 1)?;
+    }
+    // Before 2.0 these two numbers drew a tag of one or two bits.
+    if version >= FI_VERSION(2, 0) && matches!(hint.mem_tag_format, FI_TAG_MPI | FI_TAG_CCL) {
+        let formats = names!(FI_TAG_MPI FI_TAG_CCL);
+        return Err(unsupported("ep_attr->mem_tag_format", hint.mem_tag_format as i64, formats));
+    }
+    offer_if(hint.auth_key_size != FI_AV_AUTH_KEY, "FI_AV_AUTH_KEY is not supported")?;
     Ok(fi_ep_attr {
         type_: FI_EP_RDM,
-        protocol_version: 1,
+        protocol,
+        protocol_version,
         max_msg_size: MESSAGE_LIMIT,
-        max_order_raw_size: MESSAGE_LIMIT,
-        max_order_war_size: MESSAGE_LIMIT,
-        max_order_waw_size: MESSAGE_LIMIT,
+        // Every size is ordered.
+        max_order_raw_size: hint.max_order_raw_size.max(MESSAGE_LIMIT),
+        max_order_war_size: hint.max_order_war_size.max(MESSAGE_LIMIT),
+        max_order_waw_size: hint.max_order_waw_size.max(MESSAGE_LIMIT),
         // Alternating bits say that each of the 64 can be ignored on its own.
         mem_tag_format: or(hint.mem_tag_format, 0xaaaa_aaaa_aaaa_aaaa),
         tx_ctx_cnt: 1,
@@ -178,13 +252,12 @@ fn endpoint(hint: &fi_ep_attr) -> Result<fi_ep_attr> {
 }
 
 /// Weft needs no mode, but takes those that make keys unguessable or spare it looking at pointers.
-fn registration_mode(offered: c_int, version: u32, caps: u64) -> c_int {
-    // Programs that count remote writes often exchange no keys, whatever modes they offer.
-    let addressing = if caps & FI_RMA_EVENT == 0 { FI_MR_VIRT_ADDR | FI_MR_PROV_KEY } else { 0 };
+fn registration_mode(offered: c_int, version: u32, caps: u64, settings: &Settings) -> c_int {
+    let addressing = FI_MR_VIRT_ADDR | FI_MR_PROV_KEY;
     match offered {
         FI_MR_BASIC | FI_MR_SCALABLE => offered,
         FI_MR_UNSPEC if (1..FI_VERSION(1, 5)).contains(&version) => FI_MR_SCALABLE,
-        _ if caps & FI_HMEM != 0 && wants_gpu_registration(offered) => {
+        _ if caps & FI_HMEM != 0 && wants_gpu_registration(offered, settings) => {
             offered & (addressing | FI_MR_HMEM)
         }
         _ => offered & addressing,
@@ -193,38 +266,58 @@ fn registration_mode(offered: c_int, version: u32, caps: u64) -> c_int {
 
 /// Open MPI 5.0 crashes in its registration cache when two transfers share VMM memory. Unlike
 /// NCCL, which needs registrations, it does not offer `FI_MR_LOCAL`.
-fn wants_gpu_registration(offered: c_int) -> bool {
+fn wants_gpu_registration(offered: c_int, settings: &Settings) -> bool {
     let has_expandable_segments = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
         .into_iter()
         .filter_map(|variable| std::env::var(variable).ok())
         .any(|options| options.replace(' ', "").contains("expandable_segments:True"));
-    let setting = crate::settings::read().ok().and_then(|settings| settings.gpu_registration);
-    setting.unwrap_or(!has_expandable_segments || offered & FI_MR_LOCAL != 0)
+    settings.gpu_registration.unwrap_or(!has_expandable_segments || offered & FI_MR_LOCAL != 0)
 }
 
-fn domain(hint: &fi_domain_attr, version: u32, caps: u64, reach: u64) -> Result<fi_domain_attr> {
-    let counts =
-        [hint.cq_cnt, hint.ep_cnt, hint.tx_ctx_cnt, hint.rx_ctx_cnt, hint.cntr_cnt, hint.mr_cnt];
-    offer_if(within(hint.caps, reach), "domain capability")?;
-    offer_if(hint.threading <= FI_THREAD_ENDPOINT, "threading model")?;
-    offer_if(
-        hint.data_progress.max(hint.control_progress) <= FI_PROGRESS_CONTROL_UNIFIED,
-        "progress model",
-    )?;
-    offer_if(hint.av_type <= FI_AV_TABLE, "type of address vector")?;
-    offer_if(hint.cq_data_size <= 8, "size of CQ data")?;
-    offer_if(hint.mr_key_size <= 8, "key size")?;
-    offer_if(hint.mr_iov_limit <= IOV_LIMIT, "iov limit for regions")?;
-    offer_if(counts.iter().all(|&count| count <= MANY), "number of objects")?;
-    offer_if(hint.max_ep_tx_ctx.max(hint.max_ep_rx_ctx) <= 1, "scalable endpoint")?;
-    offer_if(hint.max_ep_stx_ctx.max(hint.max_ep_srx_ctx) == 0, "shared context")?;
+fn domain(
+    hint: &fi_domain_attr,
+    version: u32,
+    caps: u64,
+    reach: u64,
+    settings: &Settings,
+) -> Result<fi_domain_attr> {
+    only_flags("domain_attr->caps", hint.caps, reach, CAPABILITIES)?;
+    offer_if(hint.auth_key_size != FI_AV_AUTH_KEY, "FI_AV_AUTH_KEY is not supported")?;
+    macro_rules! at_most {
+        ($($field:ident: $limit:expr,)*) => {
+            $(at_most(concat!("domain_attr->", stringify!($field)), hint.$field, $limit)?;)*
+        };
+    }
+    at_most! {
+        threading: FI_THREAD_ENDPOINT,
+        control_progress: FI_PROGRESS_CONTROL_UNIFIED,
+        data_progress: FI_PROGRESS_CONTROL_UNIFIED,
+        resource_mgmt: FI_RM_ENABLED,
+        av_type: FI_AV_TABLE,
+        mr_key_size: 8,
+        cq_data_size: 8,
+        cq_cnt: MANY,
+        ep_cnt: MANY,
+        tx_ctx_cnt: MANY,
+        rx_ctx_cnt: MANY,
+        max_ep_tx_ctx: 1,
+        max_ep_rx_ctx: 1,
+        max_ep_stx_ctx: 0,
+        max_ep_srx_ctx: 0,
+        cntr_cnt: MANY,
+        mr_iov_limit: IOV_LIMIT,
+        max_err_data: ERROR_TEXT_LIMIT,
+        mr_cnt: MANY,
+        max_ep_auth_key: 1,
+        max_group_id: 0,
+    }
     Ok(fi_domain_attr {
         threading: or(hint.threading, FI_THREAD_SAFE),
         control_progress: or(hint.control_progress, FI_PROGRESS_AUTO),
         data_progress: or(hint.data_progress, FI_PROGRESS_MANUAL),
         resource_mgmt: or(hint.resource_mgmt, FI_RM_ENABLED),
         av_type: hint.av_type,
-        mr_mode: registration_mode(hint.mr_mode, version, caps),
+        mr_mode: registration_mode(hint.mr_mode, version, caps, settings),
         mr_key_size: 8,
         cq_data_size: 8,
         cq_cnt: MANY,
@@ -238,8 +331,36 @@ fn domain(hint: &fi_domain_attr, version: u32, caps: u64, reach: u64) -> Result<
         caps: reach,
         max_err_data: ERROR_TEXT_LIMIT,
         mr_cnt: MANY,
+        tclass: traffic_class("domain_attr->tclass", hint.tclass)?,
+        max_ep_auth_key: 1,
         max_cntr_value: u64::MAX,
         max_err_cntr_value: u64::MAX,
         ..Default::default()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refusal_names_the_field_and_the_value() {
+        let reason = |change: fn(&mut Attributes)| {
+            let mut hints = Attributes::default();
+            change(&mut hints);
+            fit(Provider::Shm, FI_VERSION(2, 6), &Settings::default(), &hints).err().unwrap().0
+        };
+        assert_eq!(
+            reason(|hints| hints.info.caps = FI_MSG | FI_MULTICAST | FI_SOURCE_ERR | 1 << 7),
+            "caps has FI_MULTICAST | 0x80 | FI_SOURCE_ERR, which is not supported"
+        );
+        assert_eq!(
+            reason(|hints| hints.domain.cq_data_size = 9),
+            "domain_attr->cq_data_size is 9, and at most 8 is supported"
+        );
+        assert_eq!(
+            reason(|hints| hints.endpoint.type_ = FI_EP_DGRAM),
+            "ep_attr->type is FI_EP_DGRAM, which is not supported"
+        );
+    }
 }

@@ -7,13 +7,16 @@ use std::ptr;
 use libfabric_sys::*;
 use weft_fabric::address::Address;
 
-use crate::boundary::{Errno, Result, array, require, string};
-use crate::format::{self, Format};
+use crate::boundary::{Errno, Result, array, read_start, string};
+use crate::fabric::has_auth_keys;
+use crate::format::Format;
+use crate::opened::DomainConfig;
 
 /// Zeroed room behind each struct, for the fields that a newer libfabric will read there.
 const GROWTH: usize = 256;
 
-/// An `fi_info` by value. Its pointers are stale: what they pointed to is in the other fields.
+/// An `fi_info` by value. What its pointers led to is in the other fields, except that addresses
+/// are read only by a caller that needs them.
 #[derive(Clone, Default)]
 pub struct Attributes {
     pub info: fi_info,
@@ -21,6 +24,8 @@ pub struct Attributes {
     pub receive: fi_rx_attr,
     pub endpoint: fi_ep_attr,
     pub domain: fi_domain_attr,
+    pub fabric: fi_fabric_attr,
+    pub provider_name: Option<CString>,
     pub fabric_name: Option<CString>,
     pub domain_name: Option<CString>,
     pub source: Option<Address>,
@@ -29,66 +34,69 @@ pub struct Attributes {
     pub domain_key: Option<Vec<u8>>,
 }
 
-/// # Safety
-///
-/// `from` must be null or valid for `len` bytes, and `T` plain data of at least that size.
-unsafe fn read_start<T: Default>(from: *const T, len: usize) -> T {
-    let mut value = T::default();
-    if !from.is_null() {
-        // SAFETY: the caller vouches for it.
-        unsafe { ptr::copy(from.cast::<u8>(), (&raw mut value).cast(), len) };
-    }
-    value
-}
-
 impl Attributes {
     /// Whatever is absent reads as zero, which in hints means "any".
     ///
     /// # Safety
     ///
-    /// `info` must be null or a valid `fi_info`.
-    pub unsafe fn read(info: *const fi_info) -> Result<Self> {
-        // SAFETY: the caller vouches for it. Of the domain, only what 1.17 has is read.
+    /// `info` must be null or a valid `fi_info` of API `version`.
+    pub unsafe fn read(info: *const fi_info, version: u32) -> Result<Self> {
+        let domain_len = if version >= FI_VERSION(2, 0) {
+            // The later fields ask for a counter's range, and Weft's counters have all of it.
+            offset_of!(fi_domain_attr, max_cntr_value)
+        } else if version >= FI_VERSION(1, 20) {
+            offset_of!(fi_domain_attr, max_group_id)
+        } else {
+            offset_of!(fi_domain_attr, max_ep_auth_key)
+        };
+        // SAFETY: the caller vouches for it.
         unsafe {
             let info = read_start(info, size_of::<fi_info>());
-            let endpoint = read_start(info.ep_attr, size_of::<fi_ep_attr>());
-            let domain = read_start(info.domain_attr, offset_of!(fi_domain_attr, max_ep_auth_key));
+            let mut endpoint = read_start(info.ep_attr, size_of::<fi_ep_attr>());
+            let mut domain = read_start(info.domain_attr, domain_len);
             let fabric = read_start(info.fabric_attr, size_of::<fi_fabric_attr>());
-            require(
-                domain.auth_key_size != FI_AV_AUTH_KEY,
-                FI_ENODATA,
-                "keys per address are not supported",
-            )?;
-            let key = |key: *mut u8, len| {
-                array(key, if key.is_null() { 0 } else { len })
-                    .ok()
-                    .filter(|key| !key.is_empty())
-                    .map(<[u8]>::to_vec)
+            if !has_auth_keys(version) {
+                (endpoint.auth_key_size, domain.auth_key_size) = (0, 0);
+            }
+            let key = |key: *mut u8, len| -> Result<_> {
+                let is_given = !key.is_null() && len != 0 && len != FI_AV_AUTH_KEY;
+                Ok(if is_given { Some(array(key, len)?.to_vec()) } else { None })
             };
-            let address =
-                |start, len| format::decode_field(start, len).map_err(|_| Errno(FI_ENODATA));
-            let is_known = Format::from_number(info.addr_format).is_some();
             Ok(Self {
                 transmit: read_start(info.tx_attr, size_of::<fi_tx_attr>()),
                 receive: read_start(info.rx_attr, size_of::<fi_rx_attr>()),
+                provider_name: string(fabric.prov_name).map(Into::into),
                 fabric_name: string(fabric.name).map(Into::into),
                 domain_name: string(domain.name).map(Into::into),
-                source: if is_known { address(info.src_addr, info.src_addrlen)? } else { None },
-                destination: if is_known {
-                    address(info.dest_addr, info.dest_addrlen)?
-                } else {
-                    None
-                },
-                endpoint_key: key(endpoint.auth_key, endpoint.auth_key_size),
-                domain_key: key(domain.auth_key, domain.auth_key_size),
+                source: None,
+                destination: None,
+                endpoint_key: key(endpoint.auth_key, endpoint.auth_key_size)?,
+                domain_key: key(domain.auth_key, domain.auth_key_size)?,
                 info,
                 endpoint,
                 domain,
+                fabric,
             })
         }
     }
 
-    /// The same in memory from `calloc`. Its own pointers must all be null.
+    /// What a domain that is opened with these attributes is like.
+    pub fn domain_config(&self, format: Format) -> DomainConfig {
+        DomainConfig {
+            format,
+            mr_mode: match self.domain.mr_mode {
+                FI_MR_BASIC => FI_MR_VIRT_ADDR | FI_MR_PROV_KEY,
+                FI_MR_SCALABLE => 0,
+                mode => mode,
+            },
+            has_hmem: self.info.caps & FI_HMEM != 0,
+            has_rma_event: self.info.caps & FI_RMA_EVENT != 0,
+            automatic_progress: self.domain.data_progress == FI_PROGRESS_AUTO,
+            job_key: self.domain_key.clone(),
+        }
+    }
+
+    /// The same in memory from `calloc`. Its own pointers must be null, or lead to open objects.
     pub fn allocate(mut self, format: Format) -> Result<*mut fi_info> {
         let mut heap = Heap::default();
         let mut address = |address: Option<Address>| heap.bytes(address.map(|a| format.encode(&a)));
@@ -103,7 +111,7 @@ impl Attributes {
         self.info.rx_attr = heap.value(self.receive)?;
         self.info.ep_attr = heap.value(self.endpoint)?;
         self.info.domain_attr = heap.value(self.domain)?;
-        self.info.fabric_attr = heap.value(fi_fabric_attr { name, ..Default::default() })?;
+        self.info.fabric_attr = heap.value(fi_fabric_attr { name, ..self.fabric })?;
         let info = heap.value(self.info)?;
         heap.0.clear();
         Ok(info)

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use libfabric_sys::*;
 
-use crate::boundary::{Errno, given, status, unsupported};
+use crate::boundary::{forbid_flags, given, status, unsupported};
 use crate::domain::{CoreDomain, Domain};
 use crate::fabric::Fabric;
-use crate::format::Format;
-use crate::info::Attributes;
+use crate::info::{self, Attributes};
+use crate::names::OPERATION_FLAGS;
 use crate::object::{self, expect, fid_of, table};
+use crate::opened::{self, Opened};
 use crate::{av, cntr, cq, endpoint, mr, settings};
 
 static OPS: fi_ops_domain = fi_ops_domain {
@@ -18,13 +19,13 @@ static OPS: fi_ops_domain = fi_ops_domain {
     av_open: Some(av::open),
     cq_open: Some(cq::open),
     endpoint: Some(endpoint::open),
-    scalable_ep: unsupported!(A B C D),
+    scalable_ep: unsupported!(fi_scalable_ep: A B C D),
     cntr_open: Some(cntr::open),
-    poll_open: unsupported!(A B C),
-    stx_ctx: unsupported!(A B C D),
-    srx_ctx: unsupported!(A B C D),
+    poll_open: unsupported!(fi_poll_open: A B C),
+    stx_ctx: unsupported!(fi_stx_context: A B C D),
+    srx_ctx: unsupported!(fi_srx_context: A B C D),
     query_atomic: Some(endpoint::query_atomic),
-    query_collective: unsupported!(A B C D),
+    query_collective: unsupported!(fi_query_collective: A B C D),
     endpoint2: Some(open_endpoint_with_flags),
 };
 
@@ -37,25 +38,25 @@ pub unsafe extern "C" fn open(
     // SAFETY: by the contract.
     status(|| unsafe {
         let (Fabric { provider }, in_use) = expect(fabric)?;
-        let info = Attributes::read(given(info)?)?;
+        let (provider, api_version) = (*provider, (*fabric).api_version);
+        let (info, settings) = (Attributes::read(given(info)?, api_version)?, settings::read()?);
+        let (_, format) = info::check("fi_domain", provider, api_version, &settings, &info)?;
+        let config = info.domain_config(format);
 
-        let automatic = info.domain.data_progress == FI_PROGRESS_AUTO;
         let domain = Domain {
-            core: Arc::new(CoreDomain::new(settings::read()?, automatic)),
-            provider: *provider,
-            api_version: (*fabric).api_version,
-            format: Format::from_number(info.info.addr_format).ok_or(Errno(FI_EINVAL))?,
-            mr_mode: match info.domain.mr_mode {
-                FI_MR_BASIC => FI_MR_VIRT_ADDR | FI_MR_PROV_KEY,
-                mode => mode,
-            },
-            has_hmem: info.info.caps & FI_HMEM != 0,
-            job_key: info.domain_key,
+            core: Arc::new(CoreDomain::new(settings, config.automatic_progress)),
+            provider,
+            api_version,
+            config: config.clone(),
+            eq: Default::default(),
             _fabric: in_use,
         };
         let head =
             fid_domain { fid: fid_of::<Domain>(context), ops: table(&OPS), mr: table(&mr::OPS) };
-        object::open(out, head, domain)
+        object::open(out, head, domain)?;
+        let domain = Some(((*out).expose_provenance(), config));
+        opened::add(Opened { provider, api_version, fabric: fabric.expose_provenance(), domain });
+        Ok(())
     })
 }
 
@@ -66,6 +67,9 @@ unsafe extern "C" fn open_endpoint_with_flags(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the contract.
-    if flags == 0 { unsafe { endpoint::open(domain, info, out, context) } } else { -FI_ENOSYS }
+    match status(|| forbid_flags(flags, FI_ENOSYS, "fi_endpoint2", OPERATION_FLAGS)) {
+        // SAFETY: by the contract.
+        0 => unsafe { endpoint::open(domain, info, out, context) },
+        refusal => refusal,
+    }
 }

@@ -6,19 +6,23 @@ use libfabric_sys::*;
 use weft::Provider;
 
 use super::domain;
-use crate::boundary::{Errno, Result, array, given, require, status, string, unsupported};
+use crate::boundary::{
+    Errno, Result, array, forbid_flags, given, refuse, require, status, string, unsupported,
+};
 use crate::cntr::Cntr;
 use crate::cq::Cq;
 use crate::eq::{self, Eq};
-use crate::fabric::{API_VERSION, Fabric};
+use crate::fabric::Fabric;
+use crate::names::CAPABILITIES;
 use crate::object::{self, downcast, fid_of, table};
+use crate::opened::{self, Opened};
 
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
     domain: Some(domain::open),
-    passive_ep: unsupported!(A B C D),
+    passive_ep: unsupported!(fi_passive_ep:A B C D),
     eq_open: Some(eq::open),
-    wait_open: unsupported!(A B C),
+    wait_open: unsupported!(fi_wait_open:A B C),
     trywait: Some(trywait),
     domain2: Some(open_domain_with_flags),
 };
@@ -33,13 +37,14 @@ pub unsafe extern "C" fn open(
         weft_os::fill_reserve()?;
         let attr = given(attr)?;
         let provider = string(attr.name).and_then(|name| Provider::named(name.to_str().ok()?));
-        let fabric = Fabric { provider: provider.ok_or(Errno(FI_ENODATA))? };
-        let api_version = attr.api_version.min(API_VERSION);
-        object::open(
-            out,
-            fid_fabric { fid: fid_of::<Fabric>(context), ops: table(&OPS), api_version },
-            fabric,
-        )
+        let provider =
+            provider.ok_or_else(|| refuse(FI_ENODATA, "fabric_attr->name is not Weft's"))?;
+        let api_version = attr.api_version;
+        let head = fid_fabric { fid: fid_of::<Fabric>(context), ops: table(&OPS), api_version };
+        object::open(out, head, Fabric { provider })?;
+        let fabric = (*out).expose_provenance();
+        opened::add(Opened { provider, api_version, fabric, domain: None });
+        Ok(())
     })
 }
 
@@ -50,8 +55,11 @@ unsafe extern "C" fn open_domain_with_flags(
     flags: u64,
     context: *mut c_void,
 ) -> c_int {
-    // SAFETY: by the contract.
-    if flags == 0 { unsafe { domain::open(fabric, info, out, context) } } else { -FI_ENOSYS }
+    match status(|| forbid_flags(flags, FI_ENOSYS, "fi_domain2", CAPABILITIES)) {
+        // SAFETY: by the contract.
+        0 => unsafe { domain::open(fabric, info, out, context) },
+        refusal => refusal,
+    }
 }
 
 unsafe extern "C" fn trywait(_fabric: *mut fid_fabric, fids: *mut fid_t, count: c_int) -> c_int {

@@ -15,11 +15,7 @@ use crate::{host, info};
 fn table() -> *mut fi_provider {
     static TABLE: OnceLock<usize> = OnceLock::new();
     let address = TABLE.get_or_init(|| {
-        let number = |digits: &str| digits.parse().unwrap_or(0);
-        let version = FI_VERSION(
-            number(env!("CARGO_PKG_VERSION_MAJOR")),
-            number(env!("CARGO_PKG_VERSION_MINOR")),
-        );
+        let version = info::provider_version();
         let slots: [fi_getinfo; Provider::ALL.len()] =
             [getinfo::<0>, getinfo::<1>, getinfo::<2>, getinfo::<3>];
         let entries = Provider::ALL.iter().zip(slots).map(|(provider, getinfo)| fi_provider {

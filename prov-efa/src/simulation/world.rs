@@ -134,7 +134,7 @@ impl World {
     }
 
     pub fn open_region(&mut self, memory: Buffer, key: u64) {
-        let spec = RegionSpec { memory, base: 0, access: Access::all(), key: Key::Chosen(key) };
+        let spec = RegionSpec::new(memory, 0, Access::all(), Key::Chosen(key));
         self.domain.open_region(spec).expect("the key is free");
     }
 

@@ -190,7 +190,7 @@ fn host_and_port(rank: Rank) {
         let name = server.info(rank).unwrap().destination();
         assert_eq!(socket_address(&name), Some(address));
         node.run(send(&node.filled(5001, 1)).tag(1).peer(node.av.insert(&name).unwrap()));
-        let peer = rank.supported(node.av.insert_service(c"127.0.0.1", &service(address.port())));
+        let peer = rank.supported(node.av.insert_service(c"127.0.0.1", &*service(address.port())));
         node.run(send(&node.filled(5001, 2)).tag(2).peer(peer));
     }
 }

@@ -10,6 +10,11 @@ pub const CASES: &[Case] = &[
     case!(exchange_is_staged).gpu_only().one_host(),
     case!(long_transfers_take_ipc).gpu_only().one_host(),
     case!(long_transfers_in_pieces).gpu_only().one_host(),
+    case!(peer_to_peer_disabled_by_option).gpu_only().one_host(),
+    case!(peer_to_peer_disabled_by_variable).gpu_only().one_host().environment(|rank| match rank {
+        0 => vec![("FI_HMEM_DISABLE_P2P", "1")],
+        _ => Vec::new(),
+    }),
     case!(stream_takes_ipc).gpu_only().one_host(),
     case!(one_process_uses_the_pointer).gpu_only().ranks(1),
     case!(host_and_device_share_staging).gpu_only().one_host(),
@@ -128,6 +133,22 @@ fn long_transfers_take_ipc(rank: Rank) {
     assert_eq!(statistic(&node, "bytes_ipc"), if has_ipc(rank) { 3 * LONG } else { 0 });
     let falls_back = shares_memory(rank) && is_resident(rank) && !is_shareable(rank);
     assert_eq!(statistic(&node, "ipc_fallbacks"), if falls_back { 3 } else { 0 });
+}
+
+/// One side is enough to have both directions staged.
+fn peer_to_peer_disabled_by_option(rank: Rank) {
+    let mode = if rank.is(0) { FI_HMEM_P2P_DISABLED } else { FI_HMEM_P2P_ENABLED };
+    let choose = |ep: &Endpoint| ep.set_option(FI_OPT_FI_HMEM_P2P, &mode.to_ne_bytes()).unwrap();
+    let node = rank.adopt(rank.open(FI_TAGGED).sibling(choose));
+    node.exchange_addresses();
+    node.trade(LONG, 1);
+    assert_eq!(statistic(&node, "bytes_ipc"), 0);
+}
+
+fn peer_to_peer_disabled_by_variable(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    node.trade(LONG, 1);
+    assert_eq!(statistic(&node, "bytes_ipc"), 0);
 }
 
 /// The pieces of the two sides do not line up, one is host memory, and the receive is short.

@@ -3,6 +3,8 @@
 mod address;
 mod atomic;
 mod atomic_model;
+mod attribute;
+mod binding;
 mod cancel;
 mod completion;
 mod counter;
@@ -20,11 +22,13 @@ mod lifetime;
 mod matching;
 mod message;
 mod multi_recv;
+mod naming;
 mod order;
 mod peek;
 mod peer_loss;
 mod prelude;
 mod region;
+mod registration;
 mod rma;
 mod route;
 mod scale;
@@ -42,8 +46,11 @@ use super::Case;
 pub fn all() -> impl Iterator<Item = &'static Case> {
     [
         getinfo::CASES,
+        attribute::CASES,
         endpoint::CASES,
+        binding::CASES,
         address::CASES,
+        naming::CASES,
         message::CASES,
         matching::CASES,
         cancel::CASES,
@@ -52,6 +59,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         completion::CASES,
         rma::CASES,
         region::CASES,
+        registration::CASES,
         atomic::CASES,
         order::CASES,
         silent::CASES,

@@ -259,6 +259,9 @@ impl Device for Card {
             return true;
         }
         let buffer = core.buffer(transfer);
+        if !buffer.is_host() && !core.allows_peer_to_peer() {
+            return false;
+        }
         let regions = buffer.iovs(0, buffer.len()).map(|iov| self.register(&iov, access));
         let Some(regions) = regions.collect() else { return false };
         self.registered.insert(transfer, Registered { regions, parts: 0, outcome: Ok(()) });

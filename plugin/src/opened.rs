@@ -1,0 +1,69 @@
+//! The fabrics and domains that are open, which `fi_getinfo` points its answers to.
+
+use std::ffi::c_int;
+use std::sync::OnceLock;
+
+use libfabric_sys::*;
+use parking_lot::Mutex;
+use weft::Provider;
+
+use crate::format::Format;
+
+/// What was fixed when a domain was opened.
+#[derive(Clone)]
+pub struct DomainConfig {
+    pub format: Format,
+    pub mr_mode: c_int,
+    pub has_hmem: bool,
+    pub has_rma_event: bool,
+    pub automatic_progress: bool,
+    pub job_key: Option<Vec<u8>>,
+}
+
+/// An open fabric or domain. Its handles are addresses, which nothing here follows.
+#[derive(Clone)]
+pub struct Opened {
+    pub provider: Provider,
+    pub api_version: u32,
+    pub fabric: usize,
+    /// The handle and the configuration, if it is a domain.
+    pub domain: Option<(usize, DomainConfig)>,
+}
+
+/// The list of one process. A forked child starts another, since it can neither use what its parent
+/// opened nor count on the parent's lock being free.
+struct List {
+    forks: u32,
+    objects: Mutex<Vec<Opened>>,
+    child: OnceLock<Box<List>>,
+}
+
+fn objects() -> &'static Mutex<Vec<Opened>> {
+    static FIRST: OnceLock<Box<List>> = OnceLock::new();
+    let (forks, mut slot) = (weft_os::forks(), &FIRST);
+    loop {
+        let list = slot.get_or_init(|| {
+            let forks = weft_os::watch_forks();
+            Box::new(List { forks, objects: Mutex::default(), child: OnceLock::new() })
+        });
+        if list.forks == forks {
+            return &list.objects;
+        }
+        slot = &list.child;
+    }
+}
+
+pub fn add(opened: Opened) {
+    objects().lock().push(opened);
+}
+
+pub fn remove(handle: fid_t) {
+    let own_handle =
+        |opened: &Opened| opened.domain.as_ref().map_or(opened.fabric, |(own, _)| *own);
+    objects().lock().retain(|opened| own_handle(opened) != handle.addr());
+}
+
+/// Those of `provider`, the oldest first.
+pub fn of(provider: Provider) -> Vec<Opened> {
+    objects().lock().iter().filter(|opened| opened.provider == provider).cloned().collect()
+}
