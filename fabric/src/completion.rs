@@ -69,6 +69,10 @@ pub struct Completion {
 }
 
 impl Completion {
+    #[inline(always)]
+    pub(crate) fn of_send(context: usize, is_tagged: bool) -> Self {
+        Self::new(context, CompletionFlags::SEND | CompletionFlags::of_message(is_tagged))
+    }
     #[inline]
     pub(crate) fn new(context: usize, flags: CompletionFlags) -> Self {
         Self { context, flags, len: 0, buffer: 0, data: 0, tag: 0, source: Addr::UNSPECIFIED }

@@ -35,8 +35,27 @@ pub struct CompletionQueue {
 impl CompletionQueue {
     #[inline(always)]
     pub fn push(&mut self, completion: Completion) {
-        self.successes.extend([completion]);
+        self.successes.reserve(1);
+        self.push_inline(completion);
         self.sleepers.wake();
+    }
+
+    /// Whether a push would be no more than a few stores.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.successes.len() < self.successes.capacity() && self.sleepers.is_empty()
+    }
+
+    /// [`Self::push`] for a queue that [has room](Self::has_room).
+    #[inline(always)]
+    pub fn push_inline(&mut self, completion: Completion) {
+        let pushed = weft_os::push_within_capacity(&mut self.successes, completion);
+        debug_assert!(pushed.is_ok());
+    }
+
+    #[inline]
+    pub fn has_errors(&self) -> bool {
+        !self.errors.is_empty()
     }
 
     pub fn push_error(&mut self, entry: ErrorEntry) {

@@ -29,6 +29,7 @@ pub mod domain;
 mod endpoint;
 mod error;
 pub mod handle;
+mod inline;
 mod link;
 mod matcher;
 mod operation;
@@ -47,6 +48,7 @@ pub use context::{BACKLOG_LIMIT, EndpointSpec};
 pub use counter::{Count, Event};
 pub use cq::Polled;
 pub use error::{Cause, Error, Result};
+pub use inline::SMALL_MESSAGE;
 pub use operation::{
     Action, CompletionLevel, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags, Operation, Probe, Receive,
     Selector,

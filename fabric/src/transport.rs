@@ -8,9 +8,11 @@
 //! finishes the link's transfers and then calls [`Core::link_closed`].
 
 pub use weft_os::Descriptors;
+use weft_os::RawBytes;
 
 pub use crate::context::{Arena, Envelope};
 pub use crate::core::{Arrival, Core, Staged, Stall};
+pub use crate::inline::{Delivery, InlineGrant, InlineLink, NeedsProgress, ShortPoll};
 pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, TransferId};
 pub use crate::operation::{Put, PutReceipt, SendReceipt};
 
@@ -87,4 +89,57 @@ pub trait Transport: Send + 'static {
     /// Lets go of every buffer, and sees to it that what was reported sent still arrives.
     /// Transfers need not be finished, and no other call follows.
     fn close(&mut self, core: &mut Core);
+
+    /// How to reach `link` on the inline path.
+    #[inline(always)]
+    fn inline_link(&self, _link: Link) -> InlineLink {
+        InlineLink::NONE
+    }
+
+    /// [`Self::inject`], if that takes no more than a few stores. The message must then outlive
+    /// this process.
+    #[inline(always)]
+    fn inject_inline(&mut self, _link: InlineLink, _header: Header, _payload: &[u8]) -> bool {
+        false
+    }
+
+    /// Lets the next polls be inline ones, if only an arrival can give the transport work.
+    fn inline_grant(&self, _core: &Core) -> Option<InlineGrant> {
+        None
+    }
+
+    /// Says how many inline polls there have been since the last general one.
+    fn count_inline_polls(&mut self, _polls: u32) {}
+
+    /// Under a grant: offers `deliver` a message that has arrived, if it is eager and
+    /// [small](crate::SMALL_MESSAGE). Unless the caller `wants_one` only, it must also be all that
+    /// has arrived. `deliver` says whether it has taken it.
+    #[inline(always)]
+    fn poll_short(
+        &mut self,
+        _wants_one: bool,
+        _deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
+    ) -> ShortPoll
+    where
+        Self: Sized,
+    {
+        ShortPoll::Declined
+    }
+
+    /// Under a grant: gives the idle links their turn, so that [`Self::poll_inline`] sees what
+    /// has arrived on them.
+    #[inline(always)]
+    fn check_idle_links(&mut self) {}
+
+    /// Under a grant: offers `deliver` the eager messages that have arrived, each link's in order.
+    #[inline(always)]
+    fn poll_inline(
+        &mut self,
+        _deliver: impl FnMut(PeerId, Header, RawBytes) -> Delivery,
+    ) -> Result<(), NeedsProgress>
+    where
+        Self: Sized,
+    {
+        Err(NeedsProgress)
+    }
 }

@@ -5,14 +5,14 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 type OpenDescriptors = MutexGuard<'static, BTreeSet<RawFd>>;
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
 /// [`FORKS`], in the bits that no address has.
-static THREAD_ID_SALT: AtomicUsize = AtomicUsize::new(0);
+static mut THREAD_ID_SALT: usize = 0;
 static OPEN: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
@@ -29,7 +29,8 @@ pub fn forks() -> u32 {
 /// An even number other than zero that no other running thread has, here or in an ancestor.
 #[inline(always)]
 pub(crate) fn thread_id() -> usize {
-    thread_pointer() ^ THREAD_ID_SALT.load(Relaxed)
+    // SAFETY: it changes only in a new child, while that has one thread.
+    thread_pointer() ^ unsafe { THREAD_ID_SALT }
 }
 
 /// Rust's thread-locals cost a call in a shared library, and so does `pthread_self`.
@@ -69,7 +70,8 @@ pub fn watch_forks() -> u32 {
 
     extern "C" fn in_child() {
         FORKS.fetch_add(1, Relaxed);
-        THREAD_ID_SALT.fetch_add(1 << (usize::BITS - 12), Relaxed);
+        // SAFETY: no other thread exists.
+        unsafe { THREAD_ID_SALT = THREAD_ID_SALT.wrapping_add(1 << (usize::BITS - 12)) };
         if let Ok(Some(mut open)) = FORKING.try_with(Cell::take) {
             for fd in std::mem::take(&mut *open) {
                 // SAFETY: the number is ours, and its owner will see that it has been closed.

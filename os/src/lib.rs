@@ -16,22 +16,24 @@ mod pool;
 mod process;
 mod raw_bytes;
 mod signals;
+mod vec;
 mod waker;
 mod watchdog;
 
 pub use fd::Fd;
 pub use fork::{forks, watch_forks};
 pub use listener::Listener;
-pub use lock::{Guard, Lock, LockError};
+pub use lock::{BiasGuard, Guard, Lock, LockError};
 pub use mapping::Mapping;
 pub use memory::{Allocator, fill_reserve, memory_was_short, require_memory};
 pub use poll_interval::{CoarseClock, PollInterval};
 pub use poller::{Descriptors, Poller, Readiness};
-pub use pool::{Key, Pool};
+pub use pool::{Key, KeyId, Pool};
 pub use process::{
     ExitDelay, at_exit, is_exiting, preemptions, prefer_prompt_wake_ups, random, spawn,
 };
 pub use raw_bytes::RawBytes;
 pub use signals::DeferredSignals;
+pub use vec::push_within_capacity;
 pub use waker::{Waker, wait_readable};
 pub use watchdog::Watchdog;

@@ -12,15 +12,15 @@ impl PollInterval {
     /// Counts a poll. Once due it stays so until [`Self::skip`].
     #[inline(always)]
     pub fn is_due(&mut self) -> bool {
-        self.is_due_after(1)
+        let is_due = self.left == 0;
+        self.count(1);
+        is_due
     }
 
-    /// [`Self::is_due`] for several polls at once.
+    /// Counts polls that did not ask.
     #[inline(always)]
-    pub fn is_due_after(&mut self, polls: u32) -> bool {
-        let is_due = self.left < polls;
+    pub fn count(&mut self, polls: u32) {
         self.left = self.left.saturating_sub(polls);
-        is_due
     }
 
     /// Lets this many polls go by.

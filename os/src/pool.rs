@@ -7,6 +7,7 @@
 
 use std::cell::UnsafeCell;
 use std::mem::ManuallyDrop;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -22,6 +23,15 @@ pub struct Pool<X> {
 
 /// Names a value of a [`Pool`].
 pub struct Key<X>(Arc<Slot<X>>);
+
+/// Tells a [`Key`] from the others that exist at the same time, without keeping it alive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct KeyId(usize);
+
+impl KeyId {
+    /// That of no key.
+    pub const NONE: Self = Self(0);
+}
 
 /// Aligned, so that threads on different pools share no cache line.
 #[repr(C, align(128))]
@@ -68,6 +78,12 @@ impl<X> Pool<X> {
         self.slots.append(&mut other.slots);
     }
 
+    /// The first value.
+    #[inline(always)]
+    pub fn first_mut(&mut self) -> Option<&mut X> {
+        self.iter_mut().next()
+    }
+
     /// Every value.
     #[inline(always)]
     pub fn iter_mut(&mut self) -> impl ExactSizeIterator<Item = &mut X> {
@@ -86,6 +102,14 @@ impl<X> Pool<X> {
 impl<X> Drop for Pool<X> {
     fn drop(&mut self) {
         (0..self.slots.len()).rev().for_each(|position| drop(self.take(position)));
+    }
+}
+
+impl<X> Key<X> {
+    /// The same for all clones of the key.
+    #[inline(always)]
+    pub fn id(&self) -> KeyId {
+        KeyId(Arc::as_ptr(&self.0).addr())
     }
 }
 

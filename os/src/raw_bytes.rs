@@ -77,20 +77,21 @@ impl RawBytes<'_> {
     #[inline(always)]
     pub unsafe fn copy_to(self, to: *mut u8) {
         let Self { start: from, len, .. } = self;
-        let both_ends = |width: usize| {
-            // SAFETY: `width <= len`, so both copies lie within the two ranges.
-            unsafe {
-                ptr::copy_nonoverlapping(from, to, width);
-                ptr::copy_nonoverlapping(from.add(len - width), to.add(len - width), width);
+        // SAFETY: the caller vouches for `to`, and each width is between half of `len` and all.
+        unsafe {
+            if (8..=16).contains(&len) {
+                return copy_both_ends::<8>(from, to, len);
             }
-        };
-        match len {
-            8..=16 => both_ends(8),
-            4..8 => both_ends(4),
-            17..=32 => both_ends(16),
-            0 => {}
-            // SAFETY: the caller vouches for `to`.
-            _ => unsafe { ptr::copy_nonoverlapping(from, to, len) },
+            std::hint::cold_path();
+            match len {
+                65.. => ptr::copy_nonoverlapping(from, to, len),
+                32.. => copy_both_ends::<32>(from, to, len),
+                16.. => copy_both_ends::<16>(from, to, len),
+                4.. => copy_both_ends::<4>(from, to, len),
+                2.. => copy_both_ends::<2>(from, to, len),
+                1 => copy_both_ends::<1>(from, to, len),
+                0 => {}
+            }
         }
     }
 
@@ -124,6 +125,20 @@ impl RawBytes<'_> {
             copy.set_len(self.len);
         }
         copy
+    }
+}
+
+/// Copies `len` bytes as their first and their last `WIDTH`.
+///
+/// # Safety
+///
+/// As for [`ptr::copy_nonoverlapping`], and `len` must be at least `WIDTH`.
+#[inline(always)]
+unsafe fn copy_both_ends<const WIDTH: usize>(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: both copies lie within the two ranges.
+    unsafe {
+        ptr::copy_nonoverlapping(from, to, WIDTH);
+        ptr::copy_nonoverlapping(from.add(len - WIDTH), to.add(len - WIDTH), WIDTH);
     }
 }
 

@@ -3,17 +3,18 @@
 use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
+
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use libfabric_sys::*;
 use parking_lot::Mutex;
 use weft::Router;
-use weft_fabric::handle::QueueHandle;
+use weft_fabric::handle::{QueueHandle, ShortPoll};
 use weft_fabric::{Cause, Completion, Error, Polled};
 
 use crate::boundary::{
-    Errno, Result, cause_of, counted, errno_of, given, put_text, require, status, string,
+    Errno, Result, attempt, cause_of, counted, errno_of, given, put_text, require, status, string,
 };
 use crate::domain::Parent;
 use crate::info::ERROR_TEXT_LIMIT;
@@ -98,6 +99,7 @@ impl<E> Format<E> {
     unsafe fn writer(out: *mut c_void, mut sources: *mut fi_addr_t) -> impl FnMut(Completion) {
         let mut out = out.cast::<E>();
         // SAFETY: the caller vouches for the room.
+        #[inline(always)]
         move |completion| unsafe {
             let entry = entry_of(&completion);
             out.write_unaligned(ptr::from_ref(&entry).cast::<E>().read());
@@ -117,12 +119,37 @@ impl<E> Format<E> {
         sources: *mut fi_addr_t,
     ) -> isize {
         // SAFETY: by the contract.
+        unsafe {
+            let (queue, writer) = (&body::<Cq, _>(cq).queue, Self::writer(out, sources));
+            let result = attempt(
+                #[inline(always)]
+                || match queue.read_short(count, writer) {
+                    ShortPoll::Empty => Some(-(FI_EAGAIN as isize)),
+                    ShortPoll::One => Some(1),
+                    ShortPoll::Declined => None,
+                },
+            );
+            result.unwrap_or_else(
+                #[inline(always)]
+                || Self::poll_long::<FROM>(cq, out, count, sources),
+            )
+        }
+    }
+
+    #[inline(never)]
+    unsafe extern "C" fn poll_long<const FROM: bool>(
+        cq: *mut fid_cq,
+        out: *mut c_void,
+        count: usize,
+        sources: *mut fi_addr_t,
+    ) -> isize {
+        // SAFETY: by the contract.
         counted(
             #[inline(always)]
             || unsafe {
                 let cq: &Cq = body(cq);
                 let sources = if FROM { sources } else { ptr::null_mut() };
-                cq.outcome(cq.queue.read(count, Self::writer(out, sources))?, count)
+                cq.outcome(cq.queue.read_long(count, Self::writer(out, sources))?, count)
             },
         )
     }

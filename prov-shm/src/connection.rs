@@ -6,15 +6,15 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
-use weft_fabric::transport::{Core, Link, PeerId, Progress, TransferId};
-use weft_fabric::{Cause, CompletionLevel};
+use weft_fabric::transport::{Core, Delivery, Link, NeedsProgress, PeerId, Progress, TransferId};
+use weft_fabric::{Cause, CompletionLevel, Header};
 use weft_os::{Fd, RawBytes};
 use weft_prov_util::channel::{Channel, Frame, GetRequest, Kind, Limits, Pipe, RemoteDescriptor};
 
 use crate::cma::{Cma, MID_SIZE, Policy};
 use crate::gpu::{self, Gpu, GpuPipe, SegmentPipe};
 use crate::handshake::{self, Established};
-use crate::ring::{Budget, Consumer, Producer, Refusal};
+use crate::ring::{Budget, Consumer, LINE_PAYLOAD, Producer, Refusal};
 use crate::segment::{Half, Segment};
 use crate::sync::{SleepFlags, WakeFor};
 
@@ -226,11 +226,98 @@ impl Connection {
                 _ => {}
             }
         }
-        // What comes in is often answered.
-        channel.pipe.ring.prefetch();
-        self.ring.release();
-        notify(&channel.pipe.segment, &channel.pipe.socket, WakeFor::RoomToo);
+        self.end_receiving();
         Ok(())
+    }
+
+    /// See [`Transport::inject_inline`](weft_fabric::transport::Transport::inject_inline).
+    #[inline(always)]
+    pub fn inject_inline(&mut self, header: Header, payload: &[u8]) -> bool {
+        let sent = payload.len() <= LINE_PAYLOAD
+            && self.channel.inject_inline(
+                header,
+                payload,
+                #[inline(always)]
+                |tx, frame| tx.ring.write_line(frame, [&[], payload]),
+            );
+        if sent {
+            notify(&self.channel.pipe.segment, &self.channel.pipe.socket, WakeFor::Frames);
+        }
+        sent
+    }
+
+    #[inline(always)]
+    pub fn next_frame(&self) -> Option<Frame> {
+        self.ring.peek()
+    }
+
+    /// Whether there is a frame behind the next one, supposing that that takes one line.
+    #[inline(always)]
+    pub fn has_second_line(&self) -> bool {
+        self.ring.has_second_line()
+    }
+
+    /// Offers `deliver` the [next frame](Self::next_frame), if it is an eager message of one line.
+    #[inline(always)]
+    pub fn receive_small(
+        &mut self,
+        frame: Frame,
+        mut deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
+    ) -> bool {
+        if frame.payload_len() > LINE_PAYLOAD {
+            return false;
+        }
+        let offered = self.ring.with_payload(
+            frame,
+            #[inline(always)]
+            |payload| self.channel.receive_small(frame, payload, &mut deliver),
+        );
+        let is_taken = offered == Some(true);
+        if is_taken {
+            self.ring.advance(frame);
+            self.end_receiving();
+        }
+        is_taken
+    }
+
+    /// Offers `deliver` the eager messages from the [next frame](Self::next_frame) on, for as long
+    /// as it wants them.
+    #[inline(always)]
+    pub fn receive_inline(
+        &mut self,
+        mut frame: Frame,
+        deliver: &mut impl FnMut(PeerId, Header, RawBytes) -> Delivery,
+    ) -> Result<(), NeedsProgress> {
+        loop {
+            let offered = self.ring.with_payload(
+                frame,
+                #[inline(always)]
+                |payload| self.channel.receive_inline(frame, payload, deliver),
+            );
+            match offered {
+                Some(Delivery::Continue) => self.ring.advance(frame),
+                Some(Delivery::Pause) => break self.ring.advance(frame),
+                None if self.ring.follow_jump(frame.descriptor).is_ok() => {}
+                None | Some(Delivery::Declined) => {
+                    self.end_receiving();
+                    return Err(NeedsProgress);
+                }
+            }
+            let Some(next) = self.ring.peek() else { break };
+            frame = next;
+        }
+        self.end_receiving();
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn end_receiving(&self) {
+        let TxHalf { ring, segment, socket, .. } = &self.channel.pipe;
+        // What comes in is often answered.
+        ring.prefetch();
+        self.ring.prefetch();
+        self.ring.release();
+        notify(segment, socket, WakeFor::RoomToo);
     }
 
     #[inline(never)]

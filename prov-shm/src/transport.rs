@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use slab::Slab;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, TransferId,
-    Transport,
+    Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
+    Origin, PeerId, Progress, Put, Reach, ShortPoll, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
-use weft_os::{Fd, Poller};
+use weft_os::{Fd, PollInterval, Poller, RawBytes};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::channel::Traffic;
 
@@ -38,9 +37,8 @@ const TRIM_TIMER: u64 = ACCEPTOR + 1;
 
 /// Shared memory, for the peers on this host.
 pub struct Shm {
-    connections: Slab<Connection>,
-    active_set: ActiveSet,
-    polls: u32,
+    connections: ActiveSet<Connection>,
+    epoll_interval: PollInterval,
     poller: Poller,
     acceptor: Acceptor,
     sleeper: Sleeper,
@@ -86,9 +84,8 @@ impl Shm {
             Handshake { identity: identity.clone(), any_user: settings.any_user, alone };
         Ok(Self {
             acceptor: Acceptor::new(handshake, settings, &poller)?,
-            connections: Slab::new(),
-            active_set: ActiveSet::default(),
-            polls: 0,
+            connections: ActiveSet::default(),
+            epoll_interval: PollInterval::default(),
             poller,
             gets_barriers: barrier::register(),
             sleeper: Sleeper::new(barrier::run()),
@@ -98,8 +95,14 @@ impl Shm {
         })
     }
 
+    /// How many links are open.
+    #[inline]
+    pub fn link_count(&self) -> usize {
+        self.connections.len()
+    }
+
     fn next_link(&self) -> Link {
-        Link { reach: Reach::Local, index: self.connections.vacant_key() as u32 }
+        Link { reach: Reach::Local, index: self.connections.next_index() }
     }
 
     fn add(&mut self, socket: Fd, established: Established, peer: PeerId) -> Link {
@@ -112,8 +115,7 @@ impl Shm {
             Connection::new(socket, established, peer, link, self.policy, self.budget.clone());
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
         self.sleeper.add(connection.sleep_flags());
-        self.connections.insert(connection);
-        self.active_set.add(link.index);
+        self.connections.add(connection);
         link
     }
 
@@ -124,7 +126,7 @@ impl Shm {
     fn break_tie(&mut self, core: &mut Core, peer: PeerId, connected: &Segment) {
         self.accept_pending(core);
         let Some(Link { index, .. }) = core.route(peer) else { return };
-        let accepted = &self.connections[index as usize].channel.pipe.segment;
+        let accepted = &self.connections[index].channel.pipe.segment;
         let is_lower =
             Some(self.acceptor.handshake.identity.instance_id()) < core.instance_id(peer);
         let half = if is_lower { &connected.ours } else { &accepted.theirs };
@@ -154,13 +156,12 @@ impl Shm {
             self.clean_up_gpu(core);
         }
         if ready.iter().any(|ready| ready.token == TRIM_TIMER) {
-            self.connections.iter_mut().for_each(|(_, connection)| connection.trim());
+            self.connections.iter_mut().for_each(Connection::trim);
             self.budget.restart_timer();
         }
         for index in ready.iter().filter_map(|ready| u32::try_from(ready.token).ok()) {
             worked = true;
-            self.active_set.mark_used(index);
-            if let Err(cause) = self.connections[index as usize].drain_doorbell() {
+            if let Err(cause) = self.connections.use_any(index).drain_doorbell() {
                 self.drain_and_disconnect(core, index, cause);
             }
         }
@@ -171,12 +172,10 @@ impl Shm {
     #[cold]
     fn clean_up_gpu(&mut self, core: &mut Core) {
         let mut shares = core.tidy_gpu();
-        for (index, connection) in &mut self.connections {
+        for connection in self.connections.iter_mut() {
             shares |= connection.channel.pipe.gpu.invalidate_unused();
-            if connection.channel.pipe.gpu.has_work() {
-                self.active_set.mark_used(index as u32);
-            }
         }
+        self.connections.activate_all(|connection| connection.channel.pipe.gpu.has_work());
         if shares {
             self.poller.set_alarm(gpu::CLEANUP_INTERVAL);
         }
@@ -184,7 +183,7 @@ impl Shm {
 
     /// The peer has gone, but what it left in the ring still counts.
     fn drain_and_disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
-        let connection = &mut self.connections[index as usize];
+        let connection = &mut self.connections[index];
         connection.channel.pipe.failure = Some(cause);
         // The bound is for a peer that hung up only to go on writing.
         let drained = (0..1024).try_for_each(|_| match connection.has_frames() {
@@ -196,8 +195,7 @@ impl Shm {
 
     #[cold]
     fn disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
-        let mut connection = self.connections.remove(index as usize);
-        self.active_set.remove(index);
+        let mut connection = self.connections.remove(index);
         self.poller.ignore(&connection.channel.pipe.socket);
         connection.channel.close(core, cause);
         if connection.channel.pipe.gpu.close(core) {
@@ -210,12 +208,12 @@ impl Shm {
     #[inline(always)]
     fn poll_active(&mut self, core: &mut Core) -> Progress {
         let (mut progress, mut position) = (Progress::empty(), 0);
-        while let Some(&index) = self.active_set.active.get(position) {
+        while let Some(member) = self.connections.active_mut().get_mut(position) {
             position += 1;
-            let connection = &mut self.connections[index as usize];
+            let (index, connection) = (member.index, &mut member.connection);
             if let Some(most) = connection.poll() {
                 progress |= Progress::WORKED;
-                self.active_set.mark_used(index);
+                member.is_used = true;
                 if let Err(cause) = connection.receive(core, most) {
                     self.disconnect(core, index, cause);
                     continue;
@@ -230,7 +228,7 @@ impl Shm {
 
     #[inline(never)]
     fn advance(&mut self, core: &mut Core, index: u32) -> Progress {
-        let connection = &mut self.connections[index as usize];
+        let connection = &mut self.connections[index];
         if connection.channel.pipe.gpu.has_work() {
             self.poller.set_alarm(gpu::CLEANUP_INTERVAL);
         }
@@ -240,19 +238,13 @@ impl Shm {
         })
     }
 
-    #[inline(always)]
-    fn use_link(&mut self, link: Link) -> &mut Connection {
-        self.active_set.mark_used(link.index);
-        &mut self.connections[link.index as usize]
-    }
-
     fn reply_with(
         &mut self,
         core: &mut Core,
         link: Link,
         call: impl FnOnce(&mut Connection, &mut Core),
     ) {
-        let connection = self.use_link(link);
+        let connection = self.connections.use_any(link.index);
         call(connection, core);
         if connection.channel.has_tx_pending() {
             core.schedule_progress();
@@ -281,15 +273,15 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn inject(&mut self, _core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
-        self.use_link(link).channel.inject(header, payload)
+        self.connections.use_any(link.index).channel.inject(header, payload)
     }
 
     fn put(&mut self, _core: &mut Core, link: Link, put: &Put) -> bool {
-        self.use_link(link).channel.put(put)
+        self.connections.use_any(link.index).channel.put(put)
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
-        self.use_link(link).channel.start(core, transfer)
+        self.connections.use_any(link.index).channel.start(core, transfer)
     }
 
     fn resume(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
@@ -297,7 +289,7 @@ impl Transport for Shm {
     }
 
     fn cancel(&mut self, core: &mut Core, Origin { link, handle }: Origin, step: Cancel) -> bool {
-        self.use_link(link).channel.cancel(core, handle, step)
+        self.connections.use_any(link.index).channel.cancel(core, handle, step)
     }
 
     fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
@@ -306,27 +298,25 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn progress(&mut self, core: &mut Core) -> Progress {
-        let connections = &self.connections;
-        self.active_set.check_idle(|index| connections[index as usize].has_frames());
-        self.polls = self.polls.wrapping_add(1);
-        if !self.polls.is_multiple_of(POLLS_PER_EPOLL) {
+        if !self.epoll_interval.is_due() {
+            self.check_idle_links();
             return self.poll_active(core);
         }
-        self.active_set.deactivate_unused(|index| connections[index as usize].has_work());
-        self.sleeper.tick(connections.iter().map(|(_, connection)| connection.sleep_flags()));
+        self.epoll_interval.skip(POLLS_PER_EPOLL);
+        self.connections.deactivate_unused(Connection::has_work);
+        self.sleeper.tick(self.connections.iter().map(Connection::sleep_flags));
         self.full_poll(core)
     }
 
     #[inline(never)]
     fn full_poll(&mut self, core: &mut Core) -> Progress {
         let progress = self.poll_descriptors(core);
-        let connections = &self.connections;
-        self.active_set.check_all_idle(|index| connections[index as usize].has_frames());
+        self.connections.activate_all(Connection::has_frames);
         progress | self.poll_active(core)
     }
 
     fn arm(&mut self, _core: &mut Core) -> bool {
-        let flags = self.connections.iter_mut().map(|(_, connection)| connection.prepare_sleep());
+        let flags = self.connections.iter_mut().map(Connection::prepare_sleep);
         if !self.sleeper.arm(flags, barrier::run) {
             // The program has installed a seccomp filter since the endpoint opened.
             self.poller.set_alarm(RECHECK_INTERVAL);
@@ -340,7 +330,7 @@ impl Transport for Shm {
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
         let (mut traffic, mut cross_copied) = self.closed_counters;
-        for (_, connection) in &self.connections {
+        for connection in self.connections.iter() {
             traffic += connection.channel.traffic;
             cross_copied += connection.channel.pipe.cma.bytes_copied();
         }
@@ -351,6 +341,71 @@ impl Transport for Shm {
     }
 
     fn close(&mut self, _core: &mut Core) {
-        self.connections.iter_mut().for_each(|(_, connection)| connection.invalidate_all());
+        self.connections.iter_mut().for_each(Connection::invalidate_all);
+    }
+
+    #[inline(always)]
+    fn inline_link(&self, Link { index, .. }: Link) -> InlineLink {
+        let position = self.connections.position(index);
+        position.map_or(InlineLink::NONE, |position| InlineLink { index, position })
+    }
+
+    #[inline(always)]
+    fn inject_inline(&mut self, link: InlineLink, header: Header, payload: &[u8]) -> bool {
+        let Some(connection) = self.connections.use_at(link.index, link.position) else {
+            return false;
+        };
+        connection.inject_inline(header, payload)
+    }
+
+    #[inline]
+    fn inline_grant(&self, _core: &Core) -> Option<InlineGrant> {
+        let has_work = self.connections.active().iter().any(|member| member.connection.has_work());
+        let polls = self.epoll_interval.left();
+        (!has_work).then(|| InlineGrant { polls, has_idle_links: self.connections.has_idle() })
+    }
+
+    #[inline]
+    fn count_inline_polls(&mut self, polls: u32) {
+        self.epoll_interval.count(polls);
+    }
+
+    #[inline(always)]
+    fn poll_short(
+        &mut self,
+        wants_one: bool,
+        deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
+    ) -> ShortPoll {
+        for (unchecked, member) in self.connections.active_mut().iter_mut().enumerate().rev() {
+            let connection = &mut *member.connection;
+            if let Some(frame) = connection.next_frame() {
+                member.is_used = true;
+                let is_all = wants_one || (unchecked == 0 && !connection.has_second_line());
+                let is_taken = is_all && connection.receive_small(frame, deliver);
+                return if is_taken { ShortPoll::One } else { ShortPoll::Declined };
+            }
+        }
+        ShortPoll::Empty
+    }
+
+    #[inline(always)]
+    fn check_idle_links(&mut self) {
+        if self.connections.check_next_idle(Connection::has_frames) {
+            self.connections.activate_all(Connection::has_frames);
+        }
+    }
+
+    #[inline(always)]
+    fn poll_inline(
+        &mut self,
+        mut deliver: impl FnMut(PeerId, Header, RawBytes) -> Delivery,
+    ) -> Result<(), NeedsProgress> {
+        for member in self.connections.active_mut() {
+            if let Some(first) = member.connection.next_frame() {
+                member.is_used = true;
+                member.connection.receive_inline(first, &mut deliver)?;
+            }
+        }
+        Ok(())
     }
 }

@@ -110,6 +110,18 @@ impl RxCredits {
         if self.consumed <= self.window { Ok(()) } else { Err(Cause::Protocol) }
     }
 
+    /// Whether a message can be [charged](Self::charge) without a grant falling due.
+    #[inline]
+    pub fn can_defer(&self, cost: usize) -> bool {
+        self.consumed + cost < self.grant_at
+    }
+
+    /// Counts a message for which the grant [can be deferred](Self::can_defer).
+    #[inline]
+    pub fn charge_deferred(&mut self, cost: usize) {
+        self.consumed += cost;
+    }
+
     /// Whether it is time to [grant](Self::grant) more.
     #[inline]
     pub fn is_due(&self) -> bool {

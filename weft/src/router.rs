@@ -1,11 +1,11 @@
 //! The transports of one endpoint: shared memory where it connects, and the network for the rest.
 
 use weft_fabric::transport::{
-    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, Put, Reach, SendReceipt,
-    TransferId, Transport,
+    Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
+    Origin, PeerId, Progress, Put, Reach, SendReceipt, ShortPoll, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
-use weft_os::PollInterval;
+use weft_os::{PollInterval, RawBytes};
 use weft_shm::Shm;
 
 /// The most polls between those of a network that has been silent for long.
@@ -160,5 +160,58 @@ impl Transport for Router {
 
     fn close(&mut self, core: &mut Core) {
         self.all_mut().for_each(|transport| transport.close(core));
+    }
+
+    #[inline(always)]
+    fn inline_link(&self, link: Link) -> InlineLink {
+        match (&self.shm, link.reach) {
+            (Some(shm), Reach::Local) => shm.inline_link(link),
+            _ => InlineLink::NONE,
+        }
+    }
+
+    #[inline(always)]
+    fn inject_inline(&mut self, link: InlineLink, header: Header, payload: &[u8]) -> bool {
+        let Some(shm) = &mut self.shm else { return false };
+        shm.inject_inline(link, header, payload)
+    }
+
+    #[inline]
+    fn inline_grant(&self, core: &Core) -> Option<InlineGrant> {
+        let shm = self.shm.as_ref().filter(|_| self.network_interval.left() > 0)?;
+        let InlineGrant { polls, has_idle_links } = shm.inline_grant(core)?;
+        Some(InlineGrant {
+            polls: polls.min(self.network_interval.left()),
+            has_idle_links: has_idle_links || core.link_count() > shm.link_count(),
+        })
+    }
+
+    #[inline]
+    fn count_inline_polls(&mut self, polls: u32) {
+        self.network_interval.count(polls);
+        self.shm.iter_mut().for_each(|shm| shm.count_inline_polls(polls));
+    }
+
+    #[inline(always)]
+    fn poll_short(
+        &mut self,
+        wants_one: bool,
+        deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
+    ) -> ShortPoll {
+        let Some(shm) = &mut self.shm else { return ShortPoll::Declined };
+        shm.poll_short(wants_one, deliver)
+    }
+
+    #[inline(always)]
+    fn check_idle_links(&mut self) {
+        self.shm.iter_mut().for_each(Shm::check_idle_links);
+    }
+
+    #[inline(always)]
+    fn poll_inline(
+        &mut self,
+        deliver: impl FnMut(PeerId, Header, RawBytes) -> Delivery,
+    ) -> Result<(), NeedsProgress> {
+        self.shm.as_mut().ok_or(NeedsProgress)?.poll_inline(deliver)
     }
 }

@@ -8,6 +8,7 @@ use slab::Slab;
 
 use super::tx::Backlog;
 use crate::address::{Address, InstanceId};
+use crate::inline::InlineLink;
 use crate::link::{Link, PeerId};
 use crate::{Addr, Cause};
 
@@ -18,7 +19,8 @@ pub struct Peer {
     pub instance_id: Option<InstanceId>,
     /// Its number in the address vector.
     pub source: Addr,
-    /// The link that carries all that is initiated here, which keeps messages in order.
+    /// The link that carries all that is initiated here, which keeps messages in order. Only
+    /// [`Peers::clear_route`] takes it away.
     pub route: Option<Link>,
     /// Open links. A peer that connected at the same moment as we did may have two.
     pub links: u32,
@@ -48,10 +50,25 @@ impl Peer {
     }
 }
 
+/// What a number of the address vector stands for.
+#[derive(Clone, Copy)]
+struct Destination {
+    peer: Option<PeerId>,
+    /// The peer's route, while a send need not wait for anything. Only the peer's
+    /// [`source`](Peer::source) has one.
+    inline_link: InlineLink,
+}
+
+impl Default for Destination {
+    fn default() -> Self {
+        Self { peer: None, inline_link: InlineLink::NONE }
+    }
+}
+
 #[derive(Default)]
 pub struct Peers {
     entries: Slab<Peer>,
-    by_addr: Vec<Option<PeerId>>,
+    by_addr: Vec<Destination>,
     by_instance_id: HashMap<InstanceId, PeerId>,
     by_socket_addr: HashMap<SocketAddr, PeerId>,
     /// Open links, to all peers together.
@@ -77,7 +94,45 @@ impl IndexMut<PeerId> for Peers {
 impl Peers {
     #[inline]
     pub fn known(&self, addr: Addr) -> Option<PeerId> {
-        *self.by_addr.get(addr.0 as usize)?
+        self.by_addr.get(addr.0 as usize)?.peer
+    }
+
+    #[inline(always)]
+    pub fn inline_link(&self, addr: Addr) -> Option<InlineLink> {
+        Some(self.by_addr.get(addr.0 as usize)?.inline_link)
+    }
+
+    /// Lets sends to the peer take the inline path. The caller has seen that none would wait.
+    #[inline(always)]
+    pub fn set_inline_link(&mut self, id: PeerId, link: InlineLink) {
+        let source = self[id].source;
+        if let Some(destination) = self.by_addr.get_mut(source.0 as usize) {
+            destination.inline_link = link;
+        }
+    }
+
+    pub fn forbid_inline(&mut self, id: PeerId) {
+        self.set_inline_link(id, InlineLink::NONE);
+    }
+
+    pub fn forbid_all_inline(&mut self) {
+        self.by_addr.iter_mut().for_each(|destination| destination.inline_link = InlineLink::NONE);
+    }
+
+    /// The peer's number in the address vector.
+    #[inline(always)]
+    pub fn source(&self, id: PeerId) -> Addr {
+        self.entries.get(id.index()).map_or(Addr::UNSPECIFIED, |peer| peer.source)
+    }
+
+    #[inline(always)]
+    pub fn has_route(&self, id: PeerId) -> bool {
+        self.entries.get(id.index()).is_some_and(|peer| peer.route.is_some())
+    }
+
+    pub fn clear_route(&mut self, id: PeerId) {
+        self[id].route = None;
+        self.forbid_inline(id);
     }
 
     #[inline]
@@ -159,7 +214,7 @@ impl Peers {
 
     /// Takes its number from the peer that has it. The caller must release that peer.
     pub fn unbind(&mut self, addr: Addr) -> Option<PeerId> {
-        self.by_addr.get_mut(addr.0 as usize)?.take()
+        std::mem::take(self.by_addr.get_mut(addr.0 as usize)?).peer
     }
 
     pub fn bind(&mut self, addr: Addr, address: Address) -> PeerId {
@@ -174,8 +229,8 @@ impl Peers {
             }
         }
         let index = addr.0 as usize;
-        self.by_addr.resize(self.by_addr.len().max(index + 1), None);
-        self.by_addr[index] = Some(id);
+        self.by_addr.resize(self.by_addr.len().max(index + 1), Destination::default());
+        self.by_addr[index].peer = Some(id);
         self.hold(id);
         id
     }

@@ -45,7 +45,7 @@ impl Core<'_> {
 
     /// Has the link that is being connected replace a route that nothing has taken yet.
     pub fn forget_route(&mut self, peer: PeerId) {
-        self.endpoint.peers[peer].route = None;
+        self.endpoint.peers.clear_route(peer);
     }
 
     /// Records who answered when `peer` was called.
@@ -64,7 +64,7 @@ impl Core<'_> {
         let peer = peer.unwrap_or_else(|| peers.add(name.without_token()));
         if peers[peer].instance_id.is_some_and(|known| Some(known) != name.instance_id()) {
             // A restart behind a plain address, seen before the old link was found dead.
-            peers[peer].route = None;
+            peers.clear_route(peer);
         }
         peers.set_instance_id(peer, name.instance_id());
         peers.add_link(peer, link);
@@ -81,7 +81,8 @@ impl Core<'_> {
         entry.links -= 1;
         let (was_last, was_route) = (entry.links == 0, entry.route == Some(link));
         if was_route {
-            entry.route = None;
+            self.endpoint.peers.clear_route(peer);
+            let entry = &mut self.endpoint.peers[peer];
             // Reconnecting in silence could leave a hole in the stream of messages.
             let is_final = entry.address.instance_id().is_some() && cause != Cause::Resources;
             entry.failure = is_final.then_some(cause);

@@ -34,16 +34,34 @@ impl Core<'_> {
         payload: impl Into<RawBytes<'a>>,
     ) {
         let payload = payload.into();
-        let envelope = Envelope { peer, header, len: payload.len() };
-        // The usual case: the oldest receive wants it, and is a plain one.
-        let is_usual = |(pattern, receive): &(Pattern, PostedReceive)| {
-            pattern.accepts(envelope.label()) && receive.can_copy_in(payload.len())
-        };
-        match self.endpoint.rx.queues(envelope.is_tagged()).posted.queue.take_oldest_if(is_usual) {
-            Some((_, receive)) => self.copy_and_complete(&envelope, &receive, payload),
+        match self.deliver_to_oldest(peer, header, payload, OpFlags::empty()) {
+            Some((completion, flags)) => self.succeed(completion, Event::Receive, flags),
             // A copy, so that the usual case need not keep the header in memory.
             None => self.match_eager(peer, Header { tag: header.tag, data: header.data }, payload),
         }
+    }
+
+    /// The usual case: the oldest receive wants the message, is a plain one, and has the `required`
+    /// flags. Returns what is to be reported.
+    #[inline(always)]
+    pub(crate) fn deliver_to_oldest(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        payload: RawBytes,
+        required: OpFlags,
+    ) -> Option<(Completion, OpFlags)> {
+        let envelope = Envelope { peer, header, len: payload.len() };
+        let posted = &mut self.endpoint.rx.queues(envelope.is_tagged()).posted;
+        let (_, receive) = posted.queue.take_oldest_if(
+            #[inline(always)]
+            |(pattern, receive)| {
+                pattern.accepts(envelope.label())
+                    && receive.can_copy_in(payload.len())
+                    && receive.request.flags.contains(required)
+            },
+        )?;
+        Some((self.copy_in(&envelope, &receive, payload), receive.request.flags))
     }
 
     #[inline(never)]
@@ -96,24 +114,23 @@ impl Core<'_> {
         payload: RawBytes,
     ) {
         if receive.can_copy_in(payload.len()) && self.first_ordered(envelope.peer).is_none() {
-            self.copy_and_complete(envelope, &receive, payload);
+            let completion = self.copy_in(envelope, &receive, payload);
+            self.succeed(completion, Event::Receive, receive.request.flags);
         } else {
             self.deliver_by_transfer(*envelope, receive, payload);
         }
     }
 
     #[inline(always)]
-    fn copy_and_complete(
-        &mut self,
+    fn copy_in(
+        &self,
         envelope: &Envelope,
         receive: &PostedReceive,
         payload: RawBytes,
-    ) {
+    ) -> Completion {
         let PostedReceive { buffer, request } = receive;
         buffer.copy_in(payload);
-        let completion =
-            Completion { buffer: buffer.address(), ..self.describe(envelope, request.context) };
-        self.succeed(completion, Event::Receive, request.flags);
+        Completion { buffer: buffer.address(), ..self.describe(envelope, request.context) }
     }
 
     /// For a buffer that is scattered, on a GPU, too short, or part of a multi-receive, and for a
@@ -146,7 +163,7 @@ impl Core<'_> {
             buffer: 0,
             data: data.unwrap_or(0),
             tag: tag.unwrap_or(0),
-            source: self.endpoint.peers[envelope.peer].source,
+            source: self.endpoint.peers.source(envelope.peer),
         }
     }
 

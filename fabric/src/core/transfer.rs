@@ -160,8 +160,7 @@ impl Core<'_> {
 
     #[inline(always)]
     pub(crate) fn report_send(&mut self, receipt: SendReceipt, outcome: Result<(), Cause>) {
-        let kind = CompletionFlags::SEND | CompletionFlags::of_message(receipt.is_tagged);
-        let completion = Completion::new(receipt.context, kind);
+        let completion = Completion::of_send(receipt.context, receipt.is_tagged);
         match outcome {
             Ok(()) => self.succeed(completion, Event::Send, receipt.flags),
             Err(cause) => self.fail(completion, cause, Some(receipt.peer)),

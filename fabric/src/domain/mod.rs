@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 use progress_thread::ProgressThread;
-use weft_os::{Lock, LockError};
+use weft_os::LockError;
 
 use crate::context::{EndpointSpec, EndpointState};
 use crate::endpoint::Endpoint;
@@ -23,7 +23,7 @@ use crate::link::EndpointId;
 use crate::region::{RegionCache, RegionTable};
 use crate::settings::Settings;
 use crate::transport::Transport;
-use crate::worker::Worker;
+use crate::worker::{Worker, WorkerLock};
 use crate::{AddressVector, Event, Result};
 
 /// Endpoints on transports of type `T`, and the address vectors and regions that they share.
@@ -42,7 +42,7 @@ struct Members<T> {
     /// Started with the first endpoint.
     progress_thread: Option<ProgressThread<T>>,
     /// Once a region has a counter, any endpoint may count on it, so all are on this one worker.
-    sole_worker: Option<Lock<Worker<T>>>,
+    sole_worker: Option<WorkerLock<T>>,
 }
 
 /// The objects that an endpoint is bound to when it opens.
@@ -121,8 +121,8 @@ impl<T: Transport> Domain<T> {
         let queues = tx_queue.iter().chain(&rx_queue).map(|queue| &queue.worker);
         let mut workers =
             queues.chain(counters.iter().map(|(_, counter)| &counter.worker)).chain(&*sole_worker);
-        let worker = workers.next().cloned().unwrap_or_else(|| Lock::new(Worker::default()));
-        workers.try_for_each(|other| Worker::join(&worker, other))?;
+        let worker = workers.next().cloned().unwrap_or_else(|| WorkerLock::new(Worker::default()));
+        workers.try_for_each(|other| worker.join(other))?;
 
         *opened += 1;
         let id = EndpointId(*opened);
@@ -166,8 +166,12 @@ impl<T: Transport> Domain<T> {
         event: Event,
         counter: &CounterHandle<T>,
     ) -> Result<()> {
-        Worker::join(&endpoint.worker, &counter.worker)?;
-        endpoint.visit(|endpoint, _| *endpoint.state.counter(event) = Some(counter.key.clone()))?;
+        endpoint.worker.join(&counter.worker)?;
+        endpoint.visit(|Endpoint { state, .. }, _| {
+            *state.counter(event) = Some(counter.key.clone());
+            // An inline send counts nothing.
+            state.peers.forbid_all_inline();
+        })?;
         Ok(())
     }
 

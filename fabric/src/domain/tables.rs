@@ -7,7 +7,7 @@ use crate::address::Address;
 use crate::handle::{CounterHandle, EndpointHandle};
 use crate::link::EndpointId;
 use crate::transport::Transport;
-use crate::worker::Worker;
+
 use crate::{Addr, AddressVector, RegionSpec, Result};
 
 impl<T: Transport> Domain<T> {
@@ -57,10 +57,10 @@ impl<T: Transport> Domain<T> {
     pub fn count_region(&self, key: u64, counter: &CounterHandle<T>) -> Result<()> {
         let mut members = self.members()?;
         if let Some(worker) = &members.sole_worker {
-            Worker::join(worker, &counter.worker)?;
+            worker.join(&counter.worker)?;
         } else {
             for (endpoint, _) in members.endpoints.values() {
-                Worker::join(&endpoint.worker, &counter.worker)?;
+                endpoint.worker.join(&counter.worker)?;
             }
             members.sole_worker = Some(counter.worker.clone());
         }

@@ -58,9 +58,14 @@ impl<T: Transport> Endpoint<T> {
         flags: OpFlags,
     ) -> bool {
         let Some((peer, link)) = self.clear_route(to, flags) else { return false };
+
         let (mut core, transport) = self.split(reports);
         let receipt = SendReceipt { peer, context, flags, is_tagged: header.tag.is_some() };
-        transport.send(&mut core, link, header, payload, receipt)
+        let sent = transport.send(&mut core, link, header, payload, receipt);
+        if sent && !self.state.tx.strict_order && self.state.tx.send_counter.is_none() {
+            self.state.peers.set_inline_link(peer, self.transport.inline_link(link));
+        }
+        sent
     }
 
     #[inline(never)]
@@ -203,6 +208,7 @@ impl Core<'_> {
     fn backlog_of(&mut self, peer: PeerId) -> &mut Queues {
         if !std::mem::replace(&mut self.endpoint.peers[peer].backlog.is_listed, true) {
             self.endpoint.peers.hold(peer);
+            self.endpoint.peers.forbid_inline(peer);
             self.endpoint.tx.backlogged.push(peer);
         }
         self.endpoint.peers[peer].backlog.queues()

@@ -2,6 +2,7 @@
 
 mod cancel;
 mod initiate;
+mod inline;
 mod progress;
 mod receive;
 

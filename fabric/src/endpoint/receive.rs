@@ -15,13 +15,18 @@ impl<T: Transport> Endpoint<T> {
     #[inline(always)]
     pub fn try_receive(&mut self, selector: &Selector, receive: Receive) -> Option<Receive> {
         let peers = &self.state.peers;
-        let peer = peers.known(selector.from).filter(|&peer| peers[peer].route.is_some());
+        let peer = match selector.from {
+            Addr::UNSPECIFIED => None,
+            from => match peers.known(from) {
+                Some(peer) if peers.has_route(peer) => Some(peer),
+                _ => return Some(receive),
+            },
+        };
         let queues = self.state.rx.queues(selector.is_tagged());
-        let is_usual = (peer.is_some() || selector.from == Addr::UNSPECIFIED)
-            && queues.unexpected.queue.is_empty()
-            && !receive.flags.contains(OpFlags::MULTI)
-            && queues.posted.queue.has_room();
-        if !is_usual {
+        if !queues.unexpected.queue.is_empty()
+            || receive.flags.contains(OpFlags::MULTI)
+            || !queues.posted.queue.has_room()
+        {
             return Some(receive);
         }
         queues.posted.queue.push((Pattern::of(selector, peer), receive.into()));

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use weft_os::Lock;
-
 use super::member::{Handle, closed};
 use super::wait::{self, Wakers};
 use super::wait_object::WaitObject;
@@ -11,7 +9,7 @@ use crate::Result;
 use crate::counter::{Count, Counter};
 use crate::link::Progress;
 use crate::transport::Transport;
-use crate::worker::Worker;
+use crate::worker::{Worker, WorkerLock};
 
 /// A counter of completed operations.
 pub type CounterHandle<T> = Handle<T, Counter>;
@@ -21,7 +19,7 @@ impl<T: Transport> CounterHandle<T> {
     pub fn open() -> Self {
         let mut worker = Worker::default();
         let key = worker.reports.counters.insert(Counter::default());
-        Self { worker: Lock::new(worker), key }
+        Self { worker: WorkerLock::new(worker), key }
     }
 
     /// Frees a counter to which no endpoint or region is bound.
@@ -35,7 +33,7 @@ impl<T: Transport> CounterHandle<T> {
         let mut worker = self.worker.lock()?;
         let was_idle = !worker.progress().contains(Progress::WORKED);
         let count = worker.reports.counters.get_mut(&self.key).ok_or_else(closed)?.count();
-        Worker::end_poll(worker, &self.worker, was_idle);
+        self.worker.end_poll(worker, was_idle);
         Ok(count)
     }
 

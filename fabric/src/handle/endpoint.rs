@@ -16,10 +16,10 @@ use crate::{
 pub type EndpointHandle<T> = Handle<T, Endpoint<T>>;
 
 impl<T: Transport> EndpointHandle<T> {
-    /// The usual case of [`Self::send`] at [`CompletionLevel::Inject`], for a few bytes. False if
-    /// anything stands in the way, and then nothing has happened.
+    /// [`Self::send`] at [`CompletionLevel::Inject`] on the inline path. False if anything stands
+    /// in the way, and then nothing has happened.
     #[inline(always)]
-    pub fn try_send(
+    pub fn send_inline(
         &self,
         to: Addr,
         header: Header,
@@ -27,20 +27,16 @@ impl<T: Transport> EndpointHandle<T> {
         context: usize,
         flags: OpFlags,
     ) -> bool {
-        let Some(mut guard) = self.worker.try_lock_biased() else { return false };
-        let Worker { endpoints, reports, .. } = &mut *guard;
-        let Some(endpoint) = endpoints.get_mut(&self.key) else { return false };
-        payload.len() <= INJECT_LIMIT
-            && endpoint.try_send(reports, to, &header, payload, context, flags)
+        let Some(mut worker) = self.worker.try_lock_inline() else { return false };
+        worker.send_inline(&self.key, to, header, payload, context, flags)
     }
 
-    /// The usual case of [`Self::receive`], in which no message waits. False if anything stands in
-    /// the way, and then nothing has happened.
+    /// [`Self::receive`] on the inline path. Hands the receive back if anything stands in the way.
     #[inline(always)]
-    pub fn try_receive(&self, selector: &Selector, receive: Receive) -> bool {
-        let Some(mut worker) = self.worker.try_lock_biased() else { return false };
-        let Some(endpoint) = worker.endpoints.get_mut(&self.key) else { return false };
-        endpoint.try_receive(selector, receive).is_none()
+    pub fn receive_inline(&self, selector: &Selector, receive: Receive) -> Option<Receive> {
+        let Some(mut worker) = self.worker.try_lock_inline() else { return Some(receive) };
+        let Some(endpoint) = worker.endpoints.get_mut(&self.key) else { return Some(receive) };
+        endpoint.try_receive(selector, receive)
     }
 
     /// Sends a message.
@@ -54,6 +50,10 @@ impl<T: Transport> EndpointHandle<T> {
         context: usize,
         flags: OpFlags,
     ) -> Result<()> {
+        let payload = buffer.as_bytes().filter(|_| level == CompletionLevel::Inject);
+        if payload.is_some_and(|payload| self.send_inline(to, header, payload, context, flags)) {
+            return Ok(());
+        }
         self.call(|endpoint, reports| {
             if level == CompletionLevel::Inject
                 && let Some(payload) = buffer.as_bytes()
@@ -92,11 +92,8 @@ impl<T: Transport> EndpointHandle<T> {
     /// Posts a receive for the oldest message that `selector` accepts.
     #[inline(always)]
     pub fn receive(&self, selector: Selector, receive: Receive) -> Result<()> {
-        self.call(|endpoint, reports| {
-            let Some(receive) = endpoint.try_receive(&selector, receive) else { return Ok(()) };
-            let (mut core, transport) = endpoint.split(reports);
-            core.receive(transport, selector, receive)
-        })
+        let Some(receive) = self.receive_inline(&selector, receive) else { return Ok(()) };
+        self.call_core(|core, transport| core.receive(transport, selector, receive))
     }
 
     /// Looks for a message that has arrived. The answer is a completion or an error entry.
@@ -154,7 +151,7 @@ impl<T: Transport> EndpointHandle<T> {
         let result = call(endpoints.get_mut(&self.key).ok_or_else(closed)?, reports);
         if matches!(result, Err(Error::Again)) {
             // A caller that is told to try again is as good as polling.
-            Worker::end_poll(guard, &self.worker, true);
+            self.worker.end_poll(guard, true);
         }
         result
     }

@@ -1,13 +1,13 @@
 //! What all handles have in common.
 
-use weft_os::{Key, Lock};
+use weft_os::Key;
 
 use crate::Error;
-use crate::worker::Worker;
+use crate::worker::WorkerLock;
 
 /// An object of a worker. Clones name the same object.
 pub struct Handle<T, X> {
-    pub(crate) worker: Lock<Worker<T>>,
+    pub(crate) worker: WorkerLock<T>,
     pub(crate) key: Key<X>,
 }
 

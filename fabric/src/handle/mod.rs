@@ -16,3 +16,5 @@ pub use member::Handle;
 pub use queue::QueueHandle;
 pub use wait::Wakers;
 pub use wait_object::WaitObject;
+
+pub use crate::inline::ShortPoll;

@@ -2,19 +2,15 @@
 
 use std::time::Duration;
 
-use weft_os::Lock;
-
 use super::member::{Handle, closed};
 use super::wait::{self, Wakers};
 use super::wait_object::WaitObject;
 use crate::cq::{CompletionQueue, Polled};
+use crate::inline::ShortPoll;
 use crate::link::Progress;
 use crate::transport::Transport;
-use crate::worker::Worker;
+use crate::worker::{Worker, WorkerLock};
 use crate::{Completion, ErrorEntry, Result};
-
-/// A reader that finds completions waiting makes no progress, but not more often than this in a row.
-const MOST_SKIPPED_POLLS: u32 = 64;
 
 /// A completion queue. It has no size: it grows rather than lose an entry.
 pub type QueueHandle<T> = Handle<T, CompletionQueue>;
@@ -24,7 +20,7 @@ impl<T: Transport> QueueHandle<T> {
     pub fn open() -> Self {
         let mut worker = Worker::default();
         let key = worker.reports.queues.insert(CompletionQueue::default());
-        Self { worker: Lock::new(worker), key }
+        Self { worker: WorkerLock::new(worker), key }
     }
 
     /// Frees a queue to which no endpoint is bound.
@@ -35,20 +31,61 @@ impl<T: Transport> QueueHandle<T> {
 
     /// Makes progress, and hands `each` up to `most` completions.
     #[inline(always)]
-    pub fn read(&self, most: usize, each: impl FnMut(Completion)) -> Result<Polled> {
-        let mut guard = self.worker.lock()?;
-        let worker = &mut *guard;
+    pub fn read(&self, most: usize, mut each: impl FnMut(Completion)) -> Result<Polled> {
+        // A panic in `each` would leave an inline message in its ring, to be received again. So
+        // `each` is called afterwards, and only a read of one entry takes all of the inline path.
+        let mut found = None;
+        let mut keep = |completion| found = Some(completion);
+        let polled = match self.read_short(most, &mut keep) {
+            ShortPoll::Empty => Polled::Read(0),
+            ShortPoll::One => Polled::Read(1),
+            ShortPoll::Declined if most == 1 => self.read_long(1, keep)?,
+            ShortPoll::Declined => self.read_general(most, &mut each)?,
+        };
+        found.into_iter().for_each(each);
+        Ok(polled)
+    }
+
+    /// The shortest form of [`Self::read`], for an empty poll or a single small message. A caller
+    /// that keeps the other in a function of its own saves no registers for it. `report` must not
+    /// panic.
+    #[inline(always)]
+    pub fn read_short(&self, most: usize, report: impl FnMut(Completion)) -> ShortPoll {
+        let Some(mut worker) = self.worker.try_lock_inline() else { return ShortPoll::Declined };
+        worker.read_short(&self.key, most, report)
+    }
+
+    /// The form of [`Self::read`] that deals with everything. `each` must not panic.
+    #[inline(always)]
+    pub fn read_long(&self, most: usize, mut each: impl FnMut(Completion)) -> Result<Polled> {
+        let mut count = 0;
+        if let Some(mut worker) = self.worker.try_lock_inline() {
+            let outcome;
+            (count, outcome) = worker.read_inline(&self.key, most, &mut each);
+            if outcome.is_ok() {
+                return Ok(Polled::Read(count));
+            }
+        }
+        match self.read_general(most - count, each) {
+            Ok(Polled::Read(more)) => Ok(Polled::Read(count + more)),
+            _ if count > 0 => Ok(Polled::Read(count)),
+            other => other,
+        }
+    }
+
+    #[inline(never)]
+    fn read_general(&self, most: usize, each: impl FnMut(Completion)) -> Result<Polled> {
+        let mut worker = self.worker.lock()?;
         let queue = worker.reports.queues.get_mut(&self.key).ok_or_else(closed)?;
         let has_enough = (1..=queue.len()).contains(&most) && !queue.error_is_next();
-        let mut worked = false;
-        if has_enough && worker.skipped_polls < MOST_SKIPPED_POLLS && !worker.reports.is_flush_due {
-            worker.skipped_polls += 1;
-        } else {
-            worked = worker.progress().contains(Progress::WORKED);
-        }
+        let progress = (!(has_enough && worker.skip_poll())).then(|| worker.progress());
         let polled = worker.reports.queues.get_mut(&self.key).ok_or_else(closed)?.read(most, each);
+        if progress.is_some_and(|progress| !progress.contains(Progress::TX_PENDING)) {
+            worker.grant_inline_polls();
+        }
         // An error entry counts as idle, since that is all that a caller who peeks in a loop sees.
-        Worker::end_poll(guard, &self.worker, !worked && !matches!(polled, Polled::Read(1..)));
+        let worked = progress.is_some_and(|progress| progress.contains(Progress::WORKED));
+        self.worker.end_poll(worker, !worked && !matches!(polled, Polled::Read(1..)));
         Ok(polled)
     }
 

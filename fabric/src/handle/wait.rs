@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use weft_os::{DeferredSignals, Lock, Waker};
+use weft_os::{DeferredSignals, Waker};
 
 use super::wait_object::WaitObject;
 use crate::context::Reports;
 use crate::link::Progress;
 use crate::transport::Transport;
-use crate::worker::Worker;
+use crate::worker::WorkerLock;
 use crate::{Error, Result};
 
 /// Polling goes on this long after the last traffic, as waking up takes about as long.
@@ -31,7 +31,7 @@ pub struct Wakers(Mutex<Vec<Arc<Waker>>>);
 ///
 /// Before a sleep, `check` is given a waker, which it must list with the object that it looks at.
 pub(super) fn until<T: Transport, R>(
-    lock: &Lock<Worker<T>>,
+    lock: &WorkerLock<T>,
     timeout: Option<Duration>,
     wakers: &Wakers,
     mut check: impl FnMut(&mut Reports, Option<&Arc<Waker>>) -> Result<Option<R>>,
@@ -49,7 +49,7 @@ pub(super) fn until<T: Transport, R>(
         }
         let now = Instant::now();
         if deadline.is_some_and(|deadline| now >= deadline) {
-            Worker::end_poll(worker, lock, !worked);
+            lock.end_poll(worker, !worked);
             return Ok(None);
         }
         if worked {
@@ -70,7 +70,7 @@ pub(super) fn until<T: Transport, R>(
             }
         }
         if now - last_activity < SPIN {
-            Worker::end_poll(worker, lock, !worked);
+            lock.end_poll(worker, !worked);
             continue;
         }
 
@@ -98,7 +98,7 @@ pub(super) fn until<T: Transport, R>(
 
 /// Arms `object`, unless there is work or `is_quiet` says no. That must list the waker it is given.
 pub(super) fn try_wait<T: Transport>(
-    lock: &Lock<Worker<T>>,
+    lock: &WorkerLock<T>,
     object: &WaitObject,
     is_quiet: impl FnOnce(&mut Reports, &Arc<Waker>) -> Result<bool>,
 ) -> Result<bool> {

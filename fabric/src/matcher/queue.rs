@@ -51,7 +51,8 @@ impl<T> Queue<T> {
         if !self.has_room() {
             self.make_room();
         }
-        self.slots.extend([Some(entry)]);
+        let pushed = weft_os::push_within_capacity(&mut self.slots, Some(entry));
+        assert!(pushed.is_ok());
         self.live += 1;
     }
 
@@ -72,9 +73,13 @@ impl<T> Queue<T> {
     /// The usual case of a search and [`Self::take`]: the entry at the front is `wanted`.
     #[inline(always)]
     pub fn take_oldest_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let entry = self.slots.get_mut(self.front)?.take_if(|entry| wanted(entry))?;
+        let slot = self.slots.get_mut(self.front)?;
+        if !wanted(slot.as_ref()?) {
+            return None;
+        }
+        let entry = slot.take();
         (self.front, self.live) = (self.front + 1, self.live - 1);
-        Some(entry)
+        entry
     }
 
     /// While it is blocked, [`Self::take_oldest_if`] takes nothing.

@@ -27,11 +27,21 @@ pub fn yield_core() -> Outcome {
 }
 
 impl YieldBackoff {
-    /// True if it is time to yield.
+    /// Counts `polls`, of which the last `idle_at_end` did nothing.
     #[inline(always)]
-    pub fn count_poll(&mut self, was_idle: bool) -> bool {
-        self.idle_polls = if was_idle { self.idle_polls + 1 } else { 0 };
+    pub fn count_polls(&mut self, polls: u32, idle_at_end: u32) {
+        self.idle_polls = idle_at_end + if idle_at_end == polls { self.idle_polls } else { 0 };
+    }
+
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
         self.idle_polls > self.interval
+    }
+
+    /// The idle polls that may go by before a yield is due.
+    #[inline(always)]
+    pub fn polls_left(&self) -> u32 {
+        self.interval.saturating_sub(self.idle_polls)
     }
 
     /// Yields sooner next time if another poller took the core, and later if not.

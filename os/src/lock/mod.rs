@@ -54,6 +54,13 @@ pub struct Guard<'a, T> {
     _not_send: PhantomData<*mut T>,
 }
 
+/// A [`Guard`] of the bias owner, which unlocks without a branch.
+pub struct BiasGuard<'a, T> {
+    node: &'a Node<T>,
+    owner: &'a OwnerSlot,
+    _not_send: PhantomData<*mut T>,
+}
+
 impl<T> Lock<T> {
     /// An unbiased lock.
     pub fn new(value: T) -> Self {
@@ -70,17 +77,17 @@ impl<T> Lock<T> {
 
     /// Locks if the calling thread is the bias owner. It makes no call and never waits.
     #[inline(always)]
-    pub fn try_lock_biased(&self) -> Option<Guard<'_, T>> {
+    pub fn try_lock_biased(&self) -> Option<BiasGuard<'_, T>> {
         let node = self.node();
         let owner = node.mutex.try_lock_biased()?;
-        Some(Guard { node, owner: Some(owner), _not_send: PhantomData })
+        Some(BiasGuard { node, owner, _not_send: PhantomData })
     }
 
     /// Locks, and counts towards making the calling thread the bias owner.
     #[inline(always)]
     pub fn lock(&self) -> Result<Guard<'_, T>, LockError> {
         match self.try_lock_biased() {
-            Some(guard) => Ok(guard),
+            Some(guard) => Ok(guard.into()),
             None => self.lock_and_count(),
         }
     }
@@ -95,7 +102,7 @@ impl<T> Lock<T> {
 
     /// Locks for a thread that only visits. The bias owner gets its bias back with its next call.
     pub fn lock_unbiased(&self, deadline: Option<Instant>) -> Result<Guard<'_, T>, LockError> {
-        self.try_lock_biased().map_or_else(|| self.lock_mutex(deadline), Ok)
+        self.try_lock_biased().map_or_else(|| self.lock_mutex(deadline), |guard| Ok(guard.into()))
     }
 
     /// Whether this is a forked child's copy, which may have been in use by a thread that is gone.
@@ -205,5 +212,38 @@ impl<T> Drop for Guard<'_, T> {
             // SAFETY: a guard without a slot holds the mutex.
             None => unsafe { self.node.mutex.unlock() },
         }
+    }
+}
+
+impl<'a, T> From<BiasGuard<'a, T>> for Guard<'a, T> {
+    #[inline(always)]
+    fn from(guard: BiasGuard<'a, T>) -> Self {
+        let guard = ManuallyDrop::new(guard);
+        Self { node: guard.node, owner: Some(guard.owner), _not_send: PhantomData }
+    }
+}
+
+impl<T> Deref for BiasGuard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: this is the only guard.
+        unsafe { &*self.node.value.get() }
+    }
+}
+
+impl<T> DerefMut for BiasGuard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: this is the only guard.
+        unsafe { &mut *self.node.value.get() }
+    }
+}
+
+impl<T> Drop for BiasGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.owner.unlock();
     }
 }

@@ -11,6 +11,9 @@ use crate::descriptor::Descriptor;
 use crate::domain::Domain;
 use crate::info::MESSAGE_LIMIT;
 
+/// A bound below [`MESSAGE_LIMIT`] that fits in a compare instruction.
+const SHORT_COMPARE: usize = 1 << 30;
+
 /// How an endpoint learns what memory a buffer is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Memory {
@@ -114,11 +117,12 @@ impl Local for Contiguous {
         // SAFETY: the caller vouches for it. Without `FI_HMEM` it may be anything.
         let descriptor = || unsafe { descriptor.cast::<Descriptor>().as_ref() };
         let is_host = memory == Memory::Host
-            || descriptor().map_or(memory.is_described() || len == 0, Descriptor::is_host);
-        if start.is_null() {
-            return (len == 0).then_some((std::ptr::dangling(), 0));
+            || descriptor().map_or(memory.is_described(), Descriptor::is_host);
+        if is_host && !start.is_null() && len <= SHORT_COMPARE {
+            return Some((start.cast(), len));
         }
-        (is_host && len <= MESSAGE_LIMIT).then_some((start.cast(), len))
+        std::hint::cold_path();
+        (len == 0 && start.is_null()).then_some((std::ptr::dangling(), 0))
     }
 
     #[inline(always)]

@@ -39,7 +39,13 @@ impl<L: Local> Post for Send<L> {
         {
             // SAFETY: likewise.
             let payload = unsafe { std::slice::from_raw_parts(start, len) };
-            core.try_send(Addr(to), header, payload, context.expose_provenance(), op_flags(flags))
+            core.send_inline(
+                Addr(to),
+                header,
+                payload,
+                context.expose_provenance(),
+                op_flags(flags),
+            )
         } else {
             false
         }
@@ -65,7 +71,7 @@ impl<L: Local> Post for Recv<L> {
             // SAFETY: likewise.
             let buffer = unsafe { Buffer::host(start, len) };
             let (context, flags) = (context.expose_provenance(), op_flags(flags));
-            core.try_receive(&selector, Receive { buffer, context, flags })
+            core.receive_inline(&selector, Receive { buffer, context, flags }).is_none()
         } else {
             false
         }
@@ -159,11 +165,7 @@ impl Endpoint {
 
     #[inline(always)]
     fn selector(&self, from: fi_addr_t, tag: Option<u64>, ignore: u64) -> Selector {
-        Selector {
-            from: if self.is_directed { Addr(from) } else { Addr::UNSPECIFIED },
-            tag,
-            ignore,
-        }
+        Selector { from: Addr(from | self.ignored_source_bits), tag, ignore }
     }
 }
 

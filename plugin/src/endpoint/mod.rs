@@ -94,11 +94,12 @@ pub unsafe extern "C" fn open(
             transport: None,
             bound: Vec::new(),
         };
+        let is_directed = (info.info.caps | info.receive.caps) & FI_DIRECTED_RECV != 0;
         let endpoint = Endpoint {
             core: OnceLock::new(),
             transmit: Side::new(info.transmit.op_flags),
             receive: Side::new(info.receive.op_flags),
-            is_directed: (info.info.caps | info.receive.caps) & FI_DIRECTED_RECV != 0,
+            ignored_source_bits: if is_directed { 0 } else { FI_ADDR_UNSPEC },
             memory: buffer::Memory::of(domain),
             provider: domain.provider,
             format: config.format,

@@ -24,7 +24,8 @@ pub struct Endpoint {
     pub(super) core: OnceLock<EndpointHandle<Router>>,
     pub(super) transmit: Side,
     pub(super) receive: Side,
-    pub(super) is_directed: bool,
+    /// All ones without `FI_DIRECTED_RECV`, which turns any source into `FI_ADDR_UNSPEC`.
+    pub(super) ignored_source_bits: u64,
     pub(super) memory: Memory,
     pub(super) provider: Provider,
     pub(super) format: Format,
@@ -63,11 +64,14 @@ pub struct Side {
     defaults: AtomicU64,
     /// `FI_COMPLETION`, unless completion is selective.
     always: AtomicU64,
+    /// Both together.
+    implied: AtomicU64,
 }
 
 impl Side {
     pub fn new(defaults: u64) -> Self {
-        Self { defaults: defaults.into(), always: FI_COMPLETION.into() }
+        let implied = (defaults | FI_COMPLETION).into();
+        Self { defaults: defaults.into(), always: FI_COMPLETION.into(), implied }
     }
 
     #[inline(always)]
@@ -77,16 +81,18 @@ impl Side {
 
     pub fn set_defaults(&self, flags: u64) {
         self.defaults.store(flags, Relaxed);
+        self.implied.store(self.given(flags), Relaxed);
     }
 
     pub fn set_selective(&self, is_selective: bool) {
         self.always.store(if is_selective { 0 } else { FI_COMPLETION }, Relaxed);
+        self.set_defaults(self.defaults());
     }
 
     /// The flags of a call that takes none.
     #[inline(always)]
     pub fn implied(&self) -> u64 {
-        self.given(self.defaults())
+        self.implied.load(Relaxed)
     }
 
     /// The flags of a call that takes its own.

@@ -11,6 +11,11 @@ pub const LINE: usize = 64;
 /// The sequence word and the frame's two words.
 pub const HEADER: usize = 24;
 
+/// The longest payload of a frame that takes one line.
+pub const LINE_PAYLOAD: usize = LINE - HEADER;
+
+const _: () = assert!(LINE_PAYLOAD == weft_fabric::SMALL_MESSAGE);
+
 /// The descriptor of a jump, whose first word is the offset of the next frame. Its length fits no
 /// ring, so the consumer's bounds check catches jumps too.
 pub const JUMP: u32 = u32::MAX;
@@ -18,7 +23,7 @@ pub const JUMP: u32 = u32::MAX;
 /// The whole lines that a frame takes up.
 #[inline(always)]
 pub fn footprint(payload_len: usize) -> usize {
-    (HEADER + payload_len + LINE - 1) & !(LINE - 1)
+    if payload_len <= LINE_PAYLOAD { LINE } else { (HEADER + payload_len).next_multiple_of(LINE) }
 }
 
 #[inline(always)]

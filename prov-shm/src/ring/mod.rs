@@ -16,5 +16,5 @@ mod tests;
 
 pub use budget::Budget;
 pub use consumer::Consumer;
-pub use layout::{LINE, Memory};
+pub use layout::{LINE, LINE_PAYLOAD, Memory};
 pub use producer::{Producer, Refusal};

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use weft_prov_util::channel::Frame;
 
 use super::budget::Budget;
-use super::layout::{HEADER, JUMP, LINE, Memory, footprint, sequence_word};
+use super::layout::{HEADER, JUMP, LINE, LINE_PAYLOAD, Memory, footprint, sequence_word};
 
 /// Lines this far ahead are prefetched, so that the misses of a burst overlap.
 const PREFETCH_AHEAD: usize = 8 * LINE;
@@ -76,12 +76,25 @@ impl<M: Memory> Producer<M> {
     #[inline(always)]
     pub fn write(&mut self, frame: Frame, parts: [&[u8]; 2], spare: usize) -> Result<(), Refusal> {
         let len = parts[0].len() + parts[1].len();
-        let size = if len <= LINE - HEADER && self.tail < self.limit {
-            LINE
-        } else {
+        if !self.write_line(frame, parts) {
             self.reserve(footprint(len), spare)?;
-            footprint(len)
-        };
+            self.append(frame, parts, footprint(len));
+        }
+        Ok(())
+    }
+
+    /// Writes a frame, if it takes one line and that is known to be free.
+    #[inline(always)]
+    pub fn write_line(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool {
+        let fits = parts[0].len() + parts[1].len() <= LINE_PAYLOAD && self.tail < self.limit;
+        if fits {
+            self.append(frame, parts, LINE);
+        }
+        fits
+    }
+
+    #[inline(always)]
+    fn append(&mut self, frame: Frame, parts: [&[u8]; 2], size: usize) {
         let at = self.tail;
         self.memory.write(at + HEADER, parts[0]);
         self.memory.write(at + HEADER + parts[0].len(), parts[1]);
@@ -89,7 +102,6 @@ impl<M: Memory> Producer<M> {
         self.memory.store(at + 16, frame.words[1], Relaxed);
         self.publish(at, frame.descriptor, at + size);
         self.memory.prefetch_for_write(at + size + PREFETCH_AHEAD);
-        Ok(())
     }
 
     /// Starts taking the next frame's line from the consumer, which polls it. That is half of

@@ -11,7 +11,7 @@ use super::short::GET_LIMIT;
 use super::state::{Channel, Short};
 
 /// Up to this, a message costs its receiver less to hold eagerly than as an RTS.
-const ALWAYS_EAGER: usize = Envelope::RTS_OVERHEAD - Envelope::EAGER_OVERHEAD;
+pub(super) const ALWAYS_EAGER: usize = Envelope::RTS_OVERHEAD - Envelope::EAGER_OVERHEAD;
 
 impl<P: Pipe> Channel<P> {
     /// See [`Transport::inject`](weft_fabric::transport::Transport::inject).
@@ -27,12 +27,27 @@ impl<P: Pipe> Channel<P> {
 
     #[inline(always)]
     fn send_eager(&mut self, header: Header, payload: &[u8]) -> bool {
-        let cost = Envelope::EAGER_OVERHEAD + payload.len();
-        let frame = Frame::new(Fields::Eager(header), payload.len());
-        let sent = self.tx_credits.covers(cost) && self.pipe.write(frame, [&[], payload]);
+        self.send_eager_by(
+            header,
+            payload.len(),
+            #[inline(always)]
+            |pipe, frame| pipe.write(frame, [&[], payload]),
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn send_eager_by(
+        &mut self,
+        header: Header,
+        len: usize,
+        write: impl FnOnce(&mut P, Frame) -> bool,
+    ) -> bool {
+        let cost = Envelope::EAGER_OVERHEAD + len;
+        let frame = Frame::new(Fields::Eager(header), len);
+        let sent = self.tx_credits.covers(cost) && write(&mut self.pipe, frame);
         if sent {
             self.tx_credits.spend(cost);
-            self.traffic.bytes_sent += payload.len() as u64;
+            self.traffic.bytes_sent += len as u64;
             self.traffic.operations += 1;
         }
         sent

@@ -19,12 +19,14 @@
 //! | `cancel` | Taking a message back |
 //! | `short` | One-sided operations that need no flow |
 //! | `initiate`, `serve` | Sending requests, and acting on the peer's |
+//! | `inline` | Eager messages on the inline path |
 //! | `progress` | Dispatching frames, and sending what waits |
 
 mod cancel;
 mod flow;
 mod frame;
 mod initiate;
+mod inline;
 mod pipe;
 mod progress;
 mod request;

@@ -1,0 +1,117 @@
+//! An endpoint's part of the [inline path](crate::inline).
+
+use weft_os::KeyId;
+
+use super::Endpoint;
+use crate::context::Reports;
+
+use crate::inline::{Delivery, InlineGrant, NeedsProgress, ShortPoll};
+use crate::transport::Transport;
+use crate::{Addr, Completion, Header, OpFlags};
+
+impl<T: Transport> Endpoint<T> {
+    /// Sends a message and completes it. The flags must not ask for a fence.
+    #[inline(always)]
+    pub fn send_inline(
+        &mut self,
+        reports: &mut Reports,
+        to: Addr,
+        header: Header,
+        payload: &[u8],
+        report_as: Option<usize>,
+    ) -> bool {
+        let Some(link) = self.state.peers.inline_link(to) else { return false };
+        let Some(context) = report_as else {
+            return self.transport.inject_inline(link, header, payload);
+        };
+        let queue = self.state.tx.queue.as_ref().and_then(|queue| reports.queues.get_mut(queue));
+        let Some(queue) = queue.filter(|queue| queue.has_room()) else { return false };
+        let sent = self.transport.inject_inline(link, header, payload);
+        if sent {
+            queue.push_inline(Completion::of_send(context, header.tag.is_some()));
+        }
+        sent
+    }
+
+    /// Lets the next polls be inline ones, if only an arrival can give the endpoint work.
+    #[inline]
+    pub fn inline_grant(&mut self, reports: &mut Reports) -> Option<InlineGrant> {
+        let (core, transport) = self.split(reports);
+        let state = &core.endpoint;
+        let is_idle = state.tx.backlogged.is_empty()
+            && state.rx.to_fetch.is_empty()
+            && state.staging.is_idle();
+        if is_idle { transport.inline_grant(&core) } else { None }
+    }
+
+    /// The queue that receives are reported to, if they are reported nowhere else.
+    #[inline]
+    pub fn sole_receive_queue(&self) -> KeyId {
+        let rx = &self.state.rx;
+        rx.queue
+            .as_ref()
+            .filter(|_| rx.receive_counter.is_none())
+            .map_or(KeyId::NONE, |queue| queue.id())
+    }
+
+    /// Receives one small message, if `may_report` agrees, and hands its completion to `report` in
+    /// place of the receive queue, which is empty.
+    #[inline(always)]
+    pub fn poll_short(
+        &mut self,
+        reports: &mut Reports,
+        wants_one: bool,
+        mut may_report: impl FnMut() -> bool,
+        mut report: impl FnMut(Completion),
+    ) -> ShortPoll {
+        let (mut core, transport) = self.split(reports);
+        transport.poll_short(
+            wants_one,
+            #[inline(always)]
+            |peer, header, payload| {
+                if may_report()
+                    && let Some((completion, _)) =
+                        core.deliver_to_oldest(peer, header, payload, OpFlags::REPORT)
+                {
+                    report(completion);
+                    return true;
+                }
+                false
+            },
+        )
+    }
+
+    /// Receives what has arrived, and hands `each` up to `room` completions in place of the
+    /// receive queue, which is empty.
+    ///
+    /// Returns the number of completions, also when a general poll must follow.
+    #[inline(always)]
+    pub fn poll_inline(
+        &mut self,
+        reports: &mut Reports,
+        room: usize,
+        mut each: impl FnMut(Completion),
+    ) -> (usize, Result<(), NeedsProgress>) {
+        let (mut core, transport) = self.split(reports);
+        let mut count = 0;
+        let outcome = transport.poll_inline(
+            #[inline(always)]
+            |peer, header, payload| {
+                if count == room {
+                    return Delivery::Declined;
+                }
+                let Some((completion, flags)) =
+                    core.deliver_to_oldest(peer, header, payload, OpFlags::empty())
+                else {
+                    return Delivery::Declined;
+                };
+                if flags.contains(OpFlags::REPORT) {
+                    each(completion);
+                    count += 1;
+                }
+                if count < room { Delivery::Continue } else { Delivery::Pause }
+            },
+        );
+        (count, outcome)
+    }
+}

@@ -1,0 +1,62 @@
+//! The terms of the *inline path*, which carries small messages between the processes of one host.
+//!
+//! The general path asks many questions on every call. It answers most of them in advance for the
+//! inline path, in two places:
+//!
+//! - Each address has a link for inline sends, which any obstacle to sending takes away.
+//! - A general poll that leaves nothing to do grants some inline polls. Any other general call may
+//!   leave work behind, so locking the worker for one revokes the grant.
+//!
+//! An inline call either does all of its job or nothing, and then the general path does it.
+
+/// A transport's quickest way to a link. It checks that this still holds whenever it is used.
+#[derive(Clone, Copy, Debug)]
+pub struct InlineLink {
+    /// The transport's own number for the link.
+    pub index: u32,
+    /// Where the transport kept the link when it was asked.
+    pub position: u32,
+}
+
+impl InlineLink {
+    /// One that never holds.
+    pub const NONE: Self = Self { index: u32::MAX, position: u32::MAX };
+}
+
+/// How long a transport can do without a general poll.
+#[derive(Clone, Copy, Debug)]
+pub struct InlineGrant {
+    /// The number of polls.
+    pub polls: u32,
+    /// Whether there are links that not every inline poll looks at.
+    pub has_idle_links: bool,
+}
+
+/// The longest message that the shortest form of each inline call handles.
+pub const SMALL_MESSAGE: usize = 40;
+
+/// What the shortest form of a poll has done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShortPoll {
+    /// It has found that there is nothing.
+    Empty,
+    /// It has received a small message and handed out its completion, and that is all.
+    One,
+    /// Nothing, so a longer form must follow.
+    Declined,
+}
+
+/// What became of a message that an inline poll offered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// It was received, and the next one may follow.
+    Continue,
+    /// It was received. This poll has no room for more.
+    Pause,
+    /// It needs the general path, and must stay where it is.
+    Declined,
+}
+
+/// An inline poll has met something that only a general poll can deal with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NeedsProgress;

@@ -1,0 +1,147 @@
+//! A worker's part of the [inline path](crate::inline).
+
+use weft_os::Key;
+
+use super::inline_polls::{Duties, InlinePolls};
+use super::state::Worker;
+use crate::cq::CompletionQueue;
+use crate::endpoint::Endpoint;
+use crate::inline::{NeedsProgress, ShortPoll};
+use crate::transport::Transport;
+use crate::{Addr, Completion, Header, OpFlags};
+
+impl<T: Transport> Worker<T> {
+    /// Sends a message and completes it. False if anything stands in the way.
+    #[inline(always)]
+    pub fn send_inline(
+        &mut self,
+        endpoint: &Key<Endpoint<T>>,
+        to: Addr,
+        header: Header,
+        payload: &[u8],
+        context: usize,
+        flags: OpFlags,
+    ) -> bool {
+        let Some(endpoint) = self.endpoints.get_mut(endpoint) else { return false };
+        let report_as = flags.contains(OpFlags::REPORT).then_some(context);
+        if report_as.is_some() {
+            self.inline_polls.duties |= Duties::COMPLETIONS;
+        }
+        !flags.contains(OpFlags::FENCE)
+            && endpoint.send_inline(&mut self.reports, to, header, payload, report_as)
+    }
+
+    /// After a general poll that left nothing unsent: lets the next polls be inline ones, if they
+    /// can be. That takes a worker with one endpoint, on which no thread sleeps.
+    #[inline(always)]
+    pub fn grant_inline_polls(&mut self) {
+        self.count_inline_polls();
+        let mut endpoints = self.endpoints.iter_mut();
+        let (Some(endpoint), None) = (endpoints.next(), endpoints.next()) else { return };
+        let reports = &mut self.reports;
+        if reports.sleepers.is_empty()
+            && !reports.is_flush_due
+            && let Some(grant) = endpoint.inline_grant(reports).filter(|grant| grant.polls > 0)
+            && !reports.queues.iter_mut().any(|queue| queue.has_errors())
+        {
+            let mut duties = Duties::COMPLETIONS;
+            duties.set(Duties::IDLE_LINKS, grant.has_idle_links);
+            duties.set(Duties::AUTOMATIC_PROGRESS, endpoint.state.progress_state.is_automatic);
+            let (idle_limit, queue) =
+                (self.yield_backoff.polls_left(), endpoint.sole_receive_queue());
+            self.inline_polls = InlinePolls::granted(grant.polls, idle_limit, duties, queue);
+        }
+    }
+
+    /// The shortest form of a read of up to `most` entries of `queue`.
+    #[inline(always)]
+    pub fn read_short(
+        &mut self,
+        queue: &Key<CompletionQueue>,
+        most: usize,
+        report: impl FnMut(Completion),
+    ) -> ShortPoll {
+        let Self { inline_polls: polls, endpoints, reports, .. } = self;
+        if !polls.duties.is_empty() {
+            return ShortPoll::Declined;
+        }
+        let Some(endpoint) = endpoints.first_mut() else { return ShortPoll::Declined };
+        let found = endpoint.poll_short(
+            reports,
+            most == 1,
+            #[inline(always)]
+            || {
+                polls.count_work();
+                most > 0 && polls.receive_queue == queue.id()
+            },
+            report,
+        );
+        if found == ShortPoll::Empty && !polls.count_idle() { ShortPoll::Declined } else { found }
+    }
+
+    /// Hands `each` up to `most` completions of `queue`: first those that wait, and then those of
+    /// the messages that have arrived. Returns their number, and whether a general poll must follow.
+    #[inline(always)]
+    pub fn read_inline(
+        &mut self,
+        queue: &Key<CompletionQueue>,
+        most: usize,
+        mut each: impl FnMut(Completion),
+    ) -> (usize, Result<(), NeedsProgress>) {
+        if most == 0 || !self.attend_to_duties() {
+            return (0, Err(NeedsProgress));
+        }
+        let waiting = self.take_completions(queue, most, &mut each);
+        if waiting == most {
+            self.inline_polls.count_work();
+            return (waiting, self.skip_poll().then_some(()).ok_or(NeedsProgress));
+        }
+        self.skipped_polls = 0;
+        let receives = self.inline_polls.receive_queue == queue.id();
+        let room = if receives { most - waiting } else { 0 };
+        let Some(endpoint) = self.endpoints.first_mut() else { return (waiting, Ok(())) };
+        let (arrived, outcome) = endpoint.poll_inline(&mut self.reports, room, each);
+        if waiting + arrived > 0 {
+            self.inline_polls.count_work();
+        } else if !self.inline_polls.count_idle() {
+            return (0, Err(NeedsProgress));
+        }
+        (waiting + arrived, outcome)
+    }
+
+    #[inline(always)]
+    fn take_completions(
+        &mut self,
+        queue: &Key<CompletionQueue>,
+        most: usize,
+        each: impl FnMut(Completion),
+    ) -> usize {
+        if !self.inline_polls.duties.contains(Duties::COMPLETIONS) {
+            return 0;
+        }
+        let queues = &mut self.reports.queues;
+        let count = queues.get_mut(queue).map_or(0, |queue| queue.pop(most, each));
+        if queues.iter_mut().all(|queue| queue.len() == 0) {
+            self.inline_polls.duties -= Duties::COMPLETIONS;
+        }
+        count
+    }
+
+    /// False if the poll must be a general one.
+    #[inline(always)]
+    fn attend_to_duties(&mut self) -> bool {
+        let duties = self.inline_polls.duties;
+        if Duties::COMPLETIONS.contains(duties) {
+            return true;
+        }
+        let Some(endpoint) = self.endpoints.first_mut() else { return false };
+        if duties.contains(Duties::AUTOMATIC_PROGRESS) {
+            endpoint.state.progress_state.note_poll(false);
+        }
+        if duties.contains(Duties::IDLE_LINKS) {
+            endpoint.transport.check_idle_links();
+            return self.inline_polls.count_against_limit() && !self.clock.has_ticked();
+        }
+        !duties.contains(Duties::GENERAL)
+    }
+}

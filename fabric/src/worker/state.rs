@@ -1,0 +1,116 @@
+//! What a worker owns, and its general poll.
+
+use std::sync::Arc;
+
+use weft_os::{CoarseClock, Fd, Key, Pool, Waker};
+
+use super::inline_polls::InlinePolls;
+use super::yield_backoff::YieldBackoff;
+use crate::context::Reports;
+use crate::endpoint::Endpoint;
+use crate::link::Progress;
+use crate::transport::Transport;
+
+/// A reader that finds enough completions makes no progress, but at most this often in a row.
+const MOST_SKIPPED_POLLS: u32 = 64;
+
+pub struct Worker<T> {
+    pub endpoints: Pool<Endpoint<T>>,
+    pub reports: Reports,
+    /// Reads in a row that found enough completions waiting, and so made no progress.
+    pub(super) skipped_polls: u32,
+    pub(super) inline_polls: InlinePolls,
+    pub(super) clock: CoarseClock,
+    pub(super) yield_backoff: YieldBackoff,
+}
+
+impl<T> Default for Worker<T> {
+    fn default() -> Self {
+        Self {
+            endpoints: Pool::default(),
+            reports: Reports::default(),
+            skipped_polls: 0,
+            inline_polls: InlinePolls::default(),
+            clock: CoarseClock::default(),
+            yield_backoff: YieldBackoff::default(),
+        }
+    }
+}
+
+impl<T: Transport> Worker<T> {
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        // Each sleeper has more descriptors to watch now.
+        self.reports.sleepers.wake();
+        other.reports.sleepers.wake();
+        self.reports.is_flush_due |= other.reports.is_flush_due;
+        self.endpoints.merge(other.endpoints);
+        self.reports.queues.merge(other.reports.queues);
+        self.reports.counters.merge(other.reports.counters);
+    }
+
+    pub fn add_endpoint(&mut self, endpoint: Endpoint<T>) -> Key<Endpoint<T>> {
+        // Each sleeper has more descriptors to watch now.
+        self.reports.sleepers.wake();
+        self.endpoints.insert(endpoint)
+    }
+
+    pub fn close_endpoint(&mut self, key: &Key<Endpoint<T>>) {
+        if let Some(endpoint) = self.endpoints.get_mut(key) {
+            endpoint.close(&mut self.reports);
+        }
+        self.endpoints.remove(key);
+        // Each sleeper holds descriptors of the endpoint open.
+        self.reports.sleepers.wake();
+    }
+
+    /// For a read that has found enough completions: whether it may do without progress.
+    #[inline(always)]
+    pub fn skip_poll(&mut self) -> bool {
+        let may_skip = self.skipped_polls < MOST_SKIPPED_POLLS && !self.reports.is_flush_due;
+        self.skipped_polls += u32::from(may_skip);
+        may_skip
+    }
+
+    /// Polls every endpoint.
+    #[inline(never)]
+    pub fn progress(&mut self) -> Progress {
+        self.count_inline_polls();
+        // Transports look at idle peers only once in many polls, which for a caller that polls
+        // seldom would be a long time.
+        let is_full = self.clock.take_tick();
+        let mut progress = Progress::empty();
+        for endpoint in self.endpoints.iter_mut() {
+            if is_full {
+                progress |= endpoint.full_poll(&mut self.reports);
+            }
+            progress |= endpoint.progress(&mut self.reports);
+        }
+        (self.skipped_polls, self.reports.is_flush_due) = (0, false);
+        progress
+    }
+
+    /// Tells whatever counts polls of those that were made under the last grant.
+    #[inline(always)]
+    pub(super) fn count_inline_polls(&mut self) {
+        if let Some(made) = self.inline_polls.settle() {
+            self.yield_backoff.count_polls(made.polls, made.idle_at_end);
+            if let Some(endpoint) = self.endpoints.first_mut() {
+                endpoint.transport.count_inline_polls(made.polls);
+            }
+        }
+    }
+
+    /// Has any traffic raise one of the descriptors returned, and any other change raise `waker`,
+    /// which is armed. `None` if there may be work already.
+    pub fn arm(&mut self, waker: &Arc<Waker>) -> Option<Vec<Arc<Fd>>> {
+        let mut descriptors = Vec::new();
+        for endpoint in self.endpoints.iter_mut() {
+            if !endpoint.arm(&mut self.reports) {
+                return None;
+            }
+            descriptors.extend_from_slice(&endpoint.state.progress_state.descriptors.wake);
+        }
+        self.reports.sleepers.add(waker);
+        waker.is_armed().then_some(descriptors)
+    }
+}
