@@ -14,10 +14,12 @@ use weft_fabric::handle::{QueueHandle, ShortPoll};
 use weft_fabric::{Cause, Completion, Error, Polled};
 
 use crate::boundary::{
-    Errno, Result, attempt, cause_of, counted, errno_of, given, put_text, require, status, string,
+    Errno, Result, attempt, cause_of, counted, errno_of, forbid_flags, given, put_text, refuse,
+    require, status, string,
 };
 use crate::domain::Parent;
 use crate::info::ERROR_TEXT_LIMIT;
+use crate::names::{CAPABILITIES, OPERATION_FLAGS};
 use crate::object::{self, Class, body, fid_of, table};
 use crate::wait::{self, Wait};
 
@@ -225,16 +227,17 @@ pub unsafe extern "C" fn open(
         let (domain, parent) = Parent::of(domain)?;
         let attr = given(attr)?;
         require(
-            attr.flags & !FI_AFFINITY == 0,
-            FI_ENOSYS,
-            "a flag of this completion queue is not supported",
+            attr.wait_cond <= FI_CQ_COND_THRESHOLD || attr.wait_obj == FI_WAIT_NONE,
+            FI_EINVAL,
+            "no such wait_cond",
         )?;
+        forbid_flags(attr.flags & !FI_AFFINITY, FI_ENOSYS, "fi_cq_open", CAPABILITIES)?;
         let ops = match attr.format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => table(&Format::<fi_cq_entry>::OPS),
             FI_CQ_FORMAT_MSG => table(&Format::<fi_cq_msg_entry>::OPS),
             FI_CQ_FORMAT_DATA => table(&Format::<fi_cq_data_entry>::OPS),
             FI_CQ_FORMAT_TAGGED => table(&Format::<fi_cq_tagged_entry>::OPS),
-            _ => return Err(Errno(FI_EINVAL)),
+            _ => return Err(refuse(FI_EINVAL, "no such format of completion queue")),
         };
         let cq = Cq {
             parent,
@@ -254,11 +257,13 @@ fn has_text(cause: Cause) -> bool {
     !matches!(cause, Cause::Truncated | Cause::Canceled | Cause::NoMessage)
 }
 
-unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, _flags: u64) -> isize {
+unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, flags: u64) -> isize {
     // SAFETY: by the contract. The caller's struct is only as long as its version had it.
     counted(|| unsafe {
         let cq: &Cq = body(cq);
         require(!out.is_null(), FI_EINVAL, "the error entry is NULL")?;
+        // fi_cq(3) defines none, but one of libfabric's tests names the side that it expects.
+        forbid_flags(flags & !(FI_SEND | FI_RECV), FI_EBADFLAGS, "fi_cq_readerr", OPERATION_FLAGS)?;
         let error = cq.queue.take_error()?.ok_or(Errno(FI_EAGAIN))?;
         let fi_cq_tagged_entry { op_context, flags, len, buf, data, tag } =
             entry_of(&error.completion);

@@ -7,6 +7,7 @@ use libfabric_sys::*;
 use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic, Datatype, Op};
 use weft_fabric::{Action, Buffer, RmaIov};
 
+use super::flags::UPDATE;
 use super::slots::{Context, Desc, In, Out, slots};
 use super::state::Endpoint;
 use crate::boundary::{Errno, Result, array, given, put, require, status};
@@ -33,10 +34,14 @@ struct Target {
     context: Context,
 }
 
-fn defined(datatype: fi_datatype, op: fi_op, fetches: bool, compares: bool) -> Result<Atomic> {
-    let op = Op::from_number(op).filter(|op| op.compares() == compares);
+fn defined(datatype: fi_datatype, number: fi_op, fetches: bool, compares: bool) -> Result<Atomic> {
+    let op = Op::from_number(number).filter(|op| op.compares() == compares);
     let atomic = op.and_then(|op| Atomic::new(Datatype::from_number(datatype)?, op, fetches));
-    atomic.ok_or(Errno(FI_EOPNOTSUPP))
+    atomic.ok_or_else(|| {
+        // MPICH asks about every pair as it starts.
+        log::info!("this family of atomics does not define op {number} on datatype {datatype}");
+        Errno(FI_EOPNOTSUPP)
+    })
 }
 
 fn ioc(start: In, count: usize) -> fi_ioc {
@@ -72,7 +77,8 @@ impl Endpoint {
         let rma_iovs =
             remote.iter().map(|ioc| RmaIov::new(ioc.addr, bytes(ioc.count), ioc.key)).collect();
 
-        let gathered = self.core_for(flags)?.gather_operands(atomic, &operands, &compare)?;
+        let gathered =
+            self.core_for(flags, UPDATE)?.gather_operands(atomic, &operands, &compare)?;
         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
         self.post(
             Action::Atomic { rma_iovs, atomic, operands: gathered, data },
@@ -256,7 +262,7 @@ pub unsafe extern "C" fn query(
     status(|| {
         let is_one_family = matches!(flags & !FI_TAGGED, 0 | FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC);
         require(is_one_family, FI_EBADFLAGS, "ask about one family of atomics")?;
-        require(flags & FI_TAGGED == 0, FI_EOPNOTSUPP, "tagged atomics are not supported")?;
+        require(flags & FI_TAGGED == 0, FI_EOPNOTSUPP, "atomics with FI_TAGGED are not supported")?;
         let atomic = defined(datatype, op, flags != 0, flags == FI_COMPARE_ATOMIC)?;
         // SAFETY: by the contract.
         unsafe { put(out, limits(atomic)) }

@@ -6,9 +6,10 @@ use libfabric_sys::*;
 use weft_fabric::{Addr, Buffer, CompletionLevel, Header, Probe, Receive, Selector};
 
 use super::buffer::{Contiguous, Local, Vectored};
+use super::flags::{RECEIVE, SEND, UNREPORTED};
 use super::slots::{Context, Desc, In, Out, Post, inline_slots};
-use super::state::{Endpoint, UNSUPPORTED, op_flags};
-use crate::boundary::{Errno, Result};
+use super::state::{Endpoint, op_flags};
+use crate::boundary::{Result, refuse};
 
 const LEVELS: u64 = FI_MATCH_COMPLETE | FI_DELIVERY_COMPLETE | FI_TRANSMIT_COMPLETE;
 const PROBES: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
@@ -32,7 +33,7 @@ impl<L: Local> Post for Send<L> {
     #[inline(always)]
     unsafe fn try_inline(self, endpoint: &Endpoint) -> bool {
         let Self { local, to, header, flags, context } = self;
-        if flags & (LEVELS | UNSUPPORTED) == 0
+        if flags & (LEVELS | !SEND) == 0
             // SAFETY: the caller vouches for the memory.
             && let Some((start, len)) = unsafe { local.host(endpoint.memory) }
             && let Some(core) = endpoint.core.get()
@@ -63,7 +64,7 @@ impl<L: Local> Post for Recv<L> {
     #[inline(always)]
     unsafe fn try_inline(self, endpoint: &Endpoint) -> bool {
         let Self { local, selector, flags, context } = self;
-        if flags & (PROBES | UNSUPPORTED) == 0
+        if flags & (PROBES | FI_MATCH_COMPLETE | !RECEIVE) == 0
             // SAFETY: the caller vouches for the memory.
             && let Some((start, len)) = unsafe { local.host(endpoint.memory) }
             && let Some(core) = endpoint.core.get()
@@ -106,7 +107,7 @@ impl Endpoint {
             levels if levels & FI_MATCH_COMPLETE == 0 => CompletionLevel::Delivery,
             _ => CompletionLevel::Match,
         };
-        let (core, context) = (self.core_for(flags)?, context.expose_provenance());
+        let (core, context) = (self.core_for(flags, SEND)?, context.expose_provenance());
         Ok(core.send(Addr(to), header, level, buffer, context, op_flags(flags))?)
     }
 
@@ -115,7 +116,7 @@ impl Endpoint {
         const PEEK_CLAIM: u64 = FI_PEEK | FI_CLAIM;
         const PEEK_DISCARD: u64 = FI_PEEK | FI_DISCARD;
         const CLAIM_DISCARD: u64 = FI_CLAIM | FI_DISCARD;
-        let (core, context) = (self.core_for(flags)?, context.expose_provenance());
+        let (core, context) = (self.core_for(flags, RECEIVE)?, context.expose_provenance());
         let receive = Receive { buffer, context, flags: op_flags(flags) };
         Ok(match flags & PROBES {
             0 => core.receive(selector, receive),
@@ -124,7 +125,12 @@ impl Endpoint {
             PEEK_DISCARD => core.probe(selector, Probe::Discard, context),
             FI_CLAIM => core.receive_claimed(receive),
             CLAIM_DISCARD => core.discard_claimed(context),
-            _ => return Err(Errno(FI_EBADFLAGS)),
+            _ => {
+                return Err(refuse(
+                    FI_EBADFLAGS,
+                    "FI_DISCARD goes with either FI_PEEK or FI_CLAIM",
+                ));
+            }
         }?)
     }
 
@@ -139,7 +145,12 @@ impl Endpoint {
     fn plain_recv<L>(&self, local: L, selector: Selector, context: Context) -> Recv<L> {
         // A default of `FI_MULTI_RECV` is meant for untagged receives.
         let multi = if selector.tag.is_none() { FI_MULTI_RECV } else { 0 };
-        Recv { local, selector, flags: self.receive.implied() & (FI_COMPLETION | multi), context }
+        Recv {
+            local,
+            selector,
+            flags: self.receive.implied() & (FI_COMPLETION | UNREPORTED | multi),
+            context,
+        }
     }
 
     #[inline(always)]

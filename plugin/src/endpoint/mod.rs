@@ -2,6 +2,7 @@
 
 mod atomic;
 mod buffer;
+mod flags;
 mod message;
 mod options;
 mod refused;

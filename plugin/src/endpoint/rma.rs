@@ -7,6 +7,7 @@ use weft_fabric::transport::{Put, PutReceipt};
 use weft_fabric::{Action, Addr, Buffer, Operation, RmaIov, RmaIovs};
 
 use super::buffer::{Contiguous, Local, Vectored};
+use super::flags::{READ, UPDATE};
 use super::slots::{Context, Desc, In, Out, slots};
 use super::state::{Endpoint, op_flags};
 use crate::boundary::{Result, array, given};
@@ -20,7 +21,8 @@ impl Endpoint {
         flags: u64,
         context: Context,
     ) -> Result {
-        let (core, context) = (self.core_for(flags)?, context.expose_provenance());
+        let taken = if matches!(action, Action::Read { .. }) { READ } else { UPDATE };
+        let (core, context) = (self.core_for(flags, taken)?, context.expose_provenance());
         Ok(core.post(Operation {
             to: Addr(to),
             action,
@@ -60,7 +62,9 @@ impl Endpoint {
         if let Some(bytes) = buffer.as_bytes() {
             let receipt =
                 PutReceipt { context: context.expose_provenance(), flags: op_flags(flags) };
-            if self.core_for(flags)?.try_put(Addr(to), &Put { key, address, data, bytes, receipt })
+            if self
+                .core_for(flags, UPDATE)?
+                .try_put(Addr(to), &Put { key, address, data, bytes, receipt })
             {
                 return Ok(());
             }
@@ -85,7 +89,14 @@ impl Endpoint {
                 array(msg.rma_iov, msg.rma_iov_count)?,
             )
         };
-        let rma_iovs = remote.iter().map(|iov| RmaIov::new(iov.addr, iov.len, iov.key)).collect();
+        // fi_rma(3): a remote length is the size of the target buffer, which need not be filled.
+        let mut left = buffer.len();
+        let used = |iov: &fi_rma_iov| {
+            let len = iov.len.min(left);
+            left -= len;
+            RmaIov::new(iov.addr, len, iov.key)
+        };
+        let rma_iovs = remote.iter().map(used).collect();
         self.post(action(rma_iovs), buffer, msg.addr, self.transmit.given(flags), msg.context)
     }
 }

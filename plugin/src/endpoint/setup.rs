@@ -105,7 +105,7 @@ impl Endpoint {
         require(is_free, FI_EINVAL, "that side has a completion queue already")?;
         for (_, queue, side) in targets.into_iter().filter(|(side, ..)| sides & side != 0) {
             *queue = Some(cq.queue.clone());
-            side.set_selective(flags & FI_SELECTIVE_COMPLETION != 0);
+            side.bind_queue(flags & FI_SELECTIVE_COMPLETION != 0);
         }
         Ok(())
     }
@@ -129,6 +129,11 @@ impl Endpoint {
                 self.parent.core.bind_counter(core, event, &cntr.counter)?;
             }
             setup.counters.push((event, cntr.counter.clone()));
+            match event {
+                Event::Send | Event::Read | Event::Write => self.transmit.bind_counter(),
+                Event::Receive => self.receive.bind_counter(),
+                Event::RemoteRead | Event::RemoteWrite => {}
+            }
         }
         Ok(())
     }

@@ -13,7 +13,8 @@ use weft_fabric::handle::{CounterHandle, EndpointHandle, QueueHandle};
 use weft_fabric::{AddressVector, EndpointSpec, Event, OpFlags};
 
 use super::buffer::Memory;
-use crate::boundary::{Errno, Result, require};
+use super::flags::{self, UNREPORTED};
+use crate::boundary::{Result, refuse};
 use crate::domain::Parent;
 use crate::format::Format;
 use crate::object::Use;
@@ -62,7 +63,7 @@ pub struct Setup {
 pub struct Side {
     /// Those of the calls that take none, as the program set them.
     defaults: AtomicU64,
-    /// `FI_COMPLETION`, unless completion is selective.
+    /// `FI_COMPLETION` unless completion is selective, and [`UNREPORTED`] until something is bound.
     always: AtomicU64,
     /// Both together.
     implied: AtomicU64,
@@ -70,8 +71,12 @@ pub struct Side {
 
 impl Side {
     pub fn new(defaults: u64) -> Self {
-        let implied = (defaults | FI_COMPLETION).into();
-        Self { defaults: defaults.into(), always: FI_COMPLETION.into(), implied }
+        let always = FI_COMPLETION | UNREPORTED;
+        Self {
+            defaults: defaults.into(),
+            always: always.into(),
+            implied: (defaults | always).into(),
+        }
     }
 
     #[inline(always)]
@@ -84,7 +89,12 @@ impl Side {
         self.implied.store(self.given(flags), Relaxed);
     }
 
-    pub fn set_selective(&self, is_selective: bool) {
+    pub fn bind_counter(&self) {
+        self.always.fetch_and(!UNREPORTED, Relaxed);
+        self.set_defaults(self.defaults());
+    }
+
+    pub fn bind_queue(&self, is_selective: bool) {
         self.always.store(if is_selective { 0 } else { FI_COMPLETION }, Relaxed);
         self.set_defaults(self.defaults());
     }
@@ -114,20 +124,17 @@ pub fn op_flags(flags: u64) -> OpFlags {
     OpFlags::from_bits_truncate(flags as u32)
 }
 
-/// The flags for which an operation is refused.
-pub const UNSUPPORTED: u64 = FI_TRIGGER | FI_MULTICAST | FI_COMMIT_COMPLETE;
-
 impl Endpoint {
-    /// The core's endpoint, for an operation with these flags.
+    /// The core's endpoint, for an operation that has `flags` and takes those in `taken`.
     #[inline(always)]
-    pub(super) fn core_for(&self, flags: u64) -> Result<&EndpointHandle<Router>> {
-        require(flags & UNSUPPORTED == 0, FI_ENOSYS, "a flag of this operation is not supported")?;
-        self.enabled()
+    pub(super) fn core_for(&self, flags: u64, taken: u64) -> Result<&EndpointHandle<Router>> {
+        let core = self.enabled()?;
+        if flags & !taken == 0 { Ok(core) } else { Err(flags::refusal(flags & !taken)) }
     }
 
     #[inline(always)]
     pub(super) fn enabled(&self) -> Result<&EndpointHandle<Router>> {
-        self.core.get().ok_or(Errno(FI_EOPBADSTATE))
+        self.core.get().ok_or_else(|| refuse(FI_EOPBADSTATE, "call fi_enable first"))
     }
 
     pub(super) fn is_enabled(&self) -> bool {

@@ -18,6 +18,8 @@ pub const CASES: &[Case] = &[
     case!(a_named_domain_shapes_the_answer).weft_only().ranks(1),
     case!(newer_versions_are_served).weft_only().ranks(1),
     case!(options_are_kept).weft_only().ranks(1),
+    case!(flags_of_operations).weft_only(),
+    case!(target_buffer_may_be_longer).weft_only().any_memory(),
 ];
 
 type Change = fn(&mut Hints);
@@ -152,4 +154,39 @@ fn options_are_kept(rank: Rank) {
     assert_eq!(node.ep.size_option(FI_OPT_MAX_MSG_SIZE), Ok(100));
     assert_eq!(node.ep.size_option(FI_OPT_MAX_TAGGED_SIZE), Ok(node.info.ep().max_msg_size));
     assert_eq!(node.ep.option(FI_OPT_FI_HMEM_P2P, 4).unwrap(), p2p);
+}
+
+fn flags_of_operations(rank: Rank) {
+    let node = rank.join(FI_TAGGED | FI_RMA | FI_ATOMIC);
+    let (target, word) = (node.expose(node.buffer(8)), node.filled(8, 1));
+    let sum = atomic(FI_SUM, FI_UINT64, &word, target.remote);
+    for (transfer, flags) in [
+        (sum.clone(), FI_TAGGED),
+        (sum.fetch(&node.buffer(8)), FI_TAGGED),
+        (write(&word, target.remote), FI_TAGGED),
+        (read(&word, target.remote), FI_REMOTE_CQ_DATA),
+        (send(&word).tag(1), FI_PEEK),
+        (send(&word).tag(1), FI_PEER_TRANSFER),
+        (send(&word).tag(1), 1 << 7),
+        (recv(&word).tag(1), FI_AUTH_KEY),
+    ] {
+        assert_eq!(code(node.try_post(transfer.flags(flags))), FI_ENOSYS, "{flags:#x}");
+    }
+    flush(&node);
+    target.buffer.check_untouched();
+}
+
+fn target_buffer_may_be_longer(rank: Rank) {
+    let node = rank.join(FI_RMA);
+    for size in each([8, 100_003]) {
+        let (target, back) = (node.expose(node.buffer(3 * size)), node.buffer(size));
+        let [first, second, third] =
+            [(0, 4), (4, size), (size + 4, 8)].map(|(at, len)| target.remote.slice(at, len));
+        node.run(write(&node.filled(size, 1), first).and(second).and(third));
+        node.run(read(&back, target.remote).form(Form::Msg));
+        back.check(1);
+        assert_eq!(code(node.try_post(write(&back, first).form(Form::Msg))), FI_EINVAL);
+        rank.barrier();
+        target.buffer.check_bytes(&pattern(1, size));
+    }
 }

@@ -6,6 +6,7 @@ pub const CASES: &[Case] = &[
     case!(one_counter_for_each_event).weft_only(),
     case!(one_counter_for_a_region).weft_only().ranks(1),
     case!(event_queue_of_a_domain).weft_only().ranks(1),
+    case!(an_operation_needs_a_queue_or_a_counter).weft_only().ranks(1),
     case!(a_target_needs_no_queue).weft_only().ranks(1),
 ];
 
@@ -32,6 +33,22 @@ fn event_queue_of_a_domain(rank: Rank) {
     node.domain.bind_eq(&first).unwrap();
     first.assert_busy();
     assert_eq!(code(node.domain.bind_eq(&second)), FI_EINVAL);
+}
+
+fn an_operation_needs_a_queue_or_a_counter(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    let (message, receive) =
+        (send(&node.filled(8, 1)).tag(1).peer(node.peer(0)), recv(&node.buffer(8)).tag(1));
+    for (bound, event, transfer) in [(FI_RECV, FI_SEND, message), (FI_TRANSMIT, FI_RECV, receive)] {
+        let ep = node.domain.queueless_endpoint(&node.av, &node.cq, &node.cq, |_, _| {}).unwrap();
+        ep.bind_queue(bound).unwrap();
+        ep.enable().unwrap();
+        for form in each([Form::Plain, Form::Msg]) {
+            assert_eq!(code(ep.post(&transfer.clone().form(form))), FI_ENOCQ);
+        }
+        ep.bind_counter(&node.domain.counter().unwrap(), event).unwrap();
+        ep.post(&transfer).unwrap();
+    }
 }
 
 fn a_target_needs_no_queue(rank: Rank) {
