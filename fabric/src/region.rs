@@ -153,6 +153,13 @@ impl RegionCache {
         self.regions.get_mut(&key)
     }
 
+    /// Undoes the use of a single-use region.
+    pub fn restore(&self, key: u64) {
+        if let Some(region) = self.regions.get(&key) {
+            region.shared.is_spent.store(false, Relaxed);
+        }
+    }
+
     pub fn evict(&mut self, key: u64) {
         self.regions.remove(&key);
     }

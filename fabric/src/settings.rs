@@ -296,14 +296,13 @@ fn optional_size(value: &str) -> Result<Option<usize>, Expected> {
 }
 
 fn duration(value: &str) -> Result<Duration, Expected> {
-    let time = match value.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
-        // The zero completes a number such as ".5".
-        Err(_) if value.starts_with('.') => {
-            humantime::parse_duration(&format!("0{}", value.to_lowercase())).ok()
-        }
-        Err(_) => humantime::parse_duration(&value.to_lowercase()).ok(),
-    };
+    let value = value.to_lowercase();
+    let (number, units) = value.split_at(value.find(char::is_alphabetic).unwrap_or(value.len()));
+    // Printing the number again completes one such as ".5".
+    let time = number.trim().parse::<f64>().ok().and_then(|number| {
+        let units = if units.is_empty() { "s" } else { units };
+        humantime::parse_duration(&format!("{number}{units}")).ok()
+    });
     let sensible = Duration::from_millis(1)..=Duration::from_secs(86_400);
     time.filter(|time| sensible.contains(time)).ok_or("a time such as 30s or 1h, from 1ms to a day")
 }
@@ -368,6 +367,8 @@ mod tests {
             ("2", 2000),
             ("1.5s", 1500),
             (".5S", 500),
+            ("+5.", 5000),
+            ("0.001", 1),
             ("0.5ms 500us", 1),
             ("250 MS", 250),
             ("30 Seconds", 30_000),

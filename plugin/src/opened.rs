@@ -18,6 +18,7 @@ pub struct DomainConfig {
     pub has_rma_event: bool,
     pub automatic_progress: bool,
     pub job_key: Option<Vec<u8>>,
+    pub tclass: u32,
 }
 
 /// An open fabric or domain. Its handles are addresses, which nothing here follows.

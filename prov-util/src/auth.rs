@@ -13,6 +13,8 @@ pub struct Identity {
     instance_id: InstanceId,
     public: bool,
     job_key: Vec<u8>,
+    /// The traffic class that its IP packets are marked with.
+    pub dscp: u8,
 }
 
 impl Identity {
@@ -20,7 +22,7 @@ impl Identity {
     pub fn new(socket_addr: SocketAddr, public: bool, job_key: Vec<u8>) -> io::Result<Self> {
         let instance_id = InstanceId::MIN | u64::from_ne_bytes(random()?);
         let address = Address::full(socket_addr, instance_id, random()?);
-        Ok(Self { address, instance_id, public, job_key })
+        Ok(Self { address, instance_id, public, job_key, dscp: 0 })
     }
 
     /// Takes the instance and the token of an earlier endpoint's address, if that is full.

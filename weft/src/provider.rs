@@ -41,12 +41,21 @@ pub struct BindConfig {
     pub shared_memory: bool,
     /// An earlier endpoint's address, whose instance and token it takes over.
     pub earlier: Option<Address>,
+    /// The traffic class that its IP packets are marked with.
+    pub dscp: u8,
 }
 
 impl BindConfig {
     /// A new instance at `socket_addr`, which only its full address reaches.
     pub fn new(socket_addr: SocketAddr) -> Self {
-        Self { socket_addr, public: false, job_key: None, shared_memory: true, earlier: None }
+        Self {
+            socket_addr,
+            public: false,
+            job_key: None,
+            shared_memory: true,
+            earlier: None,
+            dscp: 0,
+        }
     }
 
     /// The key that the endpoint and its peers must share, if there is one.
@@ -108,6 +117,7 @@ impl Provider {
         let bound = if settings.iface.is_some() { advertised } else { bind_config.socket_addr };
         let job_key = bind_config.job_key(settings).unwrap_or_default();
         let mut identity = Identity::new(advertised, bind_config.public, job_key)?;
+        identity.dscp = bind_config.dscp;
         if let Some(earlier) = &bind_config.earlier {
             identity.take_over(earlier);
         }

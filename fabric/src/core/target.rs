@@ -28,6 +28,13 @@ impl Core<'_> {
         Ok(self.open_transfer(peer, buffer, Role::Target(RmaTarget { record, origin })))
     }
 
+    /// Gives back the single-use regions of an access that has touched nothing, and will start over.
+    pub fn restore_single_use(&mut self, id: TransferId) {
+        if let Role::Target(target) = &self.endpoint.transfers[id.index()].role {
+            target.record.keys.iter().for_each(|&key| self.endpoint.regions.restore(key));
+        }
+    }
+
     /// Carries out a peer's small write, if it is allowed.
     #[inline]
     pub fn apply_put(

@@ -137,6 +137,19 @@ pub fn interrupt(thread: Pid) {
     }
 }
 
+/// The DSCP of each IPv4 socket of this process that is connected, or is for datagrams.
+pub fn socket_dscps() -> Vec<u8> {
+    let entries = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let dscp = |number| {
+        // SAFETY: it is only asked about, which fails if it has been closed meanwhile.
+        let fd = unsafe { std::os::fd::BorrowedFd::borrow_raw(number) };
+        let is_listener = rustix::net::sockopt::socket_acceptconn(fd).ok()?;
+        rustix::net::sockopt::ip_tos(fd).ok().filter(|_| !is_listener).map(|tos| tos >> 2)
+    };
+    numbers.filter_map(dscp).collect()
+}
+
 /// Sets the soft limit on a resource. False if the hard limit is lower.
 pub fn limit(resource: Resource, value: u64) -> bool {
     let limits = Rlimit { current: Some(value), ..process::getrlimit(resource) };

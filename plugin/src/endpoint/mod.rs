@@ -66,6 +66,9 @@ pub unsafe extern "C" fn open(
         };
         let mut bind_config = BindConfig::new(source.socket_addr());
         bind_config.job_key = info.endpoint_key.or_else(|| config.job_key.clone());
+        let tclass =
+            if info.transmit.tclass == FI_TC_UNSPEC { config.tclass } else { info.transmit.tclass };
+        bind_config.dscp = info::dscp(tclass).unwrap_or(0);
         state::listen_at(&mut bind_config, source, config.format);
 
         let mut remote_access = Access::empty();

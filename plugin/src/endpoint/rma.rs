@@ -96,8 +96,15 @@ impl Endpoint {
             left -= len;
             RmaIov::new(iov.addr, len, iov.key)
         };
-        let rma_iovs = remote.iter().map(used).collect();
-        self.post(action(rma_iovs), buffer, msg.addr, self.transmit.given(flags), msg.context)
+        let action = action(remote.iter().map(used).collect());
+        let buffer = match action {
+            // SAFETY: it is part of the same memory, which a read need not fill either.
+            Action::Read { .. } if left > 0 => unsafe {
+                Buffer::from_iovs(buffer.iovs(0, buffer.len() - left))
+            },
+            _ => buffer,
+        };
+        self.post(action, buffer, msg.addr, self.transmit.given(flags), msg.context)
     }
 }
 

@@ -160,13 +160,21 @@ fn side_caps(caps: u64, hint: u64) -> u64 {
     caps & (hint | kinds | modifiers(kinds, hint) | !(KINDS | MESSAGE_SIDES | MEMORY_SIDES))
 }
 
-fn traffic_class(field: &str, tclass: u32) -> Result<u32> {
-    let is_dscp = (FI_TC_DSCP..FI_TC_DSCP + 64).contains(&tclass);
+/// The code point of a traffic class. Those of the labels follow RFC 4594.
+pub fn dscp(tclass: u32) -> Option<u8> {
     match tclass {
-        FI_TC_UNSPEC | FI_TC_BEST_EFFORT..=FI_TC_NETWORK_CTRL => Ok(tclass),
-        _ if is_dscp => Ok(tclass),
-        _ => Err(unsupported(field, tclass, &[])),
+        FI_TC_UNSPEC | FI_TC_BEST_EFFORT => Some(0),
+        FI_TC_SCAVENGER => Some(8),
+        FI_TC_BULK_DATA => Some(10),
+        FI_TC_LOW_LATENCY => Some(18),
+        FI_TC_DEDICATED_ACCESS => Some(46),
+        FI_TC_NETWORK_CTRL => Some(48),
+        _ => u8::try_from(tclass ^ FI_TC_DSCP).ok().filter(|&dscp| dscp < 64),
     }
+}
+
+fn traffic_class(field: &str, tclass: u32) -> Result<u32> {
+    dscp(tclass).map(|_| tclass).ok_or_else(|| unsupported(field, tclass, &[]))
 }
 
 fn transmit(hint: &fi_tx_attr, caps: u64, msg_order: u64) -> Result<fi_tx_attr> {
@@ -283,6 +291,12 @@ fn domain(
 ) -> Result<fi_domain_attr> {
     only_flags("domain_attr->caps", hint.caps, reach, CAPABILITIES)?;
     offer_if(hint.auth_key_size != FI_AV_AUTH_KEY, "FI_AV_AUTH_KEY is not supported")?;
+    let is_old_mode = hint.mr_mode & (FI_MR_BASIC | FI_MR_SCALABLE) != 0;
+    let stands_alone = !is_old_mode || hint.mr_mode.count_ones() == 1;
+    offer_if(
+        stands_alone,
+        "domain_attr->mr_mode has FI_MR_BASIC or FI_MR_SCALABLE beside another bit",
+    )?;
     macro_rules! at_most {
         ($($field:ident: $limit:expr,)*) => {
             $(at_most(concat!("domain_attr->", stringify!($field)), hint.$field, $limit)?;)*

@@ -70,6 +70,7 @@ pub fn refer(
 fn serves(open: &DomainConfig, wanted: &DomainConfig) -> bool {
     open.format == wanted.format
         && open.job_key == wanted.job_key
+        && open.tclass == wanted.tclass
         && (open.has_hmem || !wanted.has_hmem)
         && (open.automatic_progress || !wanted.automatic_progress)
 }

@@ -93,6 +93,7 @@ impl Attributes {
             has_rma_event: self.info.caps & FI_RMA_EVENT != 0,
             automatic_progress: self.domain.data_progress == FI_PROGRESS_AUTO,
             job_key: self.domain_key.clone(),
+            tclass: self.domain.tclass,
         }
     }
 

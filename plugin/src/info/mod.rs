@@ -14,7 +14,7 @@ use weft_fabric::address::Address;
 use weft_fabric::settings::Settings;
 
 pub use attributes::{
-    ERROR_TEXT_LIMIT, MESSAGE_LIMIT, ON_REQUEST_ORDERS, RECEIVE_FLAGS, TRANSMIT_FLAGS,
+    ERROR_TEXT_LIMIT, MESSAGE_LIMIT, ON_REQUEST_ORDERS, RECEIVE_FLAGS, TRANSMIT_FLAGS, dscp,
     provider_version,
 };
 pub use memory::{Attributes, free_info};

@@ -176,6 +176,7 @@ impl Peer {
                 sink.rest = Rest::Declined;
                 if flow.purpose == Purpose::Theirs {
                     // A write starts over, and so must not be reported.
+                    cx.core.restore_single_use(transfer);
                     self.end_flow(cx, recv_id, Err(Cause::Canceled));
                 }
                 self.send_control(cx, Body::ReadNack { send_id, recv_id });

@@ -90,6 +90,9 @@ impl Efa {
             },
         };
         control_plane.acceptor.hold_udp_port()?;
+        if let Some(socket) = device.descriptor() {
+            weft_prov_util::stream::set_dscp(socket, identity.dscp);
+        }
         let seed = u64::from_ne_bytes(weft_os::random()?);
         Self::new(device, poller, Some(control_plane), Rules::default(), settings, seed)
     }

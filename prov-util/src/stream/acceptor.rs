@@ -165,6 +165,7 @@ impl Acceptor {
                 }
                 _ => (vacant, core.link_opened(name, Link::network(vacant))),
             };
+            socket::set_dscp(&pending.stream.socket, identity.dscp);
             return Some(Accepted { index, peer, socket: pending.stream.socket });
         }
         None

@@ -122,6 +122,7 @@ impl Connector {
                 let socket = socket::connect(self.address.socket_addr()).map_err(failed)?;
                 socket::configure(&socket, self.timeout).map_err(failed)?;
                 poller.watch_setup(&socket, self.token, true).map_err(failed)?;
+                socket::set_dscp(&socket, identity.dscp);
                 return self.step(
                     Stage::Connecting(HandshakeSocket::new(socket, self.protocol)),
                     poller,

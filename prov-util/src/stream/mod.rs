@@ -12,7 +12,7 @@ pub use acceptor::{ACCEPTOR, Accepted, Acceptor};
 pub use connector::Connector;
 pub use handshake::Protocol;
 pub use socket::{
-    bytes_read, has_timed_out, keepalive_period, set_writable_when_sent, unsent_bytes,
+    bytes_read, has_timed_out, keepalive_period, set_dscp, set_writable_when_sent, unsent_bytes,
 };
 
 /// What the fuzz targets drive.

@@ -54,6 +54,15 @@ pub fn configure(socket: &Fd, timeout: Duration) -> io::Result<()> {
     Ok(())
 }
 
+/// Marks the packets of a TCP or UDP socket. Networks are free to ignore that, so failing is no error.
+pub fn set_dscp(socket: impl AsFd, dscp: u8) {
+    if dscp != 0 {
+        // An IPv6 socket needs the first for IPv4 peers, and an IPv4 socket refuses the second.
+        let (socket, field) = (SockRef::from(&socket), u32::from(dscp) << 2);
+        let _ = (socket.set_tos_v4(field), socket.set_tclass_v6(field));
+    }
+}
+
 /// The bytes that a read brought, or `None` if it would have had to wait.
 #[inline]
 pub fn bytes_read(read: Result<usize, Errno>) -> Result<Option<usize>, Cause> {

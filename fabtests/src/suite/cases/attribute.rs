@@ -18,8 +18,9 @@ pub const CASES: &[Case] = &[
     case!(a_named_domain_shapes_the_answer).weft_only().ranks(1),
     case!(newer_versions_are_served).weft_only().ranks(1),
     case!(options_are_kept).weft_only().ranks(1),
+    case!(traffic_class_marks_the_sockets).weft_only().network().one_host(),
     case!(flags_of_operations).weft_only(),
-    case!(target_buffer_may_be_longer).weft_only().any_memory(),
+    case!(destination_may_be_longer).weft_only().any_memory(),
 ];
 
 type Change = fn(&mut Hints);
@@ -71,6 +72,8 @@ fn unmet_hints_are_refused(rank: Rank) {
     for (field, change) in changes {
         assert_eq!(code(ask(rank, FI_MSG, change)), FI_ENODATA, "{field}");
     }
+    let mixed = Setup { mr_mode: Some(FI_MR_BASIC | FI_MR_LOCAL), ..Setup::new(FI_RMA) };
+    assert_eq!(code(mixed.info(rank)), FI_ENODATA);
 }
 
 /// A node and a service take the place of one of the addresses in the hints.
@@ -156,6 +159,21 @@ fn options_are_kept(rank: Rank) {
     assert_eq!(node.ep.option(FI_OPT_FI_HMEM_P2P, 4).unwrap(), p2p);
 }
 
+/// One rank connects and has its domain's class. The other accepts, and has a class of its own.
+fn traffic_class_marks_the_sockets(rank: Rank) {
+    let setup = Setup::new(FI_TAGGED).hint(|hints| {
+        hints.domain.tclass = FI_TC_DSCP | 21;
+        hints.tx.tclass = if rank.is(0) { FI_TC_UNSPEC } else { FI_TC_LOW_LATENCY };
+    });
+    let node = join_without_shared_memory(rank, setup);
+    super::gpu::pass(&node, 8, 1);
+    let dscp = if rank.is(0) { 21 } else { 18 };
+    let marked = crate::os::socket_dscps().into_iter().filter(|&found| found == dscp).count();
+    // EFA has a datagram socket beside the connection.
+    assert_eq!(marked, if rank.job().provider == "weft_efa" { 2 } else { 1 });
+    rank.barrier();
+}
+
 fn flags_of_operations(rank: Rank) {
     let node = rank.join(FI_TAGGED | FI_RMA | FI_ATOMIC);
     let (target, word) = (node.expose(node.buffer(8)), node.filled(8, 1));
@@ -176,7 +194,7 @@ fn flags_of_operations(rank: Rank) {
     target.buffer.check_untouched();
 }
 
-fn target_buffer_may_be_longer(rank: Rank) {
+fn destination_may_be_longer(rank: Rank) {
     let node = rank.join(FI_RMA);
     for size in each([8, 100_003]) {
         let (target, back) = (node.expose(node.buffer(3 * size)), node.buffer(size));
@@ -185,6 +203,9 @@ fn target_buffer_may_be_longer(rank: Rank) {
         node.run(write(&node.filled(size, 1), first).and(second).and(third));
         node.run(read(&back, target.remote).form(Form::Msg));
         back.check(1);
+        let roomy = node.scattered(size + 9, 2);
+        node.run(read(&roomy, target.remote.slice(0, size)).form(Form::Msg));
+        roomy.check_bytes(&pattern(1, size));
         assert_eq!(code(node.try_post(write(&back, first).form(Form::Msg))), FI_EINVAL);
         rank.barrier();
         target.buffer.check_bytes(&pattern(1, size));

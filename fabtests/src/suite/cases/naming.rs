@@ -10,6 +10,7 @@ pub const CASES: &[Case] = &[
     case!(text_reaches_the_endpoint).weft_only().one_host(),
     case!(text_as_people_write_it).weft_only().ranks(1),
     case!(a_name_is_taken_over).weft_only().ranks(1),
+    case!(an_old_client_finds_the_successor).weft_only().ranks(1),
     case!(a_refused_name_loses_nothing).weft_only().ranks(1),
 ];
 
@@ -95,7 +96,12 @@ fn text_as_people_write_it(rank: Rank) {
 #[track_caller]
 fn assert_reached_by(server: &Node, setup: Setup, name: &[u8]) {
     let client = server.rank.open(setup);
-    let sent = client.post(send(&client.filled(8, 1)).tag(1).peer(client.av.insert(name).unwrap()));
+    assert_reaches(&client, client.av.insert(name).unwrap(), server);
+}
+
+#[track_caller]
+fn assert_reaches(client: &Node, peer: fi_addr_t, server: &Node) {
+    let sent = client.post(send(&client.filled(8, 1)).tag(1).peer(peer));
     let posted = server.expect(8, |recv| recv.tag(1));
     server.until("both ends", || {
         client.poll();
@@ -121,6 +127,21 @@ fn a_name_is_taken_over(rank: Rank) {
         assert_eq!(reopened.ep.name(), name);
         assert_reached_by(&reopened, setup, &name);
     }
+}
+
+fn an_old_client_finds_the_successor(rank: Rank) {
+    let (client, host) = (rank.open(FI_TAGGED | FI_DIRECTED_RECV), rank.open(FI_TAGGED));
+    let first = host.sibling(|_| {});
+    let name = first.ep.name();
+    let peer = client.av.insert(&name).unwrap();
+    assert_reaches(&client, peer, &first);
+    let (directed, _) = client.expect(8, |recv| recv.tag(2).peer(peer));
+    drop(first);
+    client.wait_error(&directed, FI_ECONNRESET);
+
+    let second = host.sibling(|ep| ep.set_name(&name).unwrap());
+    client.av.remove(peer).unwrap();
+    assert_reaches(&client, client.av.insert(&name).unwrap(), &second);
 }
 
 fn a_refused_name_loses_nothing(rank: Rank) {

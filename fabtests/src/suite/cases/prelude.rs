@@ -67,9 +67,9 @@ pub fn shares_memory(rank: Rank) -> bool {
 
 /// Like [`Rank::join`], but even peers on this host reach the node by the network.
 #[track_caller]
-pub fn join_without_shared_memory(rank: Rank, caps: u64) -> Arc<Node> {
+pub fn join_without_shared_memory(rank: Rank, setup: impl Into<Setup>) -> Arc<Node> {
     let forbid = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &[0]).unwrap();
-    let node = rank.adopt(rank.open(caps).sibling(forbid));
+    let node = rank.adopt(rank.open(setup).sibling(forbid));
     node.exchange_addresses();
     node
 }
