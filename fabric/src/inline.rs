@@ -35,17 +35,6 @@ pub struct InlineGrant {
 /// The longest message that the shortest form of each inline call handles.
 pub const SMALL_MESSAGE: usize = 40;
 
-/// What the shortest form of a poll has done.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ShortPoll {
-    /// It has found that there is nothing.
-    Empty,
-    /// It has received a small message and handed out its completion, and that is all.
-    One,
-    /// Nothing, so a longer form must follow.
-    Declined,
-}
-
 /// What became of a message that an inline poll offered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {

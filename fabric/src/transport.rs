@@ -12,7 +12,7 @@ use weft_os::RawBytes;
 
 pub use crate::context::{Arena, Envelope};
 pub use crate::core::{Arrival, Core, Staged, Stall};
-pub use crate::inline::{Delivery, InlineGrant, InlineLink, NeedsProgress, ShortPoll};
+pub use crate::inline::{Delivery, InlineGrant, InlineLink, NeedsProgress};
 pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, TransferId};
 pub use crate::operation::{Put, PutReceipt, SendReceipt};
 
@@ -111,19 +111,27 @@ pub trait Transport: Send + 'static {
     /// Says how many inline polls there have been since the last general one.
     fn count_inline_polls(&mut self, _polls: u32) {}
 
-    /// Under a grant: offers `deliver` a message that has arrived, if it is eager and
-    /// [small](crate::SMALL_MESSAGE). Unless the caller `wants_one` only, it must also be all that
-    /// has arrived. `deliver` says whether it has taken it.
+    /// Under a grant: the [position](InlineLink::position) of the last link on which something has
+    /// arrived.
     #[inline(always)]
-    fn poll_short(
+    fn find_arrival(&self) -> Option<usize> {
+        Some(0)
+    }
+
+    /// Under a grant: offers `deliver` what has [arrived](Self::find_arrival), if that is an eager
+    /// message and [small](crate::SMALL_MESSAGE). Unless the caller `wants_one` only, nothing else
+    /// may have arrived. True if `deliver` has taken it.
+    #[inline(always)]
+    fn receive_small(
         &mut self,
+        _position: usize,
         _wants_one: bool,
         _deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
-    ) -> ShortPoll
+    ) -> bool
     where
         Self: Sized,
     {
-        ShortPoll::Declined
+        false
     }
 
     /// Under a grant: gives the idle links their turn, so that [`Self::poll_inline`] sees what

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use libfabric_sys::*;
 use parking_lot::Mutex;
 use weft::Router;
-use weft_fabric::handle::{QueueHandle, ShortPoll};
+use weft_fabric::handle::{InlineRead, QueueHandle, ReadStart};
 use weft_fabric::{Cause, Completion, Error, Polled};
 
 use crate::boundary::{
@@ -113,6 +113,7 @@ impl<E> Format<E> {
         }
     }
 
+    /// Each step of a read is a function that the one before jumps to.
     #[inline(always)]
     unsafe fn poll<const FROM: bool>(
         cq: *mut fid_cq,
@@ -120,26 +121,45 @@ impl<E> Format<E> {
         count: usize,
         sources: *mut fi_addr_t,
     ) -> isize {
+        // SAFETY: by the contract. The first step cannot panic.
+        unsafe {
+            match body::<Cq, _>(cq).queue.start_read() {
+                ReadStart::Empty => -(FI_EAGAIN as isize),
+                ReadStart::Arrival(read, position) => {
+                    Self::poll_small::<FROM>(cq, out, count, position, read, sources)
+                }
+                ReadStart::Other => Self::poll_any::<FROM>(cq, out, count, sources),
+            }
+        }
+    }
+
+    #[inline(never)]
+    #[expect(improper_ctypes_definitions, reason = "the ABI only says that it never unwinds")]
+    unsafe extern "C" fn poll_small<const FROM: bool>(
+        cq: *mut fid_cq,
+        out: *mut c_void,
+        count: usize,
+        position: usize,
+        read: InlineRead<Router>,
+        sources: *mut fi_addr_t,
+    ) -> isize {
+        let sources = if FROM { sources } else { ptr::null_mut() };
         // SAFETY: by the contract.
         unsafe {
             let (queue, writer) = (&body::<Cq, _>(cq).queue, Self::writer(out, sources));
-            let result = attempt(
+            attempt(
                 #[inline(always)]
-                || match queue.read_short(count, writer) {
-                    ShortPoll::Empty => Some(-(FI_EAGAIN as isize)),
-                    ShortPoll::One => Some(1),
-                    ShortPoll::Declined => None,
-                },
-            );
-            result.unwrap_or_else(
+                || queue.read_small(read, position, count, writer).then_some(1),
+            )
+            .unwrap_or_else(
                 #[inline(always)]
-                || Self::poll_long::<FROM>(cq, out, count, sources),
+                || Self::poll_any::<FROM>(cq, out, count, sources),
             )
         }
     }
 
     #[inline(never)]
-    unsafe extern "C" fn poll_long<const FROM: bool>(
+    unsafe extern "C" fn poll_any<const FROM: bool>(
         cq: *mut fid_cq,
         out: *mut c_void,
         count: usize,
@@ -151,7 +171,7 @@ impl<E> Format<E> {
             || unsafe {
                 let cq: &Cq = body(cq);
                 let sources = if FROM { sources } else { ptr::null_mut() };
-                cq.outcome(cq.queue.read_long(count, Self::writer(out, sources))?, count)
+                cq.outcome(cq.queue.read_any(count, Self::writer(out, sources))?, count)
             },
         )
     }

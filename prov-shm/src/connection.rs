@@ -54,12 +54,16 @@ pub struct Connection {
 #[inline(always)]
 fn notify(segment: &Segment, socket: &Fd, event: WakeFor) {
     #[cold]
-    fn ring_doorbell(socket: &Fd) {
-        // A socket that is full is readable already.
-        let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
+    #[inline(never)]
+    fn ring_doorbell(flags: &SleepFlags, socket: &Fd, event: WakeFor) {
+        if flags.take_sleeper(event) {
+            // A socket that is full is readable already.
+            let _ = net::send(socket, &[0], SendFlags::NOSIGNAL);
+        }
     }
-    if segment.theirs.flags().sleep.must_wake(event) {
-        ring_doorbell(socket);
+    let flags = &segment.theirs.flags().sleep;
+    if flags.may_sleep() {
+        ring_doorbell(flags, socket, event);
     }
 }
 
@@ -251,30 +255,20 @@ impl Connection {
         self.ring.peek()
     }
 
-    /// Whether there is a frame behind the next one, supposing that that takes one line.
-    #[inline(always)]
-    pub fn has_second_line(&self) -> bool {
-        self.ring.has_second_line()
-    }
-
-    /// Offers `deliver` the [next frame](Self::next_frame), if it is an eager message of one line.
+    /// Offers `deliver` the next frame, if it is an eager message of one line, and unless it
+    /// `must_be_last` and is not.
     #[inline(always)]
     pub fn receive_small(
         &mut self,
-        frame: Frame,
+        must_be_last: bool,
         mut deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
     ) -> bool {
-        if frame.payload_len() > LINE_PAYLOAD {
-            return false;
-        }
-        let offered = self.ring.with_payload(
-            frame,
+        let is_taken = self.ring.offer_line(
+            must_be_last,
             #[inline(always)]
-            |payload| self.channel.receive_small(frame, payload, &mut deliver),
+            |frame, payload| self.channel.receive_small(frame, payload, &mut deliver),
         );
-        let is_taken = offered == Some(true);
         if is_taken {
-            self.ring.advance(frame);
             self.end_receiving();
         }
         is_taken
@@ -315,7 +309,7 @@ impl Connection {
         let TxHalf { ring, segment, socket, .. } = &self.channel.pipe;
         // What comes in is often answered.
         ring.prefetch();
-        self.ring.prefetch();
+
         self.ring.release();
         notify(segment, socket, WakeFor::RoomToo);
     }

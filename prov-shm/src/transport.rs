@@ -9,7 +9,7 @@ use std::time::Duration;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
-    Origin, PeerId, Progress, Put, Reach, ShortPoll, TransferId, Transport,
+    Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::{Fd, PollInterval, Poller, RawBytes};
@@ -371,21 +371,28 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn poll_short(
+    fn find_arrival(&self) -> Option<usize> {
+        let mut active = self.connections.active();
+        while let [others @ .., last] = active {
+            if last.connection.has_frames() {
+                return Some(others.len());
+            }
+            active = others;
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn receive_small(
         &mut self,
+        position: usize,
         wants_one: bool,
         deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
-    ) -> ShortPoll {
-        for (unchecked, member) in self.connections.active_mut().iter_mut().enumerate().rev() {
-            let connection = &mut *member.connection;
-            if let Some(frame) = connection.next_frame() {
-                member.is_used = true;
-                let is_all = wants_one || (unchecked == 0 && !connection.has_second_line());
-                let is_taken = is_all && connection.receive_small(frame, deliver);
-                return if is_taken { ShortPoll::One } else { ShortPoll::Declined };
-            }
-        }
-        ShortPoll::Empty
+    ) -> bool {
+        let Some((member, others)) = self.connections.split_active(position) else { return false };
+        member.is_used = true;
+        (wants_one || !others.iter().any(|other| other.connection.has_frames()))
+            && member.connection.receive_small(!wants_one, deliver)
     }
 
     #[inline(always)]

@@ -37,7 +37,7 @@ fn check_wake_up(waker_gets_barriers: bool, has_barrier: bool, has_slept: bool) 
         sleeper.add(flags);
         if has_slept {
             assert!(sleeper.arm(once((flags, WakeFor::RoomToo)), barrier));
-            assert!(flags.must_wake(WakeFor::RoomToo));
+            assert!(must_wake(&flags, WakeFor::RoomToo));
             sleeper.tick(once(flags));
         }
 
@@ -49,7 +49,7 @@ fn check_wake_up(waker_gets_barriers: bool, has_barrier: bool, has_slept: bool) 
                     flags.accept_barriers();
                 }
                 step.lock().map(|_step| ring.store(1, Release)).unwrap();
-                step.lock().map(|_step| flags.must_wake(WakeFor::Frames)).unwrap()
+                step.lock().map(|_step| must_wake(&flags, WakeFor::Frames)).unwrap()
             }
         });
         assert!(sleeper.arm(once((flags, WakeFor::Frames)), barrier));
@@ -73,7 +73,7 @@ fn after_a_failed_barrier_peers_always_fence() {
         sleeper.add(&flags);
         assert!(!sleeper.arm(once((&flags, WakeFor::Frames)), || false));
         (0..100).for_each(|_| sleeper.tick(once(&flags)));
-        assert!(flags.must_wake(WakeFor::Frames));
+        assert!(must_wake(&flags, WakeFor::Frames));
         assert!(!sleeper.arm(once((&flags, WakeFor::Frames)), || unreachable!()));
     });
 }
@@ -160,4 +160,8 @@ fn a_sink_never_keeps_bytes_that_were_written_after_an_invalidation() {
         buffer.store(1, Relaxed);
         assert_ne!(sink.join().unwrap(), Some(1));
     });
+}
+
+fn must_wake(flags: &SleepFlags, event: WakeFor) -> bool {
+    flags.may_sleep() && flags.take_sleeper(event)
 }

@@ -2,7 +2,7 @@
 
 use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
-    Origin, PeerId, Progress, Put, Reach, SendReceipt, ShortPoll, TransferId, Transport,
+    Origin, PeerId, Progress, Put, Reach, SendReceipt, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::{PollInterval, RawBytes};
@@ -193,13 +193,20 @@ impl Transport for Router {
     }
 
     #[inline(always)]
-    fn poll_short(
+    fn find_arrival(&self) -> Option<usize> {
+        let Some(shm) = &self.shm else { return Some(0) };
+        shm.find_arrival()
+    }
+
+    #[inline(always)]
+    fn receive_small(
         &mut self,
+        position: usize,
         wants_one: bool,
         deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
-    ) -> ShortPoll {
-        let Some(shm) = &mut self.shm else { return ShortPoll::Declined };
-        shm.poll_short(wants_one, deliver)
+    ) -> bool {
+        let Some(shm) = &mut self.shm else { return false };
+        shm.receive_small(position, wants_one, deliver)
     }
 
     #[inline(always)]

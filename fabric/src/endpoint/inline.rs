@@ -5,7 +5,7 @@ use weft_os::KeyId;
 use super::Endpoint;
 use crate::context::Reports;
 
-use crate::inline::{Delivery, InlineGrant, NeedsProgress, ShortPoll};
+use crate::inline::{Delivery, InlineGrant, NeedsProgress};
 use crate::transport::Transport;
 use crate::{Addr, Completion, Header, OpFlags};
 
@@ -54,29 +54,26 @@ impl<T: Transport> Endpoint<T> {
             .map_or(KeyId::NONE, |queue| queue.id())
     }
 
-    /// Receives one small message, if `may_report` agrees, and hands its completion to `report` in
-    /// place of the receive queue, which is empty.
+    /// Receives the small message that has arrived at `position`, and hands its completion to
+    /// `report` in place of the receive queue, which is empty.
     #[inline(always)]
-    pub fn poll_short(
+    pub fn receive_small(
         &mut self,
         reports: &mut Reports,
+        position: usize,
         wants_one: bool,
-        mut may_report: impl FnMut() -> bool,
         mut report: impl FnMut(Completion),
-    ) -> ShortPoll {
+    ) -> bool {
         let (mut core, transport) = self.split(reports);
-        transport.poll_short(
+        transport.receive_small(
+            position,
             wants_one,
             #[inline(always)]
             |peer, header, payload| {
-                if may_report()
-                    && let Some((completion, _)) =
-                        core.deliver_to_oldest(peer, header, payload, OpFlags::REPORT)
-                {
-                    report(completion);
-                    return true;
-                }
-                false
+                let delivered = core.deliver_to_oldest(peer, header, payload, OpFlags::REPORT);
+                let Some((completion, _)) = delivered else { return false };
+                report(completion);
+                true
             },
         )
     }

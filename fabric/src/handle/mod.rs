@@ -13,8 +13,6 @@ mod wait_object;
 pub use counter::CounterHandle;
 pub use endpoint::EndpointHandle;
 pub use member::Handle;
-pub use queue::QueueHandle;
+pub use queue::{InlineRead, QueueHandle, ReadStart};
 pub use wait::Wakers;
 pub use wait_object::WaitObject;
-
-pub use crate::inline::ShortPoll;

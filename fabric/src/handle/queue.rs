@@ -2,18 +2,32 @@
 
 use std::time::Duration;
 
+use weft_os::BiasGuard;
+
 use super::member::{Handle, closed};
 use super::wait::{self, Wakers};
 use super::wait_object::WaitObject;
 use crate::cq::{CompletionQueue, Polled};
-use crate::inline::ShortPoll;
 use crate::link::Progress;
 use crate::transport::Transport;
-use crate::worker::{Worker, WorkerLock};
+use crate::worker::{FirstLook, Worker, WorkerLock};
 use crate::{Completion, ErrorEntry, Result};
 
 /// A completion queue. It has no size: it grows rather than lose an entry.
 pub type QueueHandle<T> = Handle<T, CompletionQueue>;
+
+/// What [`QueueHandle::start_read`] has found.
+pub enum ReadStart<'a, T> {
+    /// The read is over, and there is nothing.
+    Empty,
+    /// It goes on with [`QueueHandle::read_small`], which takes both values.
+    Arrival(InlineRead<'a, T>, usize),
+    /// It goes on with [`QueueHandle::read_any`].
+    Other,
+}
+
+/// A read that has begun on the inline path. It holds the worker's lock.
+pub struct InlineRead<'a, T>(BiasGuard<'a, Worker<T>>);
 
 impl<T: Transport> QueueHandle<T> {
     /// An empty queue.
@@ -36,28 +50,48 @@ impl<T: Transport> QueueHandle<T> {
         // `each` is called afterwards, and only a read of one entry takes all of the inline path.
         let mut found = None;
         let mut keep = |completion| found = Some(completion);
-        let polled = match self.read_short(most, &mut keep) {
-            ShortPoll::Empty => Polled::Read(0),
-            ShortPoll::One => Polled::Read(1),
-            ShortPoll::Declined if most == 1 => self.read_long(1, keep)?,
-            ShortPoll::Declined => self.read_general(most, &mut each)?,
+        let is_done = match self.start_read() {
+            ReadStart::Empty => return Ok(Polled::Read(0)),
+            ReadStart::Arrival(read, position) => self.read_small(read, position, most, &mut keep),
+            ReadStart::Other => false,
+        };
+        let polled = match is_done {
+            true => Polled::Read(1),
+            false if most == 1 => self.read_any(1, keep)?,
+            false => self.read_general(most, &mut each)?,
         };
         found.into_iter().for_each(each);
         Ok(polled)
     }
 
-    /// The shortest form of [`Self::read`], for an empty poll or a single small message. A caller
-    /// that keeps the other in a function of its own saves no registers for it. `report` must not
-    /// panic.
+    /// The first of the three steps of [`Self::read`]. A caller that makes a function of each keeps
+    /// the early ones from saving registers for the later ones.
     #[inline(always)]
-    pub fn read_short(&self, most: usize, report: impl FnMut(Completion)) -> ShortPoll {
-        let Some(mut worker) = self.worker.try_lock_inline() else { return ShortPoll::Declined };
-        worker.read_short(&self.key, most, report)
+    pub fn start_read(&self) -> ReadStart<'_, T> {
+        let Some(mut worker) = self.worker.try_lock_inline() else { return ReadStart::Other };
+        match worker.first_look() {
+            FirstLook::Empty => ReadStart::Empty,
+            FirstLook::Arrival(position) => ReadStart::Arrival(InlineRead(worker), position),
+            FirstLook::Other => ReadStart::Other,
+        }
     }
 
-    /// The form of [`Self::read`] that deals with everything. `each` must not panic.
+    /// The second step, for a single small message. False if it has done nothing, and the third
+    /// must follow. `report` must not panic.
     #[inline(always)]
-    pub fn read_long(&self, most: usize, mut each: impl FnMut(Completion)) -> Result<Polled> {
+    pub fn read_small(
+        &self,
+        InlineRead(mut worker): InlineRead<T>,
+        position: usize,
+        most: usize,
+        report: impl FnMut(Completion),
+    ) -> bool {
+        worker.read_small(&self.key, position, most, report)
+    }
+
+    /// The third step, which deals with everything. `each` must not panic.
+    #[inline(always)]
+    pub fn read_any(&self, most: usize, mut each: impl FnMut(Completion)) -> Result<Polled> {
         let mut count = 0;
         if let Some(mut worker) = self.worker.try_lock_inline() {
             let outcome;

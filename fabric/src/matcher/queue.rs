@@ -78,7 +78,14 @@ impl<T> Queue<T> {
             return None;
         }
         let entry = slot.take();
-        (self.front, self.live) = (self.front + 1, self.live - 1);
+        self.live -= 1;
+        if self.front + 1 < self.slots.len() {
+            self.front += 1;
+        } else {
+            // So a queue that holds one entry at a time never needs a squeeze.
+            std::mem::forget(self.slots.pop());
+            self.epoch += 1;
+        }
         entry
     }
 

@@ -6,9 +6,18 @@ use super::inline_polls::{Duties, InlinePolls};
 use super::state::Worker;
 use crate::cq::CompletionQueue;
 use crate::endpoint::Endpoint;
-use crate::inline::{NeedsProgress, ShortPoll};
+use crate::inline::NeedsProgress;
 use crate::transport::Transport;
 use crate::{Addr, Completion, Header, OpFlags};
+
+/// What the start of a poll has found.
+pub enum FirstLook {
+    /// Nothing has arrived, and there is nothing else to do.
+    Empty,
+    /// Something has arrived on the link at this position, and there is nothing else to do.
+    Arrival(usize),
+    Other,
+}
 
 impl<T: Transport> Worker<T> {
     /// Sends a message and completes it. False if anything stands in the way.
@@ -53,30 +62,36 @@ impl<T: Transport> Worker<T> {
         }
     }
 
-    /// The shortest form of a read of up to `most` entries of `queue`.
+    /// Begins an inline poll. This is all of an empty one.
     #[inline(always)]
-    pub fn read_short(
+    pub fn first_look(&mut self) -> FirstLook {
+        if !self.inline_polls.duties.is_empty() {
+            return FirstLook::Other;
+        }
+        let Some(endpoint) = self.endpoints.first_mut() else { return FirstLook::Other };
+        match endpoint.transport.find_arrival() {
+            Some(position) => FirstLook::Arrival(position),
+            None if self.inline_polls.count_idle() => FirstLook::Empty,
+            None => FirstLook::Other,
+        }
+    }
+
+    /// Ends a read of up to `most` entries of `queue`, if the [arrival](FirstLook::Arrival) is a
+    /// small message whose completion is all that there is to hand out.
+    #[inline(always)]
+    pub fn read_small(
         &mut self,
         queue: &Key<CompletionQueue>,
+        position: usize,
         most: usize,
         report: impl FnMut(Completion),
-    ) -> ShortPoll {
-        let Self { inline_polls: polls, endpoints, reports, .. } = self;
-        if !polls.duties.is_empty() {
-            return ShortPoll::Declined;
+    ) -> bool {
+        if most == 0 || self.inline_polls.receive_queue != queue.id() {
+            return false;
         }
-        let Some(endpoint) = endpoints.first_mut() else { return ShortPoll::Declined };
-        let found = endpoint.poll_short(
-            reports,
-            most == 1,
-            #[inline(always)]
-            || {
-                polls.count_work();
-                most > 0 && polls.receive_queue == queue.id()
-            },
-            report,
-        );
-        if found == ShortPoll::Empty && !polls.count_idle() { ShortPoll::Declined } else { found }
+        self.inline_polls.count_work();
+        let Some(endpoint) = self.endpoints.first_mut() else { return false };
+        endpoint.receive_small(&mut self.reports, position, most == 1, report)
     }
 
     /// Hands `each` up to `most` completions of `queue`: first those that wait, and then those of

@@ -9,5 +9,6 @@ mod lock;
 mod state;
 mod yield_backoff;
 
+pub use inline::FirstLook;
 pub use lock::WorkerLock;
 pub use state::Worker;

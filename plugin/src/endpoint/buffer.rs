@@ -11,9 +11,6 @@ use crate::descriptor::Descriptor;
 use crate::domain::Domain;
 use crate::info::MESSAGE_LIMIT;
 
-/// A bound below [`MESSAGE_LIMIT`] that fits in a compare instruction.
-const SHORT_COMPARE: usize = 1 << 30;
-
 /// How an endpoint learns what memory a buffer is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Memory {
@@ -84,8 +81,9 @@ impl Memory {
 /// For both methods, the pointers must be valid as fi_msg(3) says, and the memory on loan as
 /// [`Buffer::host`] requires.
 pub trait Local: Copy {
-    /// Its start and length, if it is known at a glance to be one run of host memory.
-    unsafe fn host(self, memory: Memory) -> Option<(*const u8, usize)>;
+    /// Its start and length, if it is known at a glance to be one run of host memory, and has at
+    /// most `limit` bytes.
+    unsafe fn host(self, memory: Memory, limit: usize) -> Option<(*const u8, usize)>;
 
     /// [`Self::buffer`] for the other cases.
     unsafe fn gather(self, memory: Memory) -> Result<Buffer>;
@@ -94,7 +92,7 @@ pub trait Local: Copy {
     unsafe fn buffer(self, memory: Memory) -> Result<Buffer> {
         // SAFETY: the caller vouches for it.
         unsafe {
-            match self.host(memory) {
+            match self.host(memory, MESSAGE_LIMIT) {
                 Some((start, len)) => Ok(Buffer::host(start, len)),
                 None => self.gather(memory),
             }
@@ -112,13 +110,13 @@ pub struct Vectored(pub *const iovec, pub *const *mut c_void, pub usize);
 
 impl Local for Contiguous {
     #[inline(always)]
-    unsafe fn host(self, memory: Memory) -> Option<(*const u8, usize)> {
+    unsafe fn host(self, memory: Memory, limit: usize) -> Option<(*const u8, usize)> {
         let Self(start, len, descriptor) = self;
         // SAFETY: the caller vouches for it. Without `FI_HMEM` it may be anything.
         let descriptor = || unsafe { descriptor.cast::<Descriptor>().as_ref() };
         let is_host = memory == Memory::Host
             || descriptor().map_or(memory.is_described(), Descriptor::is_host);
-        if is_host && !start.is_null() && len <= SHORT_COMPARE {
+        if is_host && !start.is_null() && len <= limit {
             return Some((start.cast(), len));
         }
         std::hint::cold_path();
@@ -135,14 +133,14 @@ impl Local for Contiguous {
 
 impl Local for Vectored {
     #[inline(always)]
-    unsafe fn host(self, memory: Memory) -> Option<(*const u8, usize)> {
+    unsafe fn host(self, memory: Memory, limit: usize) -> Option<(*const u8, usize)> {
         let Self(iov, descriptors, 1) = self else { return None };
         // SAFETY: the caller vouches for it. Without `FI_HMEM` the descriptors may be anything.
         unsafe {
             let &iovec { iov_base, iov_len } = iov.as_ref()?;
             let is_described = memory.has_devices() && !descriptors.is_null();
             let descriptor = if is_described { *descriptors } else { std::ptr::null_mut() };
-            Contiguous(iov_base, iov_len, descriptor).host(memory)
+            Contiguous(iov_base, iov_len, descriptor).host(memory, limit)
         }
     }
 

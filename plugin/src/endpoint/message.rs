@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 
 use libfabric_sys::*;
-use weft_fabric::{Addr, Buffer, CompletionLevel, Header, Probe, Receive, Selector};
+use weft_fabric::{Addr, Buffer, CompletionLevel, Header, Probe, Receive, SMALL_MESSAGE, Selector};
 
 use super::buffer::{Contiguous, Local, Vectored};
 use super::flags::{RECEIVE, SEND, UNREPORTED};
@@ -13,6 +13,9 @@ use crate::boundary::{Result, refuse};
 
 const LEVELS: u64 = FI_MATCH_COMPLETE | FI_DELIVERY_COMPLETE | FI_TRANSMIT_COMPLETE;
 const PROBES: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
+
+/// Any bound will do, and this one fits in a compare instruction.
+const INLINE_RECEIVE_LIMIT: usize = 1 << 30;
 
 struct Send<L> {
     local: L,
@@ -35,7 +38,7 @@ impl<L: Local> Post for Send<L> {
         let Self { local, to, header, flags, context } = self;
         if flags & (LEVELS | !SEND) == 0
             // SAFETY: the caller vouches for the memory.
-            && let Some((start, len)) = unsafe { local.host(endpoint.memory) }
+            && let Some((start, len)) = unsafe { local.host(endpoint.memory, SMALL_MESSAGE) }
             && let Some(core) = endpoint.core.get()
         {
             // SAFETY: likewise.
@@ -66,7 +69,7 @@ impl<L: Local> Post for Recv<L> {
         let Self { local, selector, flags, context } = self;
         if flags & (PROBES | FI_MATCH_COMPLETE | !RECEIVE) == 0
             // SAFETY: the caller vouches for the memory.
-            && let Some((start, len)) = unsafe { local.host(endpoint.memory) }
+            && let Some((start, len)) = unsafe { local.host(endpoint.memory, INLINE_RECEIVE_LIMIT) }
             && let Some(core) = endpoint.core.get()
         {
             // SAFETY: likewise.

@@ -6,7 +6,7 @@ use weft_fabric::Cause;
 use weft_os::RawBytes;
 use weft_prov_util::channel::Frame;
 
-use super::layout::{HEADER, JUMP, LINE, Memory, footprint};
+use super::layout::{HEADER, JUMP, LINE, LINE_PAYLOAD, Memory, footprint};
 
 pub struct Consumer<M> {
     /// The address of the next frame.
@@ -24,23 +24,55 @@ impl<M: Memory> Consumer<M> {
     }
 
     #[inline(always)]
-    fn next_descriptor(&self) -> Option<u32> {
+    fn descriptor_at(&self, line: usize, sequence: u32) -> Option<u32> {
         // Acquire: pairs with the release in `Producer::publish`.
-        let word = self.memory.load(self.head, Acquire);
-        (word as u32 == self.sequence).then_some((word >> 32) as u32)
+        let word = self.memory.load(line, Acquire);
+        (word as u32 == sequence).then_some((word >> 32) as u32)
+    }
+
+    #[inline(always)]
+    fn frame_at(&self, line: usize, sequence: u32) -> Option<Frame> {
+        let descriptor = self.descriptor_at(line, sequence)?;
+        let word = |offset| self.memory.load(line + offset, Relaxed);
+        Some(Frame { descriptor, words: [word(8), word(16)] })
     }
 
     #[inline(always)]
     pub fn is_ready(&self) -> bool {
-        self.next_descriptor().is_some()
+        self.descriptor_at(self.head, self.sequence).is_some()
     }
 
-    /// Whether there is a frame behind the next one, supposing that that takes one line.
+    /// Offers `reader` the next frame, if it takes one line, and unless it `must_be_last` and is
+    /// not. Moves past it if `reader` takes it.
     #[inline(always)]
-    pub fn has_second_line(&self) -> bool {
-        let second = self.head + LINE;
-        second < self.max_end
-            && self.memory.load(second, Relaxed) as u32 == self.sequence.wrapping_add(1)
+    pub fn offer_line(
+        &mut self,
+        must_be_last: bool,
+        reader: impl FnOnce(Frame, RawBytes) -> bool,
+    ) -> bool {
+        let (head, sequence, max_end) = (self.head, self.sequence, self.max_end);
+        if head + LINE >= max_end
+            || must_be_last && self.descriptor_at(head + LINE, sequence.wrapping_add(1)).is_some()
+        {
+            return false;
+        }
+        let is_taken = self.frame_at(head, sequence).is_some_and(
+            #[inline(always)]
+            |frame| {
+                let len = frame.payload_len();
+                len <= LINE_PAYLOAD
+                    && self.memory.read(
+                        head + HEADER,
+                        len,
+                        #[inline(always)]
+                        |payload| reader(frame, payload),
+                    )
+            },
+        );
+        if is_taken {
+            (self.head, self.sequence) = (self.head + LINE, self.sequence.wrapping_add(1));
+        }
+        is_taken
     }
 
     /// Hands the next frame to `reader`. Returns the room it took up, which is 0 if there was none.
@@ -64,9 +96,7 @@ impl<M: Memory> Consumer<M> {
     /// The next frame, which stays the next until [`Self::advance`].
     #[inline(always)]
     pub fn peek(&self) -> Option<Frame> {
-        let (head, descriptor) = (self.head, self.next_descriptor()?);
-        let word = |offset| self.memory.load(head + offset, Relaxed);
-        Some(Frame { descriptor, words: [word(8), word(16)] })
+        self.frame_at(self.head, self.sequence)
     }
 
     /// Shows `reader` the payload of the next frame. `None` if it would not lie within the ring.
@@ -95,13 +125,6 @@ impl<M: Memory> Consumer<M> {
         }
         (self.head, self.sequence) = (self.memory.base() + offset, self.sequence.wrapping_add(1));
         Ok(())
-    }
-
-    /// Fetches the line after the next frame's first. Checking whether a small message has another
-    /// behind it would otherwise be a cache miss, which adds to the message's latency.
-    #[inline(always)]
-    pub fn prefetch(&self) {
-        self.memory.prefetch_for_read(self.head + LINE);
     }
 
     /// Gives what has been read back to the producer. That cannot trim the ring, and may not find

@@ -15,6 +15,9 @@ const PREFETCH_AHEAD: usize = 8 * LINE;
 /// laps have ended with the consumer behind, as they do in a stream.
 const LAPS_BEFORE_GROWTH: u32 = 16;
 
+/// Up to this size every lap counts towards growth. Beyond it a lap costs a ping-pong next to nothing.
+const BUSY_SIZE: usize = 32 << 10;
+
 /// Why a frame was not written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -116,7 +119,7 @@ impl<M: Memory> Producer<M> {
     fn publish(&mut self, at: usize, descriptor: u32, next: usize) {
         let sequence = self.sequence;
         (self.tail, self.sequence) = (next, sequence.wrapping_add(1));
-        // Release: pairs with the acquire in `Consumer::next_descriptor`.
+        // Release: pairs with the acquire in `Consumer::descriptor_at`.
         self.memory.store(at, sequence_word(sequence, descriptor), Release);
     }
 
@@ -167,7 +170,8 @@ impl<M: Memory> Producer<M> {
             // Before it has followed the last jump, the consumer may still need the start.
             let can_wrap = (self.jumped_to..=self.tail).contains(&head) && start + needed <= head;
             if can_wrap {
-                self.streaming_laps = self.streaming_laps.saturating_add((!is_empty).into());
+                let counts = !is_empty || self.end - self.memory.base() < BUSY_SIZE;
+                self.streaming_laps = self.streaming_laps.saturating_add(counts.into());
                 if self.streaming_laps < LAPS_BEFORE_GROWTH || !self.grow(false) {
                     self.jump(start);
                 }

@@ -41,16 +41,17 @@ impl SleepFlags {
         self.mode.fetch_or(WAKER_GETS_BARRIERS, Relaxed);
     }
 
-    /// For the waker, after it has written a frame or made room: whether to ring the doorbell.
+    /// For the waker, after it has written a frame or made room: whether it must go on to
+    /// [`Self::take_sleeper`].
     #[inline(always)]
-    pub fn must_wake(&self, event: WakeFor) -> bool {
+    pub fn may_sleep(&self) -> bool {
         // Pairs with the barrier in `Sleeper::arm`.
         compiler_fence(SeqCst);
-        self.mode.load(Relaxed) != UNFENCED && self.take_sleeper(event)
+        self.mode.load(Relaxed) != UNFENCED
     }
 
-    #[inline(never)]
-    fn take_sleeper(&self, event: WakeFor) -> bool {
+    /// Whether to ring the doorbell.
+    pub fn take_sleeper(&self, event: WakeFor) -> bool {
         // Pairs with the fence in `Sleeper::arm`.
         fence(SeqCst);
         self.asleep.load(Relaxed) >= event as u32 && self.asleep.swap(0, Relaxed) != 0
