@@ -150,7 +150,7 @@ impl Buffer {
     }
 
     /// Up to `len` bytes from `offset` of a borrowed buffer, on loan for as long as that is.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn part(&self, offset: usize, len: usize) -> Self {
         match self.len.checked_sub(offset).filter(|_| self.layout.is_none()) {
             Some(rest) => Self::laid_out(self.address + offset, len.min(rest), None),

@@ -44,6 +44,11 @@ impl CompletionFlags {
     }
 
     #[inline]
+    pub(crate) fn of_atomic(fetches: bool) -> Self {
+        Self::ATOMIC | if fetches { Self::READ } else { Self::WRITE }
+    }
+
+    #[inline]
     pub(crate) fn of_data(data: Option<u64>) -> Self {
         if data.is_some() { Self::REMOTE_CQ_DATA } else { Self::empty() }
     }

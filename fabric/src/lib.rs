@@ -38,6 +38,7 @@ mod region;
 mod rma_iov;
 pub mod settings;
 mod sleepers;
+mod small_rma;
 pub mod transport;
 mod worker;
 

@@ -82,8 +82,7 @@ impl Action {
             Self::Send { header, .. } => Flags::SEND | Flags::of_message(header.tag.is_some()),
             Self::Write { .. } => Flags::RMA | Flags::WRITE,
             Self::Read { .. } => Flags::RMA | Flags::READ,
-            Self::Atomic { atomic, .. } if atomic.fetches() => Flags::ATOMIC | Flags::READ,
-            Self::Atomic { .. } => Flags::ATOMIC | Flags::WRITE,
+            Self::Atomic { atomic, .. } => Flags::of_atomic(atomic.fetches()),
         }
     }
 }
@@ -151,20 +150,6 @@ pub enum Probe {
     Discard,
 }
 
-/// A write of a few host bytes to one range.
-pub struct Put<'a> {
-    /// The region's key.
-    pub key: u64,
-    /// Where in the region.
-    pub address: u64,
-    /// A value that gives the target a completion.
-    pub data: Option<u64>,
-    /// At most [`INJECT_LIMIT`] bytes.
-    pub bytes: &'a [u8],
-    /// What to hand to [`complete_put`](crate::transport::Core::complete_put).
-    pub receipt: PutReceipt,
-}
-
 /// All that is kept of a message that a transport has copied, until it is on its way.
 #[derive(Clone, Copy, Debug)]
 pub struct SendReceipt {
@@ -172,27 +157,6 @@ pub struct SendReceipt {
     pub(crate) context: usize,
     pub(crate) flags: OpFlags,
     pub(crate) is_tagged: bool,
-}
-
-/// All that is kept of a [`Put`] until it has landed.
-#[derive(Clone, Copy, Debug)]
-pub struct PutReceipt {
-    /// The value that comes back in the completion.
-    pub context: usize,
-    /// How it is reported.
-    pub flags: OpFlags,
-}
-
-impl<'a> Put<'a> {
-    #[inline]
-    pub(crate) fn of(operation: &'a Operation) -> Option<Self> {
-        let &Operation { ref action, ref buffer, context, flags, .. } = operation;
-        let &Action::Write { ref rma_iovs, data } = action else { return None };
-        let ([rma_iov], Some(bytes)) = (&rma_iovs[..], buffer.as_bytes()) else { return None };
-        let (key, address) = (rma_iov.key.get(), rma_iov.address.get());
-        let put = Self { key, address, data, bytes, receipt: PutReceipt { context, flags } };
-        (rma_iov.len == bytes.len() as u64).then_some(put)
-    }
 }
 
 impl Selector {

@@ -14,7 +14,8 @@ pub use crate::context::{Arena, Envelope};
 pub use crate::core::{Arrival, Core, Staged, Stall};
 pub use crate::inline::{Delivery, InlineGrant, InlineLink, NeedsProgress};
 pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, TransferId};
-pub use crate::operation::{Put, PutReceipt, SendReceipt};
+pub use crate::operation::SendReceipt;
+pub use crate::small_rma::{RmaReceipt, SmallAction, SmallRma};
 
 use crate::{Cause, Header};
 
@@ -45,9 +46,9 @@ pub trait Transport: Send + 'static {
         sent
     }
 
-    /// Takes a small write by copying it, and later calls [`Core::complete_put`]. If it declines,
-    /// the write comes again through [`Self::start`].
-    fn put(&mut self, _core: &mut Core, _link: Link, _put: &Put) -> bool {
+    /// Sends a small read, write or atomic at once, and later calls [`Core::complete_small`]. If it
+    /// declines, the operation comes again through [`Self::start`].
+    fn start_small(&mut self, _core: &mut Core, _link: Link, _rma: SmallRma) -> bool {
         false
     }
 

@@ -34,6 +34,6 @@ pub use process::{
 };
 pub use raw_bytes::RawBytes;
 pub use signals::DeferredSignals;
-pub use vec::push_within_capacity;
+pub use vec::{forget_all, push_within_capacity};
 pub use waker::{Waker, wait_readable};
 pub use watchdog::Watchdog;

@@ -1,4 +1,4 @@
-//! Pushing to a vector without the code that would grow it.
+//! Changing a vector without the code that would grow it or drop its elements.
 
 #![allow(unsafe_code)]
 
@@ -15,4 +15,11 @@ pub fn push_within_capacity<T>(vec: &mut Vec<T>, value: T) -> Result<(), T> {
         vec.set_len(len + 1);
     }
     Ok(())
+}
+
+/// Empties a vector whose elements need no drop.
+#[inline(always)]
+pub fn forget_all<T>(vec: &mut Vec<T>) {
+    // SAFETY: a shorter length exposes nothing.
+    unsafe { vec.set_len(0) };
 }

@@ -9,15 +9,14 @@ const ALWAYS_ACTIVE: usize = 2;
 
 /// Connections by number. Each poll checks all the active ones, and one idle one.
 pub struct ActiveSet<C> {
-    active: Vec<Member<C>>,
-    idle: Vec<Member<C>>,
+    active: Vec<Box<Member<C>>>,
+    idle: Vec<Box<Member<C>>>,
     places: Slab<Place>,
     next_idle: usize,
 }
 
 pub struct Member<C> {
-    /// Boxed, so that it moves cheaply between the lists.
-    pub connection: Box<C>,
+    pub connection: C,
     pub index: u32,
     /// Whether it has had traffic since the last [`ActiveSet::deactivate_unused`].
     pub is_used: bool,
@@ -54,39 +53,39 @@ impl<C> ActiveSet<C> {
 
     pub fn add(&mut self, connection: C) {
         let index = self.places.insert(Place::Active(self.active.len() as u32)) as u32;
-        self.active.push(Member { connection: Box::new(connection), index, is_used: true });
+        self.active.push(Box::new(Member { connection, index, is_used: true }));
     }
 
     /// The last active connection may take the position of the one that is removed.
-    pub fn remove(&mut self, index: u32) -> Box<C> {
+    pub fn remove(&mut self, index: u32) -> Box<Member<C>> {
         let member = self.take(index);
         self.places.remove(index as usize);
-        member.connection
+        member
     }
 
     #[inline(always)]
-    pub fn active(&self) -> &[Member<C>] {
+    pub fn active(&self) -> &[Box<Member<C>>] {
         &self.active
     }
 
     #[inline(always)]
-    pub fn active_mut(&mut self) -> &mut [Member<C>] {
+    pub fn active_mut(&mut self) -> &mut [Box<Member<C>>] {
         &mut self.active
     }
 
     /// The active connection at `position`, and those before it.
     #[inline(always)]
-    pub fn split_active(&mut self, position: usize) -> Option<(&mut Member<C>, &[Member<C>])> {
+    pub fn split_active(&mut self, position: usize) -> Option<(&mut Member<C>, &[Box<Member<C>>])> {
         let (member, before) = self.active.get_mut(..=position)?.split_last_mut()?;
         Some((member, before))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &C> {
-        self.active.iter().chain(&self.idle).map(|member| &*member.connection)
+        self.active.iter().chain(&self.idle).map(|member| &member.connection)
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut C> {
-        self.active.iter_mut().chain(&mut self.idle).map(|member| &mut *member.connection)
+        self.active.iter_mut().chain(&mut self.idle).map(|member| &mut member.connection)
     }
 
     /// Where a connection is among the active ones.
@@ -137,7 +136,7 @@ impl<C> ActiveSet<C> {
     pub fn deactivate_unused(&mut self, has_work: impl Fn(&C) -> bool) {
         let is_crowded = self.active.len() > ALWAYS_ACTIVE;
         for position in (0..self.active.len()).rev() {
-            let Member { connection, index, is_used } = &mut self.active[position];
+            let Member { connection, index, is_used } = &mut *self.active[position];
             if !std::mem::take(is_used) && is_crowded && !has_work(connection) {
                 let index = *index;
                 let member = self.take(index);
@@ -150,7 +149,8 @@ impl<C> ActiveSet<C> {
     /// Returns its position.
     #[cold]
     fn activate(&mut self, index: u32) -> u32 {
-        let member = Member { is_used: true, ..self.take(index) };
+        let mut member = self.take(index);
+        member.is_used = true;
         let position = self.active.len() as u32;
         self.places[index as usize] = Place::Active(position);
         self.active.push(member);
@@ -158,7 +158,7 @@ impl<C> ActiveSet<C> {
     }
 
     /// Takes a connection out of its list. The caller must give it a new place, or none.
-    fn take(&mut self, index: u32) -> Member<C> {
+    fn take(&mut self, index: u32) -> Box<Member<C>> {
         let place = self.places[index as usize];
         let (list, position) = match place {
             Place::Active(position) => (&mut self.active, position as usize),
@@ -211,7 +211,7 @@ mod tests {
             for (serial, (action, pick)) in steps.into_iter().enumerate() {
                 let known = model.keys().copied().nth(usize::from(pick) % model.len().max(1));
                 match (action % 6, known) {
-                    (0, Some(index)) => assert_eq!(Some(*set.remove(index)), model.remove(&index)),
+                    (0, Some(index)) => assert_eq!(Some(set.remove(index).connection), model.remove(&index)),
                     (1, Some(index)) => assert_eq!(*set.use_any(index), model[&index]),
                     (2, _) => set.deactivate_unused(|serial| serial % 5 == 0),
                     (3, _) => set.activate_all(|serial| serial % 3 == usize::from(pick) % 3),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
-    Origin, PeerId, Progress, Put, Reach, TransferId, Transport,
+    Origin, PeerId, Progress, Reach, SmallRma, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::{Fd, PollInterval, Poller, RawBytes};
@@ -195,7 +195,7 @@ impl Shm {
 
     #[cold]
     fn disconnect(&mut self, core: &mut Core, index: u32, cause: Cause) {
-        let mut connection = self.connections.remove(index);
+        let connection = &mut self.connections.remove(index).connection;
         self.poller.ignore(&connection.channel.pipe.socket);
         connection.channel.close(core, cause);
         if connection.channel.pipe.gpu.close(core) {
@@ -276,8 +276,9 @@ impl Transport for Shm {
         self.connections.use_any(link.index).channel.inject(header, payload)
     }
 
-    fn put(&mut self, _core: &mut Core, link: Link, put: &Put) -> bool {
-        self.connections.use_any(link.index).channel.put(put)
+    #[inline(always)]
+    fn start_small(&mut self, _core: &mut Core, link: Link, rma: SmallRma) -> bool {
+        self.connections.use_any(link.index).channel.start_small(rma)
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
@@ -372,14 +373,14 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn find_arrival(&self) -> Option<usize> {
-        let mut active = self.connections.active();
-        while let [others @ .., last] = active {
-            if last.connection.has_frames() {
-                return Some(others.len());
+        let active = self.connections.active();
+        let mut position = active.len();
+        loop {
+            position = position.checked_sub(1)?;
+            if active[position].connection.has_frames() {
+                return Some(position);
             }
-            active = others;
         }
-        None
     }
 
     #[inline(always)]
@@ -391,7 +392,9 @@ impl Transport for Shm {
     ) -> bool {
         let Some((member, others)) = self.connections.split_active(position) else { return false };
         member.is_used = true;
-        (wants_one || !others.iter().any(|other| other.connection.has_frames()))
+        (others.is_empty()
+            || wants_one
+            || !others.iter().any(|other| other.connection.has_frames()))
             && member.connection.receive_small(!wants_one, deliver)
     }
 

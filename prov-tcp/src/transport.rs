@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, Put, SendReceipt, TransferId,
-    Transport,
+    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, SmallRma,
+    TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::{Fd, PollInterval, Poller};
@@ -311,8 +311,8 @@ impl Transport for Tcp {
         })
     }
 
-    fn put(&mut self, core: &mut Core, link: Link, put: &Put) -> bool {
-        self.post(core, link, |channel, _| channel.put(put))
+    fn start_small(&mut self, core: &mut Core, link: Link, rma: SmallRma) -> bool {
+        self.post(core, link, |channel, _| channel.start_small(rma))
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {

@@ -8,13 +8,17 @@
 use std::time::Instant;
 
 use weft_fabric::transport::{Core, Envelope, PeerId, Progress, Stall};
-use weft_fabric::{Cause, INJECT_LIMIT};
+use weft_fabric::{Cause, INJECT_LIMIT, SMALL_MESSAGE};
 
 /// What a peer may always have outstanding. Both sides start with this.
 pub const LEAST_WINDOW: usize = 88 << 10;
 
-// Credit is returned once a quarter of the window is used, so a sender can count on the rest only.
-const _: () = assert!(Envelope::BUFFERED_LIMIT + Envelope::RTS_OVERHEAD <= LEAST_WINDOW / 4 * 3);
+// Credit is returned once a quarter of the window is used, or on the inline path one small message
+// later. So a sender can count on the rest only.
+const _: () = assert!(
+    Envelope::BUFFERED_LIMIT + Envelope::RTS_OVERHEAD + Envelope::EAGER_OVERHEAD + SMALL_MESSAGE
+        <= LEAST_WINDOW / 4 * 3
+);
 
 /// The most credit that one message to a congested receiver takes.
 const LARGEST_CONGESTED_COST: usize = Envelope::RTS_OVERHEAD + INJECT_LIMIT;
@@ -116,7 +120,7 @@ impl RxCredits {
         self.consumed + cost < self.grant_at
     }
 
-    /// Counts a message for which the grant [can be deferred](Self::can_defer).
+    /// Counts a message that is known to be within the window.
     #[inline]
     pub fn charge_deferred(&mut self, cost: usize) {
         self.consumed += cost;

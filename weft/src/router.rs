@@ -2,7 +2,7 @@
 
 use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
-    Origin, PeerId, Progress, Put, Reach, SendReceipt, TransferId, Transport,
+    Origin, PeerId, Progress, Reach, SendReceipt, SmallRma, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::{PollInterval, RawBytes};
@@ -100,8 +100,8 @@ impl Transport for Router {
     }
 
     #[inline(always)]
-    fn put(&mut self, core: &mut Core, link: Link, put: &Put) -> bool {
-        routed!(self, link, put(core, link, put))
+    fn start_small(&mut self, core: &mut Core, link: Link, rma: SmallRma) -> bool {
+        routed!(self, link, start_small(core, link, rma))
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {

@@ -50,25 +50,12 @@ impl Peer {
     }
 }
 
-/// What a number of the address vector stands for.
-#[derive(Clone, Copy)]
-struct Destination {
-    peer: Option<PeerId>,
-    /// The peer's route, while a send need not wait for anything. Only the peer's
-    /// [`source`](Peer::source) has one.
-    inline_link: InlineLink,
-}
-
-impl Default for Destination {
-    fn default() -> Self {
-        Self { peer: None, inline_link: InlineLink::NONE }
-    }
-}
-
 #[derive(Default)]
 pub struct Peers {
     entries: Slab<Peer>,
-    by_addr: Vec<Destination>,
+    by_addr: Vec<Option<PeerId>>,
+    /// For each peer's [`source`](Peer::source): its route, while a send need not wait for anything.
+    inline_links: Vec<InlineLink>,
     by_instance_id: HashMap<InstanceId, PeerId>,
     by_socket_addr: HashMap<SocketAddr, PeerId>,
     /// Open links, to all peers together.
@@ -94,20 +81,20 @@ impl IndexMut<PeerId> for Peers {
 impl Peers {
     #[inline]
     pub fn known(&self, addr: Addr) -> Option<PeerId> {
-        self.by_addr.get(addr.0 as usize)?.peer
+        *self.by_addr.get(addr.0 as usize)?
     }
 
     #[inline(always)]
     pub fn inline_link(&self, addr: Addr) -> Option<InlineLink> {
-        Some(self.by_addr.get(addr.0 as usize)?.inline_link)
+        self.inline_links.get(addr.0 as usize).copied()
     }
 
     /// Lets sends to the peer take the inline path. The caller has seen that none would wait.
     #[inline(always)]
     pub fn set_inline_link(&mut self, id: PeerId, link: InlineLink) {
         let source = self[id].source;
-        if let Some(destination) = self.by_addr.get_mut(source.0 as usize) {
-            destination.inline_link = link;
+        if let Some(slot) = self.inline_links.get_mut(source.0 as usize) {
+            *slot = link;
         }
     }
 
@@ -116,7 +103,7 @@ impl Peers {
     }
 
     pub fn forbid_all_inline(&mut self) {
-        self.by_addr.iter_mut().for_each(|destination| destination.inline_link = InlineLink::NONE);
+        self.inline_links.fill(InlineLink::NONE);
     }
 
     /// The peer's number in the address vector.
@@ -214,7 +201,8 @@ impl Peers {
 
     /// Takes its number from the peer that has it. The caller must release that peer.
     pub fn unbind(&mut self, addr: Addr) -> Option<PeerId> {
-        std::mem::take(self.by_addr.get_mut(addr.0 as usize)?).peer
+        *self.inline_links.get_mut(addr.0 as usize)? = InlineLink::NONE;
+        self.by_addr[addr.0 as usize].take()
     }
 
     pub fn bind(&mut self, addr: Addr, address: Address) -> PeerId {
@@ -229,8 +217,9 @@ impl Peers {
             }
         }
         let index = addr.0 as usize;
-        self.by_addr.resize(self.by_addr.len().max(index + 1), Destination::default());
-        self.by_addr[index].peer = Some(id);
+        self.by_addr.resize(self.by_addr.len().max(index + 1), None);
+        self.inline_links.resize(self.by_addr.len(), InlineLink::NONE);
+        self.by_addr[index] = Some(id);
         self.hold(id);
         id
     }

@@ -173,6 +173,11 @@ impl RxContext {
     }
 
     #[inline(always)]
+    pub fn posted(&self, is_tagged: bool) -> &Posted<PostedReceive> {
+        if is_tagged { &self.tagged.posted } else { &self.untagged.posted }
+    }
+
+    #[inline(always)]
     pub fn queues(&mut self, is_tagged: bool) -> &mut MatchQueues {
         if is_tagged { &mut self.tagged } else { &mut self.untagged }
     }

@@ -34,7 +34,8 @@ impl Core<'_> {
         payload: impl Into<RawBytes<'a>>,
     ) {
         let payload = payload.into();
-        match self.deliver_to_oldest(peer, header, payload, OpFlags::empty()) {
+        let report = |completion, flags| (completion, flags);
+        match self.deliver_to_oldest(peer, header, payload, OpFlags::empty(), report) {
             Some((completion, flags)) => self.succeed(completion, Event::Receive, flags),
             // A copy, so that the usual case need not keep the header in memory.
             None => self.match_eager(peer, Header { tag: header.tag, data: header.data }, payload),
@@ -42,26 +43,30 @@ impl Core<'_> {
     }
 
     /// The usual case: the oldest receive wants the message, is a plain one, and has the `required`
-    /// flags. Returns what is to be reported.
+    /// flags. Hands `report` the completion, which must not be seen before this returns.
     #[inline(always)]
-    pub(crate) fn deliver_to_oldest(
+    pub(crate) fn deliver_to_oldest<R>(
         &mut self,
         peer: PeerId,
         header: Header,
         payload: RawBytes,
         required: OpFlags,
-    ) -> Option<(Completion, OpFlags)> {
+        report: impl FnOnce(Completion, OpFlags) -> R,
+    ) -> Option<R> {
         let envelope = Envelope { peer, header, len: payload.len() };
-        let posted = &mut self.endpoint.rx.queues(envelope.is_tagged()).posted;
-        let (_, receive) = posted.queue.take_oldest_if(
-            #[inline(always)]
-            |(pattern, receive)| {
-                pattern.accepts(envelope.label())
-                    && receive.can_copy_in(payload.len())
-                    && receive.request.flags.contains(required)
-            },
-        )?;
-        Some((self.copy_in(&envelope, &receive, payload), receive.request.flags))
+        let (pattern, receive) = self.endpoint.rx.posted(envelope.is_tagged()).queue.oldest()?;
+        if !pattern.accepts(envelope.label())
+            || !receive.can_copy_in(payload.len())
+            || !receive.request.flags.contains(required)
+        {
+            return None;
+        }
+        // Reporting first leaves the compiler fewer values to keep.
+        let buffer = receive.buffer.part(0, payload.len());
+        let reported = report(self.describe_in(&envelope, receive), receive.request.flags);
+        buffer.copy_in(payload);
+        self.endpoint.rx.queues(envelope.is_tagged()).posted.queue.forget_oldest();
+        Some(reported)
     }
 
     #[inline(never)]
@@ -114,22 +119,20 @@ impl Core<'_> {
         payload: RawBytes,
     ) {
         if receive.can_copy_in(payload.len()) && self.first_ordered(envelope.peer).is_none() {
-            let completion = self.copy_in(envelope, &receive, payload);
-            self.succeed(completion, Event::Receive, receive.request.flags);
+            receive.buffer.copy_in(payload);
+            self.succeed(
+                self.describe_in(envelope, &receive),
+                Event::Receive,
+                receive.request.flags,
+            );
         } else {
             self.deliver_by_transfer(*envelope, receive, payload);
         }
     }
 
     #[inline(always)]
-    fn copy_in(
-        &self,
-        envelope: &Envelope,
-        receive: &PostedReceive,
-        payload: RawBytes,
-    ) -> Completion {
+    fn describe_in(&self, envelope: &Envelope, receive: &PostedReceive) -> Completion {
         let PostedReceive { buffer, request } = receive;
-        buffer.copy_in(payload);
         Completion { buffer: buffer.address(), ..self.describe(envelope, request.context) }
     }
 

@@ -35,6 +35,34 @@ impl Core<'_> {
         }
     }
 
+    /// Carries out a peer's small read, if it is allowed, by handing the bytes to `reply`.
+    #[inline]
+    pub fn apply_get<R>(
+        &mut self,
+        peer: PeerId,
+        rma_iovs: &[RmaIov],
+        reply: impl FnOnce(&[u8]) -> R,
+    ) -> Result<R, Cause> {
+        let target = self.endpoint.regions.resolve(rma_iovs, Access::READ)?;
+        let replied = match target.as_bytes() {
+            Some(bytes) => reply(bytes),
+            None => {
+                let (copier, mut bytes) =
+                    (&mut self.endpoint.staging.copier, vec![0; target.len()]);
+                target
+                    .copy_now(copier, Direction::FromDevice, 0, &mut bytes)
+                    .map_err(device_failure)?;
+                reply(&bytes)
+            }
+        };
+        self.report_access(
+            peer,
+            &target,
+            &AccessRecord::new(CompletionFlags::RMA, rma_iovs, false, None),
+        );
+        Ok(replied)
+    }
+
     /// Carries out a peer's small write, if it is allowed.
     #[inline]
     pub fn apply_put(

@@ -8,7 +8,8 @@ use crate::context::rx::{Bounce, Incoming};
 use crate::context::transfer::{Role, Transfer};
 use crate::context::tx::Class;
 use crate::link::{Origin, PeerId, TransferId};
-use crate::operation::{PutReceipt, SendReceipt};
+use crate::operation::SendReceipt;
+use crate::small_rma::RmaReceipt;
 use crate::{Action, Buffer, Cause, Completion, CompletionFlags, Event, OpFlags};
 
 impl Core<'_> {
@@ -167,14 +168,24 @@ impl Core<'_> {
         }
     }
 
-    /// The target has applied or refused a [`Put`](crate::transport::Put), or the link has failed.
-    #[inline]
-    pub fn complete_put(&mut self, peer: PeerId, receipt: PutReceipt, outcome: Result<(), Cause>) {
+    /// The target has answered a [`SmallRma`](crate::transport::SmallRma) with the bytes that it
+    /// fetched, or has refused it, or the link has failed.
+    #[inline(always)]
+    pub fn complete_small(
+        &mut self,
+        peer: PeerId,
+        receipt: RmaReceipt,
+        reply: Result<RawBytes, Cause>,
+    ) {
         *self.endpoint.peers[peer].backlog.released(Class::OneSided) -= 1;
-        let completion =
-            Completion::new(receipt.context, CompletionFlags::RMA | CompletionFlags::WRITE);
-        match outcome {
-            Ok(()) => self.succeed(completion, Event::Write, receipt.flags),
+        let RmaReceipt { context, flags, kind, result } = receipt;
+        let completion = Completion::new(context, kind);
+        match reply {
+            Ok(bytes) if kind.contains(CompletionFlags::READ) => {
+                result.copy_in(bytes);
+                self.succeed(completion, Event::Read, flags);
+            }
+            Ok(_) => self.succeed(completion, Event::Write, flags),
             Err(cause) => self.fail(completion, cause, Some(peer)),
         }
     }

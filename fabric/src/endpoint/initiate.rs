@@ -11,7 +11,8 @@ use crate::context::transfer::Role;
 use crate::context::tx::{Class, Queues};
 use crate::core::Core;
 use crate::link::{Busy, Link, PeerId, Progress};
-use crate::operation::{Put, SendReceipt};
+use crate::operation::SendReceipt;
+use crate::small_rma::SmallRma;
 use crate::transport::Transport;
 use crate::{
     Action, Addr, Buffer, Cause, Completion, Error, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags,
@@ -30,15 +31,12 @@ impl<T: Transport> Endpoint<T> {
         route.filter(|_| !in_the_way).map(|link| (id, link))
     }
 
-    /// Sends a small write from host memory, if nothing stands in the way.
+    /// Sends a small read, write or atomic, if nothing stands in the way.
     #[inline(always)]
-    pub fn try_put(&mut self, reports: &mut Reports, to: Addr, put: &Put) -> bool {
-        let route = self.clear_route(to, put.receipt.flags);
-        let Some((peer, link)) = route.filter(|_| put.bytes.len() <= INJECT_LIMIT) else {
-            return false;
-        };
+    pub fn try_small(&mut self, reports: &mut Reports, to: Addr, rma: SmallRma) -> bool {
+        let Some((peer, link)) = self.clear_route(to, rma.receipt.flags) else { return false };
         let (mut core, transport) = self.split(reports);
-        let sent = transport.put(&mut core, link, put);
+        let sent = transport.start_small(&mut core, link, rma);
         if sent {
             *core.endpoint.peers[peer].backlog.released(Class::OneSided) += 1;
             core.notify();
@@ -70,7 +68,7 @@ impl<T: Transport> Endpoint<T> {
 
     #[inline(never)]
     pub fn post(&mut self, reports: &mut Reports, operation: Operation) -> Result<()> {
-        if Put::of(&operation).is_some_and(|put| self.try_put(reports, operation.to, &put)) {
+        if SmallRma::of(&operation).is_some_and(|rma| self.try_small(reports, operation.to, rma)) {
             return Ok(());
         }
         let (mut core, transport) = self.split(reports);

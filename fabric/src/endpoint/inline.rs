@@ -70,10 +70,15 @@ impl<T: Transport> Endpoint<T> {
             wants_one,
             #[inline(always)]
             |peer, header, payload| {
-                let delivered = core.deliver_to_oldest(peer, header, payload, OpFlags::REPORT);
-                let Some((completion, _)) = delivered else { return false };
-                report(completion);
-                true
+                core.deliver_to_oldest(
+                    peer,
+                    header,
+                    payload,
+                    OpFlags::REPORT,
+                    #[inline(always)]
+                    |completion, _| report(completion),
+                )
+                .is_some()
             },
         )
     }
@@ -97,16 +102,24 @@ impl<T: Transport> Endpoint<T> {
                 if count == room {
                     return Delivery::Declined;
                 }
-                let Some((completion, flags)) =
-                    core.deliver_to_oldest(peer, header, payload, OpFlags::empty())
-                else {
-                    return Delivery::Declined;
-                };
-                if flags.contains(OpFlags::REPORT) {
-                    each(completion);
-                    count += 1;
+                let delivered = core.deliver_to_oldest(
+                    peer,
+                    header,
+                    payload,
+                    OpFlags::empty(),
+                    #[inline(always)]
+                    |completion, flags| {
+                        if flags.contains(OpFlags::REPORT) {
+                            each(completion);
+                            count += 1;
+                        }
+                    },
+                );
+                match delivered {
+                    None => Delivery::Declined,
+                    Some(()) if count < room => Delivery::Continue,
+                    Some(()) => Delivery::Pause,
                 }
-                if count < room { Delivery::Continue } else { Delivery::Pause }
             },
         );
         (count, outcome)

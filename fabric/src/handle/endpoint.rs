@@ -5,7 +5,7 @@ use crate::atomic::Atomic;
 use crate::context::Reports;
 use crate::core::Core;
 use crate::endpoint::Endpoint;
-use crate::transport::{Put, Transport};
+use crate::transport::{SmallRma, Transport};
 use crate::worker::Worker;
 use crate::{
     Action, Addr, Buffer, CompletionLevel, Error, Header, INJECT_LIMIT, OpFlags, Operation, Probe,
@@ -67,11 +67,14 @@ impl<T: Transport> EndpointHandle<T> {
         })
     }
 
-    /// The usual case of [`Self::post`] for a small write. False if anything stands in the way,
+    /// The usual case of [`Self::post`] for a few bytes. False if anything stands in the way,
     /// and then nothing has happened.
     #[inline(always)]
-    pub fn try_put(&self, to: Addr, put: &Put) -> bool {
-        self.call(|endpoint, reports| Ok(endpoint.try_put(reports, to, put))).unwrap_or(false)
+    pub fn try_small(&self, to: Addr, rma: SmallRma) -> bool {
+        let Ok(mut guard) = self.worker.lock() else { return false };
+        let Worker { endpoints, reports, .. } = &mut *guard;
+        let Some(endpoint) = endpoints.get_mut(&self.key) else { return false };
+        endpoint.try_small(reports, to, rma)
     }
 
     /// Starts an operation of any kind.

@@ -70,26 +70,26 @@ impl<T> Queue<T> {
         self.slots.reserve(GAPS);
     }
 
-    /// The usual case of a search and [`Self::take`]: the entry at the front is `wanted`.
+    /// The usual result of a search: the entry at the front, unless that is a gap.
     #[inline(always)]
-    pub fn take_oldest_if(&mut self, wanted: impl FnOnce(&T) -> bool) -> Option<T> {
-        let slot = self.slots.get_mut(self.front)?;
-        if !wanted(slot.as_ref()?) {
-            return None;
-        }
-        let entry = slot.take();
-        self.live -= 1;
-        if self.front + 1 < self.slots.len() {
-            self.front += 1;
-        } else {
-            // So a queue that holds one entry at a time never needs a squeeze.
-            std::mem::forget(self.slots.pop());
-            self.epoch += 1;
-        }
-        entry
+    pub fn oldest(&self) -> Option<&T> {
+        self.slots.get(self.front)?.as_ref()
     }
 
-    /// While it is blocked, [`Self::take_oldest_if`] takes nothing.
+    /// Takes the [oldest](Self::oldest) entry, which must exist and need no drop.
+    #[inline(always)]
+    pub fn forget_oldest(&mut self) {
+        self.live -= 1;
+        if self.live == 0 {
+            weft_os::forget_all(&mut self.slots);
+            (self.front, self.epoch) = (0, self.epoch + 1);
+        } else if let Some(slot) = self.slots.get_mut(self.front) {
+            std::mem::forget(slot.take());
+            self.front += 1;
+        }
+    }
+
+    /// While it is blocked, [`Self::oldest`] finds nothing.
     pub fn set_blocked(&mut self, is_blocked: bool) {
         self.blocked_front = self.front();
         self.front = if is_blocked { BLOCKED } else { self.blocked_front };

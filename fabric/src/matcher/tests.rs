@@ -80,7 +80,7 @@ proptest! {
                 }
                 Step::SetBlocked(is_blocked) => {
                     posted.queue.set_blocked(is_blocked);
-                    prop_assert!(!is_blocked || posted.queue.take_oldest_if(|_| true).is_none());
+                    prop_assert!(!is_blocked || posted.queue.oldest().is_none());
                 }
                 Step::Fail(peer) => {
                     let directed = |(pattern, _): &(Pattern, usize)| pattern.peer == Some(peer);

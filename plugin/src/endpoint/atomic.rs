@@ -2,15 +2,23 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::slice;
+
+use arrayvec::ArrayVec;
 
 use libfabric_sys::*;
 use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic, Datatype, Op};
+use weft_fabric::transport::SmallAction;
 use weft_fabric::{Action, Buffer, RmaIov};
 
+use super::buffer::{Local, Vectored};
 use super::flags::UPDATE;
 use super::slots::{Context, Desc, In, Out, slots};
 use super::state::Endpoint;
 use crate::boundary::{Errno, Result, array, given, put, require, status};
+
+/// The most bytes of operands that are posted without an allocation. It is the widest datatype.
+const SHORT_RUN: usize = 32;
 
 /// Elements in the caller's memory: iocs, their descriptors, and how many iocs there are.
 #[derive(Clone, Copy)]
@@ -52,6 +60,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// The arguments must be valid as fi_atomic(3) says.
+    #[inline(always)]
     unsafe fn atomic_described(&self, msg: &fi_msg_atomic, family: Family, flags: u64) -> Result {
         let (result, compare) = match family {
             Family::Plain => (None, None),
@@ -59,6 +68,86 @@ impl Endpoint {
             Family::Compare { compare, result } => (Some(result), Some(compare)),
         };
         let atomic = defined(msg.datatype, msg.op, result.is_some(), compare.is_some())?;
+        let operands =
+            (atomic.op() != Op::Read).then_some(Elements(msg.msg_iov, msg.desc, msg.iov_count));
+        let arrays = [operands, compare, result];
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            match self.try_small_atomic(msg, atomic, arrays, flags) {
+                Some(Ok(false)) | None => self.post_atomic(msg, atomic, arrays, flags),
+                Some(posted) => posted.map(drop),
+            }
+        }
+    }
+
+    /// `None` unless each array is one short run of host memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::atomic_described`].
+    #[inline(always)]
+    unsafe fn try_small_atomic(
+        &self,
+        msg: &fi_msg_atomic,
+        atomic: Atomic,
+        [operands, compare, result]: [Option<Elements>; 3],
+        flags: u64,
+    ) -> Option<Result<bool>> {
+        let size = atomic.datatype().size();
+        // SAFETY: the caller vouches for the arrays.
+        unsafe {
+            let remote = msg.rma_iov.as_ref().filter(|_| msg.rma_iov_count == 1)?;
+            let rma_iov = RmaIov::new(remote.addr, remote.count.checked_mul(size)?, remote.key);
+            let (start, len) = self.short_run(operands, size)?;
+            let (mut operands, mut joined) =
+                (slice::from_raw_parts(start, len), ArrayVec::<u8, { 2 * SHORT_RUN }>::new());
+            if compare.is_some() {
+                let (start, _) = self.short_run(compare, size).filter(|run| run.1 == len)?;
+                joined.try_extend_from_slice(operands).ok()?;
+                joined.try_extend_from_slice(slice::from_raw_parts(start, len)).ok()?;
+                operands = &joined;
+            }
+            let (start, len) = self.short_run(result, size)?;
+            let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
+            let (action, result) =
+                (SmallAction::Atomic { atomic, operands, data }, Buffer::host(start, len));
+            Some(self.try_small(action, (msg.addr, rma_iov), result, flags, msg.context))
+        }
+    }
+
+    /// The start and length in bytes of elements of `size`, if they are one short run of host memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::atomic_described`].
+    #[inline(always)]
+    unsafe fn short_run(
+        &self,
+        elements: Option<Elements>,
+        size: usize,
+    ) -> Option<(*const u8, usize)> {
+        let Some(Elements(iocs, descriptors, count)) = elements else {
+            return Some((std::ptr::dangling(), 0));
+        };
+        // SAFETY: the caller vouches for the arrays.
+        unsafe {
+            let ioc = iocs.as_ref().filter(|_| count == 1)?;
+            let iov = iovec { iov_base: ioc.addr, iov_len: ioc.count.checked_mul(size)? };
+            Vectored(&iov, descriptors, 1).host(self.memory, SHORT_RUN)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::atomic_described`].
+    #[inline(never)]
+    unsafe fn post_atomic(
+        &self,
+        msg: &fi_msg_atomic,
+        atomic: Atomic,
+        [operands, compare, result]: [Option<Elements>; 3],
+        flags: u64,
+    ) -> Result {
         let bytes = |count: usize| count.saturating_mul(atomic.datatype().size());
         // SAFETY: the caller vouches for the arrays.
         let buffer = |elements: Option<Elements>| unsafe {
@@ -69,8 +158,6 @@ impl Endpoint {
                 array(iocs, count)?.iter().map(|ioc| (ioc.addr.cast_const(), bytes(ioc.count)));
             self.memory.gather(runs, descriptors)
         };
-        let operands =
-            (atomic.op() != Op::Read).then_some(Elements(msg.msg_iov, msg.desc, msg.iov_count));
         let (operands, compare, result) = (buffer(operands)?, buffer(compare)?, buffer(result)?);
         // SAFETY: the caller vouches for it.
         let remote = unsafe { array(msg.rma_iov, msg.rma_iov_count) }?;
@@ -92,6 +179,7 @@ impl Endpoint {
     /// # Safety
     ///
     /// As for [`Self::atomic_described`].
+    #[inline(always)]
     unsafe fn atomic(
         &self,
         operands: Elements,

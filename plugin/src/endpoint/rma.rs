@@ -3,8 +3,8 @@
 use std::ptr::null_mut;
 
 use libfabric_sys::*;
-use weft_fabric::transport::{Put, PutReceipt};
-use weft_fabric::{Action, Addr, Buffer, Operation, RmaIov, RmaIovs};
+use weft_fabric::transport::{SmallAction, SmallRma};
+use weft_fabric::{Action, Addr, Buffer, INJECT_LIMIT, Operation, RmaIov, RmaIovs};
 
 use super::buffer::{Contiguous, Local, Vectored};
 use super::flags::{READ, UPDATE};
@@ -13,6 +13,7 @@ use super::state::{Endpoint, op_flags};
 use crate::boundary::{Result, array, given};
 
 impl Endpoint {
+    #[inline(never)]
     pub(super) fn post(
         &self,
         action: Action,
@@ -32,45 +33,98 @@ impl Endpoint {
         })?)
     }
 
-    fn read(
+    /// Posts a small operation without building the general form. False if that is needed.
+    #[inline(always)]
+    pub(super) fn try_small(
         &self,
-        buffer: Buffer,
-        from: fi_addr_t,
-        [address, key]: [u64; 2],
+        action: SmallAction,
+        (to, rma_iov): (fi_addr_t, RmaIov),
+        result: Buffer,
+        flags: u64,
         context: Context,
-    ) -> Result {
-        let rma_iovs = RmaIovs::from_buf([RmaIov::new(address, buffer.len(), key)]);
-        self.post(
-            Action::Read { rma_iovs },
-            buffer,
-            from,
-            self.transmit.implied() & !FI_INJECT,
-            context,
-        )
+    ) -> Result<bool> {
+        let taken = if matches!(action, SmallAction::Read) { READ } else { UPDATE };
+        let (core, context) = (self.core_for(flags, taken)?, context.expose_provenance());
+        let rma = SmallRma::new(action, rma_iov, result, context, op_flags(flags));
+        Ok(rma.is_some_and(
+            #[inline(always)]
+            |rma| core.try_small(Addr(to), rma),
+        ))
     }
 
+    /// # Safety
+    ///
+    /// `local` must be valid as fi_rma(3) says.
     #[inline(always)]
-    fn write(
+    unsafe fn read(
         &self,
-        buffer: Buffer,
+        local: impl Local,
+        from: fi_addr_t,
+        [address, key]: [u64; 2],
+        flags: u64,
+        context: Context,
+    ) -> Result {
+        let flags = flags & !FI_INJECT;
+        // SAFETY: the caller vouches for the memory.
+        let buffer = unsafe {
+            if let Some((start, len)) = local.host(self.memory, INJECT_LIMIT)
+                && let remote = (from, RmaIov::new(address, len, key))
+                && self.try_small(
+                    SmallAction::Read,
+                    remote,
+                    Buffer::host(start, len),
+                    flags,
+                    context,
+                )?
+            {
+                return Ok(());
+            }
+            local.buffer(self.memory)?
+        };
+        let rma_iovs = RmaIovs::from_buf([RmaIov::new(address, buffer.len(), key)]);
+        self.post(Action::Read { rma_iovs }, buffer, from, flags, context)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::read`].
+    #[inline(always)]
+    unsafe fn write(
+        &self,
+        local: impl Local,
         to: fi_addr_t,
         [address, key]: [u64; 2],
         data: Option<u64>,
         flags: u64,
         context: Context,
     ) -> Result {
-        if let Some(bytes) = buffer.as_bytes() {
-            let receipt =
-                PutReceipt { context: context.expose_provenance(), flags: op_flags(flags) };
-            if self
-                .core_for(flags, UPDATE)?
-                .try_put(Addr(to), &Put { key, address, data, bytes, receipt })
-            {
-                return Ok(());
-            }
+        // SAFETY: the caller vouches for the memory.
+        let buffer = unsafe { local.buffer(self.memory) }?;
+        let rma_iov = RmaIov::new(address, buffer.len(), key);
+        if let Some(bytes) = buffer.as_bytes()
+            && let action = (SmallAction::Write { bytes, data })
+            && self.try_small(action, (to, rma_iov), Buffer::default(), flags, context)?
+        {
+            return Ok(());
         }
-        let rma_iovs = RmaIovs::from_buf([RmaIov::new(address, buffer.len(), key)]);
+        let rma_iovs = RmaIovs::from_buf([rma_iov]);
         self.post(Action::Write { rma_iovs, data }, buffer, to, flags, context)
+    }
+
+    /// The memory of a message that has one run on each side, if the remote one is long enough.
+    ///
+    /// # Safety
+    ///
+    /// `msg` must be valid as fi_rma(3) says.
+    #[inline(always)]
+    unsafe fn single_run(&self, msg: &fi_msg_rma) -> Option<(Vectored, [u64; 2])> {
+        if msg.iov_count != 1 || msg.rma_iov_count != 1 {
+            return None;
+        }
+        // SAFETY: the caller vouches for it.
+        let (iov, remote) = unsafe { (msg.msg_iov.as_ref()?, msg.rma_iov.as_ref()?) };
+        (iov.iov_len <= remote.len)
+            .then_some((Vectored(iov, msg.desc, 1), [remote.addr, remote.key]))
     }
 
     /// # Safety
@@ -126,57 +180,66 @@ slots! {
         ep, start: Out, len: usize, desc: Desc, from: fi_addr_t, address: u64, key: u64,
         context: Context,
     ) {
-        ep.read(Contiguous(start, len, desc).buffer(ep.memory)?, from, [address, key], context)
+        ep.read(Contiguous(start, len, desc), from, [address, key], ep.transmit.implied(), context)
     }
 
     fn readv(
         ep, iov: *const iovec, desc: *mut Desc, count: usize, from: fi_addr_t, address: u64,
         key: u64, context: Context,
     ) {
-        ep.read(Vectored(iov, desc, count).buffer(ep.memory)?, from, [address, key], context)
+        ep.read(Vectored(iov, desc, count), from, [address, key], ep.transmit.implied(), context)
     }
 
     fn readmsg(ep, msg: *const fi_msg_rma, flags: u64) {
-        ep.post_described(given(msg)?, flags & !FI_INJECT, |rma_iovs| Action::Read { rma_iovs })
+        let msg = given(msg)?;
+        match ep.single_run(msg) {
+            Some((local, at)) => ep.read(local, msg.addr, at, ep.transmit.given(flags), msg.context),
+            None => ep.post_described(msg, flags & !FI_INJECT, |rma_iovs| Action::Read { rma_iovs }),
+        }
     }
 
     fn write(
         ep, start: In, len: usize, desc: Desc, to: fi_addr_t, address: u64, key: u64,
         context: Context,
     ) {
-        let buffer = Contiguous(start, len, desc).buffer(ep.memory)?;
-        ep.write(buffer, to, [address, key], None, ep.transmit.implied(), context)
+        let local = Contiguous(start, len, desc);
+        ep.write(local, to, [address, key], None, ep.transmit.implied(), context)
     }
 
     fn writev(
         ep, iov: *const iovec, desc: *mut Desc, count: usize, to: fi_addr_t, address: u64, key: u64,
         context: Context,
     ) {
-        let buffer = Vectored(iov, desc, count).buffer(ep.memory)?;
-        ep.write(buffer, to, [address, key], None, ep.transmit.implied(), context)
+        let local = Vectored(iov, desc, count);
+        ep.write(local, to, [address, key], None, ep.transmit.implied(), context)
     }
 
     fn writemsg(ep, msg: *const fi_msg_rma, flags: u64) {
         let msg = given(msg)?;
         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
-        ep.post_described(msg, flags, |rma_iovs| Action::Write { rma_iovs, data })
+        match ep.single_run(msg) {
+            Some((local, at)) => {
+                ep.write(local, msg.addr, at, data, ep.transmit.given(flags), msg.context)
+            }
+            None => ep.post_described(msg, flags, |rma_iovs| Action::Write { rma_iovs, data }),
+        }
     }
 
     fn inject(ep, start: In, len: usize, to: fi_addr_t, address: u64, key: u64) {
-        let buffer = Contiguous(start, len, null_mut()).buffer(ep.memory)?;
-        ep.write(buffer, to, [address, key], None, FI_INJECT, null_mut())
+        let local = Contiguous(start, len, null_mut());
+        ep.write(local, to, [address, key], None, FI_INJECT, null_mut())
     }
 
     fn writedata(
         ep, start: In, len: usize, desc: Desc, data: u64, to: fi_addr_t, address: u64, key: u64,
         context: Context,
     ) {
-        let buffer = Contiguous(start, len, desc).buffer(ep.memory)?;
-        ep.write(buffer, to, [address, key], Some(data), ep.transmit.implied(), context)
+        let local = Contiguous(start, len, desc);
+        ep.write(local, to, [address, key], Some(data), ep.transmit.implied(), context)
     }
 
     fn injectdata(ep, start: In, len: usize, data: u64, to: fi_addr_t, address: u64, key: u64) {
-        let buffer = Contiguous(start, len, null_mut()).buffer(ep.memory)?;
-        ep.write(buffer, to, [address, key], Some(data), FI_INJECT, null_mut())
+        let local = Contiguous(start, len, null_mut());
+        ep.write(local, to, [address, key], Some(data), FI_INJECT, null_mut())
     }
 }

@@ -30,7 +30,8 @@ impl<P: Pipe> Channel<P> {
         payload: RawBytes,
         deliver: &mut impl FnMut(PeerId, Header, RawBytes) -> Delivery,
     ) -> Delivery {
-        if !self.is_inline(frame) {
+        let cost = Envelope::EAGER_OVERHEAD + frame.payload_len();
+        if !frame.is(Kind::Eager) || !self.rx_credits.can_defer(cost) {
             return Delivery::Declined;
         }
         let delivery = deliver(self.peer, frame.header(), payload);
@@ -49,8 +50,10 @@ impl<P: Pipe> Channel<P> {
         deliver: &mut impl FnMut(PeerId, Header, RawBytes) -> bool,
     ) -> bool {
         let Header { tag, data } = frame.header();
-        // Two calls, so that each is compiled for its own match queue.
-        let is_taken = self.is_inline(frame)
+        // The grant of credit may fall due by one small message, and waits for a general poll.
+        // There are two calls, so that each is compiled for its own match queue.
+        let is_taken = frame.is(Kind::Eager)
+            && !self.rx_credits.is_due()
             && match tag {
                 Some(tag) => deliver(self.peer, Header { tag: Some(tag), data }, payload),
                 None => deliver(self.peer, Header { tag: None, data }, payload),
@@ -59,12 +62,6 @@ impl<P: Pipe> Channel<P> {
             self.count_inline(frame);
         }
         is_taken
-    }
-
-    #[inline(always)]
-    fn is_inline(&self, frame: Frame) -> bool {
-        let cost = Envelope::EAGER_OVERHEAD + frame.payload_len();
-        frame.is(Kind::Eager) && self.rx_credits.can_defer(cost)
     }
 
     #[inline(always)]

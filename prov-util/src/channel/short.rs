@@ -4,8 +4,8 @@
 //! they need no key. One reply covers all that succeeded before it.
 
 use weft_fabric::atomic::Atomic;
-use weft_fabric::transport::{Busy, Core, Put, TransferId};
-use weft_fabric::{Access, Cause, INJECT_LIMIT, IOV_LIMIT, RmaIov};
+use weft_fabric::transport::{Busy, Core, SmallAction, SmallRma};
+use weft_fabric::{Cause, INJECT_LIMIT, IOV_LIMIT, RmaIov};
 use weft_os::RawBytes;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
@@ -17,19 +17,22 @@ use super::state::{Channel, Short};
 /// The longest read that needs no flow.
 pub(super) const GET_LIMIT: usize = INJECT_LIMIT;
 
-/// The handle of a get at its target. It is over before anyone could name it.
-const NO_FLOW: u64 = u64::MAX;
-
 impl<P: Pipe> Channel<P> {
-    /// See [`Transport::put`](weft_fabric::transport::Transport::put).
-    #[inline]
-    pub fn put(&mut self, put: &Put) -> bool {
-        let (fields, key) =
-            (Fields::Put { address: put.address, data: put.data }, U64::new(put.key));
-        let sent = self.send_short(fields, [key.as_bytes(), put.bytes], Short::Put(put.receipt));
-        if sent.is_ok() {
-            self.traffic.bytes_sent += put.bytes.len() as u64;
-        }
+    /// See [`Transport::start_small`](weft_fabric::transport::Transport::start_small).
+    #[inline(always)]
+    pub fn start_small(&mut self, SmallRma { action, rma_iov, receipt, .. }: SmallRma) -> bool {
+        let short = Short::Small(receipt);
+        let sent = match action {
+            SmallAction::Write { bytes, data } => {
+                let fields = Fields::Put { address: rma_iov.address.get(), data };
+                let sent = self.send_short(fields, [rma_iov.key.as_bytes(), bytes], short);
+                sent.map(|()| self.traffic.bytes_sent += bytes.len() as u64)
+            }
+            SmallAction::Read => self.get(&[rma_iov], short),
+            SmallAction::Atomic { atomic, operands, data } => {
+                self.atomic(atomic, &[rma_iov], operands, data, short)
+            }
+        };
         sent.is_ok()
     }
 
@@ -85,22 +88,11 @@ impl<P: Pipe> Channel<P> {
         let rma_iovs = <[RmaIov]>::ref_from_bytes(payload).map_err(|_| Cause::Protocol)?;
         let len = RmaIov::total(rma_iovs).filter(|&len| len <= GET_LIMIT);
         let len = len.filter(|_| rma_iovs.len() <= IOV_LIMIT).ok_or(Cause::Protocol)?;
-        let origin = self.origin(NO_FLOW);
-        let target = match core.open_rma_target(self.peer, origin, rma_iovs, Access::READ, None) {
-            Ok(target) => target,
-            Err(cause) => return self.reply_to_short(Err(cause)),
-        };
-        self.traffic.bytes_sent += len as u64;
-        let (status, replied) = match core.buffer(target).as_bytes() {
-            Some(bytes) => (Ok(()), self.reply_to_short(Ok(bytes))),
-            None => {
-                let mut bytes = vec![0; len];
-                let status = core.load(target, 0, &mut bytes);
-                (status, self.reply_to_short(status.map(|()| &bytes[..])))
-            }
-        };
-        core.finish(target, status.and(replied));
-        replied
+        let replied = core.apply_get(self.peer, rma_iovs, |bytes| {
+            self.traffic.bytes_sent += len as u64;
+            self.reply_to_short(Ok(bytes))
+        });
+        replied.unwrap_or_else(|cause| self.reply_to_short(Err(cause)))
     }
 
     pub(super) fn receive_atomic(
@@ -170,21 +162,14 @@ impl<P: Pipe> Channel<P> {
 
     #[inline]
     fn complete_short(&mut self, core: &mut Core, short: Short, result: Result<RawBytes, Cause>) {
-        match short {
-            Short::Put(receipt) => core.complete_put(self.peer, receipt, result.map(drop)),
-            Short::Transfer { transfer, .. } => self.finish_short(core, transfer, result),
-        }
-    }
-
-    fn finish_short(
-        &mut self,
-        core: &mut Core,
-        transfer: TransferId,
-        result: Result<RawBytes, Cause>,
-    ) {
         let bytes = result.unwrap_or_default();
         self.traffic.bytes_received += bytes.len() as u64;
-        core.store(transfer, 0, bytes);
-        core.finish(transfer, result.map(drop));
+        match short {
+            Short::Small(receipt) => core.complete_small(self.peer, receipt, result),
+            Short::Transfer { transfer, .. } => {
+                core.store(transfer, 0, bytes);
+                core.finish(transfer, result.map(drop));
+            }
+        }
     }
 }

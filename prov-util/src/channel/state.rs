@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Link, Origin, PeerId, PutReceipt, TransferId};
+use weft_fabric::transport::{Core, Link, Origin, PeerId, RmaReceipt, TransferId};
 
 use super::flow::{Chunk, End, Flow, Phase, Source};
 use super::frame::{Fields, Frame, is_from_peer};
@@ -74,7 +74,7 @@ pub struct Channel<P> {
 
 /// What the reply to an operation without a flow completes.
 pub(super) enum Short {
-    Put(PutReceipt),
+    Small(RmaReceipt),
     /// A read or an atomic, whose reply brings `len` bytes for its buffer.
     Transfer {
         transfer: TransferId,
@@ -86,7 +86,7 @@ impl Short {
     #[inline]
     pub fn reply_len(&self) -> usize {
         match *self {
-            Self::Put(_) => 0,
+            Self::Small(ref receipt) => receipt.reply_len(),
             Self::Transfer { len, .. } => len,
         }
     }
