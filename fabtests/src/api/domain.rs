@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use libfabric_sys::*;
 
+use super::Info;
 use super::error::{Result, check, code};
 use super::handle::Handle;
-use super::{Eq, Info};
 
 /// An open fabric.
 #[derive(Clone)]
@@ -74,10 +74,6 @@ impl Domain {
         self.handle.raw()
     }
 
-    /// Makes `eq` the event queue of its endpoints.
-    pub fn bind_eq(&self, eq: &Eq) -> Result<()> {
-        self.handle.bind(eq.0.fid(), eq.clone(), 0)
-    }
     /// The most elements that one such atomic may have, and their size.
     pub fn query_atomic(
         &self,

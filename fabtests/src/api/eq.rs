@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use libfabric_sys::*;
 
-use super::Fabric;
 use super::error::{Result, check};
 use super::handle::Handle;
+use super::{Domain, Fabric};
 
 /// An event queue. An event is its kind and the `data` of its entry.
 #[derive(Clone)]
@@ -25,6 +25,13 @@ impl Fabric {
             call!(fabric, ops.eq_open(fabric, &mut attr, out, null_mut()))
         })
         .map(Eq)
+    }
+}
+
+impl Domain {
+    /// Makes `eq` the event queue of its endpoints.
+    pub fn bind_eq(&self, eq: &Eq) -> Result<()> {
+        self.handle.bind(eq.0.fid(), eq.clone(), 0)
     }
 }
 
