@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
-use crate::fork::{forks, open_descriptors, watch_forks};
+use crate::fork::{open_descriptors, watch_forks};
 
 /// A descriptor that is closed in a forked child, which could otherwise keep a dead parent
 /// looking alive. Open it with `CLOEXEC` too.
@@ -43,7 +43,7 @@ impl<T: AsFd> AsFd for Fd<T> {
 impl<T: AsFd> Drop for Fd<T> {
     fn drop(&mut self) {
         // In a child the number was closed already, and may be someone else's by now.
-        if self.forks == forks() {
+        if self.forks == watch_forks() {
             let mut open = open_descriptors();
             open.remove(&self.inner.as_fd().as_raw_fd());
             // SAFETY: `inner` is not used again.

@@ -96,7 +96,7 @@ impl<T: Transport> Domain<T> {
 
     /// Whether this is a forked child's copy, which can only be forgotten.
     pub fn is_inherited(&self) -> bool {
-        self.forks != weft_os::forks()
+        self.forks != weft_os::watch_forks()
     }
 
     /// Fails in a forked child, where a lock may be held by a thread that is gone.
