@@ -84,8 +84,11 @@ pub trait Transport: Send + 'static {
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64));
 
     /// The process is exiting: sees to it that what was reported sent still arrives, without
-    /// touching any buffer or GPU library. Other calls may follow.
-    fn flush_at_exit(&mut self) {}
+    /// touching any buffer or GPU library. It is called until it returns true, or time is up.
+    /// Other calls may follow.
+    fn flush_at_exit(&mut self) -> bool {
+        true
+    }
 
     /// Lets go of every buffer, and sees to it that what was reported sent still arrives.
     /// Transfers need not be finished, and no other call follows.

@@ -1,16 +1,17 @@
 //! Threads, `exit` and random bytes.
 #![allow(unsafe_code)]
 
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
-/// The longest that `exit` waits for accepted bytes to leave.
+/// The longest that `exit` waits for accepted bytes to leave, for all endpoints together.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 static EXIT_DELAYS: AtomicUsize = AtomicUsize::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
+static EXIT_DEADLINE: OnceLock<Instant> = OnceLock::new();
 static EXIT_HOOKS: std::sync::Mutex<Vec<fn()>> = std::sync::Mutex::new(Vec::new());
 
 /// Random bytes from the operating system.
@@ -23,6 +24,20 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
 /// Whether `exit` has begun, after which other libraries may be gone.
 pub fn is_exiting() -> bool {
     EXITING.load(SeqCst)
+}
+
+/// The end of a wait of at most `timeout`, which during `exit` is no later than its one deadline.
+pub fn deadline_after(timeout: Duration) -> Instant {
+    let deadline = Instant::now() + timeout;
+    EXIT_DEADLINE.get().map_or(deadline, |&at_exit| at_exit.min(deadline))
+}
+
+/// Calls `is_done` until it says so, or the deadline of `exit` has passed.
+pub fn wait_at_exit(mut is_done: impl FnMut() -> bool) {
+    let deadline = deadline_after(EXIT_TIMEOUT);
+    while !is_done() && Instant::now() < deadline {
+        thread::sleep(Duration::from_micros(200));
+    }
 }
 
 /// Has `hook` run at exit, before the wait for [`ExitDelay`]s.
@@ -39,14 +54,12 @@ fn watch_exit() {
     }
 
     extern "C" fn on_exit() {
+        EXIT_DEADLINE.get_or_init(|| Instant::now() + EXIT_TIMEOUT);
         EXITING.store(true, SeqCst);
         if let Ok(hooks) = EXIT_HOOKS.try_lock() {
             hooks.iter().for_each(|hook| drop(std::panic::catch_unwind(hook)));
         }
-        let deadline = Instant::now() + EXIT_TIMEOUT;
-        while EXIT_DELAYS.load(SeqCst) > 0 && Instant::now() < deadline {
-            thread::sleep(Duration::from_micros(200));
-        }
+        wait_at_exit(|| EXIT_DELAYS.load(SeqCst) == 0);
     }
 
     static REGISTERED: Once = Once::new();

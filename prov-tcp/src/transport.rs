@@ -377,8 +377,8 @@ impl Transport for Tcp {
         report("tcp_bytes_received", traffic.bytes_received);
     }
 
-    fn flush_at_exit(&mut self) {
-        linger::wait_for_delivery(self.connections().map(|(_, c)| &mut c.channel.pipe).collect());
+    fn flush_at_exit(&mut self) -> bool {
+        linger::flush(self.connections().map(|(_, connection)| &mut connection.channel.pipe))
     }
 
     fn close(&mut self, _core: &mut Core) {

@@ -154,8 +154,8 @@ impl Transport for Router {
         self.all().for_each(|transport| transport.counters(report));
     }
 
-    fn flush_at_exit(&mut self) {
-        self.all_mut().for_each(Transport::flush_at_exit);
+    fn flush_at_exit(&mut self) -> bool {
+        self.all_mut().fold(true, |is_done, transport| transport.flush_at_exit() & is_done)
     }
 
     fn close(&mut self, core: &mut Core) {

@@ -11,7 +11,8 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 /// The endpoints of one domain.
 pub trait FlushAtExit: Send + Sync {
     /// Sends what was reported sent, for each endpoint that can be locked before `deadline`.
-    fn flush(&self, deadline: Instant);
+    /// It does not wait for peers. False if it is to be called again.
+    fn flush(&self, deadline: Instant) -> bool;
 }
 
 static DOMAINS: Mutex<Vec<Weak<dyn FlushAtExit>>> = Mutex::new(Vec::new());
@@ -27,5 +28,10 @@ pub fn register(domain: Weak<dyn FlushAtExit>) {
 fn flush_all() {
     let deadline = Instant::now() + LOCK_TIMEOUT;
     let domains = DOMAINS.try_lock_until(deadline).map(|all| all.clone()).unwrap_or_default();
-    domains.iter().filter_map(Weak::upgrade).for_each(|domain| domain.flush(deadline));
+    let mut domains: Vec<_> = domains.iter().filter_map(Weak::upgrade).collect();
+    // They take turns, so that one with a stopped peer does not use up the time of the others.
+    weft_os::wait_at_exit(|| {
+        domains.retain(|domain| !domain.flush(deadline));
+        domains.is_empty()
+    });
 }

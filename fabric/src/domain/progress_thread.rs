@@ -190,18 +190,20 @@ impl<T: Transport> Watched<T> {
 }
 
 impl<T: Transport> FlushAtExit for Shared<T> {
-    fn flush(&self, deadline: Instant) {
+    fn flush(&self, deadline: Instant) -> bool {
         if self.forks != os::forks() {
-            return;
+            return true;
         }
+        let mut is_done = true;
         let endpoints = self.endpoints.try_lock_until(deadline).map(|all| all.clone());
         for Watched { endpoint, .. } in endpoints.iter().flatten().map(Arc::as_ref) {
             // Locking also waits for a poll that the thread has begun, and it begins no other.
             if let Ok(mut worker) = endpoint.worker.lock_unbiased(Some(deadline))
                 && let Some(endpoint) = worker.endpoints.get_mut(&endpoint.key)
             {
-                endpoint.transport.flush_at_exit();
+                is_done &= endpoint.transport.flush_at_exit();
             }
         }
+        is_done
     }
 }

@@ -71,8 +71,9 @@ impl ControlPlane {
         }
     }
 
-    pub fn wait_for_delivery(&mut self) {
-        linger::wait_for_delivery(self.controls.values_mut().collect());
+    /// See [`linger::flush`].
+    pub fn flush(&mut self) -> bool {
+        linger::flush(self.controls.values_mut())
     }
 
     pub fn close(self) {

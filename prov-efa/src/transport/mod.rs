@@ -63,6 +63,7 @@ pub struct Efa {
     burst_link: u32,
     /// Whether the application has made a call since the last full poll.
     is_polled: bool,
+    is_exiting: bool,
     next_keepalive: Instant,
     timeout: Duration,
 }
@@ -135,6 +136,7 @@ impl Efa {
             burst: Burst::new(BATCH_LIMIT),
             burst_link: 0,
             is_polled: false,
+            is_exiting: false,
             next_keepalive: now,
             timeout: settings.timeout,
         })
@@ -374,11 +376,11 @@ impl Transport for Efa {
         self.device.counters(report);
     }
 
-    fn flush_at_exit(&mut self) {
-        self.flush_before_closing();
-        if let Some(control_plane) = &mut self.control_plane {
-            control_plane.wait_for_delivery();
+    fn flush_at_exit(&mut self) -> bool {
+        if !std::mem::replace(&mut self.is_exiting, true) {
+            self.flush_before_closing();
         }
+        self.control_plane.as_mut().is_none_or(ControlPlane::flush)
     }
 
     fn close(&mut self, core: &mut Core) {

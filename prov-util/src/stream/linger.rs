@@ -14,8 +14,8 @@ use weft_os::{self as os, ExitDelay, Fd};
 
 const PAUSE: Duration = Duration::from_micros(500);
 
-/// The longest that `exit` waits for the connections of one endpoint that was never closed.
-const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most bytes that are dropped from a closing connection at a time.
+const DISCARD_LEN: usize = 16 << 10;
 
 /// A connection, and what it has yet to send.
 pub trait TxBuffer: Send + 'static {
@@ -50,16 +50,10 @@ pub fn close(mut buffers: Vec<impl TxBuffer>, timeout: Duration) {
     }
 }
 
-/// Waits until the peers' hosts have all that was sent. The connections stay usable.
-pub fn wait_for_delivery(mut buffers: Vec<&mut impl TxBuffer>) {
-    let deadline = Instant::now() + EXIT_TIMEOUT;
-    while Instant::now() < deadline {
-        buffers.retain_mut(|tx| !is_done(*tx) && !socket::is_broken(tx.socket()));
-        if buffers.is_empty() {
-            break;
-        }
-        thread::sleep(PAUSE);
-    }
+/// Sends what the sockets take. True once the peers' hosts have all that they can still get. The
+/// connections stay usable.
+pub fn flush<'a>(buffers: impl Iterator<Item = &'a mut (impl TxBuffer + 'a)>) -> bool {
+    buffers.fold(true, |all, tx| (is_done(tx) || socket::is_broken(tx.socket())) & all)
 }
 
 fn is_done(tx: &mut impl TxBuffer) -> bool {
@@ -71,6 +65,6 @@ fn end_stream(tx: &impl TxBuffer) -> bool {
     if !tx.has_pending() {
         let _ = net::shutdown(tx.socket(), Shutdown::Write);
     }
-    let dropped = net::recv(tx.socket(), &mut [0; 16 << 10], RecvFlags::empty());
+    let dropped = net::recv(tx.socket(), &mut vec![0; DISCARD_LEN][..], RecvFlags::empty());
     matches!(dropped, Ok((1.., _)) | Err(Errno::AGAIN | Errno::INTR))
 }

@@ -348,7 +348,7 @@ impl Device for Card {
     /// Waits for the completion of every packet. One that was refused is left to be forwarded or,
     /// if its link has no control connection, is tried again.
     fn wait_for_sends(&mut self) {
-        let deadline = Instant::now() + TIMEOUT;
+        let deadline = weft_os::deadline_after(TIMEOUT);
         loop {
             self.wait_for(|_, _| true);
             for event in std::mem::take(&mut self.events) {

@@ -135,7 +135,7 @@ impl Card {
 
     /// Waits until the card has finished all that `matters`.
     pub(super) fn wait_for(&mut self, matters: impl Fn(u32, &Work) -> bool) {
-        let deadline = Instant::now() + TIMEOUT;
+        let deadline = weft_os::deadline_after(TIMEOUT);
         while self.posted.iter().flatten().any(|(link, work)| matters(*link, work))
             && Instant::now() < deadline
         {
