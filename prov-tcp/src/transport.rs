@@ -65,7 +65,7 @@ impl Tcp {
         let (mut acceptor, port) =
             Acceptor::open(PROTOCOL, socket_addr, &poller, settings.timeout)?;
         acceptor.hold_udp_port()?;
-        identity.set_socket_addr(SocketAddr::new(identity.address().socket_addr().ip(), port));
+        identity.set_port(port);
         Ok(Self {
             links: Slab::new(),
             hot: None,

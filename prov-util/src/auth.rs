@@ -38,6 +38,13 @@ impl Identity {
         self.address = Address::full(socket_addr, self.instance_id, *self.address.token());
     }
 
+    /// Records the port that a transport has bound.
+    pub fn set_port(&mut self, port: u16) {
+        let mut socket_addr = self.address.socket_addr();
+        socket_addr.set_port(port);
+        self.set_socket_addr(socket_addr);
+    }
+
     /// The endpoint's full address.
     pub fn address(&self) -> &Address {
         &self.address

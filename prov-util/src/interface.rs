@@ -1,10 +1,12 @@
 //! Which of this host's addresses an endpoint gives out.
 
 use std::fs;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
 use weft_fabric::{Error, Result};
+
+const LOOPBACK: &str = "lo";
 
 /// One address of a network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,13 +27,20 @@ pub fn interfaces() -> Result<Vec<Interface>> {
     let is_bridge = |name: &str| Path::new("/sys/class/net").join(name).join("bridge").exists();
 
     let mut found = if_addrs::get_if_addrs()?;
-    found.retain(|interface| !(interface.ip().is_ipv6() && interface.is_link_local()));
     found.sort_by_cached_key(|interface| {
         let (name, ip) = (&interface.name, interface.ip());
         let is_down = !interface.is_oper_up() && !ip.is_loopback();
-        (is_down, ip.is_loopback(), !has_default_route(name), is_bridge(name), ip.is_ipv6())
+        let reach = (is_down, ip.is_loopback(), needs_scope(ip));
+        (reach, !has_default_route(name), is_bridge(name), ip.is_ipv6())
     });
-    Ok(found.into_iter().map(|found| Interface { ip: found.ip(), name: found.name }).collect())
+    let mut found: Vec<_> =
+        found.into_iter().map(|found| Interface { ip: found.ip(), name: found.name }).collect();
+    // Loopback has no address while it is down, but peers on this host need none that works.
+    if !found.iter().any(|interface| interface.ip.is_loopback()) {
+        let ips = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        found.extend(ips.map(|ip| Interface { name: LOOPBACK.into(), ip }));
+    }
+    Ok(found)
 }
 
 /// The best address that is `suitable`, on the interface that `wanted` names if it names one.
@@ -63,4 +72,49 @@ pub fn is_local(ip: IpAddr) -> bool {
     ip.is_loopback()
         || ip.is_unspecified()
         || if_addrs::get_if_addrs().is_ok_and(|all| all.iter().any(|found| found.ip() == ip))
+}
+
+/// Whether `ip` means nothing without an interface.
+fn needs_scope(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+/// The number of the interface that has `ip`, preferring the one that is `wanted`. Zero if none has.
+fn scope_of(ip: IpAddr, wanted: Option<&str>) -> u32 {
+    let holders = if_addrs::get_if_addrs().into_iter().flatten().filter(|found| found.ip() == ip);
+    let holder = holders.min_by_key(|found| Some(found.name.as_str()) != wanted);
+    holder.and_then(|found| found.index).unwrap_or(0)
+}
+
+/// An address of this host, with a scope if it needs one.
+pub fn scoped_source(mut source: SocketAddr, wanted: Option<&str>) -> SocketAddr {
+    if let (ip, SocketAddr::V6(v6)) = (source.ip(), &mut source)
+        && needs_scope(ip)
+        && v6.scope_id() == 0
+    {
+        v6.set_scope_id(scope_of(ip, wanted));
+    }
+    source
+}
+
+/// Where an endpoint at `source` finds `peer`. The scope in a peer's address may be a number of the
+/// peer's host, so that of a link-local `source` comes first.
+pub fn scoped_destination(mut peer: SocketAddr, source: SocketAddr) -> SocketAddr {
+    if let (true, SocketAddr::V6(v6)) = (needs_scope(peer.ip()), &mut peer) {
+        match scoped_source(source, None) {
+            SocketAddr::V6(source) if source.scope_id() != 0 => v6.set_scope_id(source.scope_id()),
+            _ if v6.scope_id() == 0 => v6.set_scope_id(scope_of(source.ip(), None)),
+            _ => {}
+        }
+    }
+    peer
+}
+
+/// Lets a socket be bound to `ip` before that is usable: to loopback while it is down, or to a
+/// link-local address while the kernel checks it for duplicates.
+pub fn allow_early_bind(socket: &socket2::Socket, ip: IpAddr) {
+    if ip.is_loopback() || needs_scope(ip) {
+        // The option serves both families. Without it, only an address that is usable binds.
+        let _ = socket.set_freebind_v4(true);
+    }
 }

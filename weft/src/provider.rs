@@ -8,6 +8,7 @@ use weft_fabric::settings::{Network, Settings};
 use weft_fabric::transport::Transport;
 use weft_fabric::{Error, Result};
 use weft_prov_util::auth::Identity;
+use weft_prov_util::interface;
 use weft_shm::Shm;
 use weft_tcp::Tcp;
 
@@ -102,7 +103,7 @@ impl Provider {
         match self {
             Self::Shm if suitable(&loopback) => Ok(loopback),
             Self::Shm => Ok(std::net::Ipv6Addr::LOCALHOST.into()),
-            _ => Ok(weft_prov_util::interface::local_ip(settings.iface.as_deref(), suitable)?.ip),
+            _ => Ok(interface::local_ip(settings.iface.as_deref(), suitable)?.ip),
         }
     }
 
@@ -114,7 +115,9 @@ impl Provider {
                 self.default_ip(settings, |ip| ip.is_ipv4() == bind_config.socket_addr.is_ipv4())?,
             );
         }
-        let bound = if settings.iface.is_some() { advertised } else { bind_config.socket_addr };
+        let advertised = interface::scoped_source(advertised, settings.iface.as_deref());
+        let is_anywhere = settings.iface.is_none() && bind_config.socket_addr.ip().is_unspecified();
+        let bound = if is_anywhere { bind_config.socket_addr } else { advertised };
         let job_key = bind_config.job_key(settings).unwrap_or_default();
         let mut identity = Identity::new(advertised, bind_config.public, job_key)?;
         identity.dscp = bind_config.dscp;

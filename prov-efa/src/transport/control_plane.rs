@@ -32,7 +32,7 @@ impl ControlPlane {
         timeout: Duration,
     ) -> Result<Self> {
         let (acceptor, port) = Acceptor::open(PROTOCOL, socket_addr, poller, timeout)?;
-        identity.set_socket_addr(SocketAddr::new(identity.address().socket_addr().ip(), port));
+        identity.set_port(port);
         let (connectors, controls) = Default::default();
         Ok(Self { acceptor, identity: identity.clone(), timeout, connectors, controls })
     }

@@ -72,14 +72,13 @@ impl Efa {
     /// Listens at `socket_addr`, and gives `identity` the port that this got.
     pub fn open(
         identity: &mut Identity,
-        socket_addr: SocketAddr,
+        mut socket_addr: SocketAddr,
         settings: &Settings,
     ) -> Result<Self> {
         let poller = Poller::new()?;
         let mut control_plane =
             ControlPlane::open(identity, socket_addr, &poller, settings.timeout)?;
-        let socket_addr =
-            SocketAddr::new(socket_addr.ip(), identity.address().socket_addr().port());
+        socket_addr.set_port(identity.address().socket_addr().port());
         let device: Box<dyn Device> = match settings.efa_device {
             EfaDevice::Udp => Box::new(Udp::open(socket_addr)?),
             EfaDevice::Card => Box::new(Card::open()?.ok_or(NO_CARD)?),

@@ -1,5 +1,6 @@
 //! An outgoing connection, from the first attempt until it is accepted or given up.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
@@ -97,13 +98,18 @@ impl Connector {
     }
 
     /// Whether what ignores our handshake has proved not to be Weft. If it is, it is only stopped.
-    fn is_stranger(&mut self, now: Instant) -> bool {
+    fn is_stranger(&mut self, identity: &Identity, now: Instant) -> bool {
         let is_refused = self.probe.as_ref().is_some_and(Probe::is_refused);
         if now >= self.deadline {
             self.deadline = now + socket::keepalive_period(self.timeout).max(GRACE);
-            self.probe = Probe::send(self.address.socket_addr()).ok();
+            self.probe = Probe::send(self.destination(identity)).ok();
         }
         is_refused
+    }
+
+    fn destination(&self, identity: &Identity) -> SocketAddr {
+        let source = identity.address().socket_addr();
+        crate::interface::scoped_destination(self.address.socket_addr(), source)
     }
 
     /// Leaves the pause in place unless the attempt goes on.
@@ -119,7 +125,7 @@ impl Connector {
             Stage::Waiting(..) => {
                 (self.attempts, self.deadline) = (self.attempts + 1, now + self.timeout);
                 self.probe = None;
-                let socket = socket::connect(self.address.socket_addr()).map_err(failed)?;
+                let socket = socket::connect(self.destination(identity)).map_err(failed)?;
                 socket::configure(&socket, self.timeout).map_err(failed)?;
                 poller.watch_setup(&socket, self.token, true).map_err(failed)?;
                 socket::set_dscp(&socket, identity.dscp);
@@ -150,7 +156,9 @@ impl Connector {
                     }
                     Some(Outcome::LostTieBreak) => {}
                     None => {
-                        if self.is_stranger(now) || socket::silence(&stream.socket) > self.timeout {
+                        if self.is_stranger(identity, now)
+                            || socket::silence(&stream.socket) > self.timeout
+                        {
                             return Err(Cause::TimedOut);
                         }
                         self.stage = Stage::Handshaking(stream, handshake);

@@ -19,6 +19,7 @@ fn open(socket_addr: SocketAddr) -> io::Result<Fd> {
 pub fn hold_port(socket_addr: SocketAddr) -> io::Result<Fd> {
     let socket = open(socket_addr)?;
     SockRef::from(&socket).set_recv_buffer_size(0)?;
+    crate::interface::allow_early_bind(&SockRef::from(&socket), socket_addr.ip());
     match SockRef::from(&socket).bind(&socket_addr.into()) {
         Err(error) if error.kind() != io::ErrorKind::AddrInUse => Err(error),
         _ => Ok(socket),

@@ -23,6 +23,7 @@ fn open(socket_addr: SocketAddr) -> io::Result<Socket> {
 pub fn bind(socket_addr: SocketAddr) -> io::Result<(OwnedFd, u16)> {
     let socket = open(socket_addr)?;
     socket.set_reuse_address(true)?;
+    crate::interface::allow_early_bind(&socket, socket_addr.ip());
     socket.bind(&socket_addr.into())?;
     let port = socket.local_addr()?.as_socket().map_or(0, |bound| bound.port());
     Ok((socket.into(), port))

@@ -21,6 +21,7 @@ use foldhash::HashMap;
 use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 use weft_os::Fd;
+use weft_prov_util::interface::scoped_destination;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::{Destination, Device, Event, Outgoing, Path, Profile, Route, RxMode, SendCounts, Via};
@@ -241,7 +242,11 @@ impl Device for Udp {
             (ip @ IpAddr::V4(_), SocketAddr::V4(_)) => ip,
             (IpAddr::V6(_), SocketAddr::V4(_)) => return Err(Cause::Unreachable),
         };
-        let to = SocketAddr::new(ip, peer.port.get()).into();
+        let mut to = SocketAddr::new(ip, peer.port.get());
+        if let (SocketAddr::V6(to), SocketAddr::V6(control)) = (&mut to, route.peer) {
+            to.set_scope_id(control.scope_id());
+        }
+        let to = scoped_destination(to, self.socket.socket_addr).into();
         let datagram = longest_datagram(route).min(peer.datagram.get().into()).max(SHORTEST);
         let room = WIDEST_WINDOW.min(peer.room.get() as usize / 2);
         self.connections.resize_with(self.connections.len().max(link as usize + 1), || None);

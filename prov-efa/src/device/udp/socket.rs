@@ -51,9 +51,10 @@ impl Socket {
             Type::DGRAM.nonblocking(),
             None,
         )?;
-        socket
-            .bind(&socket_addr.into())
-            .or_else(|_| socket.bind(&SocketAddr::new(socket_addr.ip(), 0).into()))?;
+        let mut any_port = socket_addr;
+        any_port.set_port(0);
+        weft_prov_util::interface::allow_early_bind(&socket, socket_addr.ip());
+        socket.bind(&socket_addr.into()).or_else(|_| socket.bind(&any_port.into()))?;
         socket.set_recv_buffer_size(BUFFER)?;
         socket.set_send_buffer_size(BUFFER)?;
         let (socket_addr, room) =
