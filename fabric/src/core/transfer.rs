@@ -146,6 +146,19 @@ impl Core<'_> {
         receipt.flags.contains(OpFlags::REPORT) || self.endpoint.tx.send_counter.is_some()
     }
 
+    /// Keeps fenced operations to `peer` from starting until [`Self::release_fences`]. It is for a
+    /// transport on which they could overtake a message whose send has completed.
+    #[inline]
+    pub fn hold_fences(&mut self, peer: PeerId) {
+        *self.endpoint.peers[peer].backlog.released(Class::Message) += 1;
+    }
+
+    /// Undoes one [`Self::hold_fences`].
+    #[inline]
+    pub fn release_fences(&mut self, peer: PeerId) {
+        *self.endpoint.peers[peer].backlog.released(Class::Message) -= 1;
+    }
+
     /// The transport has taken a message, and will call [`Self::complete_send`] for it.
     #[inline]
     pub fn defer_send(&mut self, receipt: SendReceipt) {

@@ -21,6 +21,8 @@ pub struct Outgoing {
     pub zero_copy: Option<ZeroCopy>,
     /// The flow that waits for it to arrive.
     pub flow_id: Option<u32>,
+    /// Whether fenced operations wait for it to arrive.
+    pub holds_fences: bool,
     /// How often the peer has not been ready for it.
     pub refusals: u8,
 }

@@ -66,7 +66,8 @@ impl Peer {
         }
         let msg_id = self.spend_and_next_id(cost);
         let message = Message { msg_id, header, form, receipt_when_held: false, after_nack: false };
-        self.send(cx, &Body::Message(message), payload, None);
+        let packet = self.packet_with(cx, &Body::Message(message), payload);
+        self.transmit_request(cx, packet);
         cx.common.counters.operations += 1;
         cx.common.counters.count_sent(Method::Eager, len);
         true
@@ -157,7 +158,7 @@ impl Peer {
             let bytes = cx.core.buffer(transfer).as_bytes().unwrap_or(&staged);
             packet.bytes.extend_from_slice(&bytes[offset..end]);
             packet.flow_id = flow_id;
-            self.transmit(cx, packet);
+            self.transmit_request(cx, packet);
         }
         cx.common.pool.give(staged);
         Ok(count as u32)
@@ -330,9 +331,7 @@ impl Peer {
         self.send(
             cx,
             &Body::Atomic { msg_id, rma_iovs, data, atomic, reply_to: Some(id) },
-            operands,
-            None,
-        );
+            operands);
         let (len, end) = match cx.core.buffer(transfer).len() {
             len if atomic.fetches() => (len, End::Sink(Sink::asking(len))),
             _ => (0, End::Source(Source::new(0, Ending::Confirmed, 0))),

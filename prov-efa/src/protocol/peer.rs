@@ -77,6 +77,8 @@ pub struct Peer {
     pub(super) refused: VecDeque<Outgoing>,
     /// Packets that the device has not given back.
     outstanding: usize,
+    /// Those of them that hold fences.
+    unacked_requests: usize,
 }
 
 impl Peer {
@@ -110,6 +112,7 @@ impl Peer {
             backoff: Backoff::default(),
             refused: VecDeque::new(),
             outstanding: 0,
+            unacked_requests: 0,
         }
     }
 
@@ -167,21 +170,31 @@ impl Peer {
         cx.device.send(self.index, packet);
     }
 
+    /// A send may complete before its packets have arrived, and a write would overtake them.
     #[inline]
-    pub(super) fn send(
-        &mut self,
-        cx: &mut Context,
-        body: &Body,
-        payload: &[u8],
-        flow_id: Option<u32>,
-    ) {
-        let mut packet = Outgoing { flow_id, ..self.packet(cx, body, payload.len()) };
+    pub(super) fn transmit_request(&mut self, cx: &mut Context, packet: Outgoing) {
+        if self.unacked_requests == 0 {
+            cx.core.hold_fences(self.id);
+        }
+        self.unacked_requests += 1;
+        self.transmit(cx, Outgoing { holds_fences: true, ..packet });
+    }
+
+    #[inline]
+    pub(super) fn packet_with(&self, cx: &mut Context, body: &Body, payload: &[u8]) -> Outgoing {
+        let mut packet = self.packet(cx, body, payload.len());
         packet.bytes.extend_from_slice(payload);
+        packet
+    }
+
+    #[inline]
+    pub(super) fn send(&mut self, cx: &mut Context, body: &Body, payload: &[u8]) {
+        let packet = self.packet_with(cx, body, payload);
         self.transmit(cx, packet);
     }
 
     pub(super) fn send_control(&mut self, cx: &mut Context, body: Body) {
-        self.send(cx, &body, &[], None);
+        self.send(cx, &body, &[]);
     }
 
     /// Sends a write of nothing, which provokes a handshake, and fails if the peer is gone.
@@ -195,6 +208,12 @@ impl Peer {
 
     pub(super) fn sent(&mut self, cx: &mut Context, packet: Outgoing) {
         self.outstanding = self.outstanding.saturating_sub(1);
+        if packet.holds_fences {
+            self.unacked_requests -= 1;
+            if self.unacked_requests == 0 {
+                cx.core.release_fences(self.id);
+            }
+        }
         if packet.refusals > 0 {
             self.backoff.reset();
         }
@@ -320,6 +339,9 @@ impl Peer {
             self.end_flow(cx, id, outcome);
         }
         self.held.close(cx.core, cx.device.send_counts(self.index).sent, cause);
+        if self.unacked_requests > 0 {
+            cx.core.release_fences(self.id);
+        }
         cx.common.early_bytes -= self.reorder.bytes();
         cx.device.detach(self.index);
         cx.core.link_closed(self.id, Link::network(self.index), cause);

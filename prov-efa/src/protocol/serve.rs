@@ -78,7 +78,7 @@ impl Peer {
         };
         match (applied, reply_to) {
             (Ok(old), Some(recv_id)) if atomic.fetches() => {
-                self.send(cx, &Body::AtomicResponse { recv_id }, &old, None)
+                self.send(cx, &Body::AtomicResponse { recv_id }, &old)
             }
             (Ok(_), Some(send_id)) => self.send_control(cx, Body::Receipt { send_id, msg_id }),
             (Ok(_), None) => {}
