@@ -170,8 +170,11 @@ impl Tcp {
             match &mut self.links[index as usize] {
                 Slot::Connecting(_) => self.advance_connector(core, index),
                 Slot::Open(connection) if is_keepalive => {
-                    connection.channel.pipe.trim();
-                    if stream::has_timed_out(&connection.channel.pipe.socket, self.timeout) {
+                    let tx = &mut connection.channel.pipe;
+                    tx.trim();
+                    if tx.refused_for().is_some_and(|time| time > self.timeout) {
+                        self.disconnect(core, index, Cause::Resources);
+                    } else if stream::has_timed_out(&tx.socket, self.timeout) {
                         self.disconnect(core, index, Cause::TimedOut);
                     }
                 }
@@ -352,6 +355,10 @@ impl Transport for Tcp {
     fn arm(&mut self, _core: &mut Core) -> bool {
         self.epoll.skip(0);
         self.active.iter().all(|&index| match &mut self.links[index as usize] {
+            Slot::Open(connection) if connection.channel.pipe.refused_for().is_some() => {
+                connection.watches_writable = false;
+                self.poller.watch_traffic(&connection.channel.pipe.socket, index.into(), false).is_ok()
+            }
             Slot::Open(connection) if connection.channel.pipe.awaits_socket() => {
                 connection.watches_writable = true;
                 let tx = &mut connection.channel.pipe;

@@ -4,6 +4,7 @@
 //! transfer can end at any moment without leaving the stream torn.
 
 use std::io::{self, IoSlice};
+use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendFlags};
@@ -51,6 +52,8 @@ pub struct TxHalf {
     is_writable_when_sent: bool,
     /// While the socket is full: how long `pending` may grow.
     blocked: Option<usize>,
+    /// Since when the kernel has refused every send for lack of memory.
+    refused_since: Option<Instant>,
     /// A count of the system calls, which wraps.
     pub sends: u32,
     /// Why nothing more can be sent.
@@ -82,6 +85,7 @@ impl TxHalf {
             held: HeldSends::default(),
             is_writable_when_sent: false,
             blocked: None,
+            refused_since: None,
             sends: 0,
             failure: None,
         }
@@ -100,6 +104,12 @@ impl TxHalf {
     #[inline]
     pub fn awaits_socket(&self) -> bool {
         self.is_blocked() || !self.held.is_empty()
+    }
+
+    /// For how long the kernel has had no memory for a send. The socket stays writable meanwhile,
+    /// so only trying again shows when that is over.
+    pub fn refused_for(&self) -> Option<Duration> {
+        self.refused_since.map(|since| since.elapsed())
     }
 
     /// Prepares for a sleep that ends when the socket is writable.
@@ -165,6 +175,8 @@ impl TxHalf {
                 SendFlags::NOSIGNAL,
             )
         };
+        self.refused_since = matches!(result, Err(Errno::NOBUFS | Errno::NOMEM))
+            .then(|| self.refused_since.unwrap_or_else(Instant::now));
         let taken = match result {
             Ok(taken) => {
                 self.taken += taken as u64;
@@ -172,10 +184,11 @@ impl TxHalf {
             }
             // A buffer that cannot be read is not the link's fault. The copy below faults on it, as
             // that of a small message does.
-            Err(Errno::AGAIN | Errno::INTR | Errno::FAULT) => 0,
+            Err(Errno::FAULT) => 0,
+            Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => 0,
             Err(errno) => {
                 self.failure.get_or_insert(Cause::of_io(&errno.into()));
-                // After an error such as ENOBUFS the socket lives on, and no read would fail.
+                // After an error such as EPERM the socket lives on, and no read would fail.
                 let _ = net::shutdown(&self.socket, net::Shutdown::Both);
                 usize::MAX
             }

@@ -1,6 +1,6 @@
 //! One link: its two halves, and the datagrams that they make and take.
 
-use std::io::{ErrorKind, IoSlice};
+use std::io::IoSlice;
 use std::time::Instant;
 
 use arrayvec::ArrayVec;
@@ -219,18 +219,15 @@ impl Connection {
             }
         };
         let Err(error) = sent else { return true };
-        let is_full = error.kind() == ErrorKind::WouldBlock;
         let cannot_segment = headers.len() > 1
             && matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EMSGSIZE));
         if cannot_segment {
             log::info!("datagrams will be sent one by one, because a run of them failed: {error}");
             self.segments = false;
         }
-        // Any other failure is as good as a loss on the way.
-        if is_full || cannot_segment {
-            headers.iter().for_each(|header| self.tx.requeue(header.sequence.get()));
-        }
-        !is_full
+        // What the kernel has refused is not on its way, and its send must not complete.
+        headers.iter().for_each(|header| self.tx.requeue(header.sequence.get()));
+        cannot_segment
     }
 
     /// See [`Device::unacknowledged`](crate::device::Device::unacknowledged).
