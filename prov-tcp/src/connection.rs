@@ -69,6 +69,7 @@ impl Connection {
     pub fn post(
         &mut self,
         core: &mut Core,
+        has_completion: bool,
         call: impl FnOnce(&mut Channel<TxHalf>, &mut Core) -> bool,
     ) -> bool {
         let sends = self.channel.pipe.sends;
@@ -76,7 +77,7 @@ impl Connection {
             return false;
         }
         let tx = &mut self.channel.pipe;
-        if !self.burst.holds(Instant::now()) {
+        if !self.burst.holds(Instant::now(), has_completion) {
             tx.flush();
         }
         if tx.sends != sends {

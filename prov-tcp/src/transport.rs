@@ -94,10 +94,11 @@ impl Tcp {
         &mut self,
         core: &mut Core,
         link: Link,
+        has_completion: bool,
         call: impl FnOnce(&mut Channel<TxHalf>, &mut Core) -> bool,
     ) -> bool {
         let Slot::Open(connection) = &mut self.links[link.index as usize] else { return false };
-        let accepted = connection.post(core, call);
+        let accepted = connection.post(core, has_completion, call);
         if !std::mem::replace(&mut connection.is_active, true) {
             self.active.push(link.index);
         }
@@ -293,7 +294,7 @@ impl Transport for Tcp {
 
     #[inline]
     fn inject(&mut self, core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
-        self.post(core, link, |channel, _| channel.inject(header, payload))
+        self.post(core, link, false, |channel, _| channel.inject(header, payload))
     }
 
     fn send(
@@ -304,9 +305,10 @@ impl Transport for Tcp {
         payload: &[u8],
         receipt: SendReceipt,
     ) -> bool {
-        self.post(core, link, |channel, core| {
+        let is_observed = core.is_observed(receipt);
+        self.post(core, link, is_observed, |channel, core| {
             let sent = channel.inject(header, payload);
-            if sent && core.is_observed(receipt) {
+            if sent && is_observed {
                 core.defer_send(receipt);
                 channel.pipe.hold(HeldSend::Deferred(receipt));
             }
@@ -315,27 +317,30 @@ impl Transport for Tcp {
     }
 
     fn start_small(&mut self, core: &mut Core, link: Link, rma: SmallRma) -> bool {
-        self.post(core, link, |channel, _| channel.start_small(rma))
+        let is_observed = core.is_rma_observed(&rma.receipt);
+        self.post(core, link, is_observed, |channel, _| channel.start_small(rma))
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
-        let started = self.post(core, link, |channel, core| channel.start(core, transfer).is_ok());
+        let is_observed = core.is_transfer_observed(transfer);
+        let started = self
+            .post(core, link, is_observed, |channel, core| channel.start(core, transfer).is_ok());
         started.then_some(()).ok_or(Busy)
     }
 
     fn resume(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
-        self.post(core, link, |channel, core| {
+        self.post(core, link, true, |channel, core| {
             channel.resume(core, handle);
             true
         });
     }
 
     fn cancel(&mut self, core: &mut Core, Origin { link, handle }: Origin, step: Cancel) -> bool {
-        self.post(core, link, |channel, core| channel.cancel(core, handle, step))
+        self.post(core, link, true, |channel, core| channel.cancel(core, handle, step))
     }
 
     fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
-        self.post(core, link, |channel, core| {
+        self.post(core, link, true, |channel, core| {
             channel.revoke(core, handle);
             true
         });
@@ -357,7 +362,9 @@ impl Transport for Tcp {
         self.active.iter().all(|&index| match &mut self.links[index as usize] {
             Slot::Open(connection) if connection.channel.pipe.refused_for().is_some() => {
                 connection.watches_writable = false;
-                self.poller.watch_traffic(&connection.channel.pipe.socket, index.into(), false).is_ok()
+                self.poller
+                    .watch_traffic(&connection.channel.pipe.socket, index.into(), false)
+                    .is_ok()
             }
             Slot::Open(connection) if connection.channel.pipe.awaits_socket() => {
                 connection.watches_writable = true;

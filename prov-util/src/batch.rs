@@ -4,6 +4,9 @@
 //! of its [`Burst`]: at the next poll at the latest. A send completes only when its bytes are on
 //! their way, because the process may end right after the completion. Until then it waits in
 //! [`HeldSends`].
+//!
+//! An inject has no completion to wait for, so its caller cannot know when it is safe to end. It is
+//! held only in a stream, where a system call for each would cost most of the rate.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -17,10 +20,16 @@ const BURST_GAP: Duration = Duration::from_micros(10);
 /// A burst that goes on is cut into batches of this age.
 const LONGEST_HOLD: Duration = Duration::from_micros(100);
 
+/// Posts make a stream once this many have closely followed another, with no longer pause than this.
+const STREAM_POSTS: u32 = 256;
+const STREAM_PAUSE: Duration = Duration::from_millis(10);
+
 /// The posts that have followed each other since the last poll.
 pub struct Burst {
     batch: Option<Batch>,
     batch_limit: u32,
+    /// The last post that closely followed another, and how many have since the last pause.
+    stream: Option<(Instant, u32)>,
 }
 
 struct Batch {
@@ -32,16 +41,22 @@ struct Batch {
 impl Burst {
     /// For batches of at most `batch_limit` posts.
     pub fn new(batch_limit: u32) -> Self {
-        Self { batch: None, batch_limit }
+        Self { batch: None, batch_limit, stream: None }
     }
 
     /// Counts a post made `now`. True if it may wait for the next; otherwise flush.
     #[inline]
-    pub fn holds(&mut self, now: Instant) -> bool {
+    pub fn holds(&mut self, now: Instant, has_completion: bool) -> bool {
         let Some(Batch { began, last_post, posts }) = &mut self.batch else { return false };
         let is_close = now - *last_post < BURST_GAP && now - *began < LONGEST_HOLD;
         (*last_post, *posts) = (now, *posts + 1);
-        is_close && *posts < self.batch_limit
+        if !is_close {
+            return false;
+        }
+        let stream = self.stream.filter(|&(last, _)| now - last < STREAM_PAUSE);
+        let streamed = stream.map_or(0, |(_, count)| count.saturating_add(1));
+        self.stream = Some((now, streamed));
+        *posts < self.batch_limit && (has_completion || streamed >= STREAM_POSTS)
     }
 
     /// A batch has left. Pass the time after the system call, which is no gap between posts.
@@ -129,10 +144,18 @@ mod tests {
 
     /// Which of the posts at these microseconds are held.
     fn held(burst: &mut Burst, micros: impl IntoIterator<Item = u64>) -> Vec<bool> {
+        held_if(burst, true, micros)
+    }
+
+    fn held_if(
+        burst: &mut Burst,
+        has_completion: bool,
+        micros: impl IntoIterator<Item = u64>,
+    ) -> Vec<bool> {
         let start = Instant::now();
         let post = |micros| {
             let now = start + Duration::from_micros(micros);
-            let is_held = burst.holds(now);
+            let is_held = burst.holds(now, has_completion);
             if !is_held {
                 burst.flushed(now);
             }
@@ -155,6 +178,13 @@ mod tests {
         held(burst, [0, 1]);
         burst.end();
         assert_eq!(held(burst, [2, 3]), [false, true]);
+    }
+
+    #[test]
+    fn injects_are_held_only_in_a_stream() {
+        let held = held_if(&mut Burst::new(1000), false, (0..300).chain(20_000..20_100));
+        assert_eq!(held.iter().position(|&is_held| is_held), Some(STREAM_POSTS as usize + 1));
+        assert!(!held[300..].contains(&true), "a pause ends the stream");
     }
 
     #[test]

@@ -143,7 +143,37 @@ impl Core<'_> {
     /// Whether anyone learns that the send has completed. If not, it can be left at that.
     #[inline]
     pub fn is_observed(&self, receipt: SendReceipt) -> bool {
-        receipt.flags.contains(OpFlags::REPORT) || self.endpoint.tx.send_counter.is_some()
+        self.is_observed_as(receipt.flags, &self.endpoint.tx.send_counter)
+    }
+
+    /// Whether anyone learns that an operation of this endpoint's has completed.
+    pub fn is_transfer_observed(&self, id: TransferId) -> bool {
+        let Role::Initiator { action, flags, .. } = &self.endpoint.transfers[id.index()].role
+        else {
+            return false;
+        };
+        match action {
+            Action::Send { .. } => self.is_observed_as(*flags, &self.endpoint.tx.send_counter),
+            Action::Write { .. } => self.is_write_observed(*flags),
+            Action::Read { .. } => true,
+            Action::Atomic { atomic, .. } => atomic.fetches() || self.is_write_observed(*flags),
+        }
+    }
+
+    /// Whether anyone learns that a small write, read or atomic has completed.
+    #[inline]
+    pub fn is_rma_observed(&self, receipt: &RmaReceipt) -> bool {
+        receipt.kind.contains(CompletionFlags::READ) || self.is_write_observed(receipt.flags)
+    }
+
+    #[inline]
+    fn is_write_observed(&self, flags: OpFlags) -> bool {
+        self.is_observed_as(flags, &self.endpoint.tx.write_counter)
+    }
+
+    #[inline]
+    fn is_observed_as<T>(&self, flags: OpFlags, counter: &Option<T>) -> bool {
+        flags.contains(OpFlags::REPORT) || counter.is_some()
     }
 
     /// Keeps fenced operations to `peer` from starting until [`Self::release_fences`]. It is for a

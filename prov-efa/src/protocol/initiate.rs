@@ -331,7 +331,8 @@ impl Peer {
         self.send(
             cx,
             &Body::Atomic { msg_id, rma_iovs, data, atomic, reply_to: Some(id) },
-            operands);
+            operands,
+        );
         let (len, end) = match cx.core.buffer(transfer).len() {
             len if atomic.fetches() => (len, End::Sink(Sink::asking(len))),
             _ => (0, End::Source(Source::new(0, Ending::Confirmed, 0))),

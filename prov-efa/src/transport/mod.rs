@@ -195,10 +195,10 @@ impl Efa {
 
     /// Sends what a call has queued, unless it is short and more is likely to follow.
     #[inline]
-    fn after_post(&mut self, core: &mut Core, index: u32, len: usize) {
+    fn after_post(&mut self, core: &mut Core, index: u32, len: usize, has_completion: bool) {
         self.is_polled = true;
         let is_same_link = std::mem::replace(&mut self.burst_link, index) == index;
-        if is_same_link && len <= INJECT_LIMIT && self.burst.holds(Instant::now()) {
+        if is_same_link && len <= INJECT_LIMIT && self.burst.holds(Instant::now(), has_completion) {
             core.schedule_progress();
         } else {
             self.flush(core);
@@ -288,7 +288,7 @@ impl Transport for Efa {
     fn inject(&mut self, core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
         let sent = self.with(core, link.index, |peer, cx| peer.inject(cx, header, payload));
         if sent {
-            self.after_post(core, link.index, payload.len());
+            self.after_post(core, link.index, payload.len(), false);
         }
         sent
     }
@@ -310,15 +310,15 @@ impl Transport for Efa {
             sent
         });
         if sent {
-            self.after_post(core, link.index, payload.len());
+            self.after_post(core, link.index, payload.len(), core.is_observed(receipt));
         }
         sent
     }
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
-        let len = core.buffer(transfer).len();
+        let (len, is_observed) = (core.buffer(transfer).len(), core.is_transfer_observed(transfer));
         self.with(core, link.index, |peer, cx| peer.start(cx, transfer))?;
-        self.after_post(core, link.index, len);
+        self.after_post(core, link.index, len, is_observed);
         Ok(())
     }
 
