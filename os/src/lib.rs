@@ -30,8 +30,8 @@ pub use poll_interval::{CoarseClock, PollInterval};
 pub use poller::{Descriptors, Poller, Readiness};
 pub use pool::{Key, KeyId, Pool};
 pub use process::{
-    ExitDelay, at_exit, deadline_after, is_exiting, preemptions, prefer_prompt_wake_ups, random,
-    spawn, wait_at_exit,
+    ExitDelay, announce, at_exit, deadline_after, is_exiting, preemptions, prefer_prompt_wake_ups,
+    random, spawn, wait_at_exit,
 };
 pub use raw_bytes::RawBytes;
 pub use signals::DeferredSignals;

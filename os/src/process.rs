@@ -1,6 +1,8 @@
-//! Threads, `exit` and random bytes.
+//! Threads, `exit`, standard error and random bytes.
 #![allow(unsafe_code)]
 
+use std::fmt::Display;
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
@@ -19,6 +21,12 @@ pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
     Ok(bytes)
+}
+
+/// Tells the user something on standard error, whatever the log level.
+pub fn announce(text: impl Display) {
+    // One write, so that the lines of several ranks do not mix.
+    let _ = io::stderr().write_all(format!("weft: {text}\n").as_bytes());
 }
 
 /// Whether `exit` has begun, after which other libraries may be gone.

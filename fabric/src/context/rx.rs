@@ -1,7 +1,7 @@
 //! The receive context: what waits to be matched, and where receives are reported.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -64,6 +64,8 @@ pub struct RxContext {
     pub to_fetch: VecDeque<TransferId>,
     /// How long those have waited, in weighted polls.
     pub fetch_delay: u32,
+    /// Since when the limit has left no room for the oldest of them.
+    pub fetch_held_since: Option<Instant>,
     /// The memory that unexpected messages take up.
     pub unexpected_bytes: usize,
     pub unexpected_limit: usize,
@@ -163,6 +165,7 @@ impl RxContext {
             ordered: BTreeMap::new(),
             to_fetch: VecDeque::new(),
             fetch_delay: 0,
+            fetch_held_since: None,
             unexpected_bytes: 0,
             unexpected_limit: settings.unexpected_limit,
             unexpected_hard_limit: settings.unexpected_hard_limit,

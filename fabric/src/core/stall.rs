@@ -3,14 +3,13 @@
 //! The message that a receive waits for may be queued behind the ones that are held back. Then only
 //! taking those too can end the wait.
 
-use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weft_os as os;
 
 use super::Core;
 use crate::Cause;
-use crate::link::PeerId;
+use crate::link::{PeerId, Progress};
 use crate::matcher::Pattern;
 
 /// A receiver that takes none of a sender's messages for this long is not merely slower than it.
@@ -19,12 +18,15 @@ const STALLED_AFTER: Duration = Duration::from_millis(100);
 /// How long a receive waits at the hard limit before it fails.
 const FAILS_AFTER: Duration = Duration::from_secs(2);
 
+const LIMIT: &str = "FI_WEFT_UNEXPECTED_LIMIT";
+const HARD_LIMIT: &str = "FI_WEFT_UNEXPECTED_HARD_LIMIT";
+
 /// What to do about a sender that is out of credit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stall {
     /// Nothing waits for it, so it stays held back.
     Hold,
-    /// Something waits for it. Ask again soon, even if the application makes no call.
+    /// Time may change the answer, or bring a warning. Ask again soon, even if the application makes no call.
     AskAgain,
     /// Grant it more in spite of the limit.
     Grant,
@@ -35,9 +37,11 @@ impl Core<'_> {
     /// for `time`.
     #[cold]
     pub fn on_stall(&mut self, peer: PeerId, time: Duration) -> Stall {
-        if !self.awaits(peer) || os::require_memory().is_err() {
-            self.warn_if_long(peer, time, "FI_WEFT_UNEXPECTED_LIMIT");
+        if os::require_memory().is_err() {
             return Stall::Hold;
+        }
+        if !self.awaits(peer) {
+            return self.hold_back(peer, time, LIMIT);
         }
         let rx = &mut self.endpoint.rx;
         if rx.unexpected_bytes < rx.unexpected_hard_limit {
@@ -47,7 +51,7 @@ impl Core<'_> {
             rx.has_missed_probe = false;
             return Stall::Grant;
         }
-        self.warn_if_long(peer, time, "FI_WEFT_UNEXPECTED_HARD_LIMIT");
+        let stall = self.hold_back(peer, time, HARD_LIMIT);
         if time < FAILS_AFTER {
             return Stall::AskAgain;
         }
@@ -57,7 +61,20 @@ impl Core<'_> {
                 self.fail_unmatched(is_tagged, pattern, receive.request, Cause::UnexpectedLimit);
             }
         }
-        Stall::Hold
+        stall
+    }
+
+    /// Times the sends that have credit, but wait because there is no room to fetch them.
+    pub(crate) fn watch_fetches(&mut self) -> Progress {
+        let Some(peer) = self.sender_without_room() else {
+            self.endpoint.rx.fetch_held_since = None;
+            return Progress::empty();
+        };
+        let time = self.endpoint.rx.fetch_held_since.get_or_insert_with(Instant::now).elapsed();
+        match self.hold_back(peer, time, LIMIT) {
+            Stall::AskAgain => Progress::TX_PENDING,
+            _ => Progress::empty(),
+        }
     }
 
     /// Whether a receive or a probe may be waiting for a message from `peer`.
@@ -70,15 +87,17 @@ impl Core<'_> {
             })
     }
 
-    fn warn_if_long(&mut self, peer: PeerId, time: Duration, setting: &str) {
+    /// Says once that `setting` has held a sender back for longer than the timeout.
+    fn hold_back(&mut self, peer: PeerId, time: Duration, setting: &str) -> Stall {
         if self.endpoint.rx.stall_warning_after.take_if(|after| time > *after).is_some() {
-            let peer = self.address(peer).without_token();
-            let line = format!(
-                "weft: {peer} has been held back for {time:.0?}, because messages without a \
-                 receive have reached {setting}\n"
-            );
-            let _ = std::io::stderr().write_all(line.as_bytes());
+            os::announce(format_args!(
+                "{} has been held back for {time:.0?}, because messages without a receive have \
+                 reached {setting}",
+                self.address(peer)
+            ));
         }
+        // A receiver that sleeps would otherwise never see the time pass.
+        if self.endpoint.rx.stall_warning_after.is_some() { Stall::AskAgain } else { Stall::Hold }
     }
 }
 

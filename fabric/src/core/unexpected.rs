@@ -52,22 +52,32 @@ impl Core<'_> {
         is_due
     }
 
+    /// The sender of the oldest message that is to be fetched, if the limit stands in the way.
+    pub(crate) fn sender_without_room(&mut self) -> Option<PeerId> {
+        self.forget_matched_fetches();
+        let id = *self.endpoint.rx.to_fetch.front()?;
+        let (used, limit) = self.unexpected_usage();
+        let Role::Message(incoming) = &self.transfer(id).role else { return None };
+        let Envelope { peer, len, .. } = incoming.envelope;
+        // The last eighth belongs to the senders' credit windows.
+        (used.saturating_add(len) > limit - limit / 8).then_some(peer)
+    }
+
     /// Gives the oldest message that is to be fetched its bounce buffer, if there is room.
     pub(crate) fn start_fetch(&mut self) -> Option<Origin> {
-        self.forget_matched_fetches();
-        let (used, limit) = self.unexpected_usage();
+        if self.sender_without_room().is_some() {
+            return None;
+        }
         let id = *self.endpoint.rx.to_fetch.front()?;
         let transfer = self.transfer(id);
         let Role::Message(incoming) = &mut transfer.role else { return None };
         let Envelope { peer, len, .. } = incoming.envelope;
-        // The last eighth belongs to the senders' credit windows.
-        if used.saturating_add(len) > limit - limit / 8 {
-            return None;
-        }
+
         transfer.buffer = Buffer::owned(len);
         incoming.bounce = Bounce::Started(Buffer::default());
         let origin = incoming.origin.take();
         self.endpoint.rx.to_fetch.pop_front();
+        self.endpoint.rx.fetch_held_since = None;
         self.charge(peer, len);
         origin
     }
@@ -165,7 +175,7 @@ impl Core<'_> {
         let (rx, transfers) = (&mut self.endpoint.rx, &self.endpoint.transfers);
         let is_stale = |id: &mut TransferId| !transfers.get(id.index()).is_some_and(awaits_fetch);
         while rx.to_fetch.pop_front_if(is_stale).is_some() {
-            rx.fetch_delay = 0;
+            (rx.fetch_delay, rx.fetch_held_since) = (0, None);
         }
     }
 
