@@ -1,6 +1,5 @@
 //! Drives a whole endpoint from both sides, and checks each step against a model made of lists.
 
-mod limits;
 mod mock;
 mod world;
 
