@@ -55,6 +55,8 @@ pub struct Link {
 }
 
 impl Link {
+    /// No link yet. See [`connect`](crate::transport::Transport::connect).
+    pub const DEFERRED: Self = Self { reach: Reach::Local, index: u32::MAX };
     /// The network transport's link number `index`.
     #[inline]
     pub fn network(index: u32) -> Self {

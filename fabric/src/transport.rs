@@ -22,6 +22,8 @@ use crate::{Cause, Header};
 /// Moves bytes for one endpoint. No call blocks.
 pub trait Transport: Send + 'static {
     /// Opens a link to `peer`, on first use. The link may still be connecting, and busy until then.
+    /// A transport whose links are never busy that way returns [`Link::DEFERRED`] instead. It is then
+    /// asked again after each full poll, until the peer has a route or [`Core::connect_failed`].
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause>;
 
     /// Takes a whole message by copying it, or declines if it is too long or there is no room.

@@ -3,12 +3,13 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use weft_fabric::Cause;
 use weft_fabric::address::Address;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::Core;
 use weft_os::{Fd, Listener, Poller};
 
-use crate::handshake::{self, Established, Handshake, HandshakeError};
+use crate::handshake::{self, Established, Handshake, HandshakeError, Reply};
 
 /// The poller's token for all of the acceptor's sockets. It is above every connection's index.
 pub const ACCEPTOR: u64 = 1 << 32;
@@ -16,7 +17,7 @@ pub const ACCEPTOR: u64 = 1 << 32;
 /// A peer sends its hello straight after connecting.
 const HELLO_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A peer's name, and the connection that it has opened.
+/// A peer's name, and the connection that it has opened. It awaits its reply.
 pub type Accepted = (Address, Fd, Established);
 
 pub struct Acceptor {
@@ -24,7 +25,13 @@ pub struct Acceptor {
     listeners: Vec<Listener>,
     /// Accepted sockets, with the time by which their hello must come.
     pending: Vec<(Fd, Instant)>,
-    hello_timeout: Duration,
+    /// Sockets whose hello has come, but for whose segment there is no descriptor or memory.
+    delayed: Vec<Fd>,
+    /// The descriptor with which callers are turned away when there is no other.
+    spare: Option<Fd>,
+    /// Since when callers have had to wait for descriptors or memory.
+    starved_since: Option<Instant>,
+    timeout: Duration,
 }
 
 impl Acceptor {
@@ -34,24 +41,46 @@ impl Acceptor {
         let names = [*identity.address()].into_iter().chain(plain);
         let listeners = names.map(|name| Listener::new(handshake.bind(&name)?, poller, ACCEPTOR));
         let listeners = listeners.collect::<io::Result<_>>()?;
-        let hello_timeout = HELLO_TIMEOUT.min(settings.timeout);
-        Ok(Self { handshake, listeners, pending: Vec::new(), hello_timeout })
+        let (spare, timeout) = (Some(Fd::new(handshake::socket()?)), settings.timeout);
+        let (pending, delayed, starved_since) = Default::default();
+        Ok(Self { handshake, listeners, pending, delayed, spare, starved_since, timeout })
     }
 
     /// Completes every handshake that can be completed now.
     pub fn accept(&mut self, core: &mut Core, poller: &mut Poller) -> Vec<Accepted> {
         let mut accepted = Vec::new();
-        for (socket, deadline) in std::mem::take(&mut self.pending) {
+        let now = Instant::now();
+        let delayed = std::mem::take(&mut self.delayed).into_iter().map(|socket| (socket, now));
+        for (socket, deadline) in delayed.chain(std::mem::take(&mut self.pending)) {
             accepted.extend(self.read_hello(core, poller, socket, deadline));
         }
         // One at a time, since a handshake needs a descriptor that further sockets would use up.
         for position in 0..self.listeners.len() {
             while let Some(socket) = self.listeners[position].accept(poller) {
-                let deadline = Instant::now() + self.hello_timeout;
+                let deadline = Instant::now() + HELLO_TIMEOUT.min(self.timeout);
                 accepted.extend(self.read_hello(core, poller, socket, deadline));
             }
         }
+        let is_starved =
+            !self.delayed.is_empty() || self.listeners.iter().any(Listener::is_resting);
+        // While any caller gets in, the others have a chance.
+        let since = self.starved_since.filter(|_| accepted.is_empty());
+        self.starved_since = is_starved.then(|| since.unwrap_or(now));
+        if self.starved_since.take_if(|since| now - *since > self.timeout).is_some() {
+            self.refuse_waiting(poller);
+        }
         accepted
+    }
+
+    /// Turns away the callers that have waited for a descriptor, so that their operations fail.
+    fn refuse_waiting(&mut self, poller: &mut Poller) {
+        let refuse = |socket: Fd| _ = Reply::Refused(Cause::Resources).send(&socket);
+        self.spare = None;
+        self.delayed.drain(..).for_each(refuse);
+        for listener in &mut self.listeners {
+            std::iter::from_fn(|| listener.accept(poller)).for_each(refuse);
+        }
+        self.spare = handshake::socket().ok().map(Fd::new);
     }
 
     fn read_hello(
@@ -71,16 +100,18 @@ impl Acceptor {
             }
             Err(HandshakeError::NoHelloYet) => {
                 log::warn!("dropped a local caller that said nothing");
+                Reply::TryAgain.send(&socket);
             }
             Err(HandshakeError::NoResources) => {
                 core.fell_back("delayed_connections", "out of descriptors or memory");
                 poller.ignore(&socket);
                 poller.set_alarm(Listener::REST);
-                self.pending.push((socket, deadline));
+                self.delayed.push(socket);
             }
+            Err(HandshakeError::Failed(Cause::Disconnected)) => {}
             Err(HandshakeError::Failed(cause)) => {
                 log::warn!("dropped a local caller: {cause}");
-                handshake::refuse(&socket, cause);
+                Reply::Refused(cause).send(&socket);
             }
         }
         None

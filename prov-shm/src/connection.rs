@@ -13,7 +13,7 @@ use weft_prov_util::channel::{Channel, Frame, GetRequest, Kind, Limits, Pipe, Re
 
 use crate::cma::{Cma, MID_SIZE, Policy};
 use crate::gpu::{self, Gpu, GpuPipe, SegmentPipe};
-use crate::handshake::{self, Established};
+use crate::handshake::Established;
 use crate::ring::{Budget, Consumer, LINE_PAYLOAD, Producer, Refusal};
 use crate::segment::{Half, Segment};
 use crate::sync::{SleepFlags, WakeFor};
@@ -354,14 +354,12 @@ impl Connection {
         true
     }
 
-    /// Empties the socket. Fails once the peer has hung up or refused us.
+    /// Empties the socket. Fails once the peer has hung up.
     pub fn drain_doorbell(&mut self) -> Result<(), Cause> {
         let TxHalf { gpu, socket, .. } = &mut self.channel.pipe;
         for _ in 0..FRAMES_PER_POLL {
             match gpu.read_byte(socket) {
-                Ok(Some(byte)) => handshake::refusal(byte).map_or(Ok(()), Err)?,
-                // A reset comes before what the peer sent last, which may be its reason.
-                Err(Errno::INTR | Errno::CONNRESET) => {}
+                Ok(Some(_)) | Err(Errno::INTR) => {}
                 Err(Errno::AGAIN) => break,
                 _ => return Err(Cause::Disconnected),
             }

@@ -1,8 +1,8 @@
 //! How a connection begins.
 //!
 //! An endpoint listens on abstract Unix sockets, which vanish with it. The connecting side makes
-//! the segment and sends it with one message. So it can use the ring at once, even if the listener
-//! is stopped, and it can close before it is accepted.
+//! the segment and sends it with one message. The listener replies with one byte. No frame is
+//! written before that, so a send never completes on a connection that is then refused.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -25,8 +25,13 @@ use crate::segment::Segment;
 /// Names the layout of the segment and of every frame too.
 const PROTOCOL: [u8; 16] = *b"weft shm v2\0\0\0\0\0";
 
-/// What a refused peer is told, as one byte on the socket.
-const REFUSALS: [(u8, Cause); 2] = [(b'R', Cause::Rejected), (b'V', Cause::Version)];
+const REPLIES: [(u8, Reply); 5] = [
+    (b'A', Reply::Accepted),
+    (b'L', Reply::TryAgain),
+    (b'R', Reply::Refused(Cause::Rejected)),
+    (b'V', Reply::Refused(Cause::Version)),
+    (b'F', Reply::Refused(Cause::Resources)),
+];
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -42,6 +47,23 @@ struct Hello {
 pub struct Established {
     pub segment: Segment,
     pub credentials: Credentials,
+}
+
+/// The listener's answer to a hello.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    Accepted,
+    /// The listener is connecting to the caller, or has given up waiting for the hello.
+    TryAgain,
+    Refused(Cause),
+}
+
+/// Why a hello was not sent.
+#[derive(Debug)]
+pub enum ConnectError {
+    /// It may go once listeners have read the hellos that are on their way.
+    Congested,
+    Failed(Cause),
 }
 
 /// Why an accepted socket is not a connection yet.
@@ -61,21 +83,53 @@ pub struct Handshake {
     pub alone: bool,
 }
 
-fn socket() -> io::Result<OwnedFd> {
+pub fn socket() -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?)
 }
 
-/// The cause that a byte on the socket stands for, if it is a refusal.
-pub fn refusal(byte: u8) -> Option<Cause> {
-    REFUSALS.into_iter().find(|(code, _)| *code == byte).map(|(_, cause)| cause)
+impl Reply {
+    /// False if the caller has gone, or if the cause is not one to tell it.
+    pub fn send(self, socket: &Fd) -> bool {
+        if self != Self::Accepted {
+            // Closing on an unread hello would reset the connection.
+            let _ = net::recv(socket, &mut [0; 1], RecvFlags::empty());
+        }
+        let code = REPLIES.into_iter().find(|(_, reply)| *reply == self);
+        code.is_some_and(|(code, _)| net::send(socket, &[code], SendFlags::NOSIGNAL).is_ok())
+    }
+
+    /// `None` until it has come.
+    pub fn receive(socket: &Fd) -> Option<Self> {
+        let mut byte = [0];
+        match net::recv(socket, &mut byte, RecvFlags::empty()) {
+            // A reset comes before what the peer sent last, which may be its reason.
+            Err(Errno::AGAIN | Errno::INTR | Errno::CONNRESET) => None,
+            Ok((1, _)) => {
+                let known = REPLIES.into_iter().find(|(code, _)| [*code] == byte);
+                Some(known.map_or(Self::Refused(Cause::Protocol), |(_, reply)| reply))
+            }
+            _ => Some(Self::Refused(Cause::Disconnected)),
+        }
+    }
 }
 
-pub fn refuse(socket: &Fd, cause: Cause) {
-    if let Some((code, _)) = REFUSALS.into_iter().find(|(_, known)| *known == cause) {
-        // Closing on an unread hello would reset the connection, and hide the reason.
-        let _ = net::recv(socket, &mut [0; 1], RecvFlags::empty());
-        let _ = net::send(socket, &[code], SendFlags::NOSIGNAL);
+impl From<Cause> for ConnectError {
+    fn from(cause: Cause) -> Self {
+        Self::Failed(cause)
+    }
+}
+
+impl From<io::Error> for ConnectError {
+    fn from(error: io::Error) -> Self {
+        match Errno::from_io_error(&error) {
+            // The descriptors in flight between all processes of a user count against one limit,
+            // a listener's queue may be full, and a listener drops a caller that was stopped.
+            Some(Errno::TOOMANYREFS | Errno::AGAIN | Errno::PIPE | Errno::CONNRESET) => {
+                Self::Congested
+            }
+            _ => Self::Failed(Cause::of_io(&error)),
+        }
     }
 }
 
@@ -96,18 +150,23 @@ impl Handshake {
         Ok(socket)
     }
 
-    pub fn connect(&self, address: &Address) -> Result<(Fd, Established), Cause> {
-        let failed = |error: io::Error| Cause::of_io(&error);
+    /// A socket that is connected to the listener at `address`.
+    pub fn reach(&self, address: &Address) -> Result<Fd, ConnectError> {
         let is_plain = address.instance_id().is_none();
         if is_plain
             && self.alone
             && !weft_prov_util::interface::is_local(address.socket_addr().ip())
         {
-            return Err(Cause::Unreachable);
+            return Err(Cause::Unreachable.into());
         }
-        let socket = Fd::new(socket().map_err(failed)?);
-        let name = self.socket_name(address).map_err(failed)?;
-        net::connect(&socket, &name).map_err(|errno| failed(errno.into()))?;
+        let socket = Fd::new(socket()?);
+        net::connect(&socket, &self.socket_name(address)?).map_err(io::Error::from)?;
+        Ok(socket)
+    }
+
+    /// Sends a hello to `address`.
+    pub fn connect(&self, address: &Address) -> Result<(Fd, Established), ConnectError> {
+        let socket = self.reach(address)?;
         let credentials = self.authenticate(&socket)?;
         let (segment, file) = Segment::create().map_err(|_| Cause::Resources)?;
 
@@ -119,7 +178,7 @@ impl Handshake {
         let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
         control.push(SendAncillaryMessage::ScmRights(&files));
         net::sendmsg(&socket, &[IoSlice::new(hello.as_bytes())], &mut control, SendFlags::NOSIGNAL)
-            .map_err(|errno| failed(errno.into()))?;
+            .map_err(io::Error::from)?;
         Ok((socket, Established { segment, credentials }))
     }
 

@@ -12,6 +12,7 @@ mod active_set;
 mod barrier;
 mod cma;
 mod connection;
+mod connector;
 mod gpu;
 mod handshake;
 mod ring;

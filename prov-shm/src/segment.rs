@@ -47,8 +47,6 @@ pub struct ControlFlags {
     pub invalidations: Invalidations,
     /// This side cannot read the peer's memory, so remote descriptors are of no use.
     pub cannot_read: AtomicU32,
-    /// Both sides connected at once, and one of them has switched to the other's connection.
-    pub lost_tie_break: AtomicU32,
 }
 
 /// What the peer needs to copy from and to this side's memory, and no other process's.

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+
 use std::time::Duration;
 
 use weft_fabric::settings::Settings;
@@ -20,9 +20,10 @@ use crate::acceptor::{ACCEPTOR, Acceptor};
 use crate::active_set::ActiveSet;
 use crate::cma::Policy;
 use crate::connection::{Connection, FRAMES_PER_POLL};
-use crate::handshake::{Established, Handshake};
+use crate::connector::{CONNECTOR, Connector};
+use crate::handshake::{Established, Handshake, Reply};
 use crate::ring::Budget;
-use crate::segment::Segment;
+
 use crate::sync::Sleeper;
 use crate::{barrier, gpu};
 
@@ -41,6 +42,7 @@ pub struct Shm {
     epoll_interval: PollInterval,
     poller: Poller,
     acceptor: Acceptor,
+    connector: Connector,
     sleeper: Sleeper,
     /// Whether the barriers of peers reach this process.
     gets_barriers: bool,
@@ -84,6 +86,7 @@ impl Shm {
             Handshake { identity: identity.clone(), any_user: settings.any_user, alone };
         Ok(Self {
             acceptor: Acceptor::new(handshake, settings, &poller)?,
+            connector: Connector::new(settings.timeout),
             connections: ActiveSet::default(),
             epoll_interval: PollInterval::default(),
             poller,
@@ -105,8 +108,9 @@ impl Shm {
         Link { reach: Reach::Local, index: self.connections.next_index() }
     }
 
-    fn add(&mut self, socket: Fd, established: Established, peer: PeerId) -> Link {
+    fn add(&mut self, socket: Fd, established: Established, peer: PeerId) {
         let link = self.next_link();
+        self.connector.forget(peer);
         let watched = self.poller.watch_traffic(&socket, link.index.into(), false);
         if self.gets_barriers {
             established.segment.theirs.flags().sleep.accept_barriers();
@@ -116,31 +120,22 @@ impl Shm {
         connection.channel.pipe.failure = watched.err().map(|_| Cause::Resources);
         self.sleeper.add(connection.sleep_flags());
         self.connections.add(connection);
-        link
-    }
-
-    /// Has both sides use one connection if they have just connected to each other. Two would
-    /// work, but neither would know of the traffic the other way.
-    ///
-    /// At least one side finds the other's connection here. The first to set the flag uses that one.
-    fn break_tie(&mut self, core: &mut Core, peer: PeerId, connected: &Segment) {
-        self.accept_pending(core);
-        let Some(Link { index, .. }) = core.route(peer) else { return };
-        let accepted = &self.connections[index].channel.pipe.segment;
-        let is_lower =
-            Some(self.acceptor.handshake.identity.instance_id()) < core.instance_id(peer);
-        let half = if is_lower { &connected.ours } else { &accepted.theirs };
-        if half.flags().lost_tie_break.swap(1, SeqCst) != 0 {
-            core.forget_route(peer);
-        }
     }
 
     /// True if that opened a connection.
     fn accept_pending(&mut self, core: &mut Core) -> bool {
         let before = self.connections.len();
         for (name, socket, established) in self.acceptor.accept(core, &mut self.poller) {
-            let peer = core.link_opened(name, self.next_link());
-            self.add(socket, established, peer);
+            // If both sides connect at once, the connection from the lower instance id is kept.
+            let is_lower =
+                Some(self.acceptor.handshake.identity.instance_id()) < name.instance_id();
+            let is_calling = |peer| self.connector.awaits_reply(peer);
+            if is_lower && core.peer_named(&name).is_some_and(is_calling) {
+                Reply::TryAgain.send(&socket);
+            } else if Reply::Accepted.send(&socket) {
+                let peer = core.link_opened(name, self.next_link());
+                self.add(socket, established, peer);
+            }
         }
         self.connections.len() > before
     }
@@ -148,10 +143,22 @@ impl Shm {
     #[inline(never)]
     fn poll_descriptors(&mut self, core: &mut Core) -> Progress {
         let (ready, alarmed) = self.poller.poll();
-        // A peer that hangs up may have a second connection waiting, with its last messages.
-        let may_accept =
-            alarmed || ready.iter().any(|ready| ready.token == ACCEPTOR || ready.hung_up);
+        // A reply may refer us to the peer's own connection, and a hang-up frees a descriptor.
+        let may_accept = alarmed
+            || ready
+                .iter()
+                .any(|ready| ready.token == ACCEPTOR || ready.token >= CONNECTOR || ready.hung_up);
         let mut worked = may_accept && self.accept_pending(core);
+        for token in ready.iter().map(|ready| ready.token).filter(|&token| token >= CONNECTOR) {
+            worked = true;
+            if let Some((peer, socket, established)) =
+                self.connector.read_reply(core, token, &self.poller)
+            {
+                core.link_connected(peer, self.next_link());
+                core.release_peer(peer);
+                self.add(socket, established, peer);
+            }
+        }
         if alarmed {
             self.clean_up_gpu(core);
         }
@@ -254,21 +261,16 @@ impl Shm {
 
 impl Transport for Shm {
     fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
-        // The peer may have connected first, and may even have left its messages and gone.
+        if self.connector.must_wait(peer, &mut self.poller) {
+            return Ok(Link::DEFERRED);
+        }
+        // The peer may have connected first.
         self.accept_pending(core);
         if let Some(link) = core.route(peer) {
             return Ok(link);
         }
-        match self.acceptor.handshake.connect(&core.address(peer)) {
-            Ok((socket, established)) => {
-                self.break_tie(core, peer, &established.segment);
-                Ok(self.add(socket, established, peer))
-            }
-            Err(cause) => {
-                self.accept_pending(core);
-                core.route(peer).ok_or(cause)
-            }
-        }
+        self.connector.connect(core, peer, &self.acceptor.handshake, &mut self.poller)?;
+        Ok(Link::DEFERRED)
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use weft_prov_util::auth::Identity;
 use weft_prov_util::channel::{Fields, Frame};
 
 use crate::cma::{Cma, Policy};
-use crate::handshake::{self, Handshake, HandshakeError};
+use crate::handshake::{Handshake, HandshakeError, Reply};
 use crate::ring::{Budget, Consumer, Producer};
 use crate::segment::Segment;
 use crate::sync::{Sleeper, WakeFor};
@@ -38,7 +38,7 @@ fn connect(client: &Handshake, server: &Handshake) -> (Fd, Fd) {
     let listener = server.bind(server.identity.address()).unwrap();
     net::listen(&listener, 1).unwrap();
     let (socket, _) = client.connect(server.identity.address()).unwrap();
-    (socket, Fd::new(net::accept(&listener).unwrap()))
+    (socket, Fd::new(net::accept_with(&listener, net::SocketFlags::NONBLOCK).unwrap()))
 }
 
 fn receive(socket: &Fd) -> Vec<u8> {
@@ -66,10 +66,27 @@ fn version_1_is_told_that_it_has_another_version() {
     hello[..11].copy_from_slice(b"weft shm v1");
     net::send(&near, &hello, SendFlags::empty()).unwrap();
     let Err(HandshakeError::Failed(cause)) = server.accept(&far) else { panic!("not refused") };
-    handshake::refuse(&far, cause);
+    Reply::Refused(cause).send(&far);
     assert_eq!(receive(&near), b"V");
-    assert_eq!(handshake::refusal(b'V'), Some(Cause::Version));
-    assert_eq!(handshake::refusal(b'R'), Some(Cause::Rejected));
+}
+
+#[test]
+fn replies() {
+    let replies = [
+        (b"A", Reply::Accepted),
+        (b"L", Reply::TryAgain),
+        (b"R", Reply::Refused(Cause::Rejected)),
+        (b"V", Reply::Refused(Cause::Version)),
+        (b"F", Reply::Refused(Cause::Resources)),
+    ];
+    for (byte, reply) in replies {
+        let (near, far) = connect(&handshake(), &handshake());
+        assert_eq!(Reply::receive(&near), None);
+        assert!(reply.send(&far) && reply.send(&far));
+        assert_eq!((Reply::receive(&near), &receive(&near)[..]), (Some(reply), &byte[..]));
+        drop(far);
+        assert_eq!(Reply::receive(&near), Some(Reply::Refused(Cause::Disconnected)));
+    }
 }
 
 #[test]
@@ -109,8 +126,7 @@ fn control_block_and_slots() {
     assert!(Sleeper::new(false).arm([(&flags.sleep, WakeFor::Frames)].into_iter(), || true));
     (0..3).for_each(|_| flags.invalidations.invalidate());
     flags.cannot_read.store(4, Relaxed);
-    flags.lost_tie_break.store(5, Relaxed);
-    assert_eq!(bytes_at::<20>(&file, 128), [2, 1, 3, 4, 5].map(u32::to_le_bytes).concat()[..]);
+    assert_eq!(bytes_at::<16>(&file, 128), [2, 1, 3, 4].map(u32::to_le_bytes).concat()[..]);
 
     let words = [&cma.cookie, &cma.finished];
     words.into_iter().zip([1, 4]).for_each(|(word, value)| word.store(value, Relaxed));

@@ -12,7 +12,7 @@ use weft_prov_util::interface;
 use weft_shm::Shm;
 use weft_tcp::Tcp;
 
-use crate::router::Router;
+use crate::router::{Router, announce_fallback};
 
 /// Which transports an endpoint uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -141,7 +141,7 @@ impl Provider {
         let wants_shm = self == Self::Weft && bind_config.shared_memory;
         let shm = wants_shm.then(|| Shm::beside_network(&identity, settings)).transpose();
         let shm = shm.unwrap_or_else(|error| {
-            log::warn!("local peers will use the network, because shared memory failed: {error}");
+            announce_fallback(&format!("shared memory failed: {error}"));
             None
         });
         Ok((Router::new(shm, Some(network)), *identity.address()))

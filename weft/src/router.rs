@@ -33,6 +33,14 @@ macro_rules! routed {
     };
 }
 
+/// Says, once in a process, that peers on this host will be much slower than the user expects.
+pub(crate) fn announce_fallback(reason: &str) {
+    static ONCE: std::sync::Once = std::sync::Once::new();
+    ONCE.call_once(|| {
+        weft_os::announce(format_args!("using the network for local peers, because {reason}"))
+    });
+}
+
 impl Router {
     /// A router over at least one of the two.
     pub fn new(shm: Option<Shm>, network: Option<Box<dyn Transport>>) -> Self {
@@ -73,10 +81,9 @@ impl Transport for Router {
         local.or_else(|cause| {
             let network = self.use_network().ok_or(cause)?;
             if cause != Cause::Unreachable {
-                core.fell_back(
-                    "fallback_network",
-                    format_args!("shared memory did not connect: {cause}"),
-                );
+                let reason = format!("shared memory did not connect: {cause}");
+                announce_fallback(&reason);
+                core.fell_back("fallback_network", reason);
             }
             network.connect(core, peer)
         })

@@ -24,6 +24,8 @@ pub struct Peer {
     pub route: Option<Link>,
     /// Open links. A peer that connected at the same moment as we did may have two.
     pub links: u32,
+    /// Whether it is in [`Peers::deferred`].
+    pub is_deferred: bool,
     /// Why this instance is beyond reach.
     pub failure: Option<Cause>,
     /// Whether an inject was told to try again, and nobody has answered since.
@@ -60,6 +62,8 @@ pub struct Peers {
     by_socket_addr: HashMap<SocketAddr, PeerId>,
     /// Open links, to all peers together.
     pub links: usize,
+    /// The peers to connect to after the next full poll.
+    pub deferred: Vec<PeerId>,
 }
 
 impl Index<PeerId> for Peers {
@@ -149,6 +153,7 @@ impl Peers {
             source: Addr::UNSPECIFIED,
             route: None,
             links: 0,
+            is_deferred: false,
             failure: None,
             is_awaited: false,
             connect_error: None,

@@ -1,12 +1,13 @@
 //! The rules of one endpoint: what matches what, and what completes how.
 //!
-//! The core opens no socket, reads no clock and calls no transport. Transports call it.
+//! The core opens no socket and calls no transport. Transports call it.
 
 mod multi;
 mod order;
 mod peers;
 mod receive;
 mod report;
+mod routes;
 mod sharing;
 mod staging;
 mod stall;

@@ -38,16 +38,6 @@ impl Core<'_> {
         peers.behind(name).or_else(|| peers.plain_at(name.socket_addr()))
     }
 
-    /// Which life of `peer` was last heard from.
-    pub fn instance_id(&self, peer: PeerId) -> Option<InstanceId> {
-        self.endpoint.peers[peer].instance_id
-    }
-
-    /// Has the link that is being connected replace a route that nothing has taken yet.
-    pub fn forget_route(&mut self, peer: PeerId) {
-        self.endpoint.peers.clear_route(peer);
-    }
-
     /// Records who answered when `peer` was called.
     pub fn identify(&mut self, peer: PeerId, instance_id: InstanceId) {
         self.endpoint.peers[peer].is_awaited = false;

@@ -129,7 +129,7 @@ fn is_source(action: &Action) -> bool {
 }
 
 impl Core<'_> {
-    /// The route to `peer`, opened on first use.
+    /// The route to `peer`, opened on first use. It is [`Link::DEFERRED`] while that takes time.
     pub(crate) fn route_to(
         &mut self,
         transport: &mut dyn Transport,
@@ -138,14 +138,34 @@ impl Core<'_> {
         match &self.endpoint.peers[peer] {
             Peer { route: Some(link), .. } => return Ok(*link),
             Peer { failure: Some(cause), .. } => return Err(*cause),
+            Peer { is_deferred: true, .. } => return Ok(Link::DEFERRED),
             _ => {}
         }
         let link = transport.connect(self, peer)?;
+        if link == Link::DEFERRED {
+            self.defer_connect(peer);
+            return Ok(link);
+        }
         // While connecting, the transport may have found that the peer called first.
         if self.route(peer) != Some(link) {
             self.endpoint.peers.add_link(peer, link);
         }
         Ok(self.route(peer).unwrap_or(link))
+    }
+
+    /// Asks again for the routes that were deferred.
+    pub(crate) fn connect_deferred(&mut self, transport: &mut dyn Transport) -> Progress {
+        let mut progress = Progress::empty();
+        for peer in std::mem::take(&mut self.endpoint.peers.deferred) {
+            if std::mem::take(&mut self.endpoint.peers[peer].is_deferred)
+                && let Err(cause) = self.route_to(transport, peer)
+            {
+                self.connect_failed(peer, cause);
+                progress = Progress::WORKED;
+            }
+            self.endpoint.peers.release(peer);
+        }
+        progress
     }
 
     fn post(&mut self, transport: &mut dyn Transport, operation: Operation) -> Result<()> {
@@ -191,7 +211,7 @@ impl Core<'_> {
             return Ok(());
         }
         *self.endpoint.peers[peer].backlog.released(class) += 1;
-        if queued || transport.start(self, link, id) == Err(Busy) {
+        if queued || link == Link::DEFERRED || transport.start(self, link, id) == Err(Busy) {
             if now_or_never {
                 *self.endpoint.peers[peer].backlog.released(class) -= 1;
                 self.endpoint.peers[peer].is_awaited = true;

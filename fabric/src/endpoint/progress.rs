@@ -47,8 +47,9 @@ impl<T: Transport> Endpoint<T> {
     /// Nothing announces that memory is back, so while it is short another poll must follow.
     fn poll_descriptors(&mut self, reports: &mut Reports) -> Progress {
         let was_short = os::require_memory().is_err();
-        let mut progress = self
-            .poll_with(reports, |transport, core| transport.full_poll(core) | core.watch_fetches());
+        let mut progress = self.poll_with(reports, |transport, core| {
+            transport.full_poll(core) | core.connect_deferred(transport) | core.watch_fetches()
+        });
         if !self.state.tx.cancelling.is_empty() {
             let (mut core, transport) = self.split(reports);
             progress |= core.expire_cancels(transport);

@@ -101,10 +101,6 @@ impl<P: Pipe> Channel<P> {
         let receipt = match level {
             CompletionLevel::Match => Receipt::OnMatch,
             _ if level >= P::LIMITS.receipt_from => Receipt::OnDelivery,
-            // A pipe may be usable before the peer has accepted it, and the peer may yet refuse.
-            CompletionLevel::Transmit if !self.has_replied && self.traffic.bytes_received == 0 => {
-                Receipt::OnDelivery
-            }
             _ => Receipt::IfHeld,
         };
         let len = core.buffer(transfer).len();

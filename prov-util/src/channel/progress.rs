@@ -34,7 +34,7 @@ impl<P: Pipe> Channel<P> {
     #[inline(never)]
     fn dispatch(&mut self, core: &mut Core, frame: Frame, payload: RawBytes) -> Result<(), Cause> {
         let copy = || payload.to_smallvec::<128>();
-        self.has_replied = true;
+
         match frame.fields().ok_or(Cause::Protocol)? {
             Fields::Rts(header) => self.receive_rts(core, header, payload),
             Fields::Write { data } => self.receive_write(core, data, payload),

@@ -44,8 +44,7 @@ pub struct Channel<P> {
     pub(super) link: Link,
     pub(super) tx_credits: TxCredits,
     pub(super) rx_credits: RxCredits,
-    /// Whether the peer has sent anything but eager messages.
-    pub(super) has_replied: bool,
+
     /// Whether any of the lists below may have an entry.
     pub(super) busy: bool,
     pub(super) flows: HashMap<u64, Flow>,
@@ -108,7 +107,7 @@ impl<P: Pipe> Channel<P> {
             link,
             tx_credits: Default::default(),
             rx_credits: Default::default(),
-            has_replied: false,
+
             busy: false,
             flows: HashMap::default(),
             next_key: 0,
