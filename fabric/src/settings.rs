@@ -85,6 +85,8 @@ unexpected_hard_limit: usize = "1GiB", limit;
     cross_copy_from: Option<usize> = "", optional_size;
     /// Memory per endpoint by which its outgoing shared-memory rings may grow while they are busy
     shm_budget: usize = "4MiB", size;
+    /// Folder on this host through which processes in different network namespaces, such as containers, find each other to share memory
+    shm_dir: Option<String> = "", text;
     /// Share memory with processes of other users too
     any_user: bool = "no", switch;
     /// Map registered CUDA memory with gdrcopy, where it is installed

@@ -9,6 +9,7 @@ use weft_fabric::settings::Settings;
 use weft_fabric::transport::Core;
 use weft_os::{Fd, Listener, Poller};
 
+use crate::folder::SocketFile;
 use crate::handshake::{self, Established, Handshake, HandshakeError, Reply};
 
 /// The poller's token for all of the acceptor's sockets. It is above every connection's index.
@@ -22,6 +23,8 @@ pub type Accepted = (Address, Fd, Established);
 
 pub struct Acceptor {
     pub handshake: Handshake,
+    /// Before the listeners, so that no name is removed once another socket could have it.
+    pub files: Vec<SocketFile>,
     listeners: Vec<Listener>,
     /// Accepted sockets, with the time by which their hello must come.
     pending: Vec<(Fd, Instant)>,
@@ -38,12 +41,17 @@ impl Acceptor {
     pub fn new(handshake: Handshake, settings: &Settings, poller: &Poller) -> io::Result<Self> {
         let identity = &handshake.identity;
         let plain = identity.is_public().then(|| Address::plain(identity.address().socket_addr()));
-        let names = [*identity.address()].into_iter().chain(plain);
-        let listeners = names.map(|name| Listener::new(handshake.bind(&name)?, poller, ACCEPTOR));
-        let listeners = listeners.collect::<io::Result<_>>()?;
+        let (mut listeners, mut files) = (Vec::new(), Vec::new());
+        for name in [*identity.address()].into_iter().chain(plain) {
+            listeners.push(Listener::new(handshake.bind(&name)?, poller, ACCEPTOR)?);
+            if let Some((socket, file)) = handshake.bind_in_folder(&name)? {
+                files.push(file);
+                listeners.push(Listener::new(socket, poller, ACCEPTOR)?);
+            }
+        }
         let (spare, timeout) = (Some(Fd::new(handshake::socket()?)), settings.timeout);
         let (pending, delayed, starved_since) = Default::default();
-        Ok(Self { handshake, listeners, pending, delayed, spare, starved_since, timeout })
+        Ok(Self { handshake, files, listeners, pending, delayed, spare, starved_since, timeout })
     }
 
     /// Completes every handshake that can be completed now.

@@ -20,6 +20,7 @@ use weft_prov_util::auth::Identity;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::cma::Credentials;
+use crate::folder::{Folder, SocketFile};
 use crate::segment::Segment;
 
 /// Names the layout of the segment and of every frame too.
@@ -81,6 +82,7 @@ pub struct Handshake {
     pub any_user: bool,
     /// Whether there is no network half, so that a plain address is only a port.
     pub alone: bool,
+    pub folder: Option<Folder>,
 }
 
 pub fn socket() -> io::Result<OwnedFd> {
@@ -128,19 +130,38 @@ impl From<io::Error> for ConnectError {
             Some(Errno::TOOMANYREFS | Errno::AGAIN | Errno::PIPE | Errno::CONNRESET) => {
                 Self::Congested
             }
+            Some(Errno::ACCESS) => Self::Failed(Cause::Rejected),
             _ => Self::Failed(Cause::of_io(&error)),
         }
     }
 }
 
 impl Handshake {
+    fn name(&self, address: &Address) -> String {
+        match address.instance_id() {
+            Some(instance_id) => format!("{instance_id:016x}"),
+            None if self.alone => format!(":{}", address.socket_addr().port()),
+            None => address.socket_addr().to_string(),
+        }
+    }
+
     fn socket_name(&self, address: &Address) -> io::Result<SocketAddrUnix> {
-        let name = match address.instance_id() {
-            Some(instance_id) => format!("weft/{instance_id:016x}"),
-            None if self.alone => format!("weft/:{}", address.socket_addr().port()),
-            None => format!("weft/{}", address.socket_addr()),
-        };
-        Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+        Ok(SocketAddrUnix::new_abstract_name(format!("weft/{}", self.name(address)).as_bytes())?)
+    }
+
+    /// Like [`Self::bind`], for the peers in other network namespaces. `None` without a folder.
+    pub fn bind_in_folder(&self, address: &Address) -> io::Result<Option<(OwnedFd, SocketFile)>> {
+        let Some(folder) = &self.folder else { return Ok(None) };
+        let socket = socket()?;
+        match folder.bind(&socket, &self.name(address), self.any_user) {
+            Ok(file) => Ok(Some((socket, file))),
+            // Containers may well have the same host and port.
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && !self.alone => {
+                log::warn!("another container listens as {address} in FI_WEFT_SHM_DIR");
+                Ok(None)
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// A socket bound to where peers connect to `address`.
@@ -160,7 +181,12 @@ impl Handshake {
             return Err(Cause::Unreachable.into());
         }
         let socket = Fd::new(socket()?);
-        net::connect(&socket, &self.socket_name(address)?).map_err(io::Error::from)?;
+        match (net::connect(&socket, &self.socket_name(address)?), &self.folder) {
+            (Err(Errno::CONNREFUSED), Some(folder)) => {
+                folder.connect(&socket, &self.name(address))?
+            }
+            (connected, _) => connected.map_err(io::Error::from)?,
+        }
         Ok(socket)
     }
 

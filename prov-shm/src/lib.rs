@@ -13,6 +13,7 @@ mod barrier;
 mod cma;
 mod connection;
 mod connector;
+mod folder;
 mod gpu;
 mod handshake;
 mod ring;

@@ -11,7 +11,7 @@ use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
     Origin, PeerId, Progress, Reach, SmallRma, TransferId, Transport,
 };
-use weft_fabric::{Cause, Header};
+use weft_fabric::{Cause, Error, Header, Result};
 use weft_os::{Fd, PollInterval, Poller, RawBytes};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::channel::Traffic;
@@ -21,6 +21,7 @@ use crate::active_set::ActiveSet;
 use crate::cma::Policy;
 use crate::connection::{Connection, FRAMES_PER_POLL};
 use crate::connector::{CONNECTOR, Connector};
+use crate::folder::Folder;
 use crate::handshake::{Established, Handshake, Reply};
 use crate::ring::Budget;
 
@@ -54,12 +55,12 @@ pub struct Shm {
 
 impl Shm {
     /// Listens as `identity`, whose socket address a network transport has bound.
-    pub fn beside_network(identity: &Identity, settings: &Settings) -> io::Result<Self> {
+    pub fn beside_network(identity: &Identity, settings: &Settings) -> Result<Self> {
         Self::open(identity, settings, false)
     }
 
     /// Listens as `identity`. If that is public and has no port, it is given one.
-    pub fn alone(identity: &mut Identity, settings: &Settings) -> io::Result<Self> {
+    pub fn alone(identity: &mut Identity, settings: &Settings) -> Result<Self> {
         let socket_addr = identity.address().socket_addr();
         let needs_port = identity.is_public() && socket_addr.port() == 0;
         let mut attempts = 0..100;
@@ -69,7 +70,7 @@ impl Shm {
                 identity.set_socket_addr(SocketAddr::new(socket_addr.ip(), port));
             }
             match Self::open(identity, settings, true) {
-                Err(error)
+                Err(Error::Os(error))
                     if needs_port
                         && error.kind() == io::ErrorKind::AddrInUse
                         && attempts.next().is_some() => {}
@@ -78,12 +79,13 @@ impl Shm {
         }
     }
 
-    fn open(identity: &Identity, settings: &Settings, alone: bool) -> io::Result<Self> {
+    fn open(identity: &Identity, settings: &Settings, alone: bool) -> Result<Self> {
         let poller = Poller::new()?;
         let budget = Arc::new(Budget::new(settings.shm_budget)?);
         poller.watch_setup(&budget, TRIM_TIMER, false)?;
+        let folder = settings.shm_dir.as_deref().map(Folder::open).transpose()?;
         let handshake =
-            Handshake { identity: identity.clone(), any_user: settings.any_user, alone };
+            Handshake { identity: identity.clone(), any_user: settings.any_user, alone, folder };
         Ok(Self {
             acceptor: Acceptor::new(handshake, settings, &poller)?,
             connector: Connector::new(settings.timeout),
@@ -341,6 +343,11 @@ impl Transport for Shm {
         report("shm_bytes_sent", traffic.bytes_sent);
         report("shm_bytes_received", traffic.bytes_received);
         report("shm_bytes_cross_copied", cross_copied);
+    }
+
+    fn flush_at_exit(&mut self) -> bool {
+        self.acceptor.files.clear();
+        true
     }
 
     fn close(&mut self, _core: &mut Core) {

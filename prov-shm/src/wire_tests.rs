@@ -30,7 +30,7 @@ fn bytes_at<const N: usize>(file: &File, offset: u64) -> [u8; N] {
 fn handshake() -> Handshake {
     let socket_addr = SocketAddr::from(([127, 0, 0, 1], 1));
     let identity = Identity::new(socket_addr, false, Vec::new()).unwrap();
-    Handshake { identity, any_user: false, alone: true }
+    Handshake { identity, any_user: false, alone: true, folder: None }
 }
 
 /// The two sockets of a connection from `client` to `server`, with the hello still unread.

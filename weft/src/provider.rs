@@ -139,11 +139,14 @@ impl Provider {
             _ => Box::new(Tcp::open(&mut identity, bound, settings)?),
         };
         let wants_shm = self == Self::Weft && bind_config.shared_memory;
-        let shm = wants_shm.then(|| Shm::beside_network(&identity, settings)).transpose();
-        let shm = shm.unwrap_or_else(|error| {
-            announce_fallback(&format!("shared memory failed: {error}"));
-            None
-        });
+        let shm = match wants_shm.then(|| Shm::beside_network(&identity, settings)).transpose() {
+            Ok(shm) => shm,
+            Err(error @ Error::Setting(_)) => return Err(error),
+            Err(error) => {
+                announce_fallback(&format!("shared memory failed: {error}"));
+                None
+            }
+        };
         Ok((Router::new(shm, Some(network)), *identity.address()))
     }
 }
