@@ -70,6 +70,9 @@ pub trait Transport: Send + 'static {
         false
     }
 
+    /// A peer with a link [is removed](Core::is_removed). Its links are to be closed once they are idle.
+    fn release_links(&mut self) {}
+
     /// Moves what can be moved. This is the hot path, and may look at descriptors only now and then.
     fn progress(&mut self, core: &mut Core) -> Progress;
 

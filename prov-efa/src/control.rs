@@ -35,6 +35,8 @@ pub enum ControlMessage {
     Pong,
     /// Something that the sender's device has not seen arrive.
     Forwarded,
+    /// A step towards closing the link, in one byte.
+    Release,
 }
 
 pub struct ControlConnection {
@@ -107,6 +109,7 @@ impl ControlConnection {
                     ControlMessage::Ping,
                     ControlMessage::Pong,
                     ControlMessage::Forwarded,
+                    ControlMessage::Release,
                 ];
                 let message = *kinds.get(usize::from(self.incoming[0])).ok_or(Cause::Protocol)?;
                 return Ok(Some((message, std::mem::take(&mut self.incoming).split_off(HEADER))));

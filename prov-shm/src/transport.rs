@@ -15,6 +15,7 @@ use weft_fabric::{Cause, Error, Header, Result};
 use weft_os::{Fd, PollInterval, Poller, RawBytes};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::channel::Traffic;
+use weft_prov_util::release;
 
 use crate::acceptor::{ACCEPTOR, Acceptor};
 use crate::active_set::ActiveSet;
@@ -44,6 +45,7 @@ pub struct Shm {
     poller: Poller,
     acceptor: Acceptor,
     connector: Connector,
+    release_timer: release::Timer,
     sleeper: Sleeper,
     /// Whether the barriers of peers reach this process.
     gets_barriers: bool,
@@ -89,6 +91,7 @@ impl Shm {
         Ok(Self {
             acceptor: Acceptor::new(handshake, settings, &poller)?,
             connector: Connector::new(settings.timeout),
+            release_timer: release::Timer::default(),
             connections: ActiveSet::default(),
             epoll_interval: PollInterval::default(),
             poller,
@@ -158,11 +161,17 @@ impl Shm {
             {
                 core.link_connected(peer, self.next_link());
                 core.release_peer(peer);
+                if core.is_removed(peer) {
+                    self.release_links();
+                }
                 self.add(socket, established, peer);
             }
         }
         if alarmed {
             self.clean_up_gpu(core);
+            if self.release_timer.is_due(&mut self.poller) {
+                self.on_release_timer(core);
+            }
         }
         if ready.iter().any(|ready| ready.token == TRIM_TIMER) {
             self.connections.iter_mut().for_each(Connection::trim);
@@ -175,6 +184,17 @@ impl Shm {
             }
         }
         if worked { Progress::WORKED } else { Progress::empty() }
+    }
+
+    #[cold]
+    fn on_release_timer(&mut self, core: &mut Core) {
+        for Connection { channel, .. } in self.connections.iter_mut() {
+            if channel.on_release_timer(core, &mut self.release_timer, &mut self.poller) {
+                // A caller wakes the peer's progress thread, even if its application makes no call.
+                let _ = self.acceptor.handshake.reach(&core.address(channel.peer()));
+            }
+        }
+        self.connections.activate_all(Connection::has_work);
     }
 
     /// Lets go of GPU memory that is no longer shared, and comes back while any is.
@@ -343,6 +363,10 @@ impl Transport for Shm {
         report("shm_bytes_sent", traffic.bytes_sent);
         report("shm_bytes_received", traffic.bytes_received);
         report("shm_bytes_cross_copied", cross_copied);
+    }
+
+    fn release_links(&mut self) {
+        self.release_timer.start(&mut self.poller);
     }
 
     fn flush_at_exit(&mut self) -> bool {

@@ -15,6 +15,7 @@ use weft_os::{Fd, PollInterval, Poller};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::batch::HeldSend;
 use weft_prov_util::channel::{Channel, Traffic};
+use weft_prov_util::release;
 use weft_prov_util::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector, Protocol, linger};
 
 use crate::connection::{Connection, Read, SCRATCH};
@@ -50,6 +51,7 @@ pub struct Tcp {
     identity: Identity,
     timeout: Duration,
     next_keepalive: Instant,
+    release_timer: release::Timer,
     /// The traffic of closed connections.
     closed_traffic: Traffic,
 }
@@ -77,6 +79,7 @@ impl Tcp {
             identity: identity.clone(),
             timeout: settings.timeout,
             next_keepalive: Instant::now(),
+            release_timer: release::Timer::default(),
             closed_traffic: Traffic::default(),
         })
     }
@@ -184,6 +187,29 @@ impl Tcp {
         }
         if !self.links.is_empty() {
             self.poller.set_alarm(self.next_keepalive - now);
+        }
+        if self.release_timer.is_due(&mut self.poller) {
+            self.on_release_timer(core);
+        }
+    }
+
+    fn on_release_timer(&mut self, core: &mut Core) {
+        for (index, slot) in &mut self.links {
+            match slot {
+                Slot::Connecting(connector) if core.is_removed(connector.peer) => {
+                    self.release_timer.start(&mut self.poller)
+                }
+                Slot::Connecting(_) => {}
+                Slot::Open(connection) => {
+                    let Connection { channel, is_active, .. } = &mut **connection;
+                    if channel.on_release_timer(core, &mut self.release_timer, &mut self.poller) {
+                        channel.pipe.flush();
+                        if !std::mem::replace(is_active, true) {
+                            self.active.push(index as u32);
+                        }
+                    }
+                }
+            }
         }
     }
 
@@ -344,6 +370,10 @@ impl Transport for Tcp {
             channel.revoke(core, handle);
             true
         });
+    }
+
+    fn release_links(&mut self) {
+        self.release_timer.start(&mut self.poller);
     }
 
     fn progress(&mut self, core: &mut Core) -> Progress {

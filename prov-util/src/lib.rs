@@ -6,6 +6,7 @@
 //! | [`batch`] | Shares system calls between sends, and completes a send once it has left |
 //! | [`credit`] | Bounds the memory of unexpected messages |
 //! | [`stream`] | Makes, checks and ends TCP connections between endpoints that belong together |
+//! | [`release`] | Closes a link by agreement, once its peer's address has been removed |
 //! | [`auth`] | Proves that two endpoints belong together |
 //! | [`interface`] | Chooses the address that an endpoint gives out |
 
@@ -17,4 +18,5 @@ pub mod batch;
 pub mod channel;
 pub mod credit;
 pub mod interface;
+pub mod release;
 pub mod stream;

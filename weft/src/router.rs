@@ -133,6 +133,10 @@ impl Transport for Router {
         if self.network_interval.is_due() { progress | self.poll_network(core) } else { progress }
     }
 
+    fn release_links(&mut self) {
+        self.all_mut().for_each(Transport::release_links);
+    }
+
     fn full_poll(&mut self, core: &mut Core) -> Progress {
         let mut progress = self.network.iter_mut().map(|network| network.full_poll(core)).collect();
         if progress != Progress::empty() {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
+use std::time::Instant;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -24,6 +25,10 @@ pub struct Peer {
     pub route: Option<Link>,
     /// Open links. A peer that connected at the same moment as we did may have two.
     pub links: u32,
+    /// The route, while the two sides decide whether to close it.
+    pub suspended: Option<Link>,
+    /// When its address was removed, if it had a link then and has not been inserted since.
+    pub removed_at: Option<Instant>,
     /// Whether it is in [`Peers::deferred`].
     pub is_deferred: bool,
     /// Why this instance is beyond reach.
@@ -153,6 +158,8 @@ impl Peers {
             source: Addr::UNSPECIFIED,
             route: None,
             links: 0,
+            suspended: None,
+            removed_at: None,
             is_deferred: false,
             failure: None,
             is_awaited: false,
@@ -215,7 +222,7 @@ impl Peers {
         let id = self.behind(&address).filter(usable).unwrap_or_else(|| self.add(address));
         let peer = &mut self[id];
         if peer.source == Addr::UNSPECIFIED {
-            peer.source = addr;
+            (peer.source, peer.removed_at) = (addr, None);
             peer.failure = peer.failure.filter(|_| address.instance_id().is_some());
             if peer.address.socket_addr() == address.socket_addr() {
                 peer.address = address;

@@ -1,5 +1,7 @@
 //! Meeting peers, and what the loss of one entails.
 
+use std::time::Instant;
+
 use super::Core;
 use crate::address::{Address, InstanceId};
 use crate::link::{Link, PeerId};
@@ -55,6 +57,7 @@ impl Core<'_> {
         if peers[peer].instance_id.is_some_and(|known| Some(known) != name.instance_id()) {
             // A restart behind a plain address, seen before the old link was found dead.
             peers.clear_route(peer);
+            peers[peer].suspended = None;
         }
         peers.set_instance_id(peer, name.instance_id());
         peers.add_link(peer, link);
@@ -65,6 +68,7 @@ impl Core<'_> {
     pub fn link_closed(&mut self, peer: PeerId, link: Link, cause: Cause) {
         let level = if cause == Cause::Disconnected { log::Level::Info } else { log::Level::Warn };
         log::log!(level, "{}: {cause}", self.address(peer));
+        self.resume_route(peer, link);
         self.endpoint.peers.hold(peer);
         self.endpoint.peers.links -= 1;
         let entry = &mut self.endpoint.peers[peer];
@@ -94,15 +98,19 @@ impl Core<'_> {
         }
     }
 
-    /// Work in flight carries on, but whoever gets the number next inherits nothing.
-    pub(crate) fn address_removed(&mut self, addr: Addr) {
-        let Some(peer) = self.endpoint.peers.unbind(addr) else { return };
+    /// Work in flight carries on, but whoever gets the number next inherits nothing. True if that
+    /// leaves a link to release.
+    pub(crate) fn address_removed(&mut self, addr: Addr) -> bool {
+        let Some(peer) = self.endpoint.peers.unbind(addr) else { return false };
         // A peer that had two numbers may have lost the one that it is known by already.
         if [addr, Addr::UNSPECIFIED].contains(&self.endpoint.peers[peer].source) {
             self.fail_directed_receives(peer, Cause::Canceled);
             let entry = &mut self.endpoint.peers[peer];
             (entry.source, entry.failure, entry.connect_error) = (Addr::UNSPECIFIED, None, None);
+            entry.removed_at = (entry.links > 0 || entry.is_deferred).then(Instant::now);
         }
+        let is_removed = self.is_removed(peer);
         self.endpoint.peers.release(peer);
+        is_removed
     }
 }

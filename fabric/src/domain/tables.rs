@@ -35,13 +35,18 @@ impl<T: Transport> Domain<T> {
         Ok(self.insert_addresses(av, &[address])?[0])
     }
 
-    /// Undoes one insertion. After the last, receives directed at the address are cancelled.
+    /// Undoes one insertion. After the last, receives directed at the address are cancelled, and
+    /// its links are closed once neither side uses them.
     pub fn remove_address(&self, av: &Arc<AddressVector>, addr: Addr) -> Result<()> {
         let members = self.members()?;
         if av.remove(addr)? {
             for endpoint in members.bound_to(av) {
-                endpoint
-                    .visit(|endpoint, reports| endpoint.split(reports).0.address_removed(addr))?;
+                endpoint.visit(|endpoint, reports| {
+                    let (mut core, transport) = endpoint.split(reports);
+                    if core.address_removed(addr) {
+                        transport.release_links();
+                    }
+                })?;
             }
         }
         Ok(())

@@ -138,7 +138,9 @@ impl Core<'_> {
         match &self.endpoint.peers[peer] {
             Peer { route: Some(link), .. } => return Ok(*link),
             Peer { failure: Some(cause), .. } => return Err(*cause),
-            Peer { is_deferred: true, .. } => return Ok(Link::DEFERRED),
+            Peer { is_deferred: true, .. } | Peer { suspended: Some(_), .. } => {
+                return Ok(Link::DEFERRED);
+            }
             _ => {}
         }
         let link = transport.connect(self, peer)?;

@@ -7,6 +7,7 @@ use weft_fabric::transport::{Link, PeerId, Progress};
 use weft_fabric::{Cause, RmaIovs};
 use weft_prov_util::batch::HeldSends;
 use weft_prov_util::credit::{RxCredits, TxCredits};
+use weft_prov_util::release::Release;
 
 use super::choice::Rules;
 use super::context::Context;
@@ -79,6 +80,7 @@ pub struct Peer {
     outstanding: usize,
     /// Those of them that hold fences.
     unacked_requests: usize,
+    pub release: Release,
 }
 
 impl Peer {
@@ -113,6 +115,7 @@ impl Peer {
             refused: VecDeque::new(),
             outstanding: 0,
             unacked_requests: 0,
+            release: Release::new(id, Link::network(index)),
         }
     }
 
@@ -306,6 +309,11 @@ impl Peer {
         }
     }
 
+    /// Whether the peer's device has all that was started here, and no flow is open.
+    pub fn is_idle(&self) -> bool {
+        self.state == PeerState::Ready && self.unacked_requests == 0 && self.flows.is_empty()
+    }
+
     #[inline]
     pub(super) fn has_work(&self) -> bool {
         let is_idle = self.send_queue.is_empty()
@@ -344,6 +352,6 @@ impl Peer {
         }
         cx.common.early_bytes -= self.reorder.bytes();
         cx.device.detach(self.index);
-        cx.core.link_closed(self.id, Link::network(self.index), cause);
+        self.release.closed(cx.core, cause);
     }
 }

@@ -5,6 +5,7 @@ use std::time::Instant;
 use weft_fabric::Cause;
 use weft_fabric::transport::Core;
 use weft_os::Fd;
+use weft_prov_util::release::Step;
 use weft_prov_util::stream::linger::TxBuffer;
 use weft_prov_util::stream::{self, ACCEPTOR, Accepted};
 
@@ -146,10 +147,43 @@ impl Efa {
                         self.handle(core, event);
                     }
                 }
+                (ControlMessage::Release, true) if body.len() == 1 && !control.has_pending() => {
+                    let step = Step::from_number(body[0].into()).ok_or(Cause::Protocol)?;
+                    self.receive_release(core, index, step)?;
+                }
                 _ => return Err(Cause::Protocol),
             }
         }
         Ok(())
+    }
+
+    fn receive_release(&mut self, core: &mut Core, index: u32, step: Step) -> Result<(), Cause> {
+        // What the peer sent before may still lie in the device.
+        self.drain(core, DRAIN_LIMIT);
+        if self.control(index).is_some()
+            && let Some(answer) = self
+                .with(core, index, |peer, cx| peer.release.receive(cx.core, step, peer.is_idle()))?
+        {
+            self.send_release(index, answer);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_release_timer(&mut self, core: &mut Core) {
+        for index in self.protocol.links() {
+            let Self { protocol, device, release_timer, poller, .. } = self;
+            if protocol.with(core, &mut **device, index, |peer, cx| {
+                peer.release.on_timer(cx.core, release_timer, poller, peer.is_idle())
+            }) {
+                self.send_release(index, Step::Ask);
+            }
+        }
+    }
+
+    fn send_release(&mut self, index: u32, step: Step) {
+        if let Some(control) = self.control(index) {
+            control.send(ControlMessage::Release, &[step as u8]);
+        }
     }
 
     /// Closes the link if the peer's host is silent. Pings the peer if only its device is.

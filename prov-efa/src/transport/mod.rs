@@ -18,6 +18,7 @@ use weft_fabric::{Cause, Error, Header, INJECT_LIMIT, Result};
 use weft_os::{PollInterval, Poller};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::batch::{Burst, HeldSend};
+use weft_prov_util::release;
 use weft_prov_util::stream::{self, ACCEPTOR};
 
 use crate::address::RawAddress;
@@ -65,6 +66,7 @@ pub struct Efa {
     is_polled: bool,
     is_exiting: bool,
     next_keepalive: Instant,
+    release_timer: release::Timer,
     timeout: Duration,
 }
 
@@ -137,6 +139,7 @@ impl Efa {
             is_polled: false,
             is_exiting: false,
             next_keepalive: now,
+            release_timer: release::Timer::default(),
             timeout: settings.timeout,
         })
     }
@@ -226,6 +229,9 @@ impl Efa {
         if alarmed {
             worked |= self.advance_connections(core);
             self.keep_alive(core);
+            if self.release_timer.is_due(&mut self.poller) {
+                self.on_release_timer(core);
+            }
         }
         worked | self.accept_pending(core)
     }
@@ -336,6 +342,13 @@ impl Transport for Efa {
     fn revoke(&mut self, core: &mut Core, Origin { link, handle }: Origin) {
         self.with(core, link.index, |peer, cx| peer.revoke(cx, handle as u32));
         self.flush(core);
+    }
+
+    fn release_links(&mut self) {
+        // A link by raw address holds no descriptor, and its peer may not know how to close one.
+        if self.control_plane.is_some() {
+            self.release_timer.start(&mut self.poller);
+        }
     }
 
     fn progress(&mut self, core: &mut Core) -> Progress {

@@ -6,6 +6,7 @@ use weft_fabric::atomic::{Atomic, Datatype, Op};
 use weft_fabric::{Cause, Header};
 
 use crate::credit::Grant;
+use crate::release::Step;
 
 /// The number of each kind of [`Fields`] on the wire. Transports may use 0 and 15 as they like.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +76,8 @@ pub enum Fields {
     Cancel { key: u64 },
     /// The message has been matched, and cannot be cancelled. It travels as a kind of FIN.
     Matched { key: u64 },
+    /// A step towards closing the link. It travels as a kind of FIN.
+    Release(Step),
     /// More credit for messages.
     Credit(Grant),
     /// `value` and the payload are for the transport itself.
@@ -93,6 +96,8 @@ const TAGGED: u32 = 1 << 4;
 const HAS_DATA: u32 = 1 << 5;
 const CONGESTED: u32 = 1 << 6;
 const LEN_SHIFT: u32 = 8;
+/// In the place of a FIN's status, this says that it is about the whole link.
+const RELEASE: u64 = 32;
 
 /// In the place of a FIN's status, these say that the flow is not over.
 const CANCEL: u64 = 16;
@@ -143,6 +148,7 @@ impl Frame {
             Fields::Put { address, data } => with_data(Kind::Put, address, data),
             Fields::Applied { count, next } => plain(Kind::Applied, count, encode_status(next)),
             Fields::Get => plain(Kind::Get, 0, 0),
+            Fields::Release(step) => plain(Kind::Fin, step as u64, RELEASE),
         };
         Self { descriptor: bits | (len as u32) << LEN_SHIFT, words }
     }
@@ -168,6 +174,7 @@ impl Frame {
             Kind::Cts => Fields::Cts { key: first, end: second },
             Kind::Fin if second == CANCEL => Fields::Cancel { key: first },
             Kind::Fin if second == MATCHED => Fields::Matched { key: first },
+            Kind::Fin if second == RELEASE => Fields::Release(Step::from_number(first)?),
             Kind::Fin => Fields::Fin { key: first, status: parse_status(second) },
             Kind::Credit => Fields::Credit(Grant {
                 bytes: first as usize,
@@ -280,6 +287,9 @@ mod tests {
             ("09030201 0102030405060708 0300000000000000", Fields::Fin { key: A, status: Err(Cause::Canceled) }),
             ("09030201 0102030405060708 1000000000000000", Fields::Cancel { key: A }),
             ("09030201 0102030405060708 1100000000000000", Fields::Matched { key: A }),
+            ("09030201 0000000000000000 2000000000000000", Fields::Release(Step::Ask)),
+            ("09030201 0100000000000000 2000000000000000", Fields::Release(Step::Agree)),
+            ("09030201 0200000000000000 2000000000000000", Fields::Release(Step::Decline)),
             ("0a030201 0201000000000000 0403000000000000", Fields::Credit(grant(false))),
             ("4a030201 0201000000000000 0403000000000000", Fields::Credit(grant(true))),
             ("0b030201 0102030405060708 1112131415161718", Fields::Transport { key: A, value: B }),

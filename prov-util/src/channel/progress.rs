@@ -4,12 +4,13 @@ use std::time::Instant;
 
 use weft_fabric::Cause;
 use weft_fabric::transport::{Core, Envelope, Progress};
-use weft_os::RawBytes;
+use weft_os::{Poller, RawBytes};
 
 use super::flow::{End, Flow};
 use super::frame::{Fields, Frame, Kind, mirror};
 use super::pipe::Pipe;
 use super::state::Channel;
+use crate::release::{self, Step};
 
 impl<P: Pipe> Channel<P> {
     /// Acts on the next frame from the peer. After an error the channel must be closed.
@@ -57,6 +58,14 @@ impl<P: Pipe> Channel<P> {
                 self.tx_credits.top_up(grant);
                 Ok(())
             }
+            Fields::Release(step) => {
+                if let Some(answer) = self.release.receive(core, step, self.is_idle())? {
+                    // Only a peer that asks without reading the answers could make them pile up.
+                    self.check_one_sided()?;
+                    self.reply(Fields::Release(answer), &[], true);
+                }
+                Ok(())
+            }
             Fields::Eager(_) | Fields::Transport { .. } => Err(Cause::Protocol),
         }
     }
@@ -78,6 +87,24 @@ impl<P: Pipe> Channel<P> {
             None => {}
         }
         Ok(())
+    }
+
+    fn is_idle(&self) -> bool {
+        self.flows.is_empty() && self.short.is_empty() && !self.has_tx_pending()
+    }
+
+    /// See [`Release::on_timer`](release::Release::on_timer). True if the peer has been asked.
+    pub fn on_release_timer(
+        &mut self,
+        core: &mut Core,
+        timer: &mut release::Timer,
+        poller: &mut Poller,
+    ) -> bool {
+        let asks = self.release.on_timer(core, timer, poller, self.is_idle());
+        if asks {
+            self.reply(Fields::Release(Step::Ask), &[], false);
+        }
+        asks
     }
 
     /// Whether [`Self::advance`] has anything to try.
@@ -132,6 +159,6 @@ impl<P: Pipe> Channel<P> {
         keys.sort_unstable();
         keys.into_iter().for_each(|key| self.end_flow(core, key, Err(cause)));
         self.staged.drain(..).for_each(|chunk| core.unstage(chunk.staged));
-        core.link_closed(self.peer, self.link, cause);
+        self.release.closed(core, cause);
     }
 }

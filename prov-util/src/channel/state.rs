@@ -11,6 +11,7 @@ use super::flow::{Chunk, End, Flow, Phase, Source};
 use super::frame::{Fields, Frame, is_from_peer};
 use super::pipe::Pipe;
 use crate::credit::{RxCredits, TxCredits};
+use crate::release::Release;
 
 /// The most reads, writes and atomics that one side has under way on a channel.
 const ONE_SIDED_LIMIT: usize = 1024;
@@ -69,6 +70,7 @@ pub struct Channel<P> {
     pub(super) staged_bytes: usize,
     /// Sinks whose last bytes are on their way into GPU memory.
     pub(super) device_copies: Vec<u64>,
+    pub(super) release: Release,
 }
 
 /// What the reply to an operation without a flow completes.
@@ -121,6 +123,7 @@ impl<P: Pipe> Channel<P> {
             staged: VecDeque::new(),
             staged_bytes: 0,
             device_copies: Vec::new(),
+            release: Release::new(peer, link),
         }
     }
 
