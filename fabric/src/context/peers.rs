@@ -1,6 +1,6 @@
 //! An endpoint's table of the peers that it talks to.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
 
@@ -18,6 +18,8 @@ pub struct Peer {
     pub address: Address,
     /// Who last answered at the address.
     pub instance_id: Option<InstanceId>,
+    /// Where its connection came from, if that is not the host in its address.
+    pub seen_at: Option<IpAddr>,
     /// Its number in the address vector.
     pub source: Addr,
     /// The link that carries all that is initiated here, which keeps messages in order. Only
@@ -69,6 +71,8 @@ pub struct Peers {
     pub links: usize,
     /// The peers to connect to after the next full poll.
     pub deferred: Vec<PeerId>,
+    /// Whether two peers, one of them behind NAT, have ever claimed one host and port.
+    pub has_namesakes: bool,
 }
 
 impl Index<PeerId> for Peers {
@@ -144,6 +148,10 @@ impl Peers {
         }
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Peer> {
+        self.entries.iter().map(|(_, peer)| peer)
+    }
+
     pub fn add_link(&mut self, id: PeerId, link: Link) {
         self.links += 1;
         self[id].links += 1;
@@ -155,6 +163,7 @@ impl Peers {
         let id = PeerId::new(self.entries.insert(Peer {
             address,
             instance_id: None,
+            seen_at: None,
             source: Addr::UNSPECIFIED,
             route: None,
             links: 0,

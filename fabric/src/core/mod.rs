@@ -3,6 +3,7 @@
 //! The core opens no socket and calls no transport. Transports call it.
 
 mod multi;
+mod namesakes;
 mod order;
 mod peers;
 mod receive;

@@ -1,5 +1,6 @@
 //! Meeting peers, and what the loss of one entails.
 
+use std::net::IpAddr;
 use std::time::Instant;
 
 use super::Core;
@@ -42,18 +43,40 @@ impl Core<'_> {
 
     /// Records who answered when `peer` was called.
     pub fn identify(&mut self, peer: PeerId, instance_id: InstanceId) {
-        self.endpoint.peers[peer].is_awaited = false;
+        self.identify_at(peer, instance_id, None);
+    }
+
+    /// The same, if it has called us meanwhile. See [`Self::link_opened_from`].
+    pub fn identify_at(&mut self, peer: PeerId, instance_id: InstanceId, seen_at: Option<IpAddr>) {
+        let entry = &mut self.endpoint.peers[peer];
+        (entry.is_awaited, entry.seen_at) = (false, seen_at);
         self.endpoint.peers.set_instance_id(peer, Some(instance_id));
     }
 
     /// A peer that introduces itself as `name` has opened `link`.
     pub fn link_opened(&mut self, name: Address, link: Link) -> PeerId {
+        self.link_opened_from(name, None, link)
+    }
+
+    /// The same, for a connection that was `seen_at` another host than the one in `name`.
+    pub fn link_opened_from(
+        &mut self,
+        name: Address,
+        seen_at: Option<IpAddr>,
+        link: Link,
+    ) -> PeerId {
         let av = &self.endpoint.av;
-        let inserted = av.find(&name).or_else(|| av.find(&Address::plain(name.socket_addr())));
-        let peer = inserted.and_then(|addr| self.peer_at(addr).ok());
-        let peer = peer.or_else(|| self.peer_named(&name));
+        let plain = Address::plain(name.socket_addr());
+        let inserted = av.find(&name).or_else(|| av.find(&plain));
+        let inserted = inserted.and_then(|addr| self.peer_at(addr).ok());
+        let mut known = inserted.into_iter().chain(self.peer_named(&name));
+        let peer = known.find(|&peer| self.succeeds(peer, &name, seen_at));
         let peers = &mut self.endpoint.peers;
+        if let (None, Some(namesake)) = (peer, peers.behind(&plain)) {
+            peers.has_namesakes |= seen_at.or(peers[namesake].seen_at).is_some();
+        }
         let peer = peer.unwrap_or_else(|| peers.add(name.without_token()));
+        peers[peer].seen_at = seen_at;
         if peers[peer].instance_id.is_some_and(|known| Some(known) != name.instance_id()) {
             // A restart behind a plain address, seen before the old link was found dead.
             peers.clear_route(peer);

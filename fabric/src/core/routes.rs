@@ -38,9 +38,10 @@ impl Core<'_> {
         }
     }
 
-    /// Whether the address of `peer` has been removed, and not inserted again.
+    /// Whether the address of `peer` has been removed, so that its links are to be closed.
     pub fn is_removed(&self, peer: PeerId) -> bool {
-        self.endpoint.peers[peer].removed_at.is_some()
+        let entry = &self.endpoint.peers[peer];
+        entry.removed_at.is_some() && entry.seen_at.is_none()
     }
 
     /// Whether that has been so for long enough to close its links.
@@ -50,7 +51,8 @@ impl Core<'_> {
 
     /// Has nothing more start on `link`, so that it can be closed. False if it is still needed.
     pub fn suspend_route(&mut self, peer: PeerId, link: Link) -> bool {
-        if self.needs_link(peer) {
+        // A peer behind NAT could not be called back.
+        if self.needs_link(peer) || self.endpoint.peers[peer].seen_at.is_some() {
             return false;
         }
         if self.route(peer) == Some(link) {

@@ -18,11 +18,21 @@ impl<T: Transport> Domain<T> {
         addresses: &[Address],
     ) -> Result<Vec<Addr>> {
         let members = self.members()?;
+        let mut addresses = addresses.to_vec();
+        if addresses.iter().any(|address| address.instance_id().is_none()) {
+            for endpoint in members.bound_to(av) {
+                let resolved = endpoint.visit(|endpoint, reports| {
+                    let (core, _) = endpoint.split(reports);
+                    addresses.iter().map(|&address| core.resolve(address)).collect::<Result<_>>()
+                })?;
+                addresses = resolved.transpose()?.unwrap_or(addresses);
+            }
+        }
         let addrs: Vec<Addr> = addresses.iter().map(|&address| av.insert(address)).collect();
         for endpoint in members.bound_to(av) {
             endpoint.visit(|endpoint, reports| {
                 let (mut core, _) = endpoint.split(reports);
-                for (&addr, &address) in addrs.iter().zip(addresses) {
+                for (&addr, &address) in addrs.iter().zip(&addresses) {
                     core.address_inserted(addr, address);
                 }
             })?;

@@ -215,6 +215,9 @@ pub trait Device: Send {
     /// Prepares for sleep. False if there are events first.
     fn arm(&mut self) -> bool;
 
+    /// The peer gets no answer. Shows it where this device is, in case NAT lies between the two.
+    fn probe(&mut self, _link: u32) {}
+
     /// Since when the peer has acknowledged nothing, although packets are outstanding.
     fn unanswered_since(&self, _link: u32) -> Option<Instant> {
         None

@@ -135,7 +135,10 @@ impl Efa {
                 }
                 (ControlMessage::Ready, true) => self.with(core, index, |peer, _| peer.begin(true)),
                 (ControlMessage::Ping, true) if control.has_pending() => {}
-                (ControlMessage::Ping, true) => control.send(ControlMessage::Pong, &[]),
+                (ControlMessage::Ping, true) => {
+                    control.send(ControlMessage::Pong, &[]);
+                    self.device.probe(index);
+                }
                 (ControlMessage::Pong, true) => {
                     control.pong(self.device.unanswered_since(index), self.timeout)?
                 }

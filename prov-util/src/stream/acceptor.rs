@@ -30,6 +30,12 @@ struct PendingConnection {
     deadline: Instant,
 }
 
+impl PendingConnection {
+    fn remote_addr(&self) -> Option<SocketAddr> {
+        socket2::SockRef::from(&self.stream.socket).peer_addr().ok()?.as_socket()
+    }
+}
+
 /// A connection that has been authenticated and accepted.
 pub struct Accepted {
     /// Its link: that of our own connection attempt, which this replaces, or else the vacant one.
@@ -144,7 +150,10 @@ impl Acceptor {
             pending.filter_map(|(key, c)| Some((key, c.handshake.peer_name?))).collect();
         for (key, name) in authenticated {
             let ours = Some(identity.instance_id());
-            let route = core.peer_named(&name).and_then(|peer| core.route(peer));
+            let from = self.pending[key].remote_addr().map(|from| from.ip().to_canonical());
+            let seen_at = from.filter(|&from| from != name.socket_addr().ip());
+            let peer = core.peer_named(&name).filter(|&peer| core.may_be(peer, &name, seen_at));
+            let route = peer.and_then(|peer| core.route(peer));
             let connector = route
                 .filter(|route| route.reach == Reach::Network && ours != name.instance_id())
                 .and_then(|route| Some((route.index, connector_at(route.index)?)));
@@ -160,10 +169,10 @@ impl Acceptor {
             }
             let (index, peer) = match (connector, name.instance_id()) {
                 (Some((index, connector)), Some(instance_id)) => {
-                    core.identify(connector.peer, instance_id);
+                    core.identify_at(connector.peer, instance_id, seen_at);
                     (index, connector.peer)
                 }
-                _ => (vacant, core.link_opened(name, Link::network(vacant))),
+                _ => (vacant, core.link_opened_from(name, seen_at, Link::network(vacant))),
             };
             socket::set_dscp(&pending.stream.socket, identity.dscp);
             return Some(Accepted { index, peer, socket: pending.stream.socket });
@@ -211,11 +220,8 @@ impl Acceptor {
     }
 
     fn reject(&mut self, key: usize, cause: Cause) {
-        let pending = self.pending.remove(key);
-        let from = socket2::SockRef::from(&pending.stream.socket).peer_addr().ok();
-        if let Some(from) =
-            from.and_then(|from| from.as_socket()).filter(|_| cause != Cause::Disconnected)
-        {
+        let from = self.pending.remove(key).remote_addr();
+        if let Some(from) = from.filter(|_| cause != Cause::Disconnected) {
             log::warn!("dropped a caller from {from}: {cause}");
         }
     }

@@ -39,7 +39,7 @@ pub struct Connection {
     pub is_active: bool,
     /// The longest datagram.
     datagram: usize,
-    to: SockAddr,
+    pub to: SockAddr,
     /// The fields that are the same in every header.
     template: Header,
     /// Whether runs of datagrams get through in one send.
@@ -142,6 +142,11 @@ impl Connection {
         header.flags |= if self.rx.was_not_ready { NOT_READY } else { 0 };
         (self.rx.ack_pending, self.rx.was_not_ready) = (false, false);
         join(&[header.as_bytes(), &self.rx.bitmap()])
+    }
+
+    /// Sends a probe out of turn. It has no new stamp, and so says nothing of losses.
+    pub fn probe(&mut self, socket: &Socket) {
+        self.acknowledge(socket, Some(0));
     }
 
     /// One that fails to leave is made up for by the next probe.

@@ -111,22 +111,32 @@ impl Udp {
         Some(connection)
     }
 
-    /// Acts on the datagram at `bytes` of the inbox.
+    /// Acts on the datagram at `bytes` of the inbox, which the socket may have read into `slot`.
     #[inline]
-    fn accept(&mut self, core: &mut Core, inbox: &mut [u8], bytes: Range<usize>) -> Option<Event> {
+    fn accept(
+        &mut self,
+        core: &mut Core,
+        inbox: &mut [u8],
+        bytes: Range<usize>,
+        slot: Option<usize>,
+    ) -> Option<Event> {
         let (datagrams, assembled) = inbox.split_at_mut(ASSEMBLED);
         let (header, rest) = Header::split(&datagrams[bytes.clone()])?;
         let link = header.link.get();
         self.connection(link).filter(|connection| header.secret == connection.secret)?;
         self.worked = true;
         self.activate(link);
-        let Self { connections, events, random, .. } = self;
+        let Self { connections, events, random, socket, .. } = self;
         let connection = connections[link as usize].as_deref_mut()?;
         let content = match header.content(rest) {
             Ok(content) => content,
             Err(cause) => return Some(Event::Failed { link, cause }),
         };
         let bitmap = if let Content::Ack(bitmap) = content { Some(bitmap) } else { None };
+        // A peer probes when it hears nothing. Behind NAT, it is not where it says it is.
+        if let (Some(_), Some(slot), 1..) = (bitmap, slot, header.flags & ACK_REQUEST) {
+            connection.to = socket.source(slot).into();
+        }
         let done = |packet| events.push_back(Event::Sent { link, packet });
         connection.tx.acknowledge(&header, bitmap, self.read_at, random, done);
         if header.stamp != 0 && (bitmap.is_none() || header.flags & ACK_REQUEST != 0) {
@@ -183,14 +193,14 @@ impl Udp {
     }
 
     #[inline]
-    fn next_datagram(&mut self) -> Option<Range<usize>> {
-        let Run { bytes, stride } = self.runs.last_mut()?;
-        let datagram = bytes.start..bytes.end.min(bytes.start + *stride);
+    fn next_datagram(&mut self) -> Option<(Range<usize>, usize)> {
+        let &mut Run { ref mut bytes, stride, slot } = self.runs.last_mut()?;
+        let datagram = bytes.start..bytes.end.min(bytes.start + stride);
         bytes.start = datagram.end;
         if bytes.start == bytes.end {
             self.runs.pop();
         }
-        Some(datagram)
+        Some((datagram, slot))
     }
 }
 
@@ -301,8 +311,8 @@ impl Device for Udp {
             if let event @ Some(_) = self.events.pop_front() {
                 return event;
             }
-            if let Some(datagram) = self.next_datagram() {
-                if let event @ Some(_) = self.accept(core, inbox, datagram) {
+            if let Some((datagram, slot)) = self.next_datagram() {
+                if let event @ Some(_) = self.accept(core, inbox, datagram, Some(slot)) {
                     return event;
                 }
             } else if self.left_to_read == 0 || !self.read_socket(inbox) {
@@ -354,6 +364,12 @@ impl Device for Udp {
         self.events.is_empty()
     }
 
+    fn probe(&mut self, link: u32) {
+        if let Some(Some(connection)) = self.connections.get_mut(link as usize) {
+            connection.probe(&self.socket);
+        }
+    }
+
     fn unanswered_since(&self, link: u32) -> Option<Instant> {
         self.connection(link)?.tx.unanswered_since
     }
@@ -372,7 +388,7 @@ impl Device for Udp {
         len: usize,
     ) -> Option<Event> {
         self.read_at = Instant::now();
-        self.accept(core, inbox, 0..len)
+        self.accept(core, inbox, 0..len, None)
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

@@ -3,7 +3,7 @@
 
 use std::io::{self, IoSlice};
 use std::mem::{self, MaybeUninit};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV6};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr;
@@ -32,6 +32,8 @@ struct Control<T> {
 pub struct Run {
     pub bytes: Range<usize>,
     pub stride: usize,
+    /// The slot that they were read into, by which [`Socket::source`] tells who sent them.
+    pub slot: usize,
 }
 
 pub struct Socket {
@@ -41,6 +43,8 @@ pub struct Socket {
     pub room: usize,
     /// Whether the kernel cuts one send into datagrams.
     pub segments: bool,
+    /// The sender of what was last read into each slot. It has room for either family.
+    sources: [libc::sockaddr_in6; SLOTS],
 }
 
 impl Socket {
@@ -73,7 +77,23 @@ impl Socket {
         };
         set(libc::UDP_GRO, 1);
         let segments = set(libc::UDP_SEGMENT, 0);
-        Ok(Self { fd: Fd::new(OwnedFd::from(socket)), socket_addr, room, segments })
+        // SAFETY: socket addresses are plain data.
+        let sources = unsafe { mem::zeroed() };
+        Ok(Self { fd: Fd::new(OwnedFd::from(socket)), socket_addr, room, segments, sources })
+    }
+
+    /// Who sent what was last read into `slot`.
+    pub fn source(&self, slot: usize) -> SocketAddr {
+        let source = &self.sources[slot];
+        let port = u16::from_be(source.sin6_port);
+        match self.socket_addr {
+            // An IPv4 address lies where the other family has its flow label.
+            SocketAddr::V4(_) => (source.sin6_flowinfo.to_ne_bytes(), port).into(),
+            SocketAddr::V6(_) => {
+                SocketAddrV6::new(source.sin6_addr.s6_addr.into(), port, 0, source.sin6_scope_id)
+                    .into()
+            }
+        }
     }
 
     #[inline]
@@ -105,7 +125,7 @@ impl Socket {
 
     /// Reads into the first `slots` slots of `inbox`, and lists what came, the last first.
     #[inline]
-    pub fn receive(&self, inbox: &mut [u8], slots: usize, runs: &mut ArrayVec<Run, SLOTS>) {
+    pub fn receive(&mut self, inbox: &mut [u8], slots: usize, runs: &mut ArrayVec<Run, SLOTS>) {
         // SAFETY: all three are plain data.
         let (mut messages, mut vectors, mut controls): (
             [libc::mmsghdr; SLOTS],
@@ -114,10 +134,13 @@ impl Socket {
         ) = unsafe { mem::zeroed() };
         let parts =
             vectors.iter_mut().zip(&mut controls).zip(inbox[..slots * SLOT].chunks_exact_mut(SLOT));
-        for (message, ((vector, control), slot)) in messages.iter_mut().zip(parts) {
+        let targets = messages.iter_mut().zip(&mut self.sources);
+        for ((message, source), ((vector, control), slot)) in targets.zip(parts) {
             *vector = libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: SLOT };
             let header = &mut message.msg_hdr;
             (header.msg_iov, header.msg_iovlen) = (vector, 1);
+            (header.msg_namelen, header.msg_name) =
+                (size_of_val(source) as _, ptr::from_mut(source).cast());
             (header.msg_controllen, header.msg_control) =
                 (size_of_val(control) as _, ptr::from_mut(control).cast());
         }
@@ -132,7 +155,7 @@ impl Socket {
             let is_run = (header.cmsg_level, header.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO)
                 && *value > 0;
             let stride = if is_run { *value as usize } else { len };
-            runs.push(Run { bytes: index * SLOT..index * SLOT + len, stride });
+            runs.push(Run { bytes: index * SLOT..index * SLOT + len, stride, slot: index });
         }
     }
 }
