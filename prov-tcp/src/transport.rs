@@ -58,17 +58,18 @@ pub struct Tcp {
 
 impl Tcp {
     /// Listens at `socket_addr`, and gives `identity` the port that this got.
+    #[inline(never)]
     pub fn open(
         identity: &mut Identity,
         socket_addr: SocketAddr,
         settings: &Settings,
-    ) -> io::Result<Self> {
+    ) -> io::Result<Box<Self>> {
         let poller = Poller::new()?;
         let (mut acceptor, port) =
             Acceptor::open(PROTOCOL, socket_addr, &poller, settings.timeout)?;
         acceptor.hold_udp_port()?;
         identity.set_port(port);
-        Ok(Self {
+        Ok(Box::new(Self {
             links: Slab::new(),
             hot: None,
             epoll: PollInterval::default(),
@@ -81,7 +82,7 @@ impl Tcp {
             next_keepalive: Instant::now(),
             release_timer: release::Timer::default(),
             closed_traffic: Traffic::default(),
-        })
+        }))
     }
 
     fn connections(&mut self) -> impl Iterator<Item = (u32, &mut Connection)> {

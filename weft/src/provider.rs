@@ -125,28 +125,38 @@ impl Provider {
             identity.take_over(earlier);
         }
 
-        if self == Self::Shm {
-            if !bind_config.shared_memory {
-                return Err(Error::Unsupported("weft_shm without shared memory"));
-            }
-            let shm = Shm::alone(&mut identity, settings)?;
-            return Ok((Router::new(Some(shm), None), *identity.address()));
-        }
-        let network: Box<dyn Transport> = match (self, settings.net) {
+        let network: Option<Box<dyn Transport>> = match (self, settings.net) {
+            (Self::Shm, _) => None,
             (Self::Efa, _) | (Self::Weft, Network::Efa) => {
-                Box::new(Efa::open(&mut identity, bound, settings)?)
+                Some(Efa::open(&mut identity, bound, settings)?)
             }
-            _ => Box::new(Tcp::open(&mut identity, bound, settings)?),
+            _ => Some(Tcp::open(&mut identity, bound, settings)?),
         };
-        let wants_shm = self == Self::Weft && bind_config.shared_memory;
-        let shm = match wants_shm.then(|| Shm::beside_network(&identity, settings)).transpose() {
-            Ok(shm) => shm,
+        let wants_shm = matches!(self, Self::Weft | Self::Shm) && bind_config.shared_memory;
+        route(network, wants_shm, &mut identity, settings)
+    }
+}
+
+/// Opens shared memory beside `network`. It is apart so that their frames do not share a small stack.
+#[inline(never)]
+fn route(
+    network: Option<Box<dyn Transport>>,
+    wants_shm: bool,
+    identity: &mut Identity,
+    settings: &Settings,
+) -> Result<(Router, Address)> {
+    let shm = match (&network, wants_shm) {
+        (None, false) => return Err(Error::Unsupported("weft_shm without shared memory")),
+        (None, true) => Some(Shm::alone(identity, settings)?),
+        (Some(_), false) => None,
+        (Some(_), true) => match Shm::beside_network(identity, settings) {
+            Ok(shm) => Some(shm),
             Err(error @ Error::Setting(_)) => return Err(error),
             Err(error) => {
                 announce_fallback(&format!("shared memory failed: {error}"));
                 None
             }
-        };
-        Ok((Router::new(shm, Some(network)), *identity.address()))
-    }
+        },
+    };
+    Ok((Router::new(shm, network), *identity.address()))
 }

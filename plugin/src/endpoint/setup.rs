@@ -36,7 +36,7 @@ impl Endpoint {
         let settings = self.parent.core.settings();
         let opened = match self.format {
             Format::Efa => weft_efa::Efa::open_raw(settings)
-                .map(|(efa, address)| (Router::new(None, Some(Box::new(efa))), address)),
+                .map(|(efa, address)| (Router::new(None, Some(efa)), address)),
             _ => self.provider.open(&bind_config, settings),
         };
         let (transport, address) = opened.inspect_err(settings::announce)?;

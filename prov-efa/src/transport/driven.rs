@@ -16,7 +16,7 @@ use crate::protocol::Rules;
 
 /// Ignores the progress thread and the alarm, so that a seed decides all that happens.
 pub struct Driven {
-    efa: Efa,
+    efa: Box<Efa>,
     driver: ThreadId,
     /// Links that the device has open already. The first poll tells the core.
     authenticated: Vec<(Address, Path)>,
@@ -77,10 +77,10 @@ impl Transport for Driven {
 
     fn progress(&mut self, core: &mut Core) -> Progress {
         for (name, path) in self.authenticated.drain(..) {
-            let protocol = &mut self.efa.protocol;
+            let Efa { protocol, device, .. } = &mut *self.efa;
             let index = protocol.add(core.link_opened(name, Link::network(protocol.vacant())));
             protocol.open(index, path, 0, 0);
-            protocol.with(core, &mut *self.efa.device, index, |peer, _| peer.begin(true));
+            protocol.with(core, &mut **device, index, |peer, _| peer.begin(true));
         }
         // A poller that seems idle yields its core, which only slows a simulation down.
         self.efa.progress_once(core) | Progress::WORKED

@@ -74,22 +74,34 @@ impl Efa {
     /// Listens at `socket_addr`, and gives `identity` the port that this got.
     pub fn open(
         identity: &mut Identity,
+        socket_addr: SocketAddr,
+        settings: &Settings,
+    ) -> Result<Box<Self>> {
+        let card = match settings.efa_device {
+            EfaDevice::Udp => None,
+            EfaDevice::Card => Some(Card::open()?.ok_or(NO_CARD)?),
+            EfaDevice::Auto => Card::open().unwrap_or_else(|error| {
+                log::warn!("UDP is used in place of the EFA card: {error}");
+                None
+            }),
+        };
+        Self::listen(card, identity, socket_addr, settings)
+    }
+
+    #[inline(never)]
+    fn listen(
+        card: Option<Box<Card>>,
+        identity: &mut Identity,
         mut socket_addr: SocketAddr,
         settings: &Settings,
-    ) -> Result<Self> {
+    ) -> Result<Box<Self>> {
         let poller = Poller::new()?;
         let mut control_plane =
             ControlPlane::open(identity, socket_addr, &poller, settings.timeout)?;
         socket_addr.set_port(identity.address().socket_addr().port());
-        let device: Box<dyn Device> = match settings.efa_device {
-            EfaDevice::Udp => Box::new(Udp::open(socket_addr)?),
-            EfaDevice::Card => Box::new(Card::open()?.ok_or(NO_CARD)?),
-            EfaDevice::Auto => match Card::open()
-                .inspect_err(|error| log::warn!("UDP is used in place of the EFA card: {error}"))
-            {
-                Ok(Some(card)) => Box::new(card),
-                _ => Box::new(Udp::open(socket_addr)?),
-            },
+        let device: Box<dyn Device> = match card {
+            Some(card) => card,
+            None => Box::new(Udp::open(socket_addr)?),
         };
         control_plane.acceptor.hold_udp_port()?;
         if let Some(socket) = device.descriptor() {
@@ -101,8 +113,8 @@ impl Efa {
 
     /// Opens an endpoint that is named by its card's raw address, as those of libfabric's `efa`
     /// are. It reaches only such endpoints, and accepts whoever has its address.
-    pub fn open_raw(settings: &Settings) -> Result<(Self, Address)> {
-        let card = Box::new(Card::open()?.ok_or(NO_CARD)?);
+    pub fn open_raw(settings: &Settings) -> Result<(Box<Self>, Address)> {
+        let card = Card::open()?.ok_or(NO_CARD)?;
         let (address, seed) = (card.profile().address, u64::from_ne_bytes(weft_os::random()?));
         Ok((
             Self::new(card, Poller::new()?, None, Rules::default(), settings, seed)?,
@@ -115,6 +127,7 @@ impl Efa {
         card::has_card()
     }
 
+    #[inline(never)]
     fn new(
         device: Box<dyn Device>,
         poller: Poller,
@@ -122,12 +135,12 @@ impl Efa {
         rules: Rules,
         settings: &Settings,
         seed: u64,
-    ) -> Result<Self> {
+    ) -> Result<Box<Self>> {
         if let Some(descriptor) = device.descriptor() {
             poller.watch_traffic(descriptor, DEVICE, false)?;
         }
         let now = Instant::now();
-        Ok(Self {
+        Ok(Box::new(Self {
             protocol: Protocol::new(device.profile(), rules, control_plane.is_none(), seed),
             inbox: vec![0; device.profile().inbox].into(),
             device,
@@ -141,7 +154,7 @@ impl Efa {
             next_keepalive: now,
             release_timer: release::Timer::default(),
             timeout: settings.timeout,
-        })
+        }))
     }
 
     #[inline]

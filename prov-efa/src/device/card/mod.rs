@@ -86,11 +86,17 @@ pub struct Card {
 
 impl Card {
     /// The first card of this host, once it has passed its self-check.
-    pub fn open() -> io::Result<Option<Self>> {
+    pub fn open() -> io::Result<Option<Box<Self>>> {
+        // Loading the libraries takes much of a small stack, so the large frames come after it.
+        if has_card() { Self::open_present() } else { Ok(None) }
+    }
+
+    #[inline(never)]
+    fn open_present() -> io::Result<Option<Box<Self>>> {
         let Some(mut queue) = Queue::open()? else { return Ok(None) };
         check::start(&mut queue)?;
         let slots = 0..queue.abilities.send_slots;
-        Ok(Some(Self {
+        Ok(Some(Box::new(Self {
             links: HashMap::default(),
             active: VecDeque::new(),
             posted: slots.clone().map(|_| None).collect(),
@@ -103,7 +109,7 @@ impl Card {
             reaches_gpus: true,
             registered: HashMap::default(),
             queue,
-        }))
+        })))
     }
 
     fn repost(&mut self) {

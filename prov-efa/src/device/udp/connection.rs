@@ -190,7 +190,8 @@ impl Connection {
     #[inline]
     fn send_run(&mut self, core: &Core, socket: &Socket, now: Instant) -> bool {
         let most = if self.segments && socket.segments { RUN } else { 1 };
-        let (mut headers, mut stride, mut total) = (ArrayVec::<Header, RUN>::new(), 0, 0);
+        let mut headers = ArrayVec::<Header, RUN>::new();
+        let (mut stride, mut total) = (0, 0);
         while let Some(sequence) = self.tx.peek() {
             let &Entry { kind, len, .. } = self.tx.entry(sequence);
             stride = if headers.is_empty() { len } else { stride };
@@ -208,9 +209,13 @@ impl Connection {
             [] => return false,
             [header] if total <= SHORT => socket.send(&self.to, &join(&self.parts(core, header))),
             _ => {
-                let parts = headers.iter().flat_map(|header| self.parts(core, header));
-                let parts: ArrayVec<_, { 4 * RUN }> =
-                    parts.filter(|part| !part.is_empty()).map(IoSlice::new).collect();
+                // Filled in place, since a copy of it would not fit a small stack.
+                let mut parts = ArrayVec::<_, { 4 * RUN }>::new();
+                for part in headers.iter().flat_map(|header| self.parts(core, header)) {
+                    if !part.is_empty() {
+                        parts.push(IoSlice::new(part));
+                    }
+                }
                 let stride = (headers.len() > 1).then_some(stride as u16);
                 match socket.send_run(&self.to, &parts, stride) {
                     // A buffer that cannot be read is not the link's fault. This copy faults on it, as that
