@@ -6,7 +6,7 @@ set -euo pipefail
 source "$(dirname "$0")/common.sh"
 
 packages=(
-    build-essential bzip2 ca-certificates curl iproute2 libfabric-bin libfabric-dev libibverbs-dev
+    build-essential bzip2 ca-certificates curl iproute2 libfabric-bin libfabric-dev libibverbs-dev nftables
     libopenmpi-dev nftables openmpi-bin python3-dev python3-venv shellcheck valgrind
 )
 if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then

@@ -12,7 +12,8 @@ privileged() {
 }
 
 privileged other_user dev_shm_is_full pid_in_two_namespaces nested_pid_namespace
-privileged -p weft -p weft_tcp -p weft_efa cut_link bridge_is_passed_over
+privileged -p weft -p weft_tcp -p weft_efa cut_link bridge_is_passed_over host/only_ host/clients_
+privileged -p weft -p weft_shm host/no_network host/containers
 
 for setting in UNEXPECTED_LIMIT=64q STATS=maybe TIMEOUT=soon NET=udp IFACE=nowhere; do
     if env "FI_WEFT_$setting" fi_info -p weft >"$scratch/log" 2>&1; then

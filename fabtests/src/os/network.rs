@@ -96,15 +96,31 @@ impl Network {
     }
 }
 
+/// Moves a rank to a host without any network, where even loopback is down.
+pub fn enter_empty_network() -> io::Result<()> {
+    unshare(UnshareFlags::NEWNET)?;
+    set_variable("FI_WEFT_IFACE", "");
+    Ok(())
+}
+
 /// Runs `ip` commands on the [`Host`] that this thread has entered.
 pub fn ip(commands: &[&str]) -> io::Result<()> {
-    for command in commands {
-        let output = Command::new("ip").args(command.split(' ')).output();
-        let output = output.map_err(|error| io::Error::other(format!("ip: {error}")))?;
-        if !output.status.success() {
-            let why = String::from_utf8_lossy(&output.stderr);
-            return Err(io::Error::other(format!("ip {command}: {}", why.trim())));
-        }
+    commands.iter().try_for_each(|command| run("ip", command))
+}
+
+/// Has all that leaves the [`Host`] that this thread has entered seem to come from `address`.
+pub fn translate_source(address: &str) -> io::Result<()> {
+    let chain = "add chain ip nat leaving { type nat hook postrouting priority srcnat ; }";
+    let rule = format!("add rule ip nat leaving oifname {INTERFACE} snat to {address}");
+    ["add table ip nat", chain, &rule].into_iter().try_for_each(|command| run("nft", command))
+}
+
+fn run(program: &str, command: &str) -> io::Result<()> {
+    let output = Command::new(program).args(command.split(' ')).output();
+    let output = output.map_err(|error| io::Error::other(format!("{program}: {error}")))?;
+    if !output.status.success() {
+        let why = String::from_utf8_lossy(&output.stderr);
+        return Err(io::Error::other(format!("{program} {command}: {}", why.trim())));
     }
     Ok(())
 }

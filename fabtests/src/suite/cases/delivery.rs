@@ -12,6 +12,7 @@ pub const CASES: &[Case] = &[
     case!(head_to_head_when_warm).weft_only(),
     case!(long_send_always_waits).weft_only(),
     case!(burst_survives_its_sender).weft_only().one_host(),
+    case!(injects_survive_their_sender).weft_only().one_host(),
     case!(full_link_survives_its_sender).weft_only().one_host(),
     case!(send_behind_a_full_link_wakes_a_sleeper).weft_only(),
     case!(barrier_behind_a_flood).weft_only().environment(small_limits),
@@ -22,7 +23,11 @@ pub const CASES: &[Case] = &[
     case!(limit_of_zero_is_none)
         .weft_only()
         .environment(|_| vec![("FI_WEFT_UNEXPECTED_LIMIT", "0")]),
-    case!(transmit_complete_fails_if_refused).weft_only().environment(different_job_keys),
+    case!(limit_is_named_once_by_a_sleeper).weft_only().environment(impatient),
+    case!(limit_is_named_when_a_send_cannot_be_fetched).weft_only().environment(impatient),
+    case!(refused_send_never_succeeds).weft_only().environment(different_job_keys),
+    case!(fence_waits_for_a_lost_send).weft_only().ranks(1),
+    case!(exit_has_one_deadline).weft_only().network().one_host().slow(60),
     case!(silent_stranger_on_a_dead_peers_port)
         .weft_only()
         .network()
@@ -34,7 +39,7 @@ pub const CASES: &[Case] = &[
         .network()
         .one_host()
         .environment(short_timeout),
-    case!(target_without_descriptors).weft_only().network().environment(short_timeout),
+    case!(target_without_descriptors).weft_only().environment(short_timeout),
 ];
 
 fn short_timeout(_: usize) -> Vec<(&'static str, &'static str)> {
@@ -46,6 +51,10 @@ const HARD_LIMIT: usize = 4 * MIB;
 
 fn small_limits(_: usize) -> Vec<(&'static str, &'static str)> {
     vec![("FI_WEFT_UNEXPECTED_LIMIT", "1M"), ("FI_WEFT_UNEXPECTED_HARD_LIMIT", "4M")]
+}
+
+fn impatient(rank: usize) -> Vec<(&'static str, &'static str)> {
+    [small_limits(rank), short_timeout(rank)].concat()
 }
 
 fn different_job_keys(rank: usize) -> Vec<(&'static str, &'static str)> {
@@ -137,6 +146,14 @@ fn burst_survives_its_sender(rank: Rank) {
             node.cq.poll().unwrap();
         }
         10
+    });
+}
+
+fn injects_survive_their_sender(rank: Rank) {
+    assert_survives_its_sender(rank, 8, |node| {
+        let raw = node.ep.raw_transfer(&node.filled(8, 1), node.peer(1), 0);
+        (0..40).for_each(|_| assert_eq!(raw.inject(1), 0));
+        40
     });
 }
 
@@ -240,13 +257,87 @@ fn limit_of_zero_is_none(rank: Rank) {
     rank.barrier();
 }
 
-fn transmit_complete_fails_if_refused(rank: Rank) {
-    let node = rank.join(FI_TAGGED);
+/// Rank 1 posts nothing, and sleeps until the warning has been given. Then it receives all.
+fn assert_limit_is_named(rank: Rank, size: usize, count: usize) {
+    let node = rank.join(Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
     if rank.is(0) {
-        let message = send(&node.filled(8, 1)).tag(1).flags(FI_TRANSMIT_COMPLETE);
-        assert_eq!(node.outcome(&node.post(message)).err, FI_EKEYREJECTED);
+        (0..count).for_each(|_| drop(node.wait(&node.give(size, 1))));
+    } else {
+        let stderr = os::StandardError::capture();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let is_named = || stderr.count("FI_WEFT_UNEXPECTED_LIMIT") > 0;
+                rank.until("the warning", || is_named().then_some(()));
+                node.cq.signal().unwrap();
+            });
+            _ = node.cq.sread(-1);
+        });
+        node.poll_briefly();
+        (0..count).for_each(|_| drop(node.take(size, 1)));
+        assert_eq!(stderr.count("held back"), 1);
     }
     rank.barrier();
+}
+
+fn limit_is_named_once_by_a_sleeper(rank: Rank) {
+    assert_limit_is_named(rank, 400, 2 * LIMIT / 400);
+}
+
+/// Its sender has credit, and so is not stalled for that.
+fn limit_is_named_when_a_send_cannot_be_fetched(rank: Rank) {
+    assert_limit_is_named(rank, 64 * KIB, 2 * LIMIT / (64 * KIB));
+}
+
+fn refused_send_never_succeeds(rank: Rank) {
+    for flags in each([FI_INJECT_COMPLETE, FI_TRANSMIT_COMPLETE]) {
+        let node = rank.join(FI_TAGGED);
+        if rank.is(0) {
+            let message = send(&node.filled(8, 1)).tag(1).flags(flags);
+            assert_eq!(node.outcome(&node.post(message)).err, FI_EKEYREJECTED);
+        }
+        rank.barrier();
+    }
+}
+
+/// A message and a fenced write go to one place, and the message's first datagram is lost.
+fn fence_waits_for_a_lost_send(rank: Rank) {
+    let node = rank.open(EVERYTHING | FI_FENCE);
+    let target = node.sibling(|_| ());
+    let peer = insert(&node, address_of(&target));
+    assert_eq!(send_delivered(&node, peer, 3).err, FI_SUCCESS);
+    let (received, place) = target.expect(8, |recv| recv.tag(1));
+    let region = target.domain.register(&place, FI_REMOTE_WRITE).unwrap();
+    let fenced = write(&node.filled(8, 2), region.window).flags(FI_FENCE).peer(peer);
+    os::losing_datagrams(|| drop(node.run(send(&node.filled(8, 1)).tag(1).peer(peer))));
+    node.run(fenced);
+    node.wait(&received);
+    place.check(2);
+}
+
+/// Each of four endpoints has bytes for a peer that is stopped.
+fn exit_has_one_deadline(rank: Rank) {
+    let connect = || {
+        [(); 4].map(|()| join_without_shared_memory(rank, FI_TAGGED)).map(|node| {
+            node.trade(MIB, 1);
+            node
+        })
+    };
+    if rank.is(1) {
+        let _nodes = connect();
+        return rank.hear(0);
+    }
+    let sender = os::Child::fork(|| {
+        os::die_with_parent();
+        let nodes = connect();
+        rank.act(Action::Stop, 1);
+        for node in &nodes {
+            (0..200).for_each(|_| drop(node.give(16 * KIB, 2)));
+            node.poll_briefly();
+        }
+    });
+    assert_eq!(within(9 * PROMPTLY, || sender.wait()), Some(0));
+    rank.act(Action::Resume, 1);
+    rank.tell(1, ());
 }
 
 fn silent_stranger_on_a_dead_peers_port(rank: Rank) {
@@ -272,11 +363,18 @@ fn stopped_behind_a_host_and_port(rank: Rank) {
 
 /// The operation fails once the target has had none for the timeout, and works when it has some.
 fn target_without_descriptors(rank: Rank) {
-    let node = join_without_shared_memory(rank, FI_TAGGED);
+    target_runs_out(&rank.join(FI_TAGGED));
+    if rank.job().provider == "weft" {
+        target_runs_out(&join_without_shared_memory(rank, FI_TAGGED));
+    }
+}
+
+fn target_runs_out(node: &Node) {
+    let rank = node.rank;
     let descriptors = rank.is(1).then(os::exhaust_descriptors);
     rank.barrier();
     if rank.is(0) {
-        assert_eq!(send_delivered(&node, node.peer(1), 1).err, FI_EMFILE);
+        assert_eq!(node.outcome(&node.give(8, 1)).err, FI_EMFILE);
     }
     rank.barrier();
     drop(descriptors);

@@ -1,5 +1,6 @@
 //! Running inside another program's process, and inside its container.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -10,11 +11,18 @@ use super::fault::*;
 pub const CASES: &[Case] = &[
     case!(forked_child_harms_nothing).weft_only(),
     case!(forked_child_hides_no_death).weft_only(),
+    case!(fork_handlers_open_endpoints).weft_only().ranks(1),
+    case!(sixteen_kibibytes_of_stack).weft_only(),
     case!(signals_are_left_alone).weft_only(),
     case!(interrupted_all_the_time).weft_only(),
     case!(cross_copy_denied_later).weft_only().one_host(),
     case!(membarrier_denied_later).weft_only(),
-    case!(kernel_refuses_a_send).weft_only().network(),
+    case!(kernel_refuses_one_kind_of_send).weft_only().network(),
+    case!(kernel_refuses_every_send)
+        .weft_only()
+        .network()
+        .ranks(1)
+        .environment(|_| vec![("FI_WEFT_TIMEOUT", "300ms")]),
     case!(dev_shm_is_full).weft_only().one_host(),
     case!(no_memory_to_share).weft_only().one_host(),
     case!(same_pid_in_two_namespaces).weft_only().one_host(),
@@ -69,6 +77,44 @@ fn forked_child_hides_no_death(rank: Rank) {
             node.wait_error(&directed, FI_ECONNRESET)
         });
     }
+}
+
+/// The handler is registered before the provider's, so it runs between those.
+fn fork_handlers_open_endpoints(rank: Rank) {
+    static RANK: OnceLock<Rank> = OnceLock::new();
+    extern "C" fn talk_to_self() {
+        let own = RANK.get().unwrap().open(FI_TAGGED);
+        assert_eq!(send_delivered(&own, insert(&own, address_of(&own)), 1).err, FI_SUCCESS);
+    }
+    RANK.get_or_init(|| rank);
+    os::on_fork(talk_to_self);
+    let node = rank.open(FI_TAGGED);
+    assert_eq!(os::Child::fork(|| talk_to_self()).wait(), Some(0));
+    assert_eq!(send_delivered(&node, insert(&node, address_of(&node)), 1).err, FI_SUCCESS);
+}
+
+/// Servers make their calls from user-level threads that have no more. The case's own frames count.
+fn sixteen_kibibytes_of_stack(rank: Rank) {
+    #[track_caller]
+    fn measured<T>(work: impl FnOnce() -> T) -> T {
+        let (value, depth) = os::stack_depth(work);
+        assert!(depth <= 16 * KIB, "it took {depth} bytes");
+        value
+    }
+    let first = rank.open(EVERYTHING);
+    let node = measured(|| first.sibling(|_| ()));
+    node.exchange_addresses();
+    let exposed = node.expose(node.buffer(MIB + 5));
+    for size in each(FEW_SIZES) {
+        let (buffer, window) = (node.buffer(size), exposed.remote.slice(0, size));
+        measured(|| node.trade(size, 1));
+        measured(|| node.run(write(&buffer, window)));
+        measured(|| node.run(read(&buffer, window)));
+    }
+    measured(|| node.trade(8, 1));
+    let _unfinished = node.give(MIB, 2);
+    rank.barrier_without_polling();
+    measured(|| drop(node));
 }
 
 /// The signals in a line of a thread's `status`, but for those that the C library keeps.
@@ -152,24 +198,31 @@ fn membarrier_denied_later(rank: Rank) {
     trade_few_sizes(&sibling);
 }
 
-/// `ENOBUFS` leaves a socket open, so nothing that either side reads would report the loss.
-fn kernel_refuses_a_send(rank: Rank) {
+/// Over TCP, long payloads take a call of their own. The link outlives its failure.
+fn kernel_refuses_one_kind_of_send(rank: Rank) {
     let node = join_without_shared_memory(rank, EVERYTHING);
-    let peer = addresses(&node)[rank.next()];
     node.trade(8, 1);
     if statistic(&node, "tcp_operations") == 0 {
-        rank.skip("only TCP gives up on such a send");
+        rank.skip("only TCP has two ways to send them");
     }
-    if rank.is(0) {
-        // Long payloads take this call, and the rank's own reports do not.
-        os::deny(&[libc::SYS_sendmsg], libc::ENOBUFS).unwrap_or_else(|why| rank.skip(why));
-        rank.barrier();
-        assert_peer_error(&node.outcome(&node.give(MIB, 2)), peer, "memory");
-    } else {
-        let (directed, _) = node.expect(MIB, |recv| recv.tag(2).peer(node.peer(0)));
-        rank.barrier();
-        node.wait_error(&directed, FI_ECONNRESET);
-    }
+    os::deny(&[libc::SYS_sendmsg], libc::ENOBUFS).unwrap_or_else(|why| rank.skip(why));
+    trade_few_sizes(&node);
+}
+
+/// The send fails in the end, and is not taken for one that has left.
+fn kernel_refuses_every_send(rank: Rank) {
+    let child = os::Child::fork(|| {
+        let forbid = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &[0]).unwrap();
+        let node = rank.open(EVERYTHING).sibling(forbid);
+        let peer = insert(&node, address_of(&node));
+        assert_eq!(send_delivered(&node, peer, 1).err, FI_SUCCESS);
+        if os::deny(&[libc::SYS_sendmsg, libc::SYS_sendto], libc::ENOBUFS).is_ok() {
+            let outcome = node.outcome(&node.post(send(&node.buffer(8)).tag(2).peer(peer)));
+            // The rank cannot report any more.
+            std::process::exit((outcome.err == FI_SUCCESS).into());
+        }
+    });
+    assert_eq!(child.wait(), Some(0));
 }
 
 fn dev_shm_is_full(rank: Rank) {
@@ -313,6 +366,7 @@ fn bridge_is_passed_over(rank: Rank) {
     ])
     .unwrap();
     assert_eq!(chosen(), "192.0.2.1");
-    os::ip(&["link delete docker0", &format!("link delete {}", os::INTERFACE)]).unwrap();
+    os::ip(&["link delete docker0", "link delete port", &format!("link delete {}", os::INTERFACE)])
+        .unwrap();
     assert_eq!(chosen(), "127.0.0.1");
 }

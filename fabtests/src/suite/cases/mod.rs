@@ -17,6 +17,7 @@ mod getinfo;
 mod gpu;
 mod gpu_lifetime;
 mod guest;
+mod host;
 mod leaving;
 mod lifetime;
 mod matching;
@@ -29,6 +30,7 @@ mod peer_loss;
 mod prelude;
 mod region;
 mod registration;
+mod removal;
 mod rma;
 mod route;
 mod scale;
@@ -78,6 +80,8 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         flood::CASES,
         stranger::CASES,
         guest::CASES,
+        host::CASES,
+        removal::CASES,
         shm::CASES,
         scale::CASES,
         gpu::CASES,
