@@ -26,7 +26,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use slab::Slab;
 use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Link, PeerId, Progress};
+use weft_fabric::transport::{Core, Link, PeerId, Progress, Stall};
 
 pub use choice::Rules;
 pub use context::Context;
@@ -49,7 +49,17 @@ pub struct Protocol {
     /// Whether unknown senders become peers by giving their raw address.
     accepts_raw_peers: bool,
     rx_mode: RxMode,
+    /// Past the unexpected limit, with senders that know no credits.
+    overflow: Option<Overflow>,
     common: Common,
+}
+
+struct Overflow {
+    /// Since when nothing has been received to make room.
+    since: Instant,
+    /// What unexpected messages took up at the last poll, and what they may.
+    used: usize,
+    allowed: usize,
 }
 
 impl Protocol {
@@ -67,7 +77,7 @@ impl Protocol {
             counters: Counters::default(),
         };
         let (peers, links_by_qp, active, rx_mode) = Default::default();
-        Self { peers, links_by_qp, active, accepts_raw_peers, rx_mode, common }
+        Self { peers, links_by_qp, active, accepts_raw_peers, rx_mode, overflow: None, common }
     }
 
     /// The number that the next link will get.
@@ -229,7 +239,8 @@ impl Protocol {
     #[inline]
     fn update_rx_mode(&mut self, core: &Core, device: &mut dyn Device) {
         let (used, limit) = core.unexpected_usage();
-        let rx_mode = if self.common.unmetered && used > limit {
+        let allowed = self.overflow.as_ref().map_or(limit, |overflow| overflow.allowed);
+        let rx_mode = if self.common.unmetered && used > allowed {
             RxMode::Nothing
         } else if self.common.early_bytes > limit / 8 {
             RxMode::InOrder
@@ -241,13 +252,39 @@ impl Protocol {
         }
     }
 
+    /// Asks the core whether a receive is stalled behind the senders that are held back.
+    #[cold]
+    fn on_overflow(&mut self, core: &mut Core, now: Instant) -> Progress {
+        let ((used, limit), mut progress) = (core.unexpected_usage(), Progress::empty());
+        self.overflow.take_if(|overflow| used < overflow.used);
+        if used <= limit {
+            return progress;
+        }
+        let overflow = self.overflow.get_or_insert(Overflow { since: now, used, allowed: limit });
+        overflow.used = used;
+        if used <= overflow.allowed {
+            return progress;
+        }
+        for (_, peer) in &self.peers {
+            match core.on_stall(peer.id, now - overflow.since) {
+                Stall::Hold => {}
+                Stall::AskAgain => progress = Progress::TX_PENDING,
+                Stall::Grant => overflow.allowed = used + limit / 8,
+            }
+        }
+        progress
+    }
+
     /// Sends what is waiting, as far as the device has room.
     #[inline]
     pub fn advance(&mut self, core: &mut Core, device: &mut dyn Device) -> Progress {
+        let mut progress = Progress::empty();
+        if self.rx_mode == RxMode::Nothing || self.overflow.is_some() {
+            progress = self.on_overflow(core, device.now());
+        }
         self.update_rx_mode(core, device);
         let mut cx = Context { core, device, common: &mut self.common };
         cx.flush_copies();
-        let mut progress = Progress::empty();
         self.active.retain(|&index| {
             let peer = &mut self.peers[index as usize];
             progress |= peer.advance(&mut cx);

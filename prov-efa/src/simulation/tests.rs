@@ -1,6 +1,6 @@
 //! One situation to a test.
 
-use weft_fabric::{Action, Cause, CompletionLevel, Header, RmaIov};
+use weft_fabric::{Action, Buffer, Cause, CompletionLevel, Header, RmaIov};
 
 use super::network::FaultModel;
 use super::world::{Medium, World};
@@ -76,6 +76,17 @@ fn a_peer_that_knows_no_credits_is_held_back_as_not_ready() {
     // Without a back-off there would be a refusal for every few steps.
     assert!((1..1000).contains(&world.counter(0, "efa_not_ready")));
     (0..5000).for_each(|seed| expect(&mut world, 2000, seed));
+}
+
+#[test]
+fn a_receive_behind_the_flood_of_such_a_peer_gets_its_message() {
+    let mut world = pair(Rules { withheld: Features::WEFT, ..Rules::default() });
+    flood(&mut world);
+    let (header, level) = (Header { tag: Some(77), data: None }, CompletionLevel::Inject);
+    world.post(0, 1, Action::Send { header, level }, Buffer::default());
+    let received = world.receive(0, 1, Some(77), Buffer::default());
+    world.finish([received]);
+    assert_eq!(world.ended[&received].1, Ok(()));
 }
 
 #[test]
