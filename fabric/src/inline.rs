@@ -1,4 +1,4 @@
-//! The terms of the *inline path*, which carries small messages between the processes of one host.
+//! The terms of the *inline path*, which carries small messages and small RMA between the processes of one host.
 //!
 //! The general path asks many questions on every call. It answers most of them in advance for the
 //! inline path, in two places:
@@ -44,6 +44,16 @@ pub enum Delivery {
     Pause,
     /// It needs the general path, and must stay where it is.
     Declined,
+}
+
+/// What an inline poll has done besides offering messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Served {
+    /// Nothing.
+    Nothing,
+    /// It has served or completed [small RMA](crate::transport::SmallRma), which may have added
+    /// entries to queues.
+    SmallRma,
 }
 
 /// An inline poll has met something that only a general poll can deal with.

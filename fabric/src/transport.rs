@@ -12,7 +12,7 @@ use weft_os::RawBytes;
 
 pub use crate::context::{Arena, Envelope};
 pub use crate::core::{Arrival, Core, Staged, Stall};
-pub use crate::inline::{Delivery, InlineGrant, InlineLink, NeedsProgress};
+pub use crate::inline::{Delivery, InlineGrant, InlineLink, NeedsProgress, Served};
 pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, TransferId};
 pub use crate::operation::SendReceipt;
 pub use crate::small_rma::{RmaReceipt, SmallAction, SmallRma};
@@ -49,7 +49,8 @@ pub trait Transport: Send + 'static {
     }
 
     /// Sends a small read, write or atomic at once, and later calls [`Core::complete_small`]. If it
-    /// declines, the operation comes again through [`Self::start`].
+    /// declines, the operation comes again through [`Self::start`]. On a [local](Reach::Local) link
+    /// this is part of the inline path, and must leave the transport no work.
     fn start_small(&mut self, _core: &mut Core, _link: Link, _rma: SmallRma) -> bool {
         false
     }
@@ -148,12 +149,14 @@ pub trait Transport: Send + 'static {
     #[inline(always)]
     fn check_idle_links(&mut self) {}
 
-    /// Under a grant: offers `deliver` the eager messages that have arrived, each link's in order.
+    /// Under a grant: offers `deliver` the eager messages that have arrived, each link's in order,
+    /// and deals with small RMA. It offers no message after that, whose completion would overtake.
     #[inline(always)]
     fn poll_inline(
         &mut self,
-        _deliver: impl FnMut(PeerId, Header, RawBytes) -> Delivery,
-    ) -> Result<(), NeedsProgress>
+        _core: &mut Core,
+        _deliver: impl FnMut(&mut Core, PeerId, Header, RawBytes) -> Delivery,
+    ) -> Result<Served, NeedsProgress>
     where
         Self: Sized,
     {

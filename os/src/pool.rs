@@ -78,6 +78,12 @@ impl<X> Pool<X> {
         self.slots.append(&mut other.slots);
     }
 
+    /// Whether there is no value.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
     /// The first value.
     #[inline(always)]
     pub fn first_mut(&mut self) -> Option<&mut X> {

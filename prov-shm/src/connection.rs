@@ -279,14 +279,15 @@ impl Connection {
     #[inline(always)]
     pub fn receive_inline(
         &mut self,
+        core: &mut Core,
         mut frame: Frame,
-        deliver: &mut impl FnMut(PeerId, Header, RawBytes) -> Delivery,
+        deliver: &mut impl FnMut(&mut Core, PeerId, Header, RawBytes) -> Delivery,
     ) -> Result<(), NeedsProgress> {
         loop {
             let offered = self.ring.with_payload(
                 frame,
                 #[inline(always)]
-                |payload| self.channel.receive_inline(frame, payload, deliver),
+                |payload| self.channel.receive_inline(core, frame, payload, deliver),
             );
             match offered {
                 Some(Delivery::Continue) => self.ring.advance(frame),
@@ -300,6 +301,24 @@ impl Connection {
             let Some(next) = self.ring.peek() else { break };
             frame = next;
         }
+        self.end_receiving();
+        Ok(())
+    }
+
+    /// Takes in the [short](Frame::is_short) frames that are next, and answers them.
+    #[inline(never)]
+    pub fn serve_inline(&mut self, core: &mut Core) -> Result<(), Cause> {
+        for _ in 0..FRAMES_PER_POLL {
+            let Some(frame) = self.ring.peek().filter(Frame::is_short) else { break };
+            let served = self.ring.with_payload(
+                frame,
+                #[inline(always)]
+                |payload| self.channel.receive_short(core, frame, payload),
+            );
+            served.unwrap_or(Err(Cause::Protocol))?;
+            self.ring.advance(frame);
+        }
+        self.channel.acknowledge();
         self.end_receiving();
         Ok(())
     }

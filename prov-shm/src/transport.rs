@@ -9,7 +9,7 @@ use std::time::Duration;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
-    Origin, PeerId, Progress, Reach, SmallRma, TransferId, Transport,
+    Origin, PeerId, Progress, Reach, Served, SmallRma, TransferId, Transport,
 };
 use weft_fabric::{Cause, Error, Header, Result};
 use weft_os::{Fd, PollInterval, Poller, RawBytes};
@@ -441,14 +441,30 @@ impl Transport for Shm {
     #[inline(always)]
     fn poll_inline(
         &mut self,
-        mut deliver: impl FnMut(PeerId, Header, RawBytes) -> Delivery,
-    ) -> Result<(), NeedsProgress> {
+        core: &mut Core,
+        mut deliver: impl FnMut(&mut Core, PeerId, Header, RawBytes) -> Delivery,
+    ) -> Result<Served, NeedsProgress> {
+        let mut served = Served::Nothing;
         for member in self.connections.active_mut() {
-            if let Some(first) = member.connection.next_frame() {
-                member.is_used = true;
-                member.connection.receive_inline(first, &mut deliver)?;
+            let connection = &mut member.connection;
+            let Some(first) = connection.next_frame() else { continue };
+            member.is_used = true;
+            if first.is_short() {
+                served = Served::SmallRma;
+                if let Err(cause) = connection.serve_inline(core) {
+                    let index = member.index;
+                    self.disconnect(core, index, cause);
+                    return Err(NeedsProgress);
+                }
+                if connection.has_work() || connection.has_frames() {
+                    return Err(NeedsProgress);
+                }
+            } else if served == Served::Nothing {
+                connection.receive_inline(core, first, &mut deliver)?;
+            } else {
+                return Err(NeedsProgress);
             }
         }
-        Ok(())
+        Ok(served)
     }
 }

@@ -2,7 +2,7 @@
 
 use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
-    Origin, PeerId, Progress, Reach, SendReceipt, SmallRma, TransferId, Transport,
+    Origin, PeerId, Progress, Reach, SendReceipt, Served, SmallRma, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::{PollInterval, RawBytes};
@@ -228,8 +228,9 @@ impl Transport for Router {
     #[inline(always)]
     fn poll_inline(
         &mut self,
-        deliver: impl FnMut(PeerId, Header, RawBytes) -> Delivery,
-    ) -> Result<(), NeedsProgress> {
-        self.shm.as_mut().ok_or(NeedsProgress)?.poll_inline(deliver)
+        core: &mut Core,
+        deliver: impl FnMut(&mut Core, PeerId, Header, RawBytes) -> Delivery,
+    ) -> Result<Served, NeedsProgress> {
+        self.shm.as_mut().ok_or(NeedsProgress)?.poll_inline(core, deliver)
     }
 }

@@ -165,6 +165,7 @@ impl Atomic {
 
     /// The length of the target, if `rma_iovs` hold whole elements, within the limit, and agree
     /// with the length of the operands.
+    #[inline(always)]
     pub fn target_len(self, rma_iovs: &[crate::RmaIov], operands_len: usize) -> Option<usize> {
         let whole =
             rma_iovs.iter().all(|rma_iov| rma_iov.len.get() % self.datatype.size() as u64 == 0);

@@ -55,11 +55,13 @@ impl Core<'_> {
                 reply(&bytes)
             }
         };
-        self.report_access(
-            peer,
-            &target,
-            &AccessRecord::new(CompletionFlags::RMA, rma_iovs, false, None),
-        );
+        if self.may_report(None) {
+            self.report_access(
+                peer,
+                &target,
+                &AccessRecord::new(CompletionFlags::RMA, rma_iovs, false, None),
+            );
+        }
         Ok(replied)
     }
 
@@ -81,11 +83,13 @@ impl Core<'_> {
                 .copy_now(copier, Direction::ToDevice, 0, &mut bytes.to_smallvec::<64>())
                 .map_err(device_failure)?;
         }
-        self.report_access(
-            peer,
-            &target,
-            &AccessRecord::new(CompletionFlags::RMA, &[rma_iov], true, data),
-        );
+        if self.may_report(data) {
+            self.report_access(
+                peer,
+                &target,
+                &AccessRecord::new(CompletionFlags::RMA, &[rma_iov], true, data),
+            );
+        }
         Ok(())
     }
 
@@ -106,11 +110,19 @@ impl Core<'_> {
         let mut old = smallvec::smallvec![0; len];
         let copier = &mut self.endpoint.staging.copier;
         atomic::apply(atomic, &target, operands, &mut old, copier).map_err(device_failure)?;
-        let writes = access.contains(Access::WRITE);
-        let event = if atomic.fetches() { Event::RemoteRead } else { Event::RemoteWrite };
-        let record = AccessRecord::new(CompletionFlags::ATOMIC, rma_iovs, writes, data);
-        self.report_access(peer, &target, &AccessRecord { event, ..record });
+        if self.may_report(data) {
+            let writes = access.contains(Access::WRITE);
+            let event = if atomic.fetches() { Event::RemoteRead } else { Event::RemoteWrite };
+            let record = AccessRecord::new(CompletionFlags::ATOMIC, rma_iovs, writes, data);
+            self.report_access(peer, &target, &AccessRecord { event, ..record });
+        }
         Ok(old)
+    }
+
+    /// False if an access is sure to show on no queue and no counter.
+    #[inline(always)]
+    fn may_report(&self, data: Option<u64>) -> bool {
+        data.is_some() || !self.reports.counters.is_empty()
     }
 
     #[inline]

@@ -10,7 +10,7 @@ use crate::context::peers::Peer;
 use crate::context::transfer::Role;
 use crate::context::tx::{Class, Queues};
 use crate::core::Core;
-use crate::link::{Busy, Link, PeerId, Progress};
+use crate::link::{Busy, Link, PeerId, Progress, Reach};
 use crate::operation::SendReceipt;
 use crate::small_rma::SmallRma;
 use crate::transport::Transport;
@@ -31,10 +31,19 @@ impl<T: Transport> Endpoint<T> {
         route.filter(|_| !in_the_way).map(|link| (id, link))
     }
 
-    /// Sends a small read, write or atomic, if nothing stands in the way.
+    /// Sends a small read, write or atomic, if nothing stands in the way, and if the link is local
+    /// or the call is not `inline`.
     #[inline(always)]
-    pub fn try_small(&mut self, reports: &mut Reports, to: Addr, rma: SmallRma) -> bool {
-        let Some((peer, link)) = self.clear_route(to, rma.receipt.flags) else { return false };
+    pub fn try_small(
+        &mut self,
+        reports: &mut Reports,
+        to: Addr,
+        rma: SmallRma,
+        inline: bool,
+    ) -> bool {
+        let route = self.clear_route(to, rma.receipt.flags);
+        let route = route.filter(|(_, link)| !inline || link.reach == Reach::Local);
+        let Some((peer, link)) = route else { return false };
         let (mut core, transport) = self.split(reports);
         let sent = transport.start_small(&mut core, link, rma);
         if sent {
@@ -68,7 +77,9 @@ impl<T: Transport> Endpoint<T> {
 
     #[inline(never)]
     pub fn post(&mut self, reports: &mut Reports, operation: Operation) -> Result<()> {
-        if SmallRma::of(&operation).is_some_and(|rma| self.try_small(reports, operation.to, rma)) {
+        if SmallRma::of(&operation)
+            .is_some_and(|rma| self.try_small(reports, operation.to, rma, false))
+        {
             return Ok(());
         }
         let (mut core, transport) = self.split(reports);

@@ -5,7 +5,7 @@ use weft_os::KeyId;
 use super::Endpoint;
 use crate::context::Reports;
 
-use crate::inline::{Delivery, InlineGrant, NeedsProgress};
+use crate::inline::{Delivery, InlineGrant, NeedsProgress, Served};
 use crate::transport::Transport;
 use crate::{Addr, Completion, Header, OpFlags};
 
@@ -93,12 +93,13 @@ impl<T: Transport> Endpoint<T> {
         reports: &mut Reports,
         room: usize,
         mut each: impl FnMut(Completion),
-    ) -> (usize, Result<(), NeedsProgress>) {
+    ) -> (usize, Result<Served, NeedsProgress>) {
         let (mut core, transport) = self.split(reports);
         let mut count = 0;
         let outcome = transport.poll_inline(
+            &mut core,
             #[inline(always)]
-            |peer, header, payload| {
+            |core, peer, header, payload| {
                 if count == room {
                     return Delivery::Declined;
                 }

@@ -30,11 +30,22 @@ impl<T: Transport> CounterHandle<T> {
 
     /// Makes progress, and reads the counter.
     pub fn read(&self) -> Result<Count> {
+        if let Some(mut worker) = self.worker.try_lock_inline()
+            && worker.progress_inline()
+        {
+            return self.count_in(&mut worker);
+        }
         let mut worker = self.worker.lock()?;
-        let was_idle = !worker.progress().contains(Progress::WORKED);
-        let count = worker.reports.counters.get_mut(&self.key).ok_or_else(closed)?.count();
-        self.worker.end_poll(worker, was_idle);
-        Ok(count)
+        let progress = worker.progress();
+        worker.grant_inline_polls(progress);
+        let count = self.count_in(&mut worker);
+        self.worker.end_poll(worker, !progress.contains(Progress::WORKED));
+        count
+    }
+
+    #[inline(always)]
+    fn count_in(&self, worker: &mut Worker<T>) -> Result<Count> {
+        Ok(worker.reports.counters.get_mut(&self.key).ok_or_else(closed)?.count())
     }
 
     /// Sets or adds to the counter, and wakes whoever waits on it.

@@ -67,18 +67,21 @@ impl<T: Transport> EndpointHandle<T> {
         })
     }
 
-    /// The usual case of [`Self::post`] for a few bytes. False if anything stands in the way,
+    /// [`Self::post`] on the inline path. False if anything stands in the way,
     /// and then nothing has happened.
     #[inline(always)]
-    pub fn try_small(&self, to: Addr, rma: SmallRma) -> bool {
-        let Ok(mut guard) = self.worker.lock() else { return false };
+    pub fn post_inline(&self, to: Addr, rma: SmallRma) -> bool {
+        let Some(mut guard) = self.worker.try_lock_inline() else { return false };
         let Worker { endpoints, reports, .. } = &mut *guard;
         let Some(endpoint) = endpoints.get_mut(&self.key) else { return false };
-        endpoint.try_small(reports, to, rma)
+        endpoint.try_small(reports, to, rma, true)
     }
 
     /// Starts an operation of any kind.
     pub fn post(&self, operation: Operation) -> Result<()> {
+        if SmallRma::of(&operation).is_some_and(|rma| self.post_inline(operation.to, rma)) {
+            return Ok(());
+        }
         self.call(|endpoint, reports| endpoint.post(reports, operation))
     }
 

@@ -114,8 +114,8 @@ impl<T: Transport> QueueHandle<T> {
         let has_enough = (1..=queue.len()).contains(&most) && !queue.error_is_next();
         let progress = (!(has_enough && worker.skip_poll())).then(|| worker.progress());
         let polled = worker.reports.queues.get_mut(&self.key).ok_or_else(closed)?.read(most, each);
-        if progress.is_some_and(|progress| !progress.contains(Progress::TX_PENDING)) {
-            worker.grant_inline_polls();
+        if let Some(progress) = progress {
+            worker.grant_inline_polls(progress);
         }
         // An error entry counts as idle, since that is all that a caller who peeks in a loop sees.
         let worked = progress.is_some_and(|progress| progress.contains(Progress::WORKED));

@@ -6,7 +6,8 @@ use super::inline_polls::{Duties, InlinePolls};
 use super::state::Worker;
 use crate::cq::CompletionQueue;
 use crate::endpoint::Endpoint;
-use crate::inline::NeedsProgress;
+use crate::inline::{NeedsProgress, Served};
+use crate::link::Progress;
 use crate::transport::Transport;
 use crate::{Addr, Completion, Header, OpFlags};
 
@@ -40,16 +41,16 @@ impl<T: Transport> Worker<T> {
             && endpoint.send_inline(&mut self.reports, to, header, payload, report_as)
     }
 
-    /// After a general poll that left nothing unsent: lets the next polls be inline ones, if they
-    /// can be. That takes a worker with one endpoint, on which no thread sleeps.
+    /// After a general poll with this `progress`: lets the next polls be inline ones, if they can
+    /// be. That takes a worker with one endpoint, on which no thread sleeps.
     #[inline(always)]
-    pub fn grant_inline_polls(&mut self) {
-        self.count_inline_polls();
+    pub fn grant_inline_polls(&mut self, progress: Progress) {
         let mut endpoints = self.endpoints.iter_mut();
         let (Some(endpoint), None) = (endpoints.next(), endpoints.next()) else { return };
         let reports = &mut self.reports;
         if reports.sleepers.is_empty()
             && !reports.is_flush_due
+            && !progress.contains(Progress::TX_PENDING)
             && let Some(grant) = endpoint.inline_grant(reports).filter(|grant| grant.polls > 0)
             && !reports.queues.iter_mut().any(|queue| queue.has_errors())
         {
@@ -114,14 +115,43 @@ impl<T: Transport> Worker<T> {
         self.skipped_polls = 0;
         let receives = self.inline_polls.receive_queue == queue.id();
         let room = if receives { most - waiting } else { 0 };
-        let Some(endpoint) = self.endpoints.first_mut() else { return (waiting, Ok(())) };
-        let (arrived, outcome) = endpoint.poll_inline(&mut self.reports, room, each);
-        if waiting + arrived > 0 {
-            self.inline_polls.count_work();
-        } else if !self.inline_polls.count_idle() {
-            return (0, Err(NeedsProgress));
+        let (arrived, outcome) = self.poll_links(room, &mut each);
+        let mut count = waiting + arrived;
+        match outcome {
+            Ok(Served::SmallRma) => count += self.take_completions(queue, most - count, each),
+            Ok(Served::Nothing) if count > 0 => self.inline_polls.count_work(),
+            Ok(Served::Nothing) if self.inline_polls.count_idle() => {}
+            _ => return (count, Err(NeedsProgress)),
         }
-        (waiting + arrived, outcome)
+        (count, Ok(()))
+    }
+
+    /// Makes progress for a caller that reads no queue. False if a general poll must follow.
+    #[inline(always)]
+    pub fn progress_inline(&mut self) -> bool {
+        self.attend_to_duties()
+            && match self.poll_links(0, |_| {}).1 {
+                Ok(Served::Nothing) => self.inline_polls.count_idle(),
+                outcome => outcome.is_ok(),
+            }
+    }
+
+    #[inline(always)]
+    fn poll_links(
+        &mut self,
+        room: usize,
+        each: impl FnMut(Completion),
+    ) -> (usize, Result<Served, NeedsProgress>) {
+        let Some(endpoint) = self.endpoints.first_mut() else { return (0, Err(NeedsProgress)) };
+        let (arrived, outcome) = endpoint.poll_inline(&mut self.reports, room, each);
+        if outcome == Ok(Served::SmallRma) {
+            self.inline_polls.count_work();
+            self.inline_polls.duties |= Duties::COMPLETIONS;
+            if self.reports.queues.iter_mut().any(|queue| queue.has_errors()) {
+                return (arrived, Err(NeedsProgress));
+            }
+        }
+        (arrived, outcome)
     }
 
     #[inline(always)]
@@ -135,7 +165,8 @@ impl<T: Transport> Worker<T> {
             return 0;
         }
         let queues = &mut self.reports.queues;
-        let count = queues.get_mut(queue).map_or(0, |queue| queue.pop(most, each));
+        let Some(queue) = queues.get_mut(queue) else { return 0 };
+        let count = queue.pop(most, each);
         if queues.iter_mut().all(|queue| queue.len() == 0) {
             self.inline_polls.duties -= Duties::COMPLETIONS;
         }

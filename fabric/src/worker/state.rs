@@ -91,7 +91,7 @@ impl<T: Transport> Worker<T> {
 
     /// Tells whatever counts polls of those that were made under the last grant.
     #[inline(always)]
-    pub(super) fn count_inline_polls(&mut self) {
+    fn count_inline_polls(&mut self) {
         if let Some(made) = self.inline_polls.settle() {
             self.yield_backoff.count_polls(made.polls, made.idle_at_end);
             if let Some(endpoint) = self.endpoints.first_mut() {

@@ -48,7 +48,7 @@ impl Endpoint {
         let rma = SmallRma::new(action, rma_iov, result, context, op_flags(flags));
         Ok(rma.is_some_and(
             #[inline(always)]
-            |rma| core.try_small(Addr(to), rma),
+            |rma| core.post_inline(Addr(to), rma),
         ))
     }
 

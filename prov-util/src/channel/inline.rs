@@ -1,7 +1,7 @@
 //! Eager messages on the inline path, which changes nothing but credit and counters.
 
 use weft_fabric::Header;
-use weft_fabric::transport::{Delivery, Envelope, PeerId};
+use weft_fabric::transport::{Core, Delivery, Envelope, PeerId};
 use weft_os::RawBytes;
 
 use super::frame::{Frame, Kind};
@@ -26,15 +26,16 @@ impl<P: Pipe> Channel<P> {
     #[inline(always)]
     pub fn receive_inline(
         &mut self,
+        core: &mut Core,
         frame: Frame,
         payload: RawBytes,
-        deliver: &mut impl FnMut(PeerId, Header, RawBytes) -> Delivery,
+        deliver: &mut impl FnMut(&mut Core, PeerId, Header, RawBytes) -> Delivery,
     ) -> Delivery {
         let cost = Envelope::EAGER_OVERHEAD + frame.payload_len();
         if !frame.is(Kind::Eager) || !self.rx_credits.can_defer(cost) {
             return Delivery::Declined;
         }
-        let delivery = deliver(self.peer, frame.header(), payload);
+        let delivery = deliver(core, self.peer, frame.header(), payload);
         if delivery != Delivery::Declined {
             self.count_inline(frame);
         }

@@ -40,9 +40,7 @@ impl<P: Pipe> Channel<P> {
             Fields::Rts(header) => self.receive_rts(core, header, payload),
             Fields::Write { data } => self.receive_write(core, data, payload),
             Fields::Read => self.receive_read(core, payload),
-            Fields::Atomic { atomic, rma_iov_count, data } => {
-                self.receive_atomic(core, atomic, rma_iov_count, data, &copy())
-            }
+
             Fields::Data { .. } => self.receive_data(core, frame, payload),
             Fields::RemoteDescriptor { key } => {
                 self.receive_remote_descriptor(core, mirror(key), &copy())
@@ -51,9 +49,9 @@ impl<P: Pipe> Channel<P> {
             Fields::Fin { key, status } => self.receive_fin(core, mirror(key), status),
             Fields::Cancel { key } => self.receive_cancel(core, mirror(key)),
             Fields::Matched { key } => self.receive_matched(core, mirror(key)),
-            Fields::Put { address, data } => self.receive_put(core, address, data, payload),
-            Fields::Get => self.receive_get(core, &copy()),
-            Fields::Applied { count, next } => self.receive_applied(core, count, next, payload),
+            Fields::Put { .. } | Fields::Get | Fields::Atomic { .. } | Fields::Applied { .. } => {
+                self.receive_short(core, frame, payload)
+            }
             Fields::Credit(grant) => {
                 self.tx_credits.top_up(grant);
                 Ok(())
@@ -110,7 +108,7 @@ impl<P: Pipe> Channel<P> {
     /// Whether [`Self::advance`] has anything to try.
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.busy || self.rx_credits.is_due()
+        self.busy || self.applied > 0 || self.rx_credits.is_due()
     }
 
     /// Whether replies wait for room, so that progress is needed even if the application makes no
@@ -128,7 +126,7 @@ impl<P: Pipe> Channel<P> {
             let send = |grant| self.pipe.write(Frame::new(Fields::Credit(grant), 0), [&[], &[]]);
             progress = self.rx_credits.grant(core, self.peer, P::LIMITS.window, Instant::now, send);
         }
-        self.send_applied();
+        self.acknowledge();
         worked |= self.end_copied_sinks(core);
         worked |= self.send_data(core);
         self.busy = self.has_tx_pending()

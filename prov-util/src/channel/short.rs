@@ -66,7 +66,30 @@ impl<P: Pipe> Channel<P> {
         Ok(())
     }
 
-    pub(super) fn receive_put(
+    /// Acts on a [short](Frame::is_short) frame. After an error the channel must be closed.
+    #[inline]
+    pub fn receive_short(
+        &mut self,
+        core: &mut Core,
+        frame: Frame,
+        payload: RawBytes,
+    ) -> Result<(), Cause> {
+        // The peer may still be able to change `payload`, so whatever is parsed is copied first.
+        let copy = || payload.to_smallvec::<128>();
+        match frame.fields() {
+            Some(Fields::Put { address, data }) => self.receive_put(core, address, data, payload),
+            Some(Fields::Get) => self.receive_get(core, &copy()),
+            Some(Fields::Atomic { atomic, rma_iov_count, data }) => {
+                self.receive_atomic(core, atomic, rma_iov_count, data, &copy())
+            }
+            Some(Fields::Applied { count, next }) => {
+                self.receive_applied(core, count, next, payload)
+            }
+            _ => Err(Cause::Protocol),
+        }
+    }
+
+    fn receive_put(
         &mut self,
         core: &mut Core,
         address: u64,
@@ -84,7 +107,7 @@ impl<P: Pipe> Channel<P> {
         self.reply_to_short(status.map(|()| &[][..]))
     }
 
-    pub(super) fn receive_get(&mut self, core: &mut Core, payload: &[u8]) -> Result<(), Cause> {
+    fn receive_get(&mut self, core: &mut Core, payload: &[u8]) -> Result<(), Cause> {
         let rma_iovs = <[RmaIov]>::ref_from_bytes(payload).map_err(|_| Cause::Protocol)?;
         let len = RmaIov::total(rma_iovs).filter(|&len| len <= GET_LIMIT);
         let len = len.filter(|_| rma_iovs.len() <= IOV_LIMIT).ok_or(Cause::Protocol)?;
@@ -95,7 +118,7 @@ impl<P: Pipe> Channel<P> {
         replied.unwrap_or_else(|cause| self.reply_to_short(Err(cause)))
     }
 
-    pub(super) fn receive_atomic(
+    fn receive_atomic(
         &mut self,
         core: &mut Core,
         atomic: Atomic,
@@ -117,7 +140,6 @@ impl<P: Pipe> Channel<P> {
     fn reply_to_short(&mut self, result: Result<&[u8], Cause>) -> Result<(), Cause> {
         self.applied += u64::from(result.is_ok());
         if let Ok([]) = result {
-            self.busy = true;
             return Ok(());
         }
         self.check_one_sided()?;
@@ -128,14 +150,15 @@ impl<P: Pipe> Channel<P> {
     }
 
     /// Reports the successes that no reply has covered yet.
-    pub(super) fn send_applied(&mut self) {
+    #[inline]
+    pub fn acknowledge(&mut self) {
         let frame = Frame::new(Fields::Applied { count: self.applied, next: Ok(()) }, 0);
         if self.applied > 0 && self.deferred.is_empty() && self.pipe.write(frame, [&[], &[]]) {
             self.applied = 0;
         }
     }
 
-    pub(super) fn receive_applied(
+    fn receive_applied(
         &mut self,
         core: &mut Core,
         count: u64,
