@@ -8,8 +8,9 @@ use weft_prov_util::channel::Frame;
 use super::budget::Budget;
 use super::layout::{HEADER, JUMP, LINE, LINE_PAYLOAD, Memory, footprint, sequence_word};
 
-/// Lines this far ahead are prefetched, so that the misses of a burst overlap.
-const PREFETCH_AHEAD: usize = 8 * LINE;
+/// Lines this far ahead are prefetched, so that the misses of a burst overlap. The near distance is
+/// for the start of a burst: the consumer's processor has read ahead, and taken those lines back.
+const PREFETCH_AHEAD: [usize; 2] = [2 * LINE, 7 * LINE];
 
 /// Each lap costs the producer a miss on the consumer's line. So the ring doubles once this many
 /// laps have ended with the consumer behind, as they do in a stream.
@@ -104,7 +105,9 @@ impl<M: Memory> Producer<M> {
         self.memory.store(at + 8, frame.words[0], Relaxed);
         self.memory.store(at + 16, frame.words[1], Relaxed);
         self.publish(at, frame.descriptor, at + size);
-        self.memory.prefetch_for_write(at + size + PREFETCH_AHEAD);
+        for distance in PREFETCH_AHEAD {
+            self.memory.prefetch_for_write(at + size + distance);
+        }
     }
 
     /// Starts taking the next frame's line from the consumer, which polls it. That is half of
