@@ -163,5 +163,5 @@ fn place(
                 .map_err(|error| Unmet(error.to_string()))?
         }
     };
-    Ok(SocketAddr::new(ip, 0))
+    Ok(weft_prov_util::interface::scoped_source(SocketAddr::new(ip, 0), settings.iface.as_deref()))
 }
