@@ -5,7 +5,8 @@
 //!
 //! - Each address has a link for inline sends, which any obstacle to sending takes away.
 //! - A general poll that leaves nothing to do grants some inline polls. Any other general call may
-//!   leave work behind, so locking the worker for one revokes the grant.
+//!   leave work behind, so locking the worker for one suspends the grant until its conditions have
+//!   been checked again.
 //!
 //! An inline call either does all of its job or nothing, and then the general path does it.
 
@@ -42,7 +43,7 @@ pub enum Delivery {
     Continue,
     /// It was received. This poll has no room for more.
     Pause,
-    /// It needs the general path, and must stay where it is.
+    /// It cannot be received that way, and has been left alone.
     Declined,
 }
 
@@ -51,9 +52,9 @@ pub enum Delivery {
 pub enum Served {
     /// Nothing.
     Nothing,
-    /// It has served or completed [small RMA](crate::transport::SmallRma), which may have added
-    /// entries to queues.
-    SmallRma,
+    /// It has handed frames to the core as a general poll does. That may have added entries to
+    /// queues, and may have left the core work.
+    Frames,
 }
 
 /// An inline poll has met something that only a general poll can deal with.

@@ -150,7 +150,7 @@ pub trait Transport: Send + 'static {
     fn check_idle_links(&mut self) {}
 
     /// Under a grant: offers `deliver` the eager messages that have arrived, each link's in order,
-    /// and deals with small RMA. It offers no message after that, whose completion would overtake.
+    /// and hands the rest to `core`. It offers no message after that, whose completion would overtake.
     #[inline(always)]
     fn poll_inline(
         &mut self,

@@ -12,6 +12,11 @@ static REGISTERED: LazyLock<AtomicBool> = LazyLock::new(|| {
     AtomicBool::new(membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok())
 });
 
+/// Call it early: once a process has threads, this takes the kernel many milliseconds.
+pub fn register() {
+    LazyLock::force(&REGISTERED);
+}
+
 /// Whether [`on_all_threads`] is cheap enough to rely on.
 pub fn is_available() -> bool {
     REGISTERED.load(Relaxed)

@@ -73,13 +73,6 @@ impl<C> ActiveSet<C> {
         &mut self.active
     }
 
-    /// The active connection at `position`, and those before it.
-    #[inline(always)]
-    pub fn split_active(&mut self, position: usize) -> Option<(&mut Member<C>, &[Box<Member<C>>])> {
-        let (member, before) = self.active.get_mut(..=position)?.split_last_mut()?;
-        Some((member, before))
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = &C> {
         self.active.iter().chain(&self.idle).map(|member| &member.connection)
     }

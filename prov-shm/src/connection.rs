@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
-use weft_fabric::transport::{Core, Delivery, Link, NeedsProgress, PeerId, Progress, TransferId};
+use weft_fabric::transport::{Core, Delivery, Link, PeerId, Progress, TransferId};
 use weft_fabric::{Cause, CompletionLevel, Header};
 use weft_os::{Fd, RawBytes};
 use weft_prov_util::channel::{Channel, Frame, GetRequest, Kind, Limits, Pipe, RemoteDescriptor};
@@ -275,14 +275,14 @@ impl Connection {
     }
 
     /// Offers `deliver` the eager messages from the [next frame](Self::next_frame) on, for as long
-    /// as it wants them.
+    /// as it wants them. False if a frame has to go to [`Self::serve_inline`].
     #[inline(always)]
     pub fn receive_inline(
         &mut self,
         core: &mut Core,
         mut frame: Frame,
         deliver: &mut impl FnMut(&mut Core, PeerId, Header, RawBytes) -> Delivery,
-    ) -> Result<(), NeedsProgress> {
+    ) -> bool {
         loop {
             let offered = self.ring.with_payload(
                 frame,
@@ -293,33 +293,20 @@ impl Connection {
                 Some(Delivery::Continue) => self.ring.advance(frame),
                 Some(Delivery::Pause) => break self.ring.advance(frame),
                 None if self.ring.follow_jump(frame.descriptor).is_ok() => {}
-                None | Some(Delivery::Declined) => {
-                    self.end_receiving();
-                    return Err(NeedsProgress);
-                }
+                None | Some(Delivery::Declined) => return false,
             }
             let Some(next) = self.ring.peek() else { break };
             frame = next;
         }
         self.end_receiving();
-        Ok(())
+        true
     }
 
-    /// Takes in the [short](Frame::is_short) frames that are next, and answers them.
+    /// [`Self::receive`] for an inline poll, with the part of [`Self::advance`] that small RMA needs.
     #[inline(never)]
     pub fn serve_inline(&mut self, core: &mut Core) -> Result<(), Cause> {
-        for _ in 0..FRAMES_PER_POLL {
-            let Some(frame) = self.ring.peek().filter(Frame::is_short) else { break };
-            let served = self.ring.with_payload(
-                frame,
-                #[inline(always)]
-                |payload| self.channel.receive_short(core, frame, payload),
-            );
-            served.unwrap_or(Err(Cause::Protocol))?;
-            self.ring.advance(frame);
-        }
+        self.receive(core, FRAMES_PER_POLL)?;
         self.channel.acknowledge();
-        self.end_receiving();
         Ok(())
     }
 

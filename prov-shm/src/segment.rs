@@ -226,13 +226,13 @@ impl ring::Memory for Half {
     }
 
     #[inline(always)]
-    fn prefetch_for_write(&self, line: usize) {
+    fn prefetch_for_write<const AHEAD: usize>(&self, line: usize) {
         // SAFETY: a prefetch changes nothing and cannot fault.
         unsafe {
             #[cfg(target_arch = "x86_64")]
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            std::arch::asm!("prefetchw [{} + {}]", in(reg) line, const AHEAD, options(nostack, preserves_flags, readonly));
             #[cfg(target_arch = "aarch64")]
-            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+            std::arch::asm!("prfm pstl1keep, [{}, #{}]", in(reg) line, const AHEAD, options(nostack, preserves_flags, readonly));
         }
     }
 

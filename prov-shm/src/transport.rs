@@ -423,7 +423,9 @@ impl Transport for Shm {
         wants_one: bool,
         deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
     ) -> bool {
-        let Some((member, others)) = self.connections.split_active(position) else { return false };
+        let Some([others @ .., member]) = self.connections.active_mut().get_mut(..=position) else {
+            return false;
+        };
         member.is_used = true;
         (others.is_empty()
             || wants_one
@@ -449,20 +451,18 @@ impl Transport for Shm {
             let connection = &mut member.connection;
             let Some(first) = connection.next_frame() else { continue };
             member.is_used = true;
-            if first.is_short() {
-                served = Served::SmallRma;
-                if let Err(cause) = connection.serve_inline(core) {
+            if served == Served::Nothing && connection.receive_inline(core, first, &mut deliver) {
+                continue;
+            }
+            served = Served::Frames;
+            match connection.serve_inline(core) {
+                Ok(()) if !connection.has_work() => {}
+                Ok(()) => return Err(NeedsProgress),
+                Err(cause) => {
                     let index = member.index;
                     self.disconnect(core, index, cause);
                     return Err(NeedsProgress);
                 }
-                if connection.has_work() || connection.has_frames() {
-                    return Err(NeedsProgress);
-                }
-            } else if served == Served::Nothing {
-                connection.receive_inline(core, first, &mut deliver)?;
-            } else {
-                return Err(NeedsProgress);
             }
         }
         Ok(served)

@@ -33,15 +33,17 @@ impl<T: Transport> Endpoint<T> {
         sent
     }
 
-    /// Lets the next polls be inline ones, if only an arrival can give the endpoint work.
-    #[inline]
+    /// Whether only an arrival can give the core work.
+    #[inline(always)]
+    pub fn is_core_idle(&self) -> bool {
+        let state = &self.state;
+        state.tx.backlogged.is_empty() && state.rx.to_fetch.is_empty() && state.staging.is_idle()
+    }
+
+    #[inline(always)]
     pub fn inline_grant(&mut self, reports: &mut Reports) -> Option<InlineGrant> {
         let (core, transport) = self.split(reports);
-        let state = &core.endpoint;
-        let is_idle = state.tx.backlogged.is_empty()
-            && state.rx.to_fetch.is_empty()
-            && state.staging.is_idle();
-        if is_idle { transport.inline_grant(&core) } else { None }
+        transport.inline_grant(&core)
     }
 
     /// The queue that receives are reported to, if they are reported nowhere else.

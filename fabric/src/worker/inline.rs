@@ -1,6 +1,6 @@
 //! A worker's part of the [inline path](crate::inline).
 
-use weft_os::Key;
+use weft_os::{Key, KeyId};
 
 use super::inline_polls::{Duties, InlinePolls};
 use super::state::Worker;
@@ -41,26 +41,51 @@ impl<T: Transport> Worker<T> {
             && endpoint.send_inline(&mut self.reports, to, header, payload, report_as)
     }
 
-    /// After a general poll with this `progress`: lets the next polls be inline ones, if they can
-    /// be. That takes a worker with one endpoint, on which no thread sleeps.
+    /// After a general poll with this `progress`: lets the next polls be inline ones, if they can be.
     #[inline(always)]
     pub fn grant_inline_polls(&mut self, progress: Progress) {
-        let mut endpoints = self.endpoints.iter_mut();
-        let (Some(endpoint), None) = (endpoints.next(), endpoints.next()) else { return };
-        let reports = &mut self.reports;
-        if reports.sleepers.is_empty()
-            && !reports.is_flush_due
-            && !progress.contains(Progress::TX_PENDING)
-            && let Some(grant) = endpoint.inline_grant(reports).filter(|grant| grant.polls > 0)
-            && !reports.queues.iter_mut().any(|queue| queue.has_errors())
+        if !progress.contains(Progress::TX_PENDING)
+            && let Some((polls, duties, queue)) = self.inline_terms()
         {
-            let mut duties = Duties::COMPLETIONS;
-            duties.set(Duties::IDLE_LINKS, grant.has_idle_links);
-            duties.set(Duties::AUTOMATIC_PROGRESS, endpoint.state.progress_state.is_automatic);
-            let (idle_limit, queue) =
-                (self.yield_backoff.polls_left(), endpoint.sole_receive_queue());
-            self.inline_polls = InlinePolls::granted(grant.polls, idle_limit, duties, queue);
+            self.inline_polls =
+                InlinePolls::granted(polls, self.yield_backoff.polls_left(), duties, queue);
         }
+    }
+
+    /// Takes up a grant again after a general call, if that has left no work.
+    #[inline(never)]
+    fn renew_grant(&mut self) -> bool {
+        let terms = self.inline_polls.is_granted().then(|| self.inline_terms()).flatten();
+        let Some((_, duties, queue)) = terms else { return false };
+        (self.inline_polls.duties, self.inline_polls.receive_queue) = (duties, queue);
+        true
+    }
+
+    /// How many polls may be inline, with which duties, and the queue that messages may bypass.
+    #[inline(always)]
+    fn inline_terms(&mut self) -> Option<(u32, Duties, KeyId)> {
+        if !self.is_idle() {
+            return None;
+        }
+        let endpoint = self.endpoints.first_mut()?;
+        let grant = endpoint.inline_grant(&mut self.reports).filter(|grant| grant.polls > 0)?;
+        let mut duties = Duties::COMPLETIONS;
+        duties.set(Duties::IDLE_LINKS, grant.has_idle_links);
+        duties.set(Duties::AUTOMATIC_PROGRESS, endpoint.state.progress_state.is_automatic);
+        Some((grant.polls, duties, endpoint.sole_receive_queue()))
+    }
+
+    /// The conditions of a grant, but for the transport's: one endpoint whose core is idle, no
+    /// sleeper, and no error entry.
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        let mut endpoints = self.endpoints.iter_mut();
+        let (Some(endpoint), None) = (endpoints.next(), endpoints.next()) else { return false };
+        let reports = &mut self.reports;
+        reports.sleepers.is_empty()
+            && !reports.is_flush_due
+            && endpoint.is_core_idle()
+            && !reports.queues.iter_mut().any(|queue| queue.has_errors())
     }
 
     /// Begins an inline poll. This is all of an empty one.
@@ -118,7 +143,7 @@ impl<T: Transport> Worker<T> {
         let (arrived, outcome) = self.poll_links(room, &mut each);
         let mut count = waiting + arrived;
         match outcome {
-            Ok(Served::SmallRma) => count += self.take_completions(queue, most - count, each),
+            Ok(Served::Frames) => count += self.take_completions(queue, most - count, each),
             Ok(Served::Nothing) if count > 0 => self.inline_polls.count_work(),
             Ok(Served::Nothing) if self.inline_polls.count_idle() => {}
             _ => return (count, Err(NeedsProgress)),
@@ -144,10 +169,10 @@ impl<T: Transport> Worker<T> {
     ) -> (usize, Result<Served, NeedsProgress>) {
         let Some(endpoint) = self.endpoints.first_mut() else { return (0, Err(NeedsProgress)) };
         let (arrived, outcome) = endpoint.poll_inline(&mut self.reports, room, each);
-        if outcome == Ok(Served::SmallRma) {
+        if outcome == Ok(Served::Frames) {
             self.inline_polls.count_work();
             self.inline_polls.duties |= Duties::COMPLETIONS;
-            if self.reports.queues.iter_mut().any(|queue| queue.has_errors()) {
+            if !self.is_idle() {
                 return (arrived, Err(NeedsProgress));
             }
         }
@@ -176,6 +201,11 @@ impl<T: Transport> Worker<T> {
     /// False if the poll must be a general one.
     #[inline(always)]
     fn attend_to_duties(&mut self) -> bool {
+        if self.inline_polls.is_used_up()
+            || (self.inline_polls.duties.contains(Duties::RECHECK) && !self.renew_grant())
+        {
+            return false;
+        }
         let duties = self.inline_polls.duties;
         if Duties::COMPLETIONS.contains(duties) {
             return true;
@@ -186,8 +216,9 @@ impl<T: Transport> Worker<T> {
         }
         if duties.contains(Duties::IDLE_LINKS) {
             endpoint.transport.check_idle_links();
-            return self.inline_polls.count_against_limit() && !self.clock.has_ticked();
+            self.inline_polls.count_pass();
+            return !self.clock.has_ticked();
         }
-        !duties.contains(Duties::GENERAL)
+        true
     }
 }

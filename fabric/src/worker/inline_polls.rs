@@ -6,8 +6,8 @@ bitflags::bitflags! {
     /// Why a poll is not over just because nothing has arrived.
     #[derive(Clone, Copy, PartialEq, Eq)]
     pub struct Duties: u8 {
-        /// There is no grant, so the poll must be a general one.
-        const GENERAL = 1;
+        /// There is no grant, or its conditions may have ceased to hold.
+        const RECHECK = 1;
         /// A queue may hold completions.
         const COMPLETIONS = 1 << 1;
         /// Some links are not looked at by every poll, and must have their turn.
@@ -38,7 +38,7 @@ pub struct Made {
 
 impl Default for InlinePolls {
     fn default() -> Self {
-        Self::granted(0, 0, Duties::GENERAL, KeyId::NONE)
+        Self::granted(0, 0, Duties::RECHECK, KeyId::NONE)
     }
 }
 
@@ -51,8 +51,13 @@ impl InlinePolls {
     }
 
     #[inline(always)]
-    pub fn revoke(&mut self) {
-        self.duties = Duties::GENERAL;
+    pub fn is_granted(&self) -> bool {
+        self.limit > 0
+    }
+
+    #[inline(always)]
+    pub fn suspend(&mut self) {
+        self.duties = Duties::RECHECK;
     }
 
     /// Counts a poll that found nothing. False if a general one is due instead.
@@ -67,11 +72,15 @@ impl InlinePolls {
         (self.idle_left, self.counted) = (self.idle_limit, self.counted.wrapping_add(1));
     }
 
-    /// Counts a poll that has passed over the idle links. False if a general one is due instead.
+    /// Counts a poll that passes over the idle links, whether or not it has work.
     #[inline(always)]
-    pub fn count_against_limit(&mut self) -> bool {
+    pub fn count_pass(&mut self) {
         self.counted = self.counted.wrapping_add(1);
-        self.counted <= self.limit
+    }
+
+    #[inline(always)]
+    pub fn is_used_up(&self) -> bool {
+        self.counted > self.limit
     }
 
     /// Ends the grant, if there has been one.

@@ -28,18 +28,18 @@ impl<T: Transport> WorkerLock<T> {
     /// Locks for a call of the application's on the general path.
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_, T> {
-        self.0.lock().map(revoke_inline_polls)
+        self.0.lock().map(suspend_inline_polls)
     }
 
     /// Locks for a thread that only visits.
     pub fn lock_unbiased(&self, deadline: Option<Instant>) -> Locked<'_, T> {
-        self.0.lock_unbiased(deadline).map(revoke_inline_polls)
+        self.0.lock_unbiased(deadline).map(suspend_inline_polls)
     }
 
     /// Makes one worker of two, if they are not one already.
     pub fn join(&self, other: &Self) -> Result<()> {
         Ok(self.0.join(&other.0, |kept, absorbed| {
-            kept.inline_polls.revoke();
+            kept.inline_polls.suspend();
             kept.absorb(absorbed);
         })?)
     }
@@ -70,7 +70,7 @@ impl<T> Clone for WorkerLock<T> {
 }
 
 #[inline(always)]
-fn revoke_inline_polls<T>(mut worker: Guard<Worker<T>>) -> Guard<Worker<T>> {
-    worker.inline_polls.revoke();
+fn suspend_inline_polls<T>(mut worker: Guard<Worker<T>>) -> Guard<Worker<T>> {
+    worker.inline_polls.suspend();
     worker
 }

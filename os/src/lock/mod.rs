@@ -21,6 +21,7 @@ use std::time::Instant;
 pub use bias::LockError;
 use bias::{BiasedMutex, OwnerSlot};
 
+use crate::barrier;
 use crate::fork::{forks, watch_forks};
 
 /// A handle to a value behind a lock. Clones share the value, as do locks that were joined.
@@ -65,6 +66,7 @@ impl<T> Lock<T> {
     /// An unbiased lock.
     pub fn new(value: T) -> Self {
         static AGES: AtomicU64 = AtomicU64::new(0);
+        barrier::register();
         let first = Arc::new(Node {
             mutex: BiasedMutex::new(),
             value: UnsafeCell::new(ManuallyDrop::new(value)),

@@ -54,7 +54,7 @@ pub trait Memory {
     fn consumed(&self, ordering: Ordering) -> usize;
     fn set_consumed(&self, offset: usize, ordering: Ordering);
 
-    fn prefetch_for_write(&self, _address: usize) {}
+    fn prefetch_for_write<const AHEAD: usize>(&self, _address: usize) {}
     fn prefetch_for_read(&self, _address: usize) {}
 
     /// Backs a range with pages. False if there are none.

@@ -10,7 +10,8 @@ use super::layout::{HEADER, JUMP, LINE, LINE_PAYLOAD, Memory, footprint, sequenc
 
 /// Lines this far ahead are prefetched, so that the misses of a burst overlap. The near distance is
 /// for the start of a burst: the consumer's processor has read ahead, and taken those lines back.
-const PREFETCH_AHEAD: [usize; 2] = [2 * LINE, 7 * LINE];
+const PREFETCH_NEAR: usize = 2 * LINE;
+const PREFETCH_FAR: usize = 7 * LINE;
 
 /// Each lap costs the producer a miss on the consumer's line. So the ring doubles once this many
 /// laps have ended with the consumer behind, as they do in a stream.
@@ -105,9 +106,8 @@ impl<M: Memory> Producer<M> {
         self.memory.store(at + 8, frame.words[0], Relaxed);
         self.memory.store(at + 16, frame.words[1], Relaxed);
         self.publish(at, frame.descriptor, at + size);
-        for distance in PREFETCH_AHEAD {
-            self.memory.prefetch_for_write(at + size + distance);
-        }
+        self.memory.prefetch_for_write::<PREFETCH_NEAR>(at + size);
+        self.memory.prefetch_for_write::<PREFETCH_FAR>(at + size);
     }
 
     /// Starts taking the next frame's line from the consumer, which polls it. That is half of
@@ -115,7 +115,7 @@ impl<M: Memory> Producer<M> {
     /// the consumer takes back a line that is not written soon.
     #[inline(always)]
     pub fn prefetch(&self) {
-        self.memory.prefetch_for_write(self.tail);
+        self.memory.prefetch_for_write::<0>(self.tail);
     }
 
     #[inline(always)]

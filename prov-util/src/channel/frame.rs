@@ -194,12 +194,6 @@ impl Frame {
         self.descriptor & KIND_MASK == kind as u32
     }
 
-    /// Whether it is a request or a reply of an operation that needs no flow.
-    #[inline]
-    pub fn is_short(&self) -> bool {
-        [Kind::Put, Kind::Get, Kind::Atomic, Kind::Applied].into_iter().any(|kind| self.is(kind))
-    }
-
     /// The length of its payload.
     #[inline]
     pub fn payload_len(&self) -> usize {

@@ -49,9 +49,12 @@ impl<P: Pipe> Channel<P> {
             Fields::Fin { key, status } => self.receive_fin(core, mirror(key), status),
             Fields::Cancel { key } => self.receive_cancel(core, mirror(key)),
             Fields::Matched { key } => self.receive_matched(core, mirror(key)),
-            Fields::Put { .. } | Fields::Get | Fields::Atomic { .. } | Fields::Applied { .. } => {
-                self.receive_short(core, frame, payload)
+            Fields::Put { address, data } => self.receive_put(core, address, data, payload),
+            Fields::Get => self.receive_get(core, &copy()),
+            Fields::Atomic { atomic, rma_iov_count, data } => {
+                self.receive_atomic(core, atomic, rma_iov_count, data, &copy())
             }
+            Fields::Applied { count, next } => self.receive_applied(core, count, next, payload),
             Fields::Credit(grant) => {
                 self.tx_credits.top_up(grant);
                 Ok(())

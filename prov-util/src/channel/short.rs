@@ -66,30 +66,7 @@ impl<P: Pipe> Channel<P> {
         Ok(())
     }
 
-    /// Acts on a [short](Frame::is_short) frame. After an error the channel must be closed.
-    #[inline]
-    pub fn receive_short(
-        &mut self,
-        core: &mut Core,
-        frame: Frame,
-        payload: RawBytes,
-    ) -> Result<(), Cause> {
-        // The peer may still be able to change `payload`, so whatever is parsed is copied first.
-        let copy = || payload.to_smallvec::<128>();
-        match frame.fields() {
-            Some(Fields::Put { address, data }) => self.receive_put(core, address, data, payload),
-            Some(Fields::Get) => self.receive_get(core, &copy()),
-            Some(Fields::Atomic { atomic, rma_iov_count, data }) => {
-                self.receive_atomic(core, atomic, rma_iov_count, data, &copy())
-            }
-            Some(Fields::Applied { count, next }) => {
-                self.receive_applied(core, count, next, payload)
-            }
-            _ => Err(Cause::Protocol),
-        }
-    }
-
-    fn receive_put(
+    pub(super) fn receive_put(
         &mut self,
         core: &mut Core,
         address: u64,
@@ -107,7 +84,7 @@ impl<P: Pipe> Channel<P> {
         self.reply_to_short(status.map(|()| &[][..]))
     }
 
-    fn receive_get(&mut self, core: &mut Core, payload: &[u8]) -> Result<(), Cause> {
+    pub(super) fn receive_get(&mut self, core: &mut Core, payload: &[u8]) -> Result<(), Cause> {
         let rma_iovs = <[RmaIov]>::ref_from_bytes(payload).map_err(|_| Cause::Protocol)?;
         let len = RmaIov::total(rma_iovs).filter(|&len| len <= GET_LIMIT);
         let len = len.filter(|_| rma_iovs.len() <= IOV_LIMIT).ok_or(Cause::Protocol)?;
@@ -118,7 +95,7 @@ impl<P: Pipe> Channel<P> {
         replied.unwrap_or_else(|cause| self.reply_to_short(Err(cause)))
     }
 
-    fn receive_atomic(
+    pub(super) fn receive_atomic(
         &mut self,
         core: &mut Core,
         atomic: Atomic,
@@ -152,13 +129,13 @@ impl<P: Pipe> Channel<P> {
     /// Reports the successes that no reply has covered yet.
     #[inline]
     pub fn acknowledge(&mut self) {
-        let frame = Frame::new(Fields::Applied { count: self.applied, next: Ok(()) }, 0);
-        if self.applied > 0 && self.deferred.is_empty() && self.pipe.write(frame, [&[], &[]]) {
+        let frame = || Frame::new(Fields::Applied { count: self.applied, next: Ok(()) }, 0);
+        if self.applied > 0 && self.deferred.is_empty() && self.pipe.write(frame(), [&[], &[]]) {
             self.applied = 0;
         }
     }
 
-    fn receive_applied(
+    pub(super) fn receive_applied(
         &mut self,
         core: &mut Core,
         count: u64,
