@@ -32,7 +32,7 @@ pairings() {
 }
 
 paths_and_lifetimes() {
-    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/ completion/delivery_waits
+    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/ completion/delivery_waits host/containers
     run rocm --memory rocm -p weft gpu/ gpu_lifetime/
     run cuda --memory cuda -p weft -p weft_efa registration/
     for kind in vmm-spanning pool; do

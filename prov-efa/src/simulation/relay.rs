@@ -73,7 +73,7 @@ impl Relay {
                     self.held.push((node, buffer[..len].into()));
                 }
                 if !is_lost && !is_late {
-                    let _ = socket.send_to(&buffer[..len], socket_addr);
+                    pass_on(&self.sockets, *socket_addr, &buffer[..len]);
                 }
             }
         }
@@ -81,8 +81,7 @@ impl Relay {
     }
 
     pub fn deliver(&self, to: usize, datagram: &[u8]) {
-        let (socket, socket_addr) = &self.sockets[to];
-        let _ = socket.send_to(datagram, socket_addr);
+        pass_on(&self.sockets, self.sockets[to].1, datagram);
     }
 
     /// Makes `datagram` one that `from` could have sent to `to`.
@@ -92,4 +91,11 @@ impl Relay {
             (header.version, header.link, header.secret) = (version, link, secret);
         }
     }
+}
+
+/// Sends `datagram` from the socket before its sender, since that is where the answers will go.
+fn pass_on(sockets: &[(UdpSocket, SocketAddr)], to: SocketAddr, datagram: &[u8]) {
+    let sender =
+        Header::ref_from_prefix(datagram).map_or(0, |(header, _)| header.link.get() as usize);
+    let _ = sockets[sender % sockets.len()].0.send_to(datagram, to);
 }
