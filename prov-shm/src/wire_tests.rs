@@ -81,6 +81,7 @@ fn replies() {
     ];
     for (byte, reply) in replies {
         let (near, far) = connect(&handshake(), &handshake());
+        receive(&far);
         assert_eq!(Reply::receive(&near), None);
         assert!(reply.send(&far) && reply.send(&far));
         assert_eq!((Reply::receive(&near), &receive(&near)[..]), (Some(reply), &byte[..]));
