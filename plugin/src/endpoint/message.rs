@@ -1,6 +1,7 @@
 //! `fi_ops_msg` and `fi_ops_tagged`. Every form comes down to a [`Send`] or a [`Recv`].
 
 use std::ptr::null_mut;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::*;
 use weft_fabric::{Addr, Buffer, CompletionLevel, Header, Probe, Receive, SMALL_MESSAGE, Selector};
@@ -24,6 +25,9 @@ struct Send<L> {
     flags: u64,
     context: Context,
 }
+
+/// A send by `fi_inject` or one of its kin.
+struct Inject(Send<Contiguous>);
 
 struct Recv<L> {
     local: L,
@@ -60,6 +64,25 @@ impl<L: Local> Post for Send<L> {
         let Self { local, to, header, flags, context } = self;
         // SAFETY: the caller vouches for the memory.
         endpoint.send(unsafe { local.buffer(endpoint.memory) }?, to, header, flags, context)
+    }
+}
+
+impl Post for Inject {
+    /// An endpoint that counts its sends has no inline path.
+    #[inline(always)]
+    unsafe fn try_inline(self, endpoint: &Endpoint) -> bool {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.0.try_inline(endpoint) }
+    }
+
+    /// The default level applies, but only a counter could tell, so others do not pay for it.
+    #[inline(always)]
+    unsafe fn post(mut self, endpoint: &Endpoint) -> Result {
+        if endpoint.counts_sends.load(Relaxed) {
+            self.0.flags |= endpoint.transmit.defaults() & LEVELS;
+        }
+        // SAFETY: the caller vouches for it.
+        unsafe { self.0.post(endpoint) }
     }
 }
 
@@ -184,9 +207,9 @@ impl Endpoint {
 }
 
 #[inline(always)]
-fn injected(start: In, len: usize, to: fi_addr_t, header: Header) -> Send<Contiguous> {
+fn injected(start: In, len: usize, to: fi_addr_t, header: Header) -> Inject {
     let local = Contiguous(start, len, null_mut());
-    Send { local, to, header, flags: FI_INJECT, context: null_mut() }
+    Inject(Send { local, to, header, flags: FI_INJECT, context: null_mut() })
 }
 
 #[inline(always)]

@@ -103,6 +103,7 @@ pub unsafe extern "C" fn open(
             core: OnceLock::new(),
             transmit: Side::new(info.transmit.op_flags),
             receive: Side::new(info.receive.op_flags),
+            counts_sends: false.into(),
             ignored_source_bits: if is_directed { 0 } else { FI_ADDR_UNSPEC },
             memory: buffer::Memory::of(domain),
             provider: domain.provider,

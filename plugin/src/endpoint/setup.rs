@@ -1,6 +1,7 @@
 //! Binding, naming, enabling and closing an endpoint.
 
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::*;
 use weft::{BindConfig, Router};
@@ -124,6 +125,7 @@ impl Endpoint {
             ));
         }
         setup.counted.push((flags, in_use.clone()));
+        self.counts_sends.fetch_or(flags & FI_SEND != 0, Relaxed);
         for (event, _) in Event::ALL.into_iter().filter(|(_, flag)| flags & flag.bits() != 0) {
             if let Some(core) = self.core.get() {
                 self.parent.core.bind_counter(core, event, &cntr.counter)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use libfabric_sys::*;
@@ -25,6 +25,8 @@ pub struct Endpoint {
     pub(super) core: OnceLock<EndpointHandle<Router>>,
     pub(super) transmit: Side,
     pub(super) receive: Side,
+    /// Whether a counter is bound for `FI_SEND`.
+    pub(super) counts_sends: AtomicBool,
     /// All ones without `FI_DIRECTED_RECV`, which turns any source into `FI_ADDR_UNSPEC`.
     pub(super) ignored_source_bits: u64,
     pub(super) memory: Memory,

@@ -6,6 +6,7 @@ pub const CASES: &[Case] = &[
     case!(by_hand).ranks(1),
     case!(messages).any_memory(),
     case!(without_completions),
+    case!(inject_counts_at_the_default_level).weft_only(),
     case!(rma_and_atomics).any_memory(),
     case!(remote_access).any_memory(),
     case!(fetch_counts_as_a_read).weft_only(),
@@ -61,6 +62,17 @@ fn without_completions(rank: Rank) {
         assert_settles(&node, counter, (2, 0));
     }
     posted.iter().for_each(|(_, buffer)| buffer.check(1));
+}
+
+/// The message cannot be matched before the barrier, which is what the default level waits for.
+fn inject_counts_at_the_default_level(rank: Rank) {
+    let setup = counting(FI_TAGGED, &[FI_SEND]).hint(|hints| hints.tx.op_flags = FI_MATCH_COMPLETE);
+    let node = rank.join(setup);
+    node.post(send(&node.filled(8, 1)).tag(1).form(Form::Inject));
+    assert_settles(&node, &node.counters[0], (0, 0));
+    rank.barrier();
+    node.take(8, 1);
+    assert_settles(&node, &node.counters[0], (1, 0));
 }
 
 /// Makes three writes and two reads, of both the RMA and the atomic kind.
