@@ -45,6 +45,7 @@ impl<T: Transport> Worker<T> {
     #[inline(always)]
     pub fn grant_inline_polls(&mut self, progress: Progress) {
         if !progress.contains(Progress::TX_PENDING)
+            && !self.is_polled_seldom()
             && let Some((polls, duties, queue)) = self.inline_terms()
         {
             self.inline_polls =

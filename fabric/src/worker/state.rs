@@ -14,6 +14,11 @@ use crate::transport::Transport;
 /// A reader that finds enough completions makes no progress, but at most this often in a row.
 const MOST_SKIPPED_POLLS: u32 = 64;
 
+/// An application that polls no more often than this in a tick of the coarse clock polls *seldom*.
+const SELDOM: u32 = 16;
+/// The most rounds in which one such poll takes all that has arrived.
+const MOST_ROUNDS: u32 = 64;
+
 pub struct Worker<T> {
     pub endpoints: Pool<Endpoint<T>>,
     pub reports: Reports,
@@ -21,6 +26,8 @@ pub struct Worker<T> {
     pub(super) skipped_polls: u32,
     pub(super) inline_polls: InlinePolls,
     pub(super) clock: CoarseClock,
+    /// The polls since the clock last ticked, and those in the tick before.
+    polls: [u32; 2],
     pub(super) yield_backoff: YieldBackoff,
 }
 
@@ -32,6 +39,7 @@ impl<T> Default for Worker<T> {
             skipped_polls: 0,
             inline_polls: InlinePolls::default(),
             clock: CoarseClock::default(),
+            polls: [u32::MAX; 2],
             yield_backoff: YieldBackoff::default(),
         }
     }
@@ -77,22 +85,40 @@ impl<T: Transport> Worker<T> {
         self.count_inline_polls();
         // Transports look at idle peers only once in many polls, which for a caller that polls
         // seldom would be a long time.
-        let is_full = self.clock.take_tick();
+        let has_ticked = self.clock.take_tick();
+        let [now, before] = self.polls;
+        self.polls = if has_ticked { [1, now] } else { [now.saturating_add(1), before] };
+        let is_seldom = self.is_polled_seldom();
+        let is_full = has_ticked || is_seldom;
         let mut progress = Progress::empty();
         for endpoint in self.endpoints.iter_mut() {
             if is_full {
                 progress |= endpoint.full_poll(&mut self.reports);
             }
-            progress |= endpoint.progress(&mut self.reports);
+            let mut last = endpoint.progress(&mut self.reports);
+            progress |= last;
+            for _ in 1..if is_seldom { MOST_ROUNDS } else { 0 } {
+                if !last.contains(Progress::WORKED) {
+                    break;
+                }
+                last = endpoint.progress(&mut self.reports);
+                progress |= last;
+            }
         }
         (self.skipped_polls, self.reports.is_flush_due) = (0, false);
         progress
+    }
+
+    #[inline(always)]
+    pub(super) fn is_polled_seldom(&self) -> bool {
+        self.polls[0].max(self.polls[1]) <= SELDOM
     }
 
     /// Tells whatever counts polls of those that were made under the last grant.
     #[inline(always)]
     fn count_inline_polls(&mut self) {
         if let Some(made) = self.inline_polls.settle() {
+            self.polls[0] = self.polls[0].saturating_add(made.polls);
             self.yield_backoff.count_polls(made.polls, made.idle_at_end);
             if let Some(endpoint) = self.endpoints.first_mut() {
                 endpoint.transport.count_inline_polls(made.polls);

@@ -13,6 +13,7 @@ use crate::os;
 pub const CASES: &[Case] = &[
     case!(signal_ends_every_call).ranks(1).weft_only(),
     case!(signal_ends_a_busy_call).weft_only(),
+    case!(rare_poll_finds_all_that_has_arrived).weft_only().one_host(),
     case!(cq_signal_wakes_all).ranks(1).weft_only(),
     case!(counter_bound_later).weft_only(),
     case!(region_bound_later).weft_only(),
@@ -103,6 +104,32 @@ fn signal_ends_a_busy_call(rank: Rank) {
     }
     rank.tell(1, ());
     rank.hear::<()>(1);
+}
+
+/// Rank 0 polls once between spells of other work. What it waits for comes behind other messages.
+fn rare_poll_finds_all_that_has_arrived(rank: Rank) {
+    const OTHERS: usize = 200;
+    let node = rank.join(FI_TAGGED);
+    flush(&node);
+    if rank.is(1) {
+        let word = node.filled(8, 1);
+        rank.barrier();
+        let mut sends: Vec<_> = (0..OTHERS).map(|_| node.post(send(&word).tag(1))).collect();
+        sends.push(node.give(8, 2));
+        node.wait_all(&sends);
+        return rank.barrier();
+    }
+    let last = node.expect(8, |recv| recv.tag(2));
+    let work_and_poll = || {
+        thread::sleep(std::time::Duration::from_millis(15));
+        node.cq.poll().unwrap();
+    };
+    (0..3).for_each(|_| work_and_poll());
+    rank.barrier_without_polling();
+    rank.barrier_without_polling();
+    work_and_poll();
+    assert!(last.0.is_done(), "one poll did not find the message");
+    (0..OTHERS).for_each(|_| _ = node.take(8, 1));
 }
 
 fn cq_signal_wakes_all(rank: Rank) {
