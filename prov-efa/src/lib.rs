@@ -20,6 +20,9 @@ mod protocol;
 #[cfg(any(test, feature = "simulation"))]
 mod simulation;
 mod transport;
+#[cfg(test)]
+#[path = "../../prov-util/tests/support/with_core.rs"]
+mod with_core;
 
 pub use address::RawAddress;
 #[cfg(feature = "simulation")]

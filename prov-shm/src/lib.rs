@@ -22,6 +22,9 @@ mod sync;
 mod transport;
 #[cfg(test)]
 mod wire_tests;
+#[cfg(test)]
+#[path = "../../prov-util/tests/support/with_core.rs"]
+mod with_core;
 
 use cma::{MID_SIZE, Policy};
 pub use transport::Shm;

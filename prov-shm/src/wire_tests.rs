@@ -156,3 +156,45 @@ fn remote_descriptor() {
     let expected = [1, 2, bytes.as_ptr().addr() as u64, 5].map(u64::to_le_bytes).concat();
     assert_eq!(descriptor.unwrap()[..], expected);
 }
+
+/// Either would let the peer turn our next access into a `SIGBUS`.
+#[test]
+fn a_segment_that_is_short_or_can_shrink_is_refused() {
+    let unsealed = rustix::fs::memfd_create("weft", rustix::fs::MemfdFlags::ALLOW_SEALING).unwrap();
+    rustix::fs::ftruncate(&unsealed, 2 * HALF).unwrap();
+    for file in [unsealed, crate::segment::sealed_file(2 * HALF as usize - 4096).unwrap()] {
+        assert_eq!(
+            Segment::attach(file).err().map(|error| error.kind()),
+            Some(std::io::ErrorKind::InvalidData)
+        );
+    }
+}
+
+#[test]
+fn a_put_request_must_name_a_slot_and_a_length_that_can_exist() {
+    let (segment, _) = Segment::create().unwrap();
+    let mut cma = Cma::new(&segment, 1, Policy::From(0));
+    for (slot, len, is_taken) in [(63, 8, true), (64, 8, false), (0, u64::MAX, false)] {
+        let payload = [1, len, 4096, 8].map(u64::to_le_bytes).concat();
+        let frame = Frame::new(Fields::Transport { key: 0, value: slot }, payload.len());
+        assert_eq!(cma.source.receive_put_request(frame, &payload).is_ok(), is_taken);
+    }
+}
+
+#[test]
+fn only_a_jump_to_a_line_of_the_ring_is_followed() {
+    let too_long = 0xff_ff00 << 8 | 1;
+    for (descriptor, to, is_followed) in [
+        (u32::MAX, RING + 64, true),
+        (too_long, RING + 64, false),
+        (u32::MAX, RING + 8, false),
+        (u32::MAX, RING - 64, false),
+        (u32::MAX, HALF - 4096, false),
+    ] {
+        let (segment, file) = Segment::create().unwrap();
+        let words = [u64::from(descriptor) << 32 | 1, to].map(u64::to_le_bytes);
+        File::from(file).write_all_at(&words.concat(), HALF + RING).unwrap();
+        let read = Consumer::new(segment.theirs).read(|_, _| panic!("it is no frame"));
+        assert_eq!(read.is_ok(), is_followed, "{descriptor:#x} to {to}");
+    }
+}

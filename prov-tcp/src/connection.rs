@@ -196,3 +196,28 @@ impl Connection {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use weft_fabric::Header;
+    use weft_prov_util::channel::Fields;
+
+    use super::*;
+    use crate::with_core::with_core;
+
+    /// The rest of a longer one would not fit the buffer that it is read into.
+    #[test]
+    fn only_a_data_frame_may_be_longer_than_the_limit() {
+        with_core(|core, peer, _| {
+            for (len, expected) in
+                [(PAYLOAD_LIMIT, Ok(())), (PAYLOAD_LIMIT + 1, Err(Cause::Protocol))]
+            {
+                let socket = Fd::new(std::os::unix::net::UnixStream::pair().unwrap().0.into());
+                let mut connection = Connection::new(socket, peer, Link::network(0));
+                let frame = Frame::new(Fields::Eager(Header::default()), len);
+                let head = [&frame.descriptor.to_le_bytes()[..], &[0; 16]].concat();
+                assert_eq!(connection.parse(core, &head), expected);
+            }
+        });
+    }
+}

@@ -8,6 +8,9 @@
 mod connection;
 mod transport;
 mod tx;
+#[cfg(test)]
+#[path = "../../prov-util/tests/support/with_core.rs"]
+mod with_core;
 
 pub use transport::Tcp;
 

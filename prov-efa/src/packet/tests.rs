@@ -129,3 +129,23 @@ fn a_packet_that_disagrees_with_itself_is_refused() {
         assert!(Packet::parse(&encode(&body, Sender::Unnamed, payload)).is_none(), "{body:?}");
     }
 }
+
+#[test]
+fn a_packet_with_a_field_or_its_length_changed_is_refused() {
+    let bytes_of = |kind| {
+        let (body, _, _, payload) = catalogue().into_iter().find(|entry| entry.1 == kind).unwrap();
+        encode(&body, Sender::Unnamed, payload)
+    };
+    for (what, kind, at, byte) in [
+        ("another version", kind::EAGER, 1, VERSION + 1),
+        ("data of another length", kind::CTS_DATA, 8, 9),
+        ("a response of another length", kind::READ_RESPONSE, 16, 9),
+        ("a read of more than its ranges", kind::SHORT_READ, 8, 17),
+        ("a swap that is not sent as one", kind::COMPARE_ATOMIC, 0, kind::FETCH_ATOMIC),
+        ("an error with another kind of reference", kind::PEER_ERROR, 8, 1),
+    ] {
+        let mut bytes = bytes_of(kind);
+        bytes[at] = byte;
+        assert_eq!(Packet::parse(&bytes), None, "{what}");
+    }
+}

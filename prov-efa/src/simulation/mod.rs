@@ -5,6 +5,8 @@ pub mod fuzz;
 #[cfg(test)]
 mod gpu_tests;
 #[cfg(test)]
+mod guard_tests;
+#[cfg(test)]
 mod mixed;
 mod network;
 mod relay;

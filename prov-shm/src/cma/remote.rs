@@ -55,3 +55,17 @@ impl Remote {
         if range.is_empty() { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_fails_unless_the_peers_iovs_cover_it() {
+        let (_, remote) = Remote::parse([HOST, 0, 4096, 8].as_bytes()).unwrap();
+        assert!(remote.copy(0..8, |_, _, len| Ok(len)).is_ok());
+        assert!(remote.copy(0..9, |_, _, len| Ok(len)).is_err());
+        assert!(Remote::parse([HOST, 0, 4096].as_bytes()).is_none());
+        assert!(Remote::parse([HOST + 1, 0, 4096, 8].as_bytes()).is_none());
+    }
+}

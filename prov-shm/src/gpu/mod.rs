@@ -11,6 +11,8 @@ mod descriptors;
 mod pipe;
 mod sink;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::sync::PoisonError;
 

@@ -1,6 +1,7 @@
 //! The cases, one file per topic.
 
 mod address;
+mod arguments;
 mod atomic;
 mod atomic_model;
 mod attribute;
@@ -53,6 +54,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         binding::CASES,
         address::CASES,
         naming::CASES,
+        arguments::CASES,
         message::CASES,
         matching::CASES,
         cancel::CASES,

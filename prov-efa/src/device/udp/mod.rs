@@ -7,6 +7,8 @@ mod connection;
 mod read;
 mod rx_window;
 mod socket;
+#[cfg(test)]
+mod tests;
 mod tx_window;
 pub mod wire;
 

@@ -121,3 +121,23 @@ fn client_reports_why_it_was_refused() {
         assert_eq!(handshake.advance(&mut ours).err(), Some(cause));
     }
 }
+
+#[test]
+fn server_takes_one_proof_and_only_from_a_client_with_an_instance_id() {
+    for has_instance_id in [true, false] {
+        let (client, server, (mut ours, mut theirs)) = (identity(258), identity(1), sockets());
+        let (mut handshake, mut hello) =
+            (ServerHandshake::default(), hello(&client, id(&server), &[7; 16]));
+        if !has_instance_id {
+            hello[36..44].fill(0);
+        }
+        theirs.write_all(&hello).unwrap();
+        handshake.advance(&mut ours, &server).unwrap();
+        let proof = proof(&server, &[&hello, &sent(&mut theirs)[13..]]);
+        theirs.write_all(&proof.repeat(2)).unwrap();
+        if has_instance_id {
+            handshake.advance(&mut ours, &server).unwrap();
+        }
+        assert_eq!(handshake.advance(&mut ours, &server), Err(Cause::Protocol));
+    }
+}
