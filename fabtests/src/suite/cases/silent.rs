@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::prelude::*;
+use crate::job::Action;
 
 pub const CASES: &[Case] = &[
     case!(earlier_receive_is_filled).weft_only().any_memory(),
@@ -65,20 +66,17 @@ fn counter_counts_in_order(rank: Rank) {
     }
 }
 
-/// The long message needs its sender, which makes no call until the short one has been received.
+/// The long message needs its sender, which is stopped until the short one has been received.
 fn reported_receive_holds_nothing_up(rank: Rank) {
     let node = rank.join(FI_TAGGED);
+    let sends = rank.is(0).then(|| [node.give(LONG, 1), node.give(8, 2)]);
     flush(&node);
-    if rank.is(0) {
-        rank.barrier();
-        let sends = [node.give(LONG, 1), node.give(8, 2)];
-        rank.barrier_without_polling();
-        node.wait_all(&sends);
-    } else {
-        let long = node.expect(LONG, |recv| recv.tag(1));
-        rank.barrier();
-        node.take(8, 2);
-        rank.barrier();
-        node.arrives(&long, 1);
+    if let Some(sends) = sends {
+        return node.wait_all(&sends);
     }
+    rank.act(Action::Stop, 0);
+    let long = node.expect(LONG, |recv| recv.tag(1));
+    node.take(8, 2);
+    rank.act(Action::Resume, 0);
+    node.arrives(&long, 1);
 }

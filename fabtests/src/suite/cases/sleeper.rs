@@ -145,7 +145,10 @@ fn cq_signal_wakes_all(rank: Rank) {
 
 /// Has rank 0 sleep on a counter that nothing is bound to, until `bind` has made it count a write.
 fn count_a_write(rank: Rank, bind: impl FnOnce(&Node, &Region, &Counter)) {
-    let node = rank.join(setup(FI_RMA | FI_RMA_EVENT, FI_WAIT_NONE));
+    let node = rank.join(setup(FI_TAGGED | FI_RMA | FI_RMA_EVENT, FI_WAIT_NONE));
+    // A first contact would be served by the progress thread.
+    flush(&node);
+    node.poll_briefly();
     let target = node.expose(node.buffer(100_003));
     if rank.is(1) {
         rank.barrier();
