@@ -189,6 +189,16 @@ fn request(key: u64, len: u64, eager_len: u64) -> Vec<u8> {
     [&[key, len, eager_len].map(u64::to_le_bytes).concat()[..], &[0, 0, 0, 1]].concat()
 }
 
+/// `count` RMA iovs for the first `len` bytes of the region.
+fn ranges(count: usize, len: u64) -> Vec<u8> {
+    [0, len, KEY].map(u64::to_le_bytes).concat().repeat(count)
+}
+
+fn sum(rma_iov_count: u8) -> Fields {
+    let atomic = Atomic::new(Datatype::U64, Op::Sum, false).unwrap();
+    Fields::Atomic { atomic, rma_iov_count, data: None }
+}
+
 /// Has `a` write `frames` past its channel. Returns why `b` then closed, if it did.
 fn forge(shape: Shape, frames: impl IntoIterator<Item = (Fields, Vec<u8>)>) -> Option<Cause> {
     let mut pair = Pair::new(shape);
@@ -208,7 +218,11 @@ fn forge(shape: Shape, frames: impl IntoIterator<Item = (Fields, Vec<u8>)>) -> O
 fn a_hostile_frame_ends_the_link_and_all_that_waits_on_it() {
     let (rts, eager) = (Fields::Rts(Header::default()), Fields::Eager(Header::default()));
     let open = || (rts, request(0, 100, 10));
-    assert_eq!(forge(ROOMY, [open()]), None);
+    let data = || (Fields::Data { key: 0, offset: 0 }, vec![0; 6]);
+    let cancel = |key| (Fields::Cancel { key }, vec![]);
+    let wanted = Header { tag: Some(9), data: None };
+    let write_request = || [&request(0, 8, 8)[..26], &[1, 1], &ranges(1, 8)].concat();
+    assert_eq!(forge(ROOMY, [open(), data()]), None);
     let scripts = [
         ("a key that is in use", vec![open(), open()]),
         ("a key of the other side's", vec![(rts, request(1, 100, 10))]),
@@ -227,6 +241,32 @@ fn a_hostile_frame_ends_the_link_and_all_that_waits_on_it() {
         ("a reply to nothing", vec![(Fields::Applied { count: 1, next: Ok(()) }, vec![])]),
         ("a put without a key", vec![(Fields::Put { address: 0, data: None }, vec![0; 7])]),
         ("a message without credit", vec![(eager, vec![0; 88 << 10])]),
+        ("a request without credit", vec![(rts, request(0, 88 << 10, 88 << 10))]),
+        (
+            "more first bytes than eager bytes",
+            vec![(rts, [request(0, 100, 10), vec![0; 11]].concat())],
+        ),
+        ("the same bytes twice", vec![open(), data(), data()]),
+        ("a write of more than its ranges", vec![(Fields::Write { data: None }, request(0, 8, 0))]),
+        ("a flow for a short read", vec![(Fields::Read, request(0, 0, 0))]),
+        ("a get that is too long", vec![(Fields::Get, ranges(1, 4097))]),
+        ("a get of five ranges", vec![(Fields::Get, ranges(5, 1))]),
+        ("an atomic on five ranges", vec![(sum(5), [ranges(5, 8), vec![0; 40]].concat())]),
+        ("a CTS for no more than has come", vec![(Fields::Cts { key: 1, end: 0 }, vec![])]),
+        (
+            "a descriptor for the sender's own flow",
+            vec![
+                (Fields::Write { data: None }, write_request()),
+                (Fields::RemoteDescriptor { key: 0 }, vec![]),
+            ],
+        ),
+        (
+            "a failure of nothing",
+            vec![(Fields::Applied { count: 0, next: Err(Cause::Denied) }, vec![])],
+        ),
+        ("a second cancel", vec![(Fields::Rts(wanted), request(0, 100, 5)), cancel(0), cancel(0)]),
+        ("a cancel of the other side's send", vec![cancel(1)]),
+        ("a match of the sender's own send", vec![open(), (Fields::Matched { key: 0 }, vec![])]),
     ];
     for (what, frames) in scripts {
         assert_eq!(forge(ROOMY, frames), Some(Cause::Protocol), "{what}");
@@ -239,6 +279,30 @@ fn replies_to_a_peer_that_never_reads_do_not_pile_up() {
     let writes = |count| (0..count).map(|at| (Fields::Write { data: None }, request(2 * at, 0, 0)));
     assert_eq!(forge(TINY, writes(2049)), None);
     assert_eq!(forge(TINY, writes(2050)), Some(Cause::Protocol));
+    assert_eq!(forge(TINY, vec![(Fields::Get, ranges(1, 1)); 2060]), Some(Cause::Protocol));
+}
+
+#[test]
+fn an_atomic_whose_lengths_disagree_changes_nothing() {
+    for (len, operands) in [(16, 8), (8, 16), (12, 12), (4104, 4104)] {
+        let mut pair = Pair::new(ROOMY);
+        let payload = [ranges(1, len), vec![1; operands]].concat();
+        pair.a.stream().write(Frame::new(sum(1), payload.len()), [&payload, &[]]);
+        pair.b.poll();
+        let reply = pair.b.stream().frames.last().and_then(Frame::fields);
+        assert!(matches!(reply, Some(Fields::Applied { count: 0, next: Err(_) })), "{reply:?}");
+        assert!(pair.b.region == pattern(0, REGION_LEN));
+    }
+}
+
+#[test]
+fn a_reply_of_another_length_than_was_read_ends_the_link() {
+    let mut pair = Pair::new(ROOMY);
+    let waiting = read(&mut pair.b, 8, KEY);
+    let reply = Frame::new(Fields::Applied { count: 1, next: Ok(()) }, 7);
+    pair.a.stream().write(reply, [&[0; 7], &[]]);
+    pair.b.poll();
+    assert_eq!(pair.b.outcome(waiting), Some(Err(Cause::Protocol)));
 }
 
 /// Each operation ends exactly once, and what succeeds has the right bytes.
