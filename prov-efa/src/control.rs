@@ -37,6 +37,8 @@ pub enum ControlMessage {
     Forwarded,
     /// A step towards closing the link, in one byte.
     Release,
+    /// The sender's endpoint is closing.
+    Closing,
 }
 
 pub struct ControlConnection {
@@ -110,6 +112,7 @@ impl ControlConnection {
                     ControlMessage::Pong,
                     ControlMessage::Forwarded,
                     ControlMessage::Release,
+                    ControlMessage::Closing,
                 ];
                 let message = *kinds.get(usize::from(self.incoming[0])).ok_or(Cause::Protocol)?;
                 return Ok(Some((message, std::mem::take(&mut self.incoming).split_off(HEADER))));

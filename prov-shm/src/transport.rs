@@ -375,7 +375,10 @@ impl Transport for Shm {
     }
 
     fn close(&mut self, _core: &mut Core) {
-        self.connections.iter_mut().for_each(Connection::invalidate_all);
+        for connection in self.connections.iter_mut() {
+            connection.invalidate_all();
+            connection.channel.say_closing();
+        }
     }
 
     #[inline(always)]

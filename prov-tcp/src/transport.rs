@@ -427,6 +427,7 @@ impl Transport for Tcp {
     }
 
     fn close(&mut self, _core: &mut Core) {
+        self.connections().for_each(|(_, connection)| connection.channel.say_closing());
         let buffers = self.links.drain().filter_map(|slot| match slot {
             Slot::Open(connection) => Some(connection.channel.pipe),
             Slot::Connecting(_) => None,

@@ -35,6 +35,8 @@ pub struct Peer {
     pub is_deferred: bool,
     /// Why this instance is beyond reach.
     pub failure: Option<Cause>,
+    /// Whether it has said that its endpoint is closing.
+    pub has_closed: bool,
     /// Whether an inject was told to try again, and nobody has answered since.
     pub is_awaited: bool,
     /// Why the link that an inject waited for failed, until the next inject has been told.
@@ -155,6 +157,7 @@ impl Peers {
     pub fn add_link(&mut self, id: PeerId, link: Link) {
         self.links += 1;
         self[id].links += 1;
+        self[id].has_closed = false;
         (self[id].failure, self[id].connect_error) = (None, None);
         self[id].route.get_or_insert(link);
     }
@@ -171,6 +174,7 @@ impl Peers {
             removed_at: None,
             is_deferred: false,
             failure: None,
+            has_closed: false,
             is_awaited: false,
             connect_error: None,
             holds: 0,

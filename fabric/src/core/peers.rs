@@ -87,6 +87,11 @@ impl Core<'_> {
         peer
     }
 
+    /// `peer` has said that its endpoint is closing, so the end of its links is not its death.
+    pub fn peer_is_closing(&mut self, peer: PeerId) {
+        self.endpoint.peers[peer].has_closed = true;
+    }
+
     /// `link` is gone. All that arrived on it has been handed over, and its transfers are finished.
     pub fn link_closed(&mut self, peer: PeerId, link: Link, cause: Cause) {
         let level = if cause == Cause::Disconnected { log::Level::Info } else { log::Level::Warn };

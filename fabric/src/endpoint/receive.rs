@@ -72,7 +72,9 @@ impl Core<'_> {
         let unexpected = &mut self.endpoint.rx.queues(is_tagged).unexpected;
         let Some(position) = unexpected.find(pattern) else {
             self.endpoint.rx.has_missed_probe = true;
-            let loss = pattern.peer.and_then(|peer| self.watch_peer(transport, peer).err());
+            // fi_tagged(3) has only one answer. But a loop that waits for a dead peer must end.
+            let awaited = pattern.peer.filter(|&peer| !self.endpoint.peers[peer].has_closed);
+            let loss = awaited.and_then(|peer| self.watch_peer(transport, peer).err());
             let request = ReceiveRequest { context, flags: OpFlags::REPORT, multi: 0 };
             self.fail_unmatched(is_tagged, pattern, request, loss.unwrap_or(Cause::NoMessage));
             return Ok(());

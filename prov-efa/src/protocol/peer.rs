@@ -37,7 +37,7 @@ pub(super) enum PeerState {
 
 /// The state of one link.
 pub struct Peer {
-    pub(super) id: PeerId,
+    pub id: PeerId,
     pub(super) index: u32,
     pub(super) path: Path,
     /// Whether it is on the protocol's list of those to advance.

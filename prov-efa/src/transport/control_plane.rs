@@ -76,7 +76,8 @@ impl ControlPlane {
         linger::flush(self.controls.values_mut())
     }
 
-    pub fn close(self) {
+    pub fn close(mut self) {
+        self.controls.values_mut().for_each(|control| control.queue(ControlMessage::Closing, &[]));
         linger::close(self.controls.into_values().collect(), self.timeout);
     }
 }

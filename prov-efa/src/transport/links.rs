@@ -139,6 +139,9 @@ impl Efa {
                     control.send(ControlMessage::Pong, &[]);
                     self.device.probe(index);
                 }
+                (ControlMessage::Closing, true) => {
+                    self.with(core, index, |peer, cx| cx.core.peer_is_closing(peer.id))
+                }
                 (ControlMessage::Pong, true) => {
                     control.pong(self.device.unanswered_since(index), self.timeout)?
                 }

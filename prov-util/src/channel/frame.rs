@@ -78,6 +78,8 @@ pub enum Fields {
     Matched { key: u64 },
     /// A step towards closing the link. It travels as a kind of FIN.
     Release(Step),
+    /// The sender's endpoint is closing. It travels as a kind of FIN.
+    Closing,
     /// More credit for messages.
     Credit(Grant),
     /// `value` and the payload are for the transport itself.
@@ -98,6 +100,7 @@ const CONGESTED: u32 = 1 << 6;
 const LEN_SHIFT: u32 = 8;
 /// In the place of a FIN's status, this says that it is about the whole link.
 const RELEASE: u64 = 32;
+const CLOSING: u64 = 33;
 
 /// In the place of a FIN's status, these say that the flow is not over.
 const CANCEL: u64 = 16;
@@ -148,6 +151,7 @@ impl Frame {
             Fields::Put { address, data } => with_data(Kind::Put, address, data),
             Fields::Applied { count, next } => plain(Kind::Applied, count, encode_status(next)),
             Fields::Get => plain(Kind::Get, 0, 0),
+            Fields::Closing => plain(Kind::Fin, 0, CLOSING),
             Fields::Release(step) => plain(Kind::Fin, step as u64, RELEASE),
         };
         Self { descriptor: bits | (len as u32) << LEN_SHIFT, words }
@@ -175,6 +179,7 @@ impl Frame {
             Kind::Fin if second == CANCEL => Fields::Cancel { key: first },
             Kind::Fin if second == MATCHED => Fields::Matched { key: first },
             Kind::Fin if second == RELEASE => Fields::Release(Step::from_number(first)?),
+            Kind::Fin if second == CLOSING => Fields::Closing,
             Kind::Fin => Fields::Fin { key: first, status: parse_status(second) },
             Kind::Credit => Fields::Credit(Grant {
                 bytes: first as usize,
@@ -290,6 +295,7 @@ mod tests {
             ("09030201 0000000000000000 2000000000000000", Fields::Release(Step::Ask)),
             ("09030201 0100000000000000 2000000000000000", Fields::Release(Step::Agree)),
             ("09030201 0200000000000000 2000000000000000", Fields::Release(Step::Decline)),
+            ("09030201 0000000000000000 2100000000000000", Fields::Closing),
             ("0a030201 0201000000000000 0403000000000000", Fields::Credit(grant(false))),
             ("4a030201 0201000000000000 0403000000000000", Fields::Credit(grant(true))),
             ("0b030201 0102030405060708 1112131415161718", Fields::Transport { key: A, value: B }),

@@ -55,6 +55,10 @@ impl<P: Pipe> Channel<P> {
                 self.receive_atomic(core, atomic, rma_iov_count, data, &copy())
             }
             Fields::Applied { count, next } => self.receive_applied(core, count, next, payload),
+            Fields::Closing => {
+                core.peer_is_closing(self.peer);
+                Ok(())
+            }
             Fields::Credit(grant) => {
                 self.tx_credits.top_up(grant);
                 Ok(())
@@ -147,6 +151,11 @@ impl<P: Pipe> Channel<P> {
     /// See [`Transport::revoke`](weft_fabric::transport::Transport::revoke).
     pub fn revoke(&mut self, core: &mut Core, key: u64) {
         self.abort(core, key, Cause::Denied);
+    }
+
+    /// Tells the peer that this endpoint is closing. If the pipe is full, the peer takes it for dead.
+    pub fn say_closing(&mut self) {
+        self.pipe.write(Frame::new(Fields::Closing, 0), [&[], &[]]);
     }
 
     /// Fails every operation and tells the core that the link is gone.

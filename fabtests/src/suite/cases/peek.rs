@@ -3,6 +3,7 @@
 use super::prelude::*;
 
 pub const CASES: &[Case] = &[
+    case!(at_a_peer_that_has_gone).weft_only().ranks(3),
     case!(miss),
     case!(hit).any_memory(),
     case!(claim_then_receive).any_memory(),
@@ -167,5 +168,28 @@ fn makes_progress(rank: Rank) {
         let peeks: Vec<_> = (0..5000).map(|_| node.ep.post(&peek(2)).unwrap()).collect();
         assert_eq!(node.wait(&peeks[peeks.len() - 1]).len, 8);
         node.take(8, 2);
+    }
+}
+
+/// Rank 1 closes its endpoint, and rank 2 is killed. Only a death makes a peek fail.
+fn at_a_peer_that_has_gone(rank: Rank) {
+    let node = rank.open(FI_TAGGED | FI_DIRECTED_RECV);
+    node.exchange_addresses();
+    if !rank.is(0) {
+        node.run(send(&node.filled(8, 1)).tag(1).peer(node.peer(0)).flags(FI_DELIVERY_COMPLETE));
+        rank.tell(0, ());
+        return node.until("the word to close", || rank.try_hear(0));
+    }
+    let node = rank.adopt(node);
+    [1, 2].into_iter().for_each(|other| rank.hear(other));
+    rank.act(crate::job::Action::Kill, 2);
+    rank.tell(1, ());
+    for (gone, expected) in each([(1, FI_ENOMSG), (2, FI_ECONNRESET)]) {
+        let peer = node.peer(gone);
+        node.wait_error(&node.expect(8, |recv| recv.tag(2).peer(peer)).0, FI_ECONNRESET);
+        for flags in [0, FI_CLAIM, FI_DISCARD] {
+            node.wait_error(&node.post(peek(2).peer(peer).flags(flags)), expected);
+        }
+        node.arrives(&node.expect(8, |recv| recv.tag(1).peer(peer)), 1);
     }
 }
