@@ -14,6 +14,7 @@ use super::budget::Budget;
 use super::consumer::Consumer;
 use super::layout::{LINE, Memory, sequence_word};
 use super::producer::Producer;
+use crate::segment::{Half, Segment};
 
 const BASE: usize = 1 << 20;
 const PAGE: usize = 2 * LINE;
@@ -216,12 +217,13 @@ fn rings_share_a_budget_and_give_it_back() {
 }
 
 #[test]
-fn a_stream_grows_the_ring_and_keeps_it_but_a_ping_pong_does_not() {
-    for (in_flight, grown_by) in [(0, 0), (1, MAX_END - MIN_END)] {
-        let budget = budget(MAX_END);
-        let (_, mut producer, mut consumer) = Plain::ring(&budget);
+fn a_stream_grows_the_ring_further_than_a_ping_pong_and_keeps_it() {
+    for (in_flight, grown_by) in [(0, 24 << 10), (1, Half::MAX_END - Half::MIN_END)] {
+        let (budget, half) = (budget(Half::MAX_END), Segment::create().unwrap().0.ours);
+        let mut producer = Producer::new(half.clone(), budget.clone());
+        let mut consumer = Consumer::new(half);
         (0..in_flight).for_each(|_| assert!(write(&mut producer, &[])));
-        for _ in 0..1000 {
+        for _ in 0..200_000 {
             assert!(write(&mut producer, &[]) && read(&mut consumer).is_some());
         }
         while read(&mut consumer).is_some() {}
