@@ -221,7 +221,7 @@ fn a_hostile_frame_ends_the_link_and_all_that_waits_on_it() {
     let data = || (Fields::Data { key: 0, offset: 0 }, vec![0; 6]);
     let cancel = |key| (Fields::Cancel { key }, vec![]);
     let wanted = Header { tag: Some(9), data: None };
-    let write_request = || [&request(0, 8, 8)[..26], &[1, 1], &ranges(1, 8)].concat();
+    let write_request = || [&request(0, 8, 8)[..26], &[1, 0], &ranges(1, 8)].concat();
     assert_eq!(forge(ROOMY, [open(), data()]), None);
     let scripts = [
         ("a key that is in use", vec![open(), open()]),
