@@ -85,8 +85,6 @@ fn replies() {
         assert_eq!(Reply::receive(&near), None);
         assert!(reply.send(&far) && reply.send(&far));
         assert_eq!((Reply::receive(&near), &receive(&near)[..]), (Some(reply), &byte[..]));
-        // With the hello unread, closing would first show as a reset.
-        receive(&far);
         drop(far);
         assert_eq!(Reply::receive(&near), Some(Reply::Refused(Cause::Disconnected)));
     }

@@ -37,7 +37,7 @@ fn check_wake_up(waker_gets_barriers: bool, has_barrier: bool, has_slept: bool) 
         sleeper.add(flags);
         if has_slept {
             assert!(sleeper.arm(once((flags, WakeFor::RoomToo)), barrier));
-            assert!(must_wake(&flags, WakeFor::RoomToo));
+            assert!(must_wake(flags, WakeFor::RoomToo));
             sleeper.tick(once(flags));
         }
 
@@ -49,7 +49,7 @@ fn check_wake_up(waker_gets_barriers: bool, has_barrier: bool, has_slept: bool) 
                     flags.accept_barriers();
                 }
                 step.lock().map(|_step| ring.store(1, Release)).unwrap();
-                step.lock().map(|_step| must_wake(&flags, WakeFor::Frames)).unwrap()
+                step.lock().map(|_step| must_wake(flags, WakeFor::Frames)).unwrap()
             }
         });
         assert!(sleeper.arm(once((flags, WakeFor::Frames)), barrier));
