@@ -29,8 +29,9 @@ use crate::ring::Budget;
 use crate::sync::Sleeper;
 use crate::{barrier, gpu};
 
-/// Polls between checks of the descriptors. The progress thread serves those meanwhile.
-const POLLS_PER_EPOLL: u32 = 4096;
+/// Polls between checks of all connections, and unless there is traffic that a system call would
+/// delay, of the descriptors. The progress thread and full polls serve those meanwhile.
+const POLLS_PER_SWEEP: u32 = 4096;
 
 /// How often a sleeper checks its rings when it cannot count on the doorbell.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -41,7 +42,7 @@ const TRIM_TIMER: u64 = ACCEPTOR + 1;
 /// Shared memory, for the peers on this host.
 pub struct Shm {
     connections: ActiveSet<Connection>,
-    epoll_interval: PollInterval,
+    sweep_interval: PollInterval,
     poller: Poller,
     acceptor: Acceptor,
     connector: Connector,
@@ -93,7 +94,7 @@ impl Shm {
             connector: Connector::new(settings.timeout),
             release_timer: release::Timer::default(),
             connections: ActiveSet::default(),
-            epoll_interval: PollInterval::default(),
+            sweep_interval: PollInterval::default(),
             poller,
             gets_barriers: barrier::register(),
             sleeper: Sleeper::new(barrier::run()),
@@ -323,14 +324,19 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn progress(&mut self, core: &mut Core) -> Progress {
-        if !self.epoll_interval.is_due() {
+        if !self.sweep_interval.is_due() {
             self.check_idle_links();
             return self.poll_active(core);
         }
-        self.epoll_interval.skip(POLLS_PER_EPOLL);
+        self.sweep_interval.skip(POLLS_PER_SWEEP);
+        let had_traffic = self.connections.active().iter().any(|member| member.is_used);
         self.connections.deactivate_unused(Connection::has_work);
         self.sleeper.tick(self.connections.iter().map(Connection::sleep_flags));
-        self.full_poll(core)
+        if !had_traffic {
+            return self.full_poll(core);
+        }
+        self.connections.activate_all(Connection::has_frames);
+        self.poll_active(core)
     }
 
     #[inline(never)]
@@ -398,13 +404,13 @@ impl Transport for Shm {
     #[inline]
     fn inline_grant(&self, _core: &Core) -> Option<InlineGrant> {
         let has_work = self.connections.active().iter().any(|member| member.connection.has_work());
-        let polls = self.epoll_interval.left();
+        let polls = self.sweep_interval.left();
         (!has_work).then(|| InlineGrant { polls, has_idle_links: self.connections.has_idle() })
     }
 
     #[inline]
     fn count_inline_polls(&mut self, polls: u32) {
-        self.epoll_interval.count(polls);
+        self.sweep_interval.count(polls);
     }
 
     #[inline(always)]

@@ -61,8 +61,18 @@ impl Router {
             Some(progress) if !progress.is_empty() || self.shm.is_none() => 0,
             _ => LONGEST_SKIP.min(self.silent_polls + 1),
         };
-        self.network_interval.skip(LONGEST_SKIP.min((self.silent_polls / 8).pow(2)));
+        // Without links it only listens, which the progress thread and full polls see to. In a
+        // collective, one rank's needless system call would delay them all.
+        let only_listens = self.silent_polls == LONGEST_SKIP && !self.has_network_links(core);
+        let skip =
+            if only_listens { u32::MAX } else { LONGEST_SKIP.min((self.silent_polls / 8).pow(2)) };
+        self.network_interval.skip(skip);
         progress.unwrap_or_default()
+    }
+
+    #[inline]
+    fn has_network_links(&self, core: &Core) -> bool {
+        core.link_count() > self.shm.as_ref().map_or(0, Shm::link_count)
     }
 
     fn all(&self) -> impl Iterator<Item = &dyn Transport> {
@@ -193,7 +203,7 @@ impl Transport for Router {
         let InlineGrant { polls, has_idle_links } = shm.inline_grant(core)?;
         Some(InlineGrant {
             polls: polls.min(self.network_interval.left()),
-            has_idle_links: has_idle_links || core.link_count() > shm.link_count(),
+            has_idle_links: has_idle_links || self.has_network_links(core),
         })
     }
 

@@ -11,10 +11,11 @@ use crate::context::rx::{Body, Bounce, Envelope, MatchState, PostedReceive, Unex
 use crate::context::transfer::{Role, Transfer};
 use crate::link::{Origin, PeerId, TransferId};
 
-/// The polls after which a message is fetched. A receive posted sooner gets it in one copy.
-const FETCH_DELAY: u32 = 64;
+/// The polls after which a message is fetched. A receive posted sooner gets it in one copy, as it
+/// should when the ranks of a collective are some tens of microseconds apart.
+const FETCH_DELAY: u32 = 4096;
 /// A poll that finds nothing to do counts as this many.
-const IDLE_POLL_WEIGHT: u32 = 8;
+const IDLE_POLL_WEIGHT: u32 = 4;
 
 impl Core<'_> {
     /// The memory that unexpected messages take up, and the most they should.
