@@ -10,6 +10,15 @@
 //!
 //! An inline call either does all of its job or nothing, and then the general path does it.
 
+/// The two forms of an inline send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendForm {
+    /// For a [small message](SMALL_MESSAGE) for which there is known to be room. It makes no call.
+    Small,
+    /// For any message that is sent eagerly.
+    Eager,
+}
+
 /// A transport's quickest way to a link. It checks that this still holds whenever it is used.
 #[derive(Clone, Copy, Debug)]
 pub struct InlineLink {

@@ -49,7 +49,7 @@ pub use context::{BACKLOG_LIMIT, EndpointSpec};
 pub use counter::{Count, Event};
 pub use cq::Polled;
 pub use error::{Cause, Error, Result};
-pub use inline::SMALL_MESSAGE;
+pub use inline::{SMALL_MESSAGE, SendForm};
 pub use operation::{
     Action, CompletionLevel, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags, Operation, Probe, Receive,
     Selector,

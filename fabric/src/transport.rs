@@ -17,7 +17,7 @@ pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, Trans
 pub use crate::operation::SendReceipt;
 pub use crate::small_rma::{RmaReceipt, SmallAction, SmallRma};
 
-use crate::{Cause, Header};
+use crate::{Cause, Header, SendForm};
 
 /// Moves bytes for one endpoint. No call blocks.
 pub trait Transport: Send + 'static {
@@ -106,10 +106,15 @@ pub trait Transport: Send + 'static {
         InlineLink::NONE
     }
 
-    /// [`Self::inject`], if that takes no more than a few stores. The message must then outlive
-    /// this process.
+    /// [`Self::inject`] on the inline path. The message must then outlive this process.
     #[inline(always)]
-    fn inject_inline(&mut self, _link: InlineLink, _header: Header, _payload: &[u8]) -> bool {
+    fn inject_inline(
+        &mut self,
+        _form: SendForm,
+        _link: InlineLink,
+        _header: Header,
+        _payload: &[u8],
+    ) -> bool {
         false
     }
 

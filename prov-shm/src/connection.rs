@@ -234,9 +234,9 @@ impl Connection {
         Ok(())
     }
 
-    /// See [`Transport::inject_inline`](weft_fabric::transport::Transport::inject_inline).
+    /// Sends a message of one line, if that is known to be free.
     #[inline(always)]
-    pub fn inject_inline(&mut self, header: Header, payload: &[u8]) -> bool {
+    pub fn inject_small(&mut self, header: Header, payload: &[u8]) -> bool {
         let sent = payload.len() <= LINE_PAYLOAD
             && self.channel.inject_inline(
                 header,
@@ -291,7 +291,13 @@ impl Connection {
             );
             match offered {
                 Some(Delivery::Continue) => self.ring.advance(frame),
-                Some(Delivery::Pause) => break self.ring.advance(frame),
+                // The rest of a burst is taken in at once, so that its cache misses overlap.
+                Some(Delivery::Pause) => {
+                    self.ring.advance(frame);
+                    if self.ring.is_ready() {
+                        return false;
+                    }
+                }
                 None if self.ring.follow_jump(frame.descriptor).is_ok() => {}
                 None | Some(Delivery::Declined) => return false,
             }

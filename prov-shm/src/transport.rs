@@ -11,7 +11,7 @@ use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
     Origin, PeerId, Progress, Reach, Served, SmallRma, TransferId, Transport,
 };
-use weft_fabric::{Cause, Error, Header, Result};
+use weft_fabric::{Cause, Error, Header, Result, SendForm};
 use weft_os::{Fd, PollInterval, Poller, RawBytes};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::channel::Traffic;
@@ -394,11 +394,20 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn inject_inline(&mut self, link: InlineLink, header: Header, payload: &[u8]) -> bool {
+    fn inject_inline(
+        &mut self,
+        form: SendForm,
+        link: InlineLink,
+        header: Header,
+        payload: &[u8],
+    ) -> bool {
         let Some(connection) = self.connections.use_at(link.index, link.position) else {
             return false;
         };
-        connection.inject_inline(header, payload)
+        match form {
+            SendForm::Small => connection.inject_small(header, payload),
+            SendForm::Eager => connection.channel.inject(header, payload),
+        }
     }
 
     #[inline]

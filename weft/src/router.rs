@@ -4,7 +4,7 @@ use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
     Origin, PeerId, Progress, Reach, SendReceipt, Served, SmallRma, TransferId, Transport,
 };
-use weft_fabric::{Cause, Header};
+use weft_fabric::{Cause, Header, SendForm};
 use weft_os::{PollInterval, RawBytes};
 use weft_shm::Shm;
 
@@ -192,9 +192,15 @@ impl Transport for Router {
     }
 
     #[inline(always)]
-    fn inject_inline(&mut self, link: InlineLink, header: Header, payload: &[u8]) -> bool {
+    fn inject_inline(
+        &mut self,
+        form: SendForm,
+        link: InlineLink,
+        header: Header,
+        payload: &[u8],
+    ) -> bool {
         let Some(shm) = &mut self.shm else { return false };
-        shm.inject_inline(link, header, payload)
+        shm.inject_inline(form, link, header, payload)
     }
 
     #[inline]

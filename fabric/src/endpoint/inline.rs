@@ -7,7 +7,7 @@ use crate::context::Reports;
 
 use crate::inline::{Delivery, InlineGrant, NeedsProgress, Served};
 use crate::transport::Transport;
-use crate::{Addr, Completion, Header, OpFlags};
+use crate::{Addr, Completion, Header, OpFlags, SendForm};
 
 impl<T: Transport> Endpoint<T> {
     /// Sends a message and completes it. The flags must not ask for a fence.
@@ -15,6 +15,7 @@ impl<T: Transport> Endpoint<T> {
     pub fn send_inline(
         &mut self,
         reports: &mut Reports,
+        form: SendForm,
         to: Addr,
         header: Header,
         payload: &[u8],
@@ -22,11 +23,11 @@ impl<T: Transport> Endpoint<T> {
     ) -> bool {
         let Some(link) = self.state.peers.inline_link(to) else { return false };
         let Some(context) = report_as else {
-            return self.transport.inject_inline(link, header, payload);
+            return self.transport.inject_inline(form, link, header, payload);
         };
         let queue = self.state.tx.queue.as_ref().and_then(|queue| reports.queues.get_mut(queue));
         let Some(queue) = queue.filter(|queue| queue.has_room()) else { return false };
-        let sent = self.transport.inject_inline(link, header, payload);
+        let sent = self.transport.inject_inline(form, link, header, payload);
         if sent {
             queue.push_inline(Completion::of_send(context, header.tag.is_some()));
         }

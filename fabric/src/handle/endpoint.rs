@@ -9,7 +9,7 @@ use crate::transport::{SmallRma, Transport};
 use crate::worker::Worker;
 use crate::{
     Action, Addr, Buffer, CompletionLevel, Error, Header, INJECT_LIMIT, OpFlags, Operation, Probe,
-    Receive, Result, Selector,
+    Receive, Result, Selector, SendForm,
 };
 
 /// An endpoint, which a [`Domain`](crate::domain::Domain) opens and closes.
@@ -21,6 +21,7 @@ impl<T: Transport> EndpointHandle<T> {
     #[inline(always)]
     pub fn send_inline(
         &self,
+        form: SendForm,
         to: Addr,
         header: Header,
         payload: &[u8],
@@ -28,7 +29,7 @@ impl<T: Transport> EndpointHandle<T> {
         flags: OpFlags,
     ) -> bool {
         let Some(mut worker) = self.worker.try_lock_inline() else { return false };
-        worker.send_inline(&self.key, to, header, payload, context, flags)
+        worker.send_inline(&self.key, (form, to), header, payload, context, flags)
     }
 
     /// [`Self::receive`] on the inline path. Hands the receive back if anything stands in the way.
@@ -50,14 +51,17 @@ impl<T: Transport> EndpointHandle<T> {
         context: usize,
         flags: OpFlags,
     ) -> Result<()> {
-        let payload = buffer.as_bytes().filter(|_| level == CompletionLevel::Inject);
-        if payload.is_some_and(|payload| self.send_inline(to, header, payload, context, flags)) {
+        let fits = buffer.len() <= INJECT_LIMIT || !flags.contains(OpFlags::INJECT);
+        let is_eager = level == CompletionLevel::Inject && fits;
+        if is_eager
+            && let Some(payload) = buffer.as_bytes()
+            && self.send_inline(SendForm::Eager, to, header, payload, context, flags)
+        {
             return Ok(());
         }
         self.call(|endpoint, reports| {
-            if level == CompletionLevel::Inject
+            if is_eager
                 && let Some(payload) = buffer.as_bytes()
-                && (payload.len() <= INJECT_LIMIT || !flags.contains(OpFlags::INJECT))
                 && endpoint.try_send(reports, to, &header, payload, context, flags)
             {
                 return Ok(());

@@ -9,7 +9,7 @@ use crate::endpoint::Endpoint;
 use crate::inline::{NeedsProgress, Served};
 use crate::link::Progress;
 use crate::transport::Transport;
-use crate::{Addr, Completion, Header, OpFlags};
+use crate::{Addr, Completion, Header, OpFlags, SendForm};
 
 /// What the start of a poll has found.
 pub enum FirstLook {
@@ -26,7 +26,7 @@ impl<T: Transport> Worker<T> {
     pub fn send_inline(
         &mut self,
         endpoint: &Key<Endpoint<T>>,
-        to: Addr,
+        (form, to): (SendForm, Addr),
         header: Header,
         payload: &[u8],
         context: usize,
@@ -38,7 +38,7 @@ impl<T: Transport> Worker<T> {
             self.inline_polls.duties |= Duties::COMPLETIONS;
         }
         !flags.contains(OpFlags::FENCE)
-            && endpoint.send_inline(&mut self.reports, to, header, payload, report_as)
+            && endpoint.send_inline(&mut self.reports, form, to, header, payload, report_as)
     }
 
     /// After a general poll with this `progress`: lets the next polls be inline ones, if they can be.

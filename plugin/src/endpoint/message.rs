@@ -4,7 +4,9 @@ use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::*;
-use weft_fabric::{Addr, Buffer, CompletionLevel, Header, Probe, Receive, SMALL_MESSAGE, Selector};
+use weft_fabric::{
+    Addr, Buffer, CompletionLevel, Header, Probe, Receive, SMALL_MESSAGE, Selector, SendForm,
+};
 
 use super::buffer::{Contiguous, Local, Vectored};
 use super::flags::{RECEIVE, SEND, UNREPORTED};
@@ -48,6 +50,7 @@ impl<L: Local> Post for Send<L> {
             // SAFETY: likewise.
             let payload = unsafe { std::slice::from_raw_parts(start, len) };
             core.send_inline(
+                SendForm::Small,
                 Addr(to),
                 header,
                 payload,

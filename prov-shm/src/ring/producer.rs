@@ -13,6 +13,9 @@ use super::layout::{HEADER, JUMP, LINE, LINE_PAYLOAD, Memory, footprint, sequenc
 const PREFETCH_NEAR: usize = 2 * LINE;
 const PREFETCH_FAR: usize = 7 * LINE;
 
+/// The largest frame that is prefetched whole. The processor sees to longer copies itself.
+const PREFETCHED_FRAME: usize = 9 * LINE;
+
 /// Each lap costs the producer a miss on the consumer's line. So the ring doubles once this many
 /// laps have ended with the consumer behind, as they do in a stream.
 const LAPS_BEFORE_GROWTH: u32 = 16;
@@ -84,6 +87,7 @@ impl<M: Memory> Producer<M> {
         if !self.write_line(frame, parts) {
             self.reserve(footprint(len), spare)?;
             self.append(frame, parts, footprint(len));
+            self.prefetch_frames(footprint(len));
         }
         Ok(())
     }
@@ -94,6 +98,8 @@ impl<M: Memory> Producer<M> {
         let fits = parts[0].len() + parts[1].len() <= LINE_PAYLOAD && self.tail < self.limit;
         if fits {
             self.append(frame, parts, LINE);
+            self.memory.prefetch_for_write::<PREFETCH_NEAR>(self.tail);
+            self.memory.prefetch_for_write::<PREFETCH_FAR>(self.tail);
         }
         fits
     }
@@ -106,8 +112,21 @@ impl<M: Memory> Producer<M> {
         self.memory.store(at + 8, frame.words[0], Relaxed);
         self.memory.store(at + 16, frame.words[1], Relaxed);
         self.publish(at, frame.descriptor, at + size);
-        self.memory.prefetch_for_write::<PREFETCH_NEAR>(at + size);
-        self.memory.prefetch_for_write::<PREFETCH_FAR>(at + size);
+    }
+
+    /// Prefetches for the frames that follow one of `size`, supposing that they are of that size too.
+    #[inline]
+    fn prefetch_frames(&self, size: usize) {
+        if size <= PREFETCHED_FRAME {
+            let third = self.tail + 2 * size;
+            (third..third + size)
+                .step_by(LINE)
+                .for_each(|line| self.memory.prefetch_for_write::<0>(line));
+        } else {
+            // The line that the next frame will check for a stale header.
+            self.memory.prefetch_for_read(self.tail + size);
+            self.memory.prefetch_for_write::<PREFETCH_FAR>(self.tail);
+        }
     }
 
     /// Starts taking the next frame's line from the consumer, which polls it. That is half of
@@ -134,8 +153,7 @@ impl<M: Memory> Producer<M> {
             self.make_room(needed)?;
         }
         self.clear_stale_header(self.tail + size);
-        // The line that the next frame will check, if it is of the same size.
-        self.memory.prefetch_for_read(self.tail + 2 * size);
+
         if size > LINE {
             self.first_unclean = self.first_unclean.min(self.tail + LINE);
         }
