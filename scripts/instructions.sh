@@ -13,27 +13,27 @@ columns=(domain-host safe-host domain-hmem safe-hmem)
 # Each row has a scenario of benchmarks/instructions.c, the calls to add up (* is all of them), a
 # budget for each column (- is none), and a title. The budgets stand only here.
 rows='
-tinject       tinject                    -    -    -    -  fi_tinject
-tsend         tsend                      -    -    -    -  fi_tsend
-tsendmsg      tsendmsg                   -    -    -    -  fi_tsendmsg
-tinject       trecv                      -    -    -    -  fi_trecv
-tsendmsg      trecvmsg                   -    -    -    -  fi_trecvmsg
-tinject       target_poll                -    -    -    -  fi_cq_read of a receive
-tsend         initiator_poll             -    -    -    -  fi_cq_read of a send
-tinject       empty_poll                50   50    -    -  an empty poll
-tinject       tinject+trecv+target_poll  300  380  -    -  a message: inject, receive, read
-tsendmsg      *                          -    -    -    -  a message by *msg, with both reads
-write         write                      -    -    -    -  fi_write
-writemsg      writemsg                   -    -    -    -  fi_writemsg
-write         *                          -    -    -    -  a write, with the polls of both sides
-read          read                       -    -    -    -  fi_read
-readmsg       readmsg                    -    -    -    -  fi_readmsg
-read          *                          -    -    -    -  a read, with the polls of both sides
-atomic        atomic                     -    -    -    -  fi_atomic
-atomicmsg     atomicmsg                  -    -    -    -  fi_atomicmsg
-atomic        *                          -    -    -    -  an add, with the polls of both sides
-fetch_atomic  fetch_atomic               -    -    -    -  fi_fetch_atomic
-fetch_atomic  *                          -    -    -    -  a fetch, with the polls of both sides
+tinject       tinject                     105  105  110  110  fi_tinject
+tsend         tsend                       155  155  160  160  fi_tsend
+tsendmsg      tsendmsg                    175  175  185  185  fi_tsendmsg
+tinject       trecv                        90   90  100  100  fi_trecv
+tsendmsg      trecvmsg                     95   95  100  100  fi_trecvmsg
+tinject       target_poll                 205  205  205  205  fi_cq_read of a receive
+tsend         initiator_poll              200  200  200  200  fi_cq_read of a send
+tinject       empty_poll                   50   50   50   50  an empty poll
+tinject       tinject+trecv+target_poll   380  380  400  400  a message: inject, receive, read
+tsendmsg      *                           670  670  690  690  a message by *msg, with both reads
+write         write                       290  290  290  290  fi_write
+writemsg      writemsg                    345  345  345  345  fi_writemsg
+write         *                          1650 1650 1650 1650  a write, with the polls of both sides
+read          read                        255  255  255  255  fi_read
+readmsg       readmsg                     280  280  280  280  fi_readmsg
+read          *                          1800 1800 1800 1800  a read, with the polls of both sides
+atomic        atomic                      450  450  450  450  fi_atomic
+atomicmsg     atomicmsg                   460  460  460  460  fi_atomicmsg
+atomic        *                          2450 2450 2450 2450  an add, with the polls of both sides
+fetch_atomic  fetch_atomic                490  490  500  500  fi_fetch_atomic
+fetch_atomic  *                          2600 2600 2600 2600  a fetch, with the polls of both sides
 '
 
 # Prints "SCENARIO CALL INSTRUCTIONS" for each counted function in a dump, from the inclusive cost

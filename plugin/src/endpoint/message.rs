@@ -8,7 +8,7 @@ use weft_fabric::{
     Addr, Buffer, CompletionLevel, Header, Probe, Receive, SMALL_MESSAGE, Selector, SendForm,
 };
 
-use super::buffer::{Contiguous, Local, Vectored};
+use super::buffer::{Contiguous, Local, Memory, Vectored};
 use super::flags::{RECEIVE, SEND, UNREPORTED};
 use super::slots::{Context, Desc, In, Out, Post, inline_slots};
 use super::state::{Endpoint, op_flags};
@@ -40,11 +40,11 @@ struct Recv<L> {
 
 impl<L: Local> Post for Send<L> {
     #[inline(always)]
-    unsafe fn try_inline(self, endpoint: &Endpoint) -> bool {
+    unsafe fn try_inline(self, endpoint: &Endpoint, memory: Memory) -> bool {
         let Self { local, to, header, flags, context } = self;
         if flags & (LEVELS | !SEND) == 0
             // SAFETY: the caller vouches for the memory.
-            && let Some((start, len)) = unsafe { local.host(endpoint.memory, SMALL_MESSAGE) }
+            && let Some((start, len)) = unsafe { local.host(memory, SMALL_MESSAGE) }
             && let Some(core) = endpoint.core.get()
         {
             // SAFETY: likewise.
@@ -73,9 +73,9 @@ impl<L: Local> Post for Send<L> {
 impl Post for Inject {
     /// An endpoint that counts its sends has no inline path.
     #[inline(always)]
-    unsafe fn try_inline(self, endpoint: &Endpoint) -> bool {
+    unsafe fn try_inline(self, endpoint: &Endpoint, memory: Memory) -> bool {
         // SAFETY: the caller vouches for it.
-        unsafe { self.0.try_inline(endpoint) }
+        unsafe { self.0.try_inline(endpoint, memory) }
     }
 
     /// The default level applies, but only a counter could tell, so others do not pay for it.
@@ -91,11 +91,11 @@ impl Post for Inject {
 
 impl<L: Local> Post for Recv<L> {
     #[inline(always)]
-    unsafe fn try_inline(self, endpoint: &Endpoint) -> bool {
+    unsafe fn try_inline(self, endpoint: &Endpoint, memory: Memory) -> bool {
         let Self { local, selector, flags, context } = self;
         if flags & (PROBES | FI_MATCH_COMPLETE | !RECEIVE) == 0
             // SAFETY: the caller vouches for the memory.
-            && let Some((start, len)) = unsafe { local.host(endpoint.memory, INLINE_RECEIVE_LIMIT) }
+            && let Some((start, len)) = unsafe { local.host(memory, INLINE_RECEIVE_LIMIT) }
             && let Some(core) = endpoint.core.get()
         {
             // SAFETY: likewise.
@@ -220,18 +220,27 @@ fn untagged(&fi_msg { msg_iov, desc, iov_count, addr, context, data }: &fi_msg) 
     fi_msg_tagged { msg_iov, desc, iov_count, addr, context, data, tag: 0, ignore: 0 }
 }
 
-pub static UNTAGGED: fi_ops_msg = fi_ops_msg {
-    size: size_of::<fi_ops_msg>(),
-    recv: Some(recv),
-    recvv: Some(recvv),
-    recvmsg: Some(recvmsg),
-    send: Some(send),
-    sendv: Some(sendv),
-    sendmsg: Some(sendmsg),
-    inject: Some(inject),
-    senddata: Some(senddata),
-    injectdata: Some(injectdata),
-};
+/// The tables of untagged and tagged calls for an endpoint with this kind of memory.
+pub fn tables(memory: Memory) -> &'static (fi_ops_msg, fi_ops_tagged) {
+    static HOST_ONLY: (fi_ops_msg, fi_ops_tagged) = (untagged_ops::<true>(), tagged_ops::<true>());
+    static ANY: (fi_ops_msg, fi_ops_tagged) = (untagged_ops::<false>(), tagged_ops::<false>());
+    if memory.has_devices() { &ANY } else { &HOST_ONLY }
+}
+
+const fn untagged_ops<const HOST_ONLY: bool>() -> fi_ops_msg {
+    fi_ops_msg {
+        size: size_of::<fi_ops_msg>(),
+        recv: Some(recv::<HOST_ONLY>),
+        recvv: Some(recvv::<HOST_ONLY>),
+        recvmsg: Some(recvmsg::<HOST_ONLY>),
+        send: Some(send::<HOST_ONLY>),
+        sendv: Some(sendv::<HOST_ONLY>),
+        sendmsg: Some(sendmsg::<HOST_ONLY>),
+        inject: Some(inject::<HOST_ONLY>),
+        senddata: Some(senddata::<HOST_ONLY>),
+        injectdata: Some(injectdata::<HOST_ONLY>),
+    }
+}
 
 inline_slots! {
     fn recv(ep, start: Out, len: usize, desc: Desc, from: fi_addr_t, context: Context) {
@@ -271,18 +280,20 @@ inline_slots! {
     }
 }
 
-pub static TAGGED: fi_ops_tagged = fi_ops_tagged {
-    size: size_of::<fi_ops_tagged>(),
-    recv: Some(trecv),
-    recvv: Some(trecvv),
-    recvmsg: Some(trecvmsg),
-    send: Some(tsend),
-    sendv: Some(tsendv),
-    sendmsg: Some(tsendmsg),
-    inject: Some(tinject),
-    senddata: Some(tsenddata),
-    injectdata: Some(tinjectdata),
-};
+const fn tagged_ops<const HOST_ONLY: bool>() -> fi_ops_tagged {
+    fi_ops_tagged {
+        size: size_of::<fi_ops_tagged>(),
+        recv: Some(trecv::<HOST_ONLY>),
+        recvv: Some(trecvv::<HOST_ONLY>),
+        recvmsg: Some(trecvmsg::<HOST_ONLY>),
+        send: Some(tsend::<HOST_ONLY>),
+        sendv: Some(tsendv::<HOST_ONLY>),
+        sendmsg: Some(tsendmsg::<HOST_ONLY>),
+        inject: Some(tinject::<HOST_ONLY>),
+        senddata: Some(tsenddata::<HOST_ONLY>),
+        injectdata: Some(tinjectdata::<HOST_ONLY>),
+    }
+}
 
 inline_slots! {
     fn trecv(

@@ -111,13 +111,14 @@ pub unsafe extern "C" fn open(
             setup: Mutex::new(setup),
             parent,
         };
+        let (untagged, tagged) = message::tables(endpoint.memory);
         let head = fid_ep {
             fid: fid_of::<Endpoint>(context),
             ops: table(&options::OPS),
             cm: table(&setup::NAMING),
-            msg: table(&message::UNTAGGED),
+            msg: table(untagged),
             rma: table(&rma::OPS),
-            tagged: table(&message::TAGGED),
+            tagged: table(tagged),
             atomic: table(&atomic::OPS),
             collective: table(&refused::COLLECTIVES),
         };

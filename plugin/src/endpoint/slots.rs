@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use super::buffer::Memory;
 use super::state::Endpoint;
 use crate::boundary::{Result, refuse};
 
@@ -18,7 +19,7 @@ pub type Context = *mut c_void;
 pub trait Post {
     /// Posts it without making a call. False if anything stands in the way, or is wrong, and
     /// then nothing has happened.
-    unsafe fn try_inline(self, endpoint: &Endpoint) -> bool;
+    unsafe fn try_inline(self, endpoint: &Endpoint, memory: Memory) -> bool;
 
     /// Posts it, whatever that takes.
     unsafe fn post(self, endpoint: &Endpoint) -> Result;
@@ -27,11 +28,11 @@ pub trait Post {
 /// `None` stands for a call whose message argument is null.
 impl<P: Post> Post for Option<P> {
     #[inline(always)]
-    unsafe fn try_inline(self, endpoint: &Endpoint) -> bool {
+    unsafe fn try_inline(self, endpoint: &Endpoint, memory: Memory) -> bool {
         // SAFETY: the caller vouches for it.
         self.is_some_and(
             #[inline(always)]
-            |post| unsafe { post.try_inline(endpoint) },
+            |post| unsafe { post.try_inline(endpoint, memory) },
         )
     }
 
@@ -58,20 +59,22 @@ macro_rules! slots {
 }
 pub(super) use slots;
 
-/// Defines slots whose body only gathers the arguments into a [`Post`].
+/// Defines slots whose body only gathers the arguments into a [`Post`]. With `HOST_ONLY` they are
+/// for an endpoint without `FI_HMEM`.
 ///
 /// The general path is a function of its own with the same arguments. So the inline path saves
 /// no registers for it, and reaches it by a jump.
 macro_rules! inline_slots {
     ($(fn $name:ident($endpoint:ident $(, $argument:ident: $type:ty)* $(,)?) $body:block)*) => {$(
-        unsafe extern "C" fn $name(handle: *mut fid_ep $(, $argument: $type)*) -> isize {
+        unsafe extern "C" fn $name<const HOST_ONLY: bool>(handle: *mut fid_ep $(, $argument: $type)*) -> isize {
             super::slots::slots! {
                 fn general($endpoint $(, $argument: $type)*) { Post::post($body, $endpoint) }
             }
             // SAFETY: by the contract.
             unsafe {
                 let $endpoint: &Endpoint = crate::object::body(handle);
-                crate::boundary::attempt(#[inline(always)] || Post::try_inline($body, $endpoint).then_some(0))
+                let memory = if HOST_ONLY { Memory::Host } else { $endpoint.memory };
+                crate::boundary::attempt(#[inline(always)] || Post::try_inline($body, $endpoint, memory).then_some(0))
                     .unwrap_or_else(#[inline(always)] || general(handle $(, $argument)*))
             }
         }
