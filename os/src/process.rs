@@ -3,7 +3,7 @@
 
 use std::fmt::Display;
 use std::io::Write;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::*};
 use std::sync::{Once, OnceLock};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
@@ -11,7 +11,8 @@ use std::{io, mem, ptr, thread};
 /// The longest that `exit` waits for accepted bytes to leave, for all endpoints together.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
-static EXIT_DELAYS: AtomicUsize = AtomicUsize::new(0);
+/// The count of delays, and above it the number of forks under which they began.
+static EXIT_DELAYS: AtomicU64 = AtomicU64::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static EXIT_DEADLINE: OnceLock<Instant> = OnceLock::new();
 static EXIT_HOOKS: std::sync::Mutex<Vec<fn()>> = std::sync::Mutex::new(Vec::new());
@@ -56,24 +57,24 @@ pub fn at_exit(hook: fn()) {
     }
 }
 
-fn watch_exit() {
-    extern "C" fn in_child() {
-        EXIT_DELAYS.store(0, Relaxed);
-    }
+/// Those of an ancestor do not count, since their threads have not come along.
+fn own_delays(word: u64) -> u64 {
+    if word >> 32 == u64::from(crate::fork::watch_forks()) { word & u64::from(u32::MAX) } else { 0 }
+}
 
+fn watch_exit() {
     extern "C" fn on_exit() {
         EXIT_DEADLINE.get_or_init(|| Instant::now() + EXIT_TIMEOUT);
         EXITING.store(true, SeqCst);
         if let Ok(hooks) = EXIT_HOOKS.try_lock() {
             hooks.iter().for_each(|hook| drop(std::panic::catch_unwind(hook)));
         }
-        wait_at_exit(|| EXIT_DELAYS.load(SeqCst) == 0);
+        wait_at_exit(|| own_delays(EXIT_DELAYS.load(SeqCst)) == 0);
     }
 
     static REGISTERED: Once = Once::new();
-    // SAFETY: the handlers do not unwind, and the library is never unloaded.
+    // SAFETY: the handler does not unwind, and the library is never unloaded.
     REGISTERED.call_once(|| unsafe {
-        libc::pthread_atfork(None, None, Some(in_child));
         libc::atexit(on_exit);
     });
 }
@@ -112,7 +113,9 @@ impl ExitDelay {
     /// Begins the delay.
     pub fn begin() -> Self {
         watch_exit();
-        EXIT_DELAYS.fetch_add(1, SeqCst);
+        let forks = u64::from(crate::fork::watch_forks()) << 32;
+        let _ =
+            EXIT_DELAYS.fetch_update(SeqCst, SeqCst, |word| Some(forks | (own_delays(word) + 1)));
         Self(())
     }
 }

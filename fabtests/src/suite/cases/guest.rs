@@ -89,7 +89,8 @@ fn fork_handlers_open_endpoints(rank: Rank) {
     RANK.get_or_init(|| rank);
     os::on_fork(talk_to_self);
     let node = rank.open(FI_TAGGED);
-    assert_eq!(os::Child::fork(|| talk_to_self()).wait(), Some(0));
+    let child = os::Child::fork(|| talk_to_self());
+    assert_eq!(within(4 * PROMPTLY, || child.wait()), Some(0));
     assert_eq!(send_delivered(&node, insert(&node, address_of(&node)), 1).err, FI_SUCCESS);
 }
 
