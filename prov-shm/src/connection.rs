@@ -321,6 +321,7 @@ impl Connection {
         let TxHalf { ring, segment, socket, .. } = &self.channel.pipe;
         // What comes in is often answered.
         ring.prefetch();
+        self.ring.prefetch();
 
         self.ring.release();
         notify(segment, socket, WakeFor::RoomToo);

@@ -127,6 +127,13 @@ impl<M: Memory> Consumer<M> {
         Ok(())
     }
 
+    /// Fetches the line behind the next small frame. Checking it for a further frame would otherwise
+    /// be a cache miss, which delays whatever the application sends next.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        self.memory.prefetch_for_read(self.head + LINE);
+    }
+
     /// Gives what has been read back to the producer. That cannot trim the ring, and may not find
     /// room for a long frame, until all has been given back.
     #[inline(always)]
