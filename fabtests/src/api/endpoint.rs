@@ -114,6 +114,16 @@ impl Endpoint {
         check("fi_cancel", unsafe { call!(ep, ops.cancel(ep.cast(), op.context())) }).map(drop)
     }
 
+    /// Posts an empty receive with a null context, and then tries to cancel it.
+    pub fn cancel_without_context(&self) -> Result<()> {
+        let (ep, null) = (self.handle.raw(), null_mut());
+        // SAFETY: the endpoint is open, and the receive has no memory.
+        unsafe {
+            check("fi_recv", call!(ep, msg.recv(ep, null, 0, null, FI_ADDR_UNSPEC, null)))?;
+            check("fi_cancel", call!(ep, ops.cancel(ep.cast(), null))).map(drop)
+        }
+    }
+
     /// Reads an option whose type is `size_t`.
     pub fn size_option(&self, name: c_int) -> Result<usize> {
         let value = self.option(name, size_of::<usize>())?;

@@ -227,7 +227,7 @@ pub fn tables(memory: Memory) -> &'static (fi_ops_msg, fi_ops_tagged) {
     if memory.has_devices() { &ANY } else { &HOST_ONLY }
 }
 
-const fn untagged_ops<const HOST_ONLY: bool>() -> fi_ops_msg {
+pub const fn untagged_ops<const HOST_ONLY: bool>() -> fi_ops_msg {
     fi_ops_msg {
         size: size_of::<fi_ops_msg>(),
         recv: Some(recv::<HOST_ONLY>),
@@ -280,7 +280,7 @@ inline_slots! {
     }
 }
 
-const fn tagged_ops<const HOST_ONLY: bool>() -> fi_ops_tagged {
+pub const fn tagged_ops<const HOST_ONLY: bool>() -> fi_ops_tagged {
     fi_ops_tagged {
         size: size_of::<fi_ops_tagged>(),
         recv: Some(trecv::<HOST_ONLY>),

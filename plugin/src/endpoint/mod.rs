@@ -3,6 +3,7 @@
 mod atomic;
 mod buffer;
 mod flags;
+mod limited;
 mod message;
 mod options;
 mod refused;
@@ -29,6 +30,21 @@ use crate::domain::Parent;
 use crate::format::Format;
 use crate::info::{self, Attributes, ON_REQUEST_ORDERS};
 use crate::object::{self, fid_of, table};
+
+/// What peers may do through an endpoint with `caps`. Its receive side may name less.
+fn remote_access(caps: u64, receive_caps: u64) -> Access {
+    let named = [receive_caps, caps].map(|caps| caps & (FI_REMOTE_READ | FI_REMOTE_WRITE));
+    let allowed = match named.into_iter().find(|&sides| sides != 0) {
+        Some(sides) => sides,
+        // NCCL's plugin reads from its own endpoint, and asks for FI_READ alone.
+        None if caps & FI_READ != 0 => FI_REMOTE_READ,
+        None => 0,
+    };
+    let mut access = Access::empty();
+    access.set(Access::READ, allowed & FI_REMOTE_READ != 0);
+    access.set(Access::WRITE, allowed & FI_REMOTE_WRITE != 0);
+    access
+}
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -71,13 +87,9 @@ pub unsafe extern "C" fn open(
         bind_config.dscp = info::dscp(tclass).unwrap_or(0);
         state::listen_at(&mut bind_config, source, config.format);
 
-        let mut remote_access = Access::empty();
-        // NCCL's plugin reads from its own endpoint, and asks for FI_READ alone.
-        remote_access.set(Access::READ, caps & (FI_REMOTE_READ | FI_READ) != 0);
-        remote_access.set(Access::WRITE, caps & FI_REMOTE_WRITE != 0);
         let spec = EndpointSpec {
             strict_order: granted.transmit.msg_order & ON_REQUEST_ORDERS != 0,
-            remote_access,
+            remote_access: remote_access(caps, info.receive.caps),
             auth_key: bind_config.job_key(settings),
             ..Default::default()
         };

@@ -8,12 +8,13 @@ use weft_fabric::INJECT_LIMIT;
 use weft_fabric::atomic::ATOMIC_LIMIT;
 use weft_fabric::hmem::{self, Iface};
 
+use super::limited;
 use super::state::Endpoint;
 use crate::boundary::{
     Errno, Result, array, posted, put_bytes, refuse, require, status, unsupported,
 };
 use crate::info::MESSAGE_LIMIT;
-use crate::names::{self, Names, names};
+use crate::names::{self, OPTIONS};
 use crate::object::body;
 
 /// Weft's own option for `fi_getopt`: the endpoint's counters as a C string of `name=value` pairs.
@@ -29,14 +30,6 @@ pub static OPS: fi_ops_ep = fi_ops_ep {
     rx_size_left: unsupported!(fi_rx_size_left: A),
     tx_size_left: unsupported!(fi_tx_size_left: A),
 };
-
-const OPTIONS: Names = names!(
-    FI_OPT_MIN_MULTI_RECV FI_OPT_CM_DATA_SIZE FI_OPT_BUFFERED_MIN FI_OPT_BUFFERED_LIMIT
-    FI_OPT_SEND_BUF_SIZE FI_OPT_RECV_BUF_SIZE FI_OPT_TX_SIZE FI_OPT_RX_SIZE FI_OPT_FI_HMEM_P2P
-    FI_OPT_XPU_TRIGGER FI_OPT_CUDA_API_PERMITTED FI_OPT_SHARED_MEMORY_PERMITTED FI_OPT_MAX_MSG_SIZE
-    FI_OPT_MAX_TAGGED_SIZE FI_OPT_MAX_RMA_SIZE FI_OPT_MAX_ATOMIC_SIZE FI_OPT_INJECT_MSG_SIZE
-    FI_OPT_INJECT_TAGGED_SIZE FI_OPT_INJECT_RMA_SIZE FI_OPT_INJECT_ATOMIC_SIZE FI_OPT_FIREWALL_ADDR
-);
 
 fn refuse_option(errno: c_int, option: c_int, reason: impl std::fmt::Display) -> Errno {
     refuse(errno, format!("option {} {reason}", names::of_value(option, OPTIONS)))
@@ -62,8 +55,11 @@ unsafe extern "C" fn cancel(endpoint: fid_t, context: *mut c_void) -> isize {
     posted(|| {
         // SAFETY: by the contract.
         let endpoint: &Endpoint = unsafe { body(endpoint) };
+        let core = endpoint.enabled()?;
+        // fi_endpoint(3): an operation that was posted without a context cannot be cancelled.
+        require(!context.is_null(), FI_ENOENT, "fi_cancel needs an operation's context")?;
         // With nothing to cancel this is `FI_ENOENT`: after a 0, Open MPI 4.1 waits for the entry.
-        Ok(endpoint.enabled()?.cancel(context.expose_provenance())?)
+        Ok(core.cancel(context.expose_provenance())?)
     })
 }
 
@@ -105,7 +101,7 @@ unsafe extern "C" fn getopt(
 }
 
 unsafe extern "C" fn setopt(
-    endpoint: fid_t,
+    handle: fid_t,
     level: c_int,
     option: c_int,
     value: *const c_void,
@@ -117,7 +113,7 @@ unsafe extern "C" fn setopt(
     status(|| {
         // SAFETY: by the contract.
         let (endpoint, value): (&Endpoint, _) =
-            unsafe { (body(endpoint), array(value.cast(), len)?) };
+            unsafe { (body(handle), array(value.cast(), len)?) };
         require_level(level)?;
         let size = || sized(option, value).map(usize::from_ne_bytes);
         let switch = || sized(option, value).map(|[byte]| byte != 0);
@@ -126,13 +122,17 @@ unsafe extern "C" fn setopt(
             FI_OPT_CUDA_API_PERMITTED => endpoint.permit_gpu_calls(switch()?),
             FI_OPT_SHARED_MEMORY_PERMITTED => endpoint.permit_shared_memory(switch()?),
             FI_OPT_FI_HMEM_P2P => endpoint.set_p2p(c_int::from_ne_bytes(sized(option, value)?)),
-            // A lower limit is the program's promise. It gains Weft nothing, so it is only recorded.
             _ => {
                 let (limit, size) = (size_limit(option)?, size()?);
                 if size > limit {
                     return Err(refuse_option(FI_EINVAL, option, format!("is at most {limit}")));
                 }
-                endpoint.setup()?.limits.insert(option, size);
+                let mut setup = endpoint.setup()?;
+                setup.limits.insert(option, size);
+                if size < limit {
+                    // SAFETY: by fi_endpoint(3), options are set before there are data calls.
+                    unsafe { limited::install(handle.cast()) };
+                }
                 Ok(())
             }
         }

@@ -19,8 +19,18 @@ pub fn refer(
     format: Format,
     answer: &mut Attributes,
 ) -> Result {
-    let (named_fabric, named_domain) = (hints.fabric.fabric.addr(), hints.domain.domain.addr());
+    let (mut named_fabric, mut named_domain) =
+        (hints.fabric.fabric.addr(), hints.domain.domain.addr());
     let mut candidates = opened::of(provider);
+    // An earlier answer may serve as hints after what it pointed to has been closed. It has Weft's
+    // names, which tells its pointers from those to another provider's objects.
+    if hints.fabric_name.is_some() && !candidates.iter().any(|open| open.fabric == named_fabric) {
+        named_fabric = 0;
+    }
+    let mut domains = candidates.iter().filter_map(|open| open.domain.as_ref());
+    if hints.domain_name.is_some() && !domains.any(|(domain, _)| *domain == named_domain) {
+        named_domain = 0;
+    }
     if named_fabric != 0 {
         candidates.retain(|opened| opened.fabric == named_fabric);
         offer_if(!candidates.is_empty(), "fabric_attr->fabric is no open fabric of this provider")?;

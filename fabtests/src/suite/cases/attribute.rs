@@ -1,6 +1,6 @@
 //! Each hint, attribute and option is honoured or refused (`fi_getinfo(3)`, `fi_endpoint(3)`).
 
-use std::ptr::null_mut;
+use std::ptr::{dangling_mut, null_mut};
 
 use super::prelude::*;
 
@@ -16,8 +16,10 @@ pub const CASES: &[Case] = &[
         .ranks(1)
         .environment(|_| vec![("FI_WEFT_STATS", "no")]),
     case!(a_named_domain_shapes_the_answer).weft_only().ranks(1),
+    case!(an_answer_outlives_its_objects).weft_only().ranks(1),
     case!(newer_versions_are_served).weft_only().ranks(1),
     case!(options_are_kept).weft_only().ranks(1),
+    case!(lowered_sizes_are_enforced).weft_only(),
     case!(traffic_class_marks_the_sockets).weft_only().network().one_host(),
     case!(flags_of_operations).weft_only(),
     case!(destination_may_be_longer).weft_only().any_memory(),
@@ -133,6 +135,21 @@ fn a_named_domain_shapes_the_answer(rank: Rank) {
     assert_eq!(code(ask(rank, FI_RMA, elsewhere)), FI_ENODATA);
 }
 
+/// No object is at these addresses, as after `fi_close`. Without Weft's names they are foreign.
+fn an_answer_outlives_its_objects(rank: Rank) {
+    let pointing = |hints: &mut Hints| {
+        (hints.fabric.fabric, hints.domain.domain) = (dangling_mut(), dangling_mut());
+    };
+    assert_eq!(code(ask(rank, FI_MSG, pointing)), FI_ENODATA);
+    let names = ask(rank, FI_MSG, |_| {}).unwrap().names();
+    let again = ask(rank, FI_MSG, |hints| {
+        pointing(hints);
+        [hints.fabric_name, hints.domain_name] = names;
+    });
+    let (fabric, domain) = again.unwrap().instances();
+    assert!(fabric != dangling_mut() && domain != dangling_mut());
+}
+
 /// libfabric passes over a provider whose version is below the one that a program asks for.
 fn newer_versions_are_served(rank: Rank) {
     let version = FI_VERSION(FI_MAJOR_VERSION + 1, 1);
@@ -157,6 +174,51 @@ fn options_are_kept(rank: Rank) {
     assert_eq!(node.ep.size_option(FI_OPT_MAX_MSG_SIZE), Ok(100));
     assert_eq!(node.ep.size_option(FI_OPT_MAX_TAGGED_SIZE), Ok(node.info.ep().max_msg_size));
     assert_eq!(node.ep.option(FI_OPT_FI_HMEM_P2P, 4).unwrap(), p2p);
+}
+
+/// Each kind of operation has limits of its own, so that a check of the wrong one shows.
+fn lowered_sizes_are_enforced(rank: Rank) {
+    let limits = [
+        (FI_OPT_MAX_MSG_SIZE, FI_OPT_INJECT_MSG_SIZE, 64usize),
+        (FI_OPT_MAX_TAGGED_SIZE, FI_OPT_INJECT_TAGGED_SIZE, 128),
+        (FI_OPT_MAX_RMA_SIZE, FI_OPT_INJECT_RMA_SIZE, 192),
+        (FI_OPT_MAX_ATOMIC_SIZE, FI_OPT_INJECT_ATOMIC_SIZE, 256),
+    ];
+    let node = rank.adopt(rank.open(MESSAGES | FI_RMA | FI_ATOMIC).sibling(|ep| {
+        for (any, inject, limit) in limits {
+            ep.set_option(any, &limit.to_ne_bytes()).unwrap();
+            ep.set_option(inject, &(limit / 2).to_ne_bytes()).unwrap();
+        }
+    }));
+    node.exchange_addresses();
+    let target = node.expose(node.buffer(512));
+    let local = |len| node.filled(len, 1);
+    let window = |len| target.remote.slice(0, len);
+    let update = |op, len| atomic(op, FI_UINT64, &local(len), window(len));
+    type OfLength<'a> = &'a dyn Fn(usize) -> Transfer;
+    let kinds: [(usize, bool, OfLength); 7] = [
+        (64, true, &|len| send(&local(len))),
+        (128, true, &|len| send(&local(len)).tag(1)),
+        (192, true, &|len| write(&local(len), window(len))),
+        (192, false, &|len| read(&local(len), window(len))),
+        (256, true, &|len| update(FI_SUM, len)),
+        (256, false, &|len| update(FI_SUM, len).fetch(&local(len))),
+        (256, false, &|len| update(FI_CSWAP, len).fetch(&local(len)).compare(&local(len))),
+    ];
+    for (limit, has_inject, make) in kinds {
+        for form in each([Form::Plain, Form::Vector, Form::Msg]) {
+            assert_eq!(code(node.try_post(make(limit + 8).form(form))), FI_EMSGSIZE);
+            node.run(make(limit).form(form));
+        }
+        if has_inject {
+            let too_long = make(limit / 2 + 8);
+            assert_eq!(code(node.try_post(too_long.clone().form(Form::Inject))), FI_EMSGSIZE);
+            assert_eq!(code(node.try_post(too_long.flags(FI_INJECT))), FI_EMSGSIZE);
+            node.post(make(limit / 2).form(Form::Inject));
+            node.run(make(limit / 2).flags(FI_INJECT));
+        }
+    }
+    rank.barrier();
 }
 
 /// One rank connects and has its domain's class. The other accepts, and has a class of its own.

@@ -11,6 +11,7 @@ pub const CASES: &[Case] = &[
     case!(send_to_a_stopped_peer).weft_only(),
     case!(many_sends).weft_only(),
     case!(multi_recv_in_use).weft_only(),
+    case!(needs_a_context).weft_only().ranks(1),
 ];
 
 /// No transport sends all of this before its receive is posted.
@@ -174,4 +175,8 @@ fn multi_recv_in_use(rank: Rank) {
     assert_flags(&node.wait_error(&op, FI_ECANCELED), FI_MULTI_RECV, 0);
     buffer.check_bytes(&pattern(1, LONG));
     node.wait(&sent);
+}
+
+fn needs_a_context(rank: Rank) {
+    assert_eq!(code(rank.open(FI_MSG).ep.cancel_without_context()), FI_ENOENT);
 }

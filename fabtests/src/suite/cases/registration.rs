@@ -106,10 +106,15 @@ fn sub_region(rank: Rank) {
 /// NCCL's plugin reads its own memory through an endpoint that has `FI_READ` alone.
 fn endpoint_is_no_target(rank: Rank) {
     let (ok, denied) = (FI_SUCCESS, FI_EACCES);
-    for (sides, expected) in
-        each([(FI_READ, [denied, ok, denied]), (FI_REMOTE_WRITE, [ok, denied, ok])])
-    {
-        let node = rank.join(FI_RMA | FI_ATOMIC | if rank.is(0) { 0 } else { sides });
+    for (sides, receive_sides, expected) in each([
+        (FI_READ, 0, [denied, ok, denied]),
+        (FI_REMOTE_WRITE, 0, [ok, denied, ok]),
+        (FI_READ | FI_REMOTE_WRITE, 0, [ok, denied, ok]),
+        (0, FI_REMOTE_READ, [denied, ok, denied]),
+    ]) {
+        let (sides, receive_sides) = if rank.is(0) { (0, 0) } else { (sides, receive_sides) };
+        let setup = Setup::new(FI_RMA | FI_ATOMIC | sides);
+        let node = rank.join(setup.hint(|hints| hints.rx.caps = receive_sides));
         let target = node.expose(node.buffer(8));
         if rank.is(0) {
             assert_eq!(outcomes(&node, target.remote), expected);
