@@ -147,7 +147,11 @@ impl<T: Transport> Worker<T> {
             Ok(Served::Frames) => count += self.take_completions(queue, most - count, each),
             Ok(Served::Nothing) if count > 0 => self.inline_polls.count_work(),
             Ok(Served::Nothing) if self.inline_polls.count_idle() => {}
-            _ => return (count, Err(NeedsProgress)),
+            _ => {
+                // The entries that this poll has queued may be the last that the caller reads.
+                self.require_poll();
+                return (count, Err(NeedsProgress));
+            }
         }
         (count, Ok(()))
     }

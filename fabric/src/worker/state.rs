@@ -79,6 +79,12 @@ impl<T: Transport> Worker<T> {
         may_skip
     }
 
+    /// Has the next read make progress, however many completions it finds.
+    #[inline(always)]
+    pub(super) fn require_poll(&mut self) {
+        self.skipped_polls = MOST_SKIPPED_POLLS;
+    }
+
     /// Polls every endpoint.
     #[inline(never)]
     pub fn progress(&mut self) -> Progress {
