@@ -43,6 +43,10 @@ impl<T: Transport> Endpoint<T> {
 
     #[inline(always)]
     pub fn inline_grant(&mut self, reports: &mut Reports) -> Option<InlineGrant> {
+        // These wait for the poll that follows a tick, and an empty inline poll reads no clock.
+        if !self.state.tx.cancelling.is_empty() || !self.state.peers.deferred.is_empty() {
+            return None;
+        }
         let (core, transport) = self.split(reports);
         transport.inline_grant(&core)
     }
