@@ -211,11 +211,11 @@ impl Connection {
         self.channel.has_work() || !tx.cma.is_idle() || tx.gpu.has_work() || tx.failure.is_some()
     }
 
-    /// Takes in the frames that have come, up to `most`.
+    /// Takes in the frames that have come, up to `most`. True if there were that many.
     #[inline(always)]
-    pub fn receive(&mut self, core: &mut Core, most: usize) -> Result<(), Cause> {
-        let channel = &mut self.channel;
-        for _ in 0..most {
+    pub fn receive(&mut self, core: &mut Core, most: usize) -> Result<bool, Cause> {
+        let (channel, mut left) = (&mut self.channel, most);
+        while left > 0 {
             let size = self.ring.read(
                 #[inline(always)]
                 |frame, payload| match frame.is(Kind::Transport) {
@@ -229,9 +229,10 @@ impl Connection {
                 4096.. => self.ring.release(),
                 _ => {}
             }
+            left -= 1;
         }
         self.end_receiving();
-        Ok(())
+        Ok(left == 0)
     }
 
     /// Sends a message of one line, if that is known to be free.
@@ -309,11 +310,12 @@ impl Connection {
     }
 
     /// [`Self::receive`] for an inline poll, with the part of [`Self::advance`] that small RMA needs.
+    /// True if a general poll must follow: only that knows whether the caller polls seldom.
     #[inline(never)]
-    pub fn serve_inline(&mut self, core: &mut Core) -> Result<(), Cause> {
-        self.receive(core, FRAMES_PER_POLL)?;
+    pub fn serve_inline(&mut self, core: &mut Core) -> Result<bool, Cause> {
+        let has_more = self.receive(core, FRAMES_PER_POLL)? && self.has_frames();
         self.channel.acknowledge();
-        Ok(())
+        Ok(has_more || self.has_work())
     }
 
     #[inline(always)]

@@ -217,7 +217,7 @@ impl Shm {
         connection.channel.pipe.failure = Some(cause);
         // The bound is for a peer that hung up only to go on writing.
         let drained = (0..1024).try_for_each(|_| match connection.has_frames() {
-            true => connection.receive(core, FRAMES_PER_POLL),
+            true => connection.receive(core, FRAMES_PER_POLL).map(drop),
             false => Ok(()),
         });
         self.disconnect(core, index, drained.err().unwrap_or(cause));
@@ -474,8 +474,8 @@ impl Transport for Shm {
             }
             served = Served::Frames;
             match connection.serve_inline(core) {
-                Ok(()) if !connection.has_work() => {}
-                Ok(()) => return Err(NeedsProgress),
+                Ok(false) => {}
+                Ok(true) => return Err(NeedsProgress),
                 Err(cause) => {
                     let index = member.index;
                     self.disconnect(core, index, cause);
