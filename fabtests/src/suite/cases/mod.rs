@@ -19,6 +19,7 @@ mod gpu;
 mod gpu_lifetime;
 mod guest;
 mod host;
+mod inline;
 mod leaving;
 mod lifetime;
 mod matching;
@@ -85,6 +86,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         host::CASES,
         removal::CASES,
         shm::CASES,
+        inline::CASES,
         scale::CASES,
         gpu::CASES,
         gpu_lifetime::CASES,
