@@ -93,12 +93,14 @@ fn is_capped(rank: Rank) {
 
 /// The flood is far below the limit, but `malloc` fails from the start.
 fn waits_while_memory_is_out(rank: Rank) {
-    let node = rank.join(FI_TAGGED);
+    let node = rank.join(FI_TAGGED | FI_FENCE);
     node.trade(8, 1);
     let buffer = node.buffer(8);
     let hog = rank.is(1).then(os::MemoryHog::take);
     flood_and_then(&node, 4000, 48 * MIB, || {
-        assert_eq!(code(node.ep.post(&send(&buffer).tag(1).peer(node.peer(0)))), FI_ENOMEM);
+        // The fence keeps it off the inline path, which takes no memory and so may succeed.
+        let message = send(&buffer).tag(1).flags(FI_FENCE).peer(node.peer(0));
+        assert_eq!(code(node.ep.post(&message)), FI_ENOMEM);
         // libfabric takes a provider whose `getinfo` fails for one with nothing to offer.
         assert!(matches!(code(Node::open(rank, &Setup::new(FI_TAGGED))), FI_ENOMEM | FI_ENODATA));
         drop(hog);
