@@ -184,7 +184,7 @@ fn credit_holds_a_flood_at_the_limit_and_lets_rma_pass() {
     }
 }
 
-/// A request under `key` for `len` bytes, `eager_len` of which come unasked, with no RMA iov.
+/// A request under `key` for `len` bytes, `eager_len` of which are sent eagerly, with no RMA iov.
 fn request(key: u64, len: u64, eager_len: u64) -> Vec<u8> {
     [&[key, len, eager_len].map(u64::to_le_bytes).concat()[..], &[0, 0, 0, 1]].concat()
 }

@@ -90,7 +90,7 @@ fn closed_region_is_not_read(rank: Rank) {
         drop(target.region);
         target.buffer.fill(2);
         rank.barrier_without_polling();
-        // The attendant may have made steps too, and a copy that is on the GPU cannot be stopped.
+        // The progress thread may have made steps too, and a copy that is on the GPU cannot be stopped.
         let was_queued = statistic(&node, "bytes_ipc") > fetched;
         let is_done = || op.as_ref().is_none_or(Op::is_done);
         while rank.exchange(is_done()).contains(&false) {
