@@ -299,7 +299,7 @@ impl Connection {
                         return false;
                     }
                 }
-                None if self.ring.follow_jump(frame.descriptor).is_ok() => {}
+
                 None | Some(Delivery::Declined) => return false,
             }
             let Some(next) = self.ring.peek() else { break };

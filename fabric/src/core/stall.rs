@@ -24,9 +24,9 @@ const HARD_LIMIT: &str = "FI_WEFT_UNEXPECTED_HARD_LIMIT";
 /// What to do about a sender that is out of credit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stall {
-    /// Nothing waits for it, so it stays held back.
+    /// It stays held back until memory is back.
     Hold,
-    /// Time may change the answer, or bring a warning. Ask again soon, even if the application makes no call.
+    /// It stays held back for now. Ask again soon, even if the application makes no call.
     AskAgain,
     /// Grant it more in spite of the limit.
     Grant,
@@ -41,7 +41,10 @@ impl Core<'_> {
             return Stall::Hold;
         }
         if !self.awaits(peer) {
-            return self.hold_back(peer, time, LIMIT);
+            self.warn_if_long(peer, time, LIMIT);
+            // A receiver that sleeps would otherwise see neither the time pass, nor a receive that
+            // another thread posts.
+            return Stall::AskAgain;
         }
         let rx = &mut self.endpoint.rx;
         if rx.unexpected_bytes < rx.unexpected_hard_limit {
@@ -51,7 +54,7 @@ impl Core<'_> {
             rx.has_missed_probe = false;
             return Stall::Grant;
         }
-        let stall = self.hold_back(peer, time, HARD_LIMIT);
+        self.warn_if_long(peer, time, HARD_LIMIT);
         if time < FAILS_AFTER {
             return Stall::AskAgain;
         }
@@ -61,7 +64,7 @@ impl Core<'_> {
                 self.fail_unmatched(is_tagged, pattern, receive.request, Cause::UnexpectedLimit);
             }
         }
-        stall
+        Stall::AskAgain
     }
 
     /// Times the sends that have credit, but wait because there is no room to fetch them.
@@ -71,10 +74,9 @@ impl Core<'_> {
             return Progress::empty();
         };
         let time = self.endpoint.rx.fetch_held_since.get_or_insert_with(Instant::now).elapsed();
-        match self.hold_back(peer, time, LIMIT) {
-            Stall::AskAgain => Progress::TX_PENDING,
-            _ => Progress::empty(),
-        }
+        self.warn_if_long(peer, time, LIMIT);
+        let may_warn = self.endpoint.rx.stall_warning_after.is_some();
+        if may_warn { Progress::TX_PENDING } else { Progress::empty() }
     }
 
     /// Whether a receive or a probe may be waiting for a message from `peer`.
@@ -88,7 +90,7 @@ impl Core<'_> {
     }
 
     /// Says once that `setting` has held a sender back for longer than the timeout.
-    fn hold_back(&mut self, peer: PeerId, time: Duration, setting: &str) -> Stall {
+    fn warn_if_long(&mut self, peer: PeerId, time: Duration, setting: &str) {
         if self.endpoint.rx.stall_warning_after.take_if(|after| time > *after).is_some() {
             os::announce(format_args!(
                 "{} has been held back for {time:.0?}, because messages without a receive have \
@@ -96,8 +98,6 @@ impl Core<'_> {
                 self.address(peer)
             ));
         }
-        // A receiver that sleeps would otherwise never see the time pass.
-        if self.endpoint.rx.stall_warning_after.is_some() { Stall::AskAgain } else { Stall::Hold }
     }
 }
 

@@ -117,7 +117,7 @@ impl<M: Memory> Consumer<M> {
 
     /// Follows a frame that has no [payload](Self::with_payload). Fails unless it is a jump.
     #[cold]
-    pub fn follow_jump(&mut self, descriptor: u32) -> Result<(), Cause> {
+    fn follow_jump(&mut self, descriptor: u32) -> Result<(), Cause> {
         let offset = self.memory.load(self.head + 8, Relaxed) as usize;
         let is_line = (M::START..M::MAX_END).contains(&offset) && offset.is_multiple_of(LINE);
         if descriptor != JUMP || !is_line {

@@ -17,6 +17,7 @@ pub const CASES: &[Case] = &[
     case!(send_behind_a_full_link_wakes_a_sleeper).weft_only(),
     case!(barrier_behind_a_flood).weft_only().environment(small_limits),
     case!(barrier_behind_a_flood_wakes_a_sleeper).weft_only().environment(small_limits),
+    case!(late_receive_behind_a_flood_wakes_a_sleeper).weft_only().environment(impatient),
     case!(probe_behind_a_flood).weft_only().environment(small_limits),
     case!(slow_receiver_stays_within_the_limit).weft_only().environment(small_limits),
     case!(receive_fails_at_the_hard_limit).weft_only().environment(small_limits),
@@ -225,6 +226,20 @@ fn barrier_behind_a_flood_wakes_a_sleeper(rank: Rank) {
     flood(&node, 3 * LIMIT, || {
         let (received, _) = node.expect(8, |recv| recv.tag(2));
         within(PROMPTLY * 3, || node.rx_cq.sread(5000).unwrap());
+        node.wait(&received);
+    });
+}
+
+/// The receive is posted once the limit has been named, and by a thread that does not poll.
+fn late_receive_behind_a_flood_wakes_a_sleeper(rank: Rank) {
+    let node = rank.join(Setup::new(FI_TAGGED).waiting(FI_WAIT_UNSPEC));
+    let stderr = rank.is(1).then(os::StandardError::capture);
+    flood(&node, 3 * LIMIT, || {
+        let (received, _) = std::thread::scope(|scope| {
+            scope.spawn(|| node.rx_cq.sread(10_000).unwrap());
+            rank.until("the warning", || stderr.as_ref().filter(|it| it.count("held back") > 0));
+            node.expect(8, |recv| recv.tag(2))
+        });
         node.wait(&received);
     });
 }
