@@ -1,12 +1,12 @@
 //! The life of a C object: the casts between its `fid` and its Rust type, and `fi_close`.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
 use libfabric_sys::*;
 
-use crate::boundary::{Errno, Result, put, refuse, require, status, unsupported};
+use crate::boundary::{Errno, Result, put, refuse, require, status, string};
 use crate::names;
 
 /// What stands behind a C handle.
@@ -126,14 +126,25 @@ pub unsafe fn expect<'a, T: Class, H>(handle: *mut H) -> Result<(&'a T, Use)> {
 }
 
 #[inline(never)]
-unsafe extern "C" fn describe(
-    _fid: *const fid,
-    buffer: *mut std::ffi::c_char,
-    len: usize,
-) -> c_int {
+unsafe extern "C" fn describe(_fid: *const fid, buffer: *mut c_char, len: usize) -> c_int {
     // SAFETY: by the contract.
     unsafe { crate::boundary::put_text("weft", buffer, len) };
     0
+}
+
+/// Answers `fi_open_ops` and `fi_set_ops`, whose fourth arguments differ.
+unsafe extern "C" fn refuse_ops<Ops>(
+    _fid: fid_t,
+    name: *const c_char,
+    _flags: u64,
+    _ops: Ops,
+    _context: *mut c_void,
+) -> c_int {
+    status(|| {
+        // SAFETY: by the contract.
+        let name = unsafe { string(name) }.unwrap_or_default();
+        Err(refuse(FI_ENOSYS, format!("fi_open_ops and fi_set_ops do not support {name:?}")))
+    })
 }
 
 struct Table<T>(PhantomData<T>);
@@ -144,9 +155,9 @@ impl<T: Class> Table<T> {
         close: Some(Self::close),
         bind: Some(Self::bind),
         control: Some(Self::control),
-        ops_open: unsupported!(fi_open_ops:A B C D E),
+        ops_open: Some(refuse_ops),
         tostr: Some(describe),
-        ops_set: unsupported!(fi_set_ops:A B C D E),
+        ops_set: Some(refuse_ops),
     };
 
     unsafe extern "C" fn close(handle: fid_t) -> c_int {

@@ -15,7 +15,9 @@ use super::buffer::{Local, Vectored};
 use super::flags::UPDATE;
 use super::slots::{Context, Desc, In, Out, slots};
 use super::state::Endpoint;
-use crate::boundary::{Errno, Result, array, given, put, require, status};
+use crate::boundary::{Errno, Result, array, forbid_flags, given, put, require, status};
+use crate::names::OPERATION_FLAGS;
+use crate::object::body;
 
 /// The most bytes of operands that are posted without an allocation. It is the widest datatype.
 const SHORT_RUN: usize = 32;
@@ -325,19 +327,26 @@ slots! {
     }
 }
 
-fn limits(atomic: Atomic) -> fi_atomic_attr {
+/// What one call can carry, if its target is at most `max_len` bytes.
+fn limits(atomic: Atomic, max_len: usize) -> Result<fi_atomic_attr> {
     let size = atomic.datatype().size();
-    fi_atomic_attr { count: ATOMIC_LIMIT / size, size }
+    require(size <= max_len, FI_EOPNOTSUPP, "one element exceeds FI_OPT_MAX_ATOMIC_SIZE")?;
+    Ok(fi_atomic_attr { count: max_len / size, size })
 }
 
 unsafe extern "C" fn valid<const FETCHES: bool, const COMPARES: bool>(
-    _endpoint: *mut fid_ep,
+    endpoint: *mut fid_ep,
     datatype: fi_datatype,
     op: fi_op,
     count: *mut usize,
 ) -> c_int {
     // SAFETY: by the contract.
-    status(|| unsafe { put(count, limits(defined(datatype, op, FETCHES, COMPARES)?).count) })
+    status(|| unsafe {
+        let endpoint: &Endpoint = body(endpoint);
+        let atomic = defined(datatype, op, FETCHES, COMPARES)?;
+        let lowered = endpoint.setup()?.limits.get(&FI_OPT_MAX_ATOMIC_SIZE).copied();
+        put(count, limits(atomic, lowered.unwrap_or(ATOMIC_LIMIT))?.count)
+    })
 }
 
 pub unsafe extern "C" fn query(
@@ -348,11 +357,14 @@ pub unsafe extern "C" fn query(
     flags: u64,
 ) -> c_int {
     status(|| {
-        let is_one_family = matches!(flags & !FI_TAGGED, 0 | FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC);
-        require(is_one_family, FI_EBADFLAGS, "ask about one family of atomics")?;
+        let families = FI_FETCH_ATOMIC | FI_COMPARE_ATOMIC;
+        let unknown = flags & !(families | FI_TAGGED);
+        forbid_flags(unknown, FI_EBADFLAGS, "fi_query_atomic", OPERATION_FLAGS)?;
+        let both = "fi_query_atomic takes FI_FETCH_ATOMIC or FI_COMPARE_ATOMIC, but not both";
+        require(flags & families != families, FI_EBADFLAGS, both)?;
         require(flags & FI_TAGGED == 0, FI_EOPNOTSUPP, "atomics with FI_TAGGED are not supported")?;
         let atomic = defined(datatype, op, flags != 0, flags == FI_COMPARE_ATOMIC)?;
         // SAFETY: by the contract.
-        unsafe { put(out, limits(atomic)) }
+        unsafe { put(out, limits(atomic, ATOMIC_LIMIT)?) }
     })
 }

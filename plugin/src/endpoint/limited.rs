@@ -50,6 +50,18 @@ unsafe fn iov_len(iov: *const iovec, count: usize) -> Result<usize> {
     Ok(unsafe { array(iov, count) }?.iter().fold(0, |sum, iov| sum.saturating_add(iov.iov_len)))
 }
 
+/// A read moves only as much as the shorter of its two sides holds.
+///
+/// # Safety
+///
+/// `msg` must be valid as fi_rma(3) says.
+unsafe fn read_len(msg: &fi_msg_rma) -> Result<usize> {
+    // SAFETY: the caller vouches for it.
+    let (local, remote) =
+        unsafe { (iov_len(msg.msg_iov, msg.iov_count)?, array(msg.rma_iov, msg.rma_iov_count)?) };
+    Ok(local.min(remote.iter().fold(0, |sum, iov| sum.saturating_add(iov.len))))
+}
+
 /// # Safety
 ///
 /// `ioc` must be null or valid for `count` elements.
@@ -136,7 +148,7 @@ limited! {
         context: Context
     ) => iov_len(iov, count)?, READ;
     readmsg(msg: *const fi_msg_rma, flags: u64)
-        => iov_len(given(msg)?.msg_iov, given(msg)?.iov_count)?, READ;
+        => read_len(given(msg)?)?, READ;
     write(
         start: In, len: usize, desc: Desc, to: fi_addr_t, address: u64, key: u64, context: Context
     ) => len, None;

@@ -20,6 +20,7 @@ pub const CASES: &[Case] = &[
     case!(newer_versions_are_served).weft_only().ranks(1),
     case!(options_are_kept).weft_only().ranks(1),
     case!(lowered_sizes_are_enforced).weft_only(),
+    case!(valid_counts_follow_the_lowered_size).weft_only().ranks(1),
     case!(traffic_class_marks_the_sockets).weft_only().network().one_host(),
     case!(flags_of_operations).weft_only(),
     case!(destination_may_be_longer).weft_only().any_memory(),
@@ -218,7 +219,22 @@ fn lowered_sizes_are_enforced(rank: Rank) {
             node.run(make(limit / 2).flags(FI_INJECT));
         }
     }
+    // What counts is the size of the read, not that of its destination.
+    node.run(read(&local(512), window(192)).form(Form::Msg));
     rank.barrier();
+}
+
+fn valid_counts_follow_the_lowered_size(rank: Rank) {
+    let lower = 12usize.to_ne_bytes();
+    let node =
+        rank.open(FI_ATOMIC).sibling(|ep| ep.set_option(FI_OPT_MAX_ATOMIC_SIZE, &lower).unwrap());
+    let node = rank.adopt(node);
+    let families = [(Family::Plain, FI_SUM), (Family::Fetch, FI_SUM), (Family::Compare, FI_CSWAP)];
+    for (family, op) in families {
+        assert_eq!(node.ep.atomic_valid(family, FI_UINT32, op), Ok(3));
+        assert_eq!(node.ep.atomic_valid(family, FI_UINT64, op), Ok(1));
+        assert_eq!(code(node.ep.atomic_valid(family, FI_DOUBLE_COMPLEX, op)), FI_EOPNOTSUPP);
+    }
 }
 
 /// One rank connects and has its domain's class. The other accepts, and has a class of its own.
