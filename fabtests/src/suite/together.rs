@@ -5,8 +5,10 @@ use crate::job::{Rank, each};
 
 pub const CASES: &[Case] = &[case!(gpu_cases).weft_only().any_device_memory().one_host().slow(300)];
 
-/// These end a rank, by killing it or by skipping, or rely on no timer being due.
-const EXCLUDED: [&str; 3] = [
+/// These end a rank, by killing it or by skipping, change its surroundings for good, or rely on no
+/// timer being due.
+const EXCLUDED: [&str; 4] = [
+    "host/containers_share_a_folder",
     "gpu_lifetime/death_unmaps",
     "gpu_lifetime/kernel_waits_for_the_message",
     "completion/delivery_waits_for_the_receiver",
