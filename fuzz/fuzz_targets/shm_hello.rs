@@ -49,8 +49,12 @@ fn file_of(len: u64, seals: SealFlags) -> OwnedFd {
 
 libfuzzer_sys::fuzz_target!(|input: ([bool; 2], Tampering, Attachment)| {
     let (job_keys, tampering, attachment) = input;
-    let handshake =
-        |key| Handshake { identity: identity(false, key), any_user: false, alone: true, folder: None };
+    let handshake = |key| Handshake {
+        identity: identity(false, key),
+        any_user: false,
+        alone: true,
+        folder: None,
+    };
     let [client, server] = job_keys.map(handshake);
     let (hello, segment) = overhear(&client, &server);
     let (len, seals) =
