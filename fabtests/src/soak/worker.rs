@@ -121,9 +121,11 @@ impl Worker {
         let node = &self.node;
         node.assert_no_unsolicited();
         // A sender that got no answer to its cancel has gone on, and its word may be on its way.
+        let start = Instant::now();
         node.until("cancelled messages to go", || {
             let left = node.outcome(&node.post(peek(0).ignore(u64::MAX)));
-            assert!(left.err == FI_ENOMSG || left.tag == UNWANTED, "left over: {left:?}");
+            let may_go = left.tag == UNWANTED && start.elapsed() < ROUND_TIMEOUT;
+            assert!(left.err == FI_ENOMSG || may_go, "left over: {left:?}");
             (left.err == FI_ENOMSG).then_some(())
         });
         if node.info.domain().threading == FI_THREAD_SAFE && round.number % 4 == 1 {
