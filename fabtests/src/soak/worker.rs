@@ -120,6 +120,14 @@ impl Worker {
     fn prepare(&mut self, round: &Round, last: Option<&Round>) {
         let node = &self.node;
         node.assert_no_unsolicited();
+        // A peer that was lost may have sent a message in full, and not have got to cancelling it.
+        for other in self.others() {
+            if last.is_some_and(|last| last.fault.separates(node.rank.index(), other))
+                && let Some(lost) = &self.peers[other]
+            {
+                _ = node.outcome(&node.post(peek(UNWANTED).peer(lost.addr).flags(FI_DISCARD)));
+            }
+        }
         // A sender that got no answer to its cancel has gone on, and its word may be on its way.
         let start = Instant::now();
         node.until("cancelled messages to go", || {
