@@ -11,7 +11,7 @@ if ((EUID != 0)); then
     echo "skipped: this is not root"
     exit
 fi
-(($# > 0)) || set -- message/ rma/ cancel/ wait/ route/ shm/ guest/ peer_loss/ --skip cut_link
+(($# > 0)) || set -- -p weft -p weft_efa message/ rma/ cancel/ wait/ route/ shm/ guest/ peer_loss/ --skip cut_link
 
 cp "$bin/weft" "$bin"/libweft*_fi.so "$scratch"
 chmod -R a+rX "$scratch"
