@@ -7,12 +7,19 @@ source "$(dirname "$0")/../common.sh"
 use_build "${1:-}"
 
 privileged() {
-    as_root env FI_PROVIDER_PATH="$bin" "$bin/weft" test "$@" | tee "$scratch/log"
-    grep -q ' 0 failed, 0 skipped$' "$scratch/log" || fail "a case that needs root did not run"
+    local log=$scratch/$BASHPID
+    as_root env FI_PROVIDER_PATH="$bin" "$bin/weft" test "$@" | tee "$log"
+    grep -q ' 0 failed, 0 skipped$' "$log" || fail "a case that needs root did not run"
 }
 
 privileged other_user dev_shm_is_full pid_in_two_namespaces nested_pid_namespace
-privileged -p weft -p weft_tcp -p weft_efa cut_link bridge_is_passed_over host/only_ host/clients_
+# These mostly wait for timeouts, each in network namespaces of its own.
+jobs=()
+for provider in weft weft_tcp weft_efa; do
+    privileged -p "$provider" cut_link bridge_is_passed_over host/only_ host/clients_ &
+    jobs+=($!)
+done
+for job in "${jobs[@]}"; do wait "$job"; done
 privileged -p weft -p weft_shm host/no_network host/containers
 
 for setting in UNEXPECTED_LIMIT=64q STATS=maybe TIMEOUT=soon NET=udp IFACE=nowhere; do
