@@ -63,7 +63,7 @@ macro_rules! settings {
 }
 
 settings! {
-    /// Network interface to use, by name or address. Unset, the one with the default route
+    /// Network interfaces to use: a list of names, patterns, addresses and subnets, in which ^ excludes all that follow it. Unset, the one with the default route
     iface: Option<String> = "", text;
     /// What weft uses for peers on other hosts: tcp or efa
     net: Network = "tcp", network;

@@ -154,6 +154,13 @@ fn place(
         (Some(source), _) => return Ok(source),
         (None, Some(IpAddr::V4(ip))) if ip.is_loopback() => Ipv4Addr::LOCALHOST.into(),
         (None, Some(IpAddr::V6(ip))) if ip.is_loopback() => Ipv6Addr::LOCALHOST.into(),
+        (None, Some(far))
+            if provider.has_network()
+                && let Some(ip) =
+                    weft_prov_util::interface::towards(settings.iface.as_deref(), far) =>
+        {
+            ip
+        }
         (None, _) => {
             let suitable =
                 |ip: &IpAddr| far_ip.map_or(format.admits(ip), |far| far.is_ipv4() == ip.is_ipv4());
