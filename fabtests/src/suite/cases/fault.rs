@@ -54,6 +54,15 @@ pub fn assert_peer_error(completion: &Completion, peer: Address, why: &str) {
     assert!(*err != FI_SUCCESS && names_both, "expected {peer} and {why:?}; got {completion:?}");
 }
 
+/// Polls until the first bytes of a transfer have landed in `buffer`.
+pub fn await_first_bytes(node: &Node, buffer: &Buffer) {
+    let head = buffer.slice(0, 8);
+    node.rank.until("the transfer to begin", || {
+        node.cq.progress();
+        (head.load() != [POISON; 8]).then_some(())
+    });
+}
+
 /// Runs `work`, and fails if that took `limit` or longer.
 #[track_caller]
 pub fn within<T>(limit: Duration, work: impl FnOnce() -> T) -> T {

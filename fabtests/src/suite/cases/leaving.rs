@@ -107,15 +107,6 @@ fn no_call_after_a_burst(rank: Rank) {
     }
 }
 
-/// Polls until the first bytes have landed.
-fn await_first_bytes(node: &Node, buffer: &Buffer) {
-    let head = buffer.slice(0, 8);
-    node.rank.until("the transfer to begin", || {
-        node.cq.progress();
-        (head.load() != [POISON; 8]).then_some(())
-    });
-}
-
 fn region_closed_mid_write(rank: Rank) {
     let node = rank.join(EVERYTHING);
     let exposed = node.expose(node.buffer(LARGE));

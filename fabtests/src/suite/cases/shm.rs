@@ -21,15 +21,6 @@ fn require_shared_memory(rank: Rank) {
     }
 }
 
-/// Polls until the first bytes have arrived. By then the peer has been asked to write the last ones.
-fn await_first_bytes(node: &Node, buffer: &Buffer) {
-    let head = buffer.slice(0, 8);
-    node.rank.until("the transfer to begin", || {
-        node.cq.progress();
-        (head.load() != [POISON; 8]).then_some(())
-    });
-}
-
 /// The sender is held up inside the system call that writes into the receiver's buffer.
 fn close_waits_for_a_slow_copy(rank: Rank) {
     require_shared_memory(rank);
