@@ -39,6 +39,7 @@ mod rma_iov;
 pub mod settings;
 mod sleepers;
 mod small_rma;
+pub mod stats;
 pub mod transport;
 mod worker;
 

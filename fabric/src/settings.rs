@@ -77,8 +77,10 @@ settings! {
 unexpected_limit: usize = "64MiB", limit;
 /// How far that memory may grow while a receive waits for a message that is queued behind the others. Beyond it the receive fails. 0 means no limit
 unexpected_hard_limit: usize = "1GiB", limit;
-    /// Print each endpoint's counters to standard error when it closes
+    /// Print a line to standard error when the first endpoint opens, and each endpoint's counters when it closes
     stats: bool = "no", switch;
+    /// One of libfabric's providers whose place Weft takes: tcp, shm or efa. `weft run --as` sets it
+    alias: Option<Alias> = "", alias;
     /// Copy large messages straight between processes, where the kernel allows it
     cross_copy: bool = "yes", switch;
     /// Least size that is copied that way, if it does not go in one frame. Unset, each sender finds it by timing, between 6KiB and 64KiB
@@ -125,6 +127,36 @@ pub enum EfaDevice {
     Card,
     /// UDP.
     Udp,
+}
+
+/// One of libfabric's providers, whose name Weft can answer to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each is the provider of that name")]
+pub enum Alias {
+    Tcp,
+    Shm,
+    Efa,
+}
+
+impl Alias {
+    /// Every alias.
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Shm, Self::Efa];
+
+    /// The provider's name.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Shm => "shm",
+            Self::Efa => "efa",
+        }
+    }
+
+    /// Reads this setting alone. A mistake in another must not leave the job to libfabric's provider.
+    pub fn from_env() -> Option<Self> {
+        let variables = environment();
+        let variable = *classify(&variables).0.get("alias")?;
+        alias(unquoted(variables[variable].trim())).ok()?
+    }
 }
 
 /// A variable that starts like a setting, but is not spelled like one. It displays as a warning.
@@ -266,6 +298,11 @@ fn efa_device(value: &str) -> Result<EfaDevice, Expected> {
         "udp" => Ok(EfaDevice::Udp),
         _ => Err("auto, card or udp"),
     }
+}
+
+fn alias(value: &str) -> Result<Option<Alias>, Expected> {
+    let known = Alias::ALL.into_iter().find(|alias| alias.name().eq_ignore_ascii_case(value));
+    if known.is_some() || value.is_empty() { Ok(known) } else { Err("tcp, shm or efa") }
 }
 
 fn switch(value: &str) -> Result<bool, Expected> {

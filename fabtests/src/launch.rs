@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Command, ExitCode};
 use std::{env, fs};
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
-use weft_fabric::settings::{Misnamed, Settings};
+use weft::Provider;
+use weft_fabric::settings::{Alias, Misnamed, Settings};
 
 use crate::api::weft_names;
 use crate::{Result, provider_files};
@@ -40,7 +42,11 @@ pub struct Options {
     #[arg(short, long, value_name = "NAME", ignore_case = true)]
     #[arg(value_parser = PossibleValuesParser::new(weft_names()))]
     provider: Option<String>,
-    /// Print each endpoint's counters when it closes, as FI_WEFT_STATS=1 does
+    /// Take the place of this provider of libfabric's, for a program that accepts no other name
+    #[arg(long = "as", value_name = "NAME", ignore_case = true)]
+    #[arg(value_parser = PossibleValuesParser::new(Alias::ALL.map(Alias::name)))]
+    alias: Option<String>,
+    /// Have each process say that it uses Weft, and print its counters, as FI_WEFT_STATS=1 does
     #[arg(long)]
     stats: bool,
     /// Print the command and its variables, and run nothing
@@ -63,7 +69,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         variables.entry(name.into()).or_insert(value.into());
     }
     variables.insert("FI_PROVIDER_PATH".into(), provider_path()?);
-    if let Some(names) = given("FI_PROVIDER").filter(|_| options.provider.is_none())
+    let alias = options.alias.as_ref().map(|name| name.to_lowercase());
+    if let Some(alias) = alias.or_else(|| Some(Alias::from_env()?.name().into())) {
+        answer_as(&alias, &mut variables)?;
+    } else if let Some(names) = given("FI_PROVIDER").filter(|_| options.provider.is_none())
         && !names.to_string_lossy().to_lowercase().trim_start_matches('^').contains("weft")
     {
         eprintln!("weft: FI_PROVIDER is {names:?}, so Weft may go unused; unset it, or pass -p");
@@ -111,6 +120,36 @@ fn check_settings() -> Result<(Variables, Vec<String>)> {
         }
     }
     Ok((set, unset))
+}
+
+/// Has Weft answer as `alias`. It keeps its own name too, for an MPI library in the same job.
+fn answer_as(alias: &str, variables: &mut Variables) -> Result<()> {
+    let names = variables.get("FI_PROVIDER").cloned().or_else(|| given("FI_PROVIDER"));
+    let names = names.unwrap_or_default().to_string_lossy().into_owned();
+    let own = names.split(',').find_map(Provider::named).filter(|_| !names.starts_with('^'));
+    let names = format!("{alias},{}", own.unwrap_or_default().name());
+    variables.insert("FI_PROVIDER".into(), names.into());
+    variables.insert("FI_WEFT_ALIAS".into(), alias.into());
+
+    // After a leading `@`, libfabric prefers the provider that it loads first.
+    let path = given("FI_PROVIDER_PATH").unwrap_or_default().to_string_lossy().into_owned();
+    let (rule, folders) = path.split_at(usize::from(path.starts_with('@')));
+    let folders: Vec<_> = folders.split(':').filter(|folder| !folder.is_empty()).collect();
+    let ours = match folders.iter().find(|folder| provider_files::have_alias(folder.as_ref())) {
+        Some(folder) => folder.into(),
+        None => provider_files::find()?,
+    };
+    if !provider_files::have_alias(&ours) {
+        let file = provider_files::ALIAS_FILE;
+        return Err(format!("--as needs {file}, which {} lacks", ours.display()).into());
+    }
+    let mut path = OsString::from(rule);
+    path.push(&ours);
+    for folder in folders.into_iter().filter(|folder| ours != Path::new(folder)) {
+        path.extend([":", folder].map(OsString::from));
+    }
+    variables.insert("FI_PROVIDER_PATH".into(), path);
+    Ok(())
 }
 
 fn given(name: &str) -> Option<OsString> {

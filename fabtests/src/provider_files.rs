@@ -9,12 +9,20 @@ use crate::Result;
 /// The file that holds all of Weft. The others need it beside them.
 pub const MAIN_FILE: &str = "libweft_fi.so";
 
+/// The file that gives Weft the name in `FI_WEFT_ALIAS`.
+pub const ALIAS_FILE: &str = "libweft_alias_fi.so";
+
 /// The names and contents of the files that `build.rs` packed, if it did.
 const CARRIED: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/carried.rs"));
 
 /// Whether `folder` has them.
 pub fn are_in(folder: &Path) -> bool {
     folder.join(MAIN_FILE).is_file()
+}
+
+/// Whether `folder` has them, with [`ALIAS_FILE`].
+pub fn have_alias(folder: &Path) -> bool {
+    are_in(folder) && folder.join(ALIAS_FILE).is_file()
 }
 
 /// The folder of those that were installed together with this program.

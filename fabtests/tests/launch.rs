@@ -49,6 +49,23 @@ fn what_the_user_has_set_wins() {
 }
 
 #[test]
+fn an_alias_is_loaded_before_every_other_provider() {
+    let prefix = Prefix::new("alias");
+    let script = "echo $FI_PROVIDER $FI_WEFT_ALIAS $FI_PROVIDER_PATH";
+    let show = ["run", "--as", "TCP", "sh", "-c", script];
+    let (status, text) = prefix.weft(&[], &show);
+    assert!(status == 2 && text.contains("needs libweft_alias_fi.so"), "{text}");
+
+    let ours = prefix.0.join("lib/libfabric").display().to_string();
+    fs::write(format!("{ours}/libweft_alias_fi.so"), "").unwrap();
+    assert_eq!(prefix.weft(&[], &show), (0, format!("tcp,weft tcp {ours}\n")));
+    let path = format!("@/other:{ours}");
+    let set = [("FI_PROVIDER", "verbs,weft_efa"), ("FI_PROVIDER_PATH", &path)];
+    assert_eq!(prefix.weft(&set, &show), (0, format!("tcp,weft_efa tcp @{ours}:/other\n")));
+    assert_eq!(prefix.weft(&[], &["run", "--as", "verbs", "true"]).0, 2);
+}
+
+#[test]
 fn the_status_is_that_of_the_command() {
     let prefix = Prefix::new("status");
     assert_eq!(prefix.weft(&[], &["run", "--", "sh", "-c", "exit 42"]).0, 42);

@@ -1,7 +1,8 @@
 //! A further name for `libweft_fi.so`, which must be in the same folder.
 //!
 //! libfabric takes one provider from each file. This file's name, less `_fi`, is the provider that
-//! it picks from the table that the main library returns.
+//! it picks from the table that the main library returns. `libweft_alias_fi.so` picks the entry that
+//! has the name of one of libfabric's providers, and there is none unless `FI_WEFT_ALIAS` is set.
 
 use std::ffi::{CStr, CString, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -20,7 +21,8 @@ pub extern "C" fn fi_prov_ini() -> *mut fi_provider {
     // SAFETY: the table ends with an entry that has no name.
     unsafe {
         while !(*provider).name.is_null() {
-            if CStr::from_ptr((*provider).name).to_bytes() == name {
+            let found = CStr::from_ptr((*provider).name).to_bytes();
+            if found == name || (name == b"weft_alias" && !found.starts_with(b"weft")) {
                 return provider;
             }
             provider = provider.add(1);

@@ -1,5 +1,7 @@
 //! `fid_fabric`.
 
+use std::ffi::CString;
+
 use libfabric_sys::*;
 use weft::Provider;
 
@@ -16,6 +18,7 @@ pub fn has_auth_keys(api_version: u32) -> bool {
 
 pub struct Fabric {
     pub provider: Provider,
+    pub name: CString,
 }
 
 impl Class for Fabric {

@@ -22,6 +22,8 @@ pub enum Format {
     SocketV6,
     /// The raw address of an EFA card, as libfabric's `efa` has it.
     Efa,
+    /// A plain host and port in the layout of that, for the alias `efa` on a host without a card.
+    SocketAsEfa,
 }
 
 const EFA_SCHEME: &str = "fi_addr_efa";
@@ -57,6 +59,7 @@ impl Format {
         let socket = match self {
             Self::Native => return address.to_bytes().to_vec(),
             Self::Efa => return RawAddress::of(address).unwrap_or_default().to_bytes().to_vec(),
+            Self::SocketAsEfa => return as_efa(address.socket_addr_v6()),
             Self::Socket => SockAddr::from(address.socket_addr_as_given()),
             Self::SocketV4 => SockAddr::from(address.socket_addr()),
             Self::SocketV6 => SockAddr::from(address.socket_addr_v6()),
@@ -77,7 +80,7 @@ impl Format {
             let family = c_int::from(u16::from_ne_bytes(*given(start.cast())?));
             let len = match self {
                 Self::Native => Address::LEN,
-                Self::Efa => RawAddress::LEN,
+                Self::Efa | Self::SocketAsEfa => RawAddress::LEN,
                 Self::SocketV6 => size_of::<libc::sockaddr_in6>(),
                 Self::Socket if family == libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
                 Self::Socket | Self::SocketV4 => size_of::<libc::sockaddr_in>(),
@@ -91,6 +94,7 @@ impl Format {
         let family = bytes.first_chunk().map(|&family| c_int::from(u16::from_ne_bytes(family)));
         let address = match family {
             _ if self == Self::Efa => RawAddress::from_bytes(bytes).map(Address::from),
+            _ if self == Self::SocketAsEfa => from_efa(bytes).map(Address::plain),
             Some(libc::AF_INET) => socket_v4(bytes).map(Address::plain),
             Some(libc::AF_INET6) => socket_v6(bytes).map(Address::plain),
             _ if self.is_socket() && bytes.len() != Address::LEN => None,
@@ -131,6 +135,7 @@ impl Format {
                 return format!("{EFA_SCHEME}://{}", RawAddress::of(address).unwrap_or_default());
             }
             Self::Socket => address.socket_addr_as_given(),
+            Self::SocketAsEfa => address.socket_addr(),
             Self::SocketV4 => address.socket_addr(),
             Self::SocketV6 => address.socket_addr_v6().into(),
         };
@@ -158,10 +163,24 @@ impl Format {
             EFA_SCHEME => rest.parse::<RawAddress>()?.into(),
             _ => return Err(refuse(FI_EINVAL, format!("{scheme}:// addresses are not supported"))),
         };
-        let keeps_token = !self.is_socket() || address.instance_id().is_none();
+        let is_plain = self.is_socket() || self == Self::SocketAsEfa;
+        let keeps_token = !is_plain || address.instance_id().is_none();
         require(keeps_token, FI_EINVAL, "a socket address has no room for a full weft:// address")?;
         self.checked(address)
     }
+}
+
+/// The host stands for the GID, the port for the queue pair, and the scope for the Q_Key.
+fn as_efa(socket_addr: SocketAddrV6) -> Vec<u8> {
+    let (port, scope_id) = (socket_addr.port().to_le_bytes(), socket_addr.scope_id().to_le_bytes());
+    [&socket_addr.ip().octets()[..], &port, &[0; 2], &scope_id, &[0; 8]].concat()
+}
+
+fn from_efa(bytes: &[u8]) -> Option<SocketAddr> {
+    let bytes: &[u8; RawAddress::LEN] = bytes.try_into().ok()?;
+    let &[ip @ .., low, high, _, _, a, b, c, d] = bytes.first_chunk::<24>()?;
+    let (port, scope_id) = (u16::from_le_bytes([low, high]), u32::from_le_bytes([a, b, c, d]));
+    Some(SocketAddrV6::new(ip.into(), port, 0, scope_id).into())
 }
 
 fn socket_v4(bytes: &[u8]) -> Option<SocketAddr> {

@@ -22,6 +22,7 @@ mod mr;
 mod names;
 mod object;
 mod opened;
+mod provider_name;
 mod settings;
 mod tables;
 mod wait;

@@ -1,6 +1,6 @@
 //! The fabrics and domains that are open, which `fi_getinfo` points its answers to.
 
-use std::ffi::c_int;
+use std::ffi::{CString, c_int};
 use std::sync::OnceLock;
 
 use libfabric_sys::*;
@@ -12,6 +12,7 @@ use crate::format::Format;
 /// What was fixed when a domain was opened.
 #[derive(Clone)]
 pub struct DomainConfig {
+    pub name: Option<CString>,
     pub format: Format,
     pub mr_mode: c_int,
     pub has_hmem: bool,
@@ -27,6 +28,7 @@ pub struct Opened {
     pub provider: Provider,
     pub api_version: u32,
     pub fabric: usize,
+    pub fabric_name: CString,
     /// The handle and the configuration, if it is a domain.
     pub domain: Option<(usize, DomainConfig)>,
 }

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use weft_efa::Efa;
 use weft_fabric::address::Address;
 use weft_fabric::settings::{Network, Settings};
+use weft_fabric::stats::Stats;
 use weft_fabric::transport::Transport;
 use weft_fabric::{Error, Result};
 use weft_prov_util::auth::Identity;
@@ -133,7 +134,25 @@ impl Provider {
             _ => Some(Tcp::open(&mut identity, bound, settings)?),
         };
         let wants_shm = matches!(self, Self::Weft | Self::Shm) && bind_config.shared_memory;
-        route(network, wants_shm, &mut identity, settings)
+        let (router, address) = route(network, wants_shm, &mut identity, settings)?;
+        self.print_opening_line(&address, settings);
+        Ok((router, address))
+    }
+
+    /// Says, if that is wanted, what carries the traffic of the endpoint at `address`.
+    #[inline(never)]
+    pub fn print_opening_line(self, address: &Address, settings: &Settings) {
+        let Some(stats) = Stats::wanted(settings) else { return };
+        let mut line = format!("provider={}", self.name());
+        if let Some(alias) = settings.alias {
+            line += &format!(" as={}", alias.name());
+        }
+        if self.has_network()
+            && let Some(holder) = interface::holder(address.socket_addr().ip())
+        {
+            line += &format!(" interface={holder}");
+        }
+        stats.opened(line);
     }
 }
 

@@ -18,6 +18,7 @@ use crate::progress_state::ProgressState;
 use crate::region::{Access, RegionCache};
 use crate::settings::Settings;
 use crate::sleepers::Sleepers;
+use crate::stats::Stats;
 
 /// How an endpoint behaves.
 #[derive(Clone)]
@@ -62,6 +63,8 @@ pub struct EndpointState {
     pub progress_state: Arc<ProgressState>,
     /// How often each slower path was taken.
     pub fallbacks: BTreeMap<&'static str, u64>,
+    /// Where its closing line goes, until that has been printed.
+    pub stats: Option<Stats>,
 }
 
 /// Where the endpoints of one worker report.
@@ -94,6 +97,7 @@ impl EndpointState {
             regions,
             progress_state,
             fallbacks: BTreeMap::new(),
+            stats: Stats::wanted(settings),
         }
     }
 

@@ -9,7 +9,7 @@ mod progress_thread;
 mod tables;
 
 use std::collections::BTreeMap;
-use std::io::Write;
+
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -146,11 +146,6 @@ impl<T: Transport> Domain<T> {
 
     /// Closes an endpoint. Its unfinished operations end without completions.
     pub fn close_endpoint(&self, endpoint: &EndpointHandle<T>) -> Result<()> {
-        if self.settings.stats {
-            // One write, so that the lines of several ranks do not mix.
-            let line = format!("weft: pid={} {}\n", std::process::id(), endpoint.counters_text()?);
-            let _ = std::io::stderr().write_all(line.as_bytes());
-        }
         // It stays listed until this is done, so that closing a region waits for its last access.
         endpoint.worker.lock_unbiased(None)?.close_endpoint(&endpoint.key);
         let mut members = self.members()?;

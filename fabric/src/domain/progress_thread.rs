@@ -201,6 +201,7 @@ impl<T: Transport> FlushAtExit for Shared<T> {
             if let Ok(mut worker) = endpoint.worker.lock_unbiased(Some(deadline))
                 && let Some(endpoint) = worker.endpoints.get_mut(&endpoint.key)
             {
+                endpoint.print_closing_line();
                 is_done &= endpoint.transport.flush_at_exit();
             }
         }

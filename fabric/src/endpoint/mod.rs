@@ -45,8 +45,16 @@ impl<T: Transport> Endpoint<T> {
         counters
     }
 
+    /// Prints its counters if they are wanted, and only once.
+    pub fn print_closing_line(&mut self) {
+        if let Some(stats) = self.state.stats.take() {
+            stats.closed(&self.counters());
+        }
+    }
+
     /// Drops all work in flight without completions, as fi_endpoint(3) asks.
     pub fn close(&mut self, reports: &mut Reports) {
+        self.print_closing_line();
         let (mut core, transport) = self.split(reports);
         core.endpoint.staging.copier.drain(|_, _| {});
         transport.close(&mut core);

@@ -168,6 +168,16 @@ impl std::ops::Deref for Info {
     }
 }
 
+/// A `fid_nic` by value. The pointers in `link` lead nowhere.
+#[allow(missing_docs, reason = "each is the attribute of the same name")]
+pub struct Nic {
+    pub name: Option<String>,
+    pub driver: Option<String>,
+    pub address: Option<String>,
+    pub bus: fi_bus_attr,
+    pub link: fi_link_attr,
+}
+
 impl Info {
     pub(super) fn provider(&self) -> &Provider {
         &self.list.provider
@@ -226,6 +236,30 @@ impl Info {
         unsafe {
             [(*self.fabric_attr).name, self.domain().name]
                 .map(|name| (!name.is_null()).then(|| CStr::from_ptr(name).to_owned()))
+        }
+    }
+
+    /// What its `nic` says, read from a copy such as `fi_dupinfo` makes.
+    pub fn nic(&self) -> Option<Nic> {
+        // SAFETY: a `nic` has its table and its three parts, and each text is null or a C string.
+        unsafe {
+            let (original, mut copy) = (self.nic.as_ref()?, null_mut::<fid_nic>());
+            let ops = *original.fid.ops;
+            assert_eq!(ops.control?(self.nic.cast(), FI_DUP, (&raw mut copy).cast()), 0);
+            assert_ne!(copy, self.nic);
+            let text = |text: *mut c_char| {
+                (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into_owned())
+            };
+            let (device, link) = (*(*copy).device_attr, *(*copy).link_attr);
+            let nic = Nic {
+                name: text(device.name),
+                driver: text(device.driver),
+                address: text(link.address),
+                bus: *(*copy).bus_attr,
+                link,
+            };
+            assert_eq!(ops.close?(copy.cast()), 0);
+            Some(nic)
         }
     }
 

@@ -40,7 +40,7 @@ pub use domain::{Domain, Fabric};
 pub use endpoint::{Endpoint, Family};
 pub use eq::Eq;
 pub use error::{Error, Result, code};
-pub use info::{Hints, Info, socket_address};
+pub use info::{Hints, Info, Nic, socket_address};
 pub use memory::Memory;
 pub use provider::{BUILT_IN, Provider, is_weft, weft_names};
 pub use raw::RawTransfer;

@@ -59,6 +59,8 @@ pub unsafe extern "C" fn open(
         let info = Attributes::read(given(info)?, domain.api_version)?;
         let (granted, format) =
             info::check("fi_endpoint", domain.provider, domain.api_version, settings, &info)?;
+        let has_name = info.domain_name.is_none() || info.domain_name == config.name;
+        require(has_name, FI_ENOSYS, "the endpoint's domain_attr->name is not its domain's")?;
         let caps = granted.info.caps;
         let has_format = format == Format::Native || format.is_like(config.format);
         require(has_format, FI_EINVAL, "the endpoint's addr_format is not its domain's")?;

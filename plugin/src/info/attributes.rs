@@ -1,6 +1,6 @@
 //! What Weft offers, and how that is narrowed to the hints, by the rules of fi_getinfo(3).
 
-use std::ffi::{CString, c_int};
+use std::ffi::c_int;
 
 use libfabric_sys::*;
 use weft::Provider;
@@ -80,16 +80,9 @@ pub fn fit(
         let types = names!(FI_EP_MSG FI_EP_DGRAM);
         return Err(unsupported("ep_attr->type", hints.endpoint.type_, types));
     }
-    let name = CString::new(provider.name()).ok();
-    for (field, asked) in [("fabric_attr", &hints.fabric_name), ("domain_attr", &hints.domain_name)]
-    {
-        if let Some(asked) = asked.as_ref().filter(|_| *asked != name) {
-            return Err(Unmet(format!("{field}->name is {asked:?}, not {:?}", provider.name())));
-        }
-    }
-    at_most("fabric_attr->prov_version", hints.fabric.prov_version, provider_version())?;
+
     offer_if(hints.info.handle.is_null(), "a handle is not supported")?;
-    offer_if(hints.info.nic.is_null(), "a nic is not supported")?;
+
     let format = format(provider, hints)?;
     let reach = FI_LOCAL_COMM | if provider.has_network() { FI_REMOTE_COMM } else { 0 };
     let caps = caps(hints, reach)?;
@@ -101,19 +94,12 @@ pub fn fit(
         receive: receive(&hints.receive, caps, orders | NATIVE_ORDERS, settings)?,
         endpoint: endpoint(&hints.endpoint, version, format)?,
         domain: domain(&hints.domain, version, caps, reach, settings)?,
-        fabric_name: name.clone(),
-        domain_name: name,
+
         endpoint_key: hints.endpoint_key.clone(),
         domain_key: hints.domain_key.clone(),
         ..Default::default()
     };
     Ok((answer, format))
-}
-
-/// Weft's own version, as libfabric packs it.
-pub fn provider_version() -> u32 {
-    let number = |digits: &str| digits.parse().unwrap_or(0);
-    FI_VERSION(number(env!("CARGO_PKG_VERSION_MAJOR")), number(env!("CARGO_PKG_VERSION_MINOR")))
 }
 
 fn format(provider: Provider, hints: &Attributes) -> Result<Format> {

@@ -36,7 +36,9 @@ pub fn refer(
         offer_if(!candidates.is_empty(), "fabric_attr->fabric is no open fabric of this provider")?;
     } else if named_domain == 0 {
         // The fabric's version fixes the size of the structs that Weft reads and writes.
-        candidates.retain(|opened| opened.api_version == version);
+        let name = answer.fabric_name.as_ref();
+        candidates
+            .retain(|opened| opened.api_version == version && Some(&opened.fabric_name) == name);
     }
 
     let wanted = answer.domain_config(format);
@@ -78,7 +80,8 @@ pub fn refer(
 
 /// Whether an open domain can do all that a new one would, apart from its `mr_mode`.
 fn serves(open: &DomainConfig, wanted: &DomainConfig) -> bool {
-    open.format == wanted.format
+    open.name == wanted.name
+        && open.format == wanted.format
         && open.job_key == wanted.job_key
         && open.tclass == wanted.tclass
         && (open.has_hmem || !wanted.has_hmem)

@@ -6,7 +6,9 @@ use std::ptr;
 
 use libfabric_sys::*;
 use weft_fabric::address::Address;
+use weft_os::Nic;
 
+use super::nic;
 use crate::boundary::{Errno, Result, array, read_start, string};
 use crate::fabric::has_auth_keys;
 use crate::format::Format;
@@ -32,6 +34,8 @@ pub struct Attributes {
     pub destination: Option<Address>,
     pub endpoint_key: Option<Vec<u8>>,
     pub domain_key: Option<Vec<u8>>,
+    /// Only an answer has it.
+    pub nic: Option<Nic>,
 }
 
 impl Attributes {
@@ -70,6 +74,7 @@ impl Attributes {
                 domain_name: string(domain.name).map(Into::into),
                 source: None,
                 destination: None,
+                nic: None,
                 endpoint_key: key(endpoint.auth_key, endpoint.auth_key_size)?,
                 domain_key: key(domain.auth_key, domain.auth_key_size)?,
                 info,
@@ -83,6 +88,7 @@ impl Attributes {
     /// What a domain that is opened with these attributes is like.
     pub fn domain_config(&self, format: Format) -> DomainConfig {
         DomainConfig {
+            name: self.domain_name.clone(),
             format,
             mr_mode: match self.domain.mr_mode {
                 FI_MR_BASIC => FI_MR_VIRT_ADDR | FI_MR_PROV_KEY,
@@ -115,8 +121,19 @@ impl Attributes {
         self.info.fabric_attr = heap.value(fi_fabric_attr { name, ..self.fabric })?;
         let info = heap.value(self.info)?;
         heap.0.clear();
+        // SAFETY: it has just been allocated.
+        unsafe { (*info).nic = self.nic.map_or(ptr::null_mut(), nic::allocate) };
         Ok(info)
     }
+}
+
+/// The answers as a list in C's memory.
+pub fn allocate_list(answers: Vec<(Attributes, Format)>) -> Result<*mut fi_info> {
+    answers.into_iter().rev().try_fold(ptr::null_mut(), |next, (mut answer, format)| {
+        answer.info.next = next;
+        // SAFETY: `allocate` made the rest of the list, and nobody else has it.
+        answer.allocate(format).inspect_err(|_| unsafe { free_info(next) })
+    })
 }
 
 /// Allocations that are freed again unless they are all handed over.
@@ -159,10 +176,25 @@ impl Drop for Heap {
 /// # Safety
 ///
 /// `info` must be null, or an answer of such a provider's `getinfo` that is not used again.
-pub unsafe extern "C" fn free_info(info: *mut fi_info) {
+pub unsafe extern "C" fn free_info(mut info: *mut fi_info) {
+    while !info.is_null() {
+        // SAFETY: the caller vouches for it.
+        info = unsafe { free_first(info) };
+    }
+}
+
+/// Returns the rest of the list.
+///
+/// # Safety
+///
+/// `info` must be from [`Attributes::allocate`], and not be used again.
+unsafe fn free_first(info: *mut fi_info) -> *mut fi_info {
     // SAFETY: `allocate` made all of these.
     unsafe {
-        let Some(parts) = info.as_ref() else { return };
+        let parts = *info;
+        if !parts.nic.is_null() {
+            nic::close(parts.nic.cast());
+        }
         drop(Heap(vec![
             parts.src_addr,
             parts.dest_addr,
@@ -177,5 +209,6 @@ pub unsafe extern "C" fn free_info(info: *mut fi_info) {
             parts.fabric_attr.cast(),
             info.cast(),
         ]));
+        parts.next
     }
 }

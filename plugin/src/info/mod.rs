@@ -1,11 +1,14 @@
-//! `fi_getinfo`: one answer, fitted to the hints, or none.
+//! `fi_getinfo`: an answer for each domain that suits the hints, fitted to them.
 
+mod alias;
 mod attributes;
+mod domains;
 mod instances;
 mod memory;
+mod nic;
 mod unmet;
 
-use std::ffi::c_char;
+use std::ffi::{CString, c_char};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use libfabric_sys::*;
@@ -15,7 +18,6 @@ use weft_fabric::settings::Settings;
 
 pub use attributes::{
     ERROR_TEXT_LIMIT, MESSAGE_LIMIT, ON_REQUEST_ORDERS, RECEIVE_FLAGS, TRANSMIT_FLAGS, dscp,
-    provider_version,
 };
 pub use memory::{Attributes, free_info};
 
@@ -23,6 +25,7 @@ use unmet::{Unmet, offer_if, only_flags};
 
 use crate::boundary::{Errno, Result, put, refuse, require, string};
 use crate::format::Format;
+use crate::provider_name::ProviderName;
 use crate::settings;
 
 /// The flags with which libfabric's utility providers look for others to build on.
@@ -38,7 +41,9 @@ pub fn check(
     settings: &Settings,
     info: &Attributes,
 ) -> Result<(Attributes, Format)> {
-    let fitted = attributes::fit(provider, version, settings, info);
+    let name = name_in(provider, info);
+    let fabric = fabric_name(name, info, &text(&info.domain_name).unwrap_or_default());
+    let fitted = fabric.and_then(|_| alias::fit(name, version, settings, info));
     let fitted = fitted.map_err(|Unmet(reason)| refuse(FI_ENOSYS, format!("{call}: {reason}")))?;
     let lacks_key = (info.endpoint.auth_key_size != 0 && info.endpoint_key.is_none())
         || (info.domain.auth_key_size != 0 && info.domain_key.is_none());
@@ -46,11 +51,51 @@ pub fn check(
     Ok(fitted)
 }
 
+/// The settings of the domain that `info` names. If it names none, it is given the default name.
+pub fn domain_settings(
+    provider: Provider,
+    settings: Settings,
+    info: &mut Attributes,
+) -> Result<Settings> {
+    let name = name_in(provider, info);
+    let domain = info.domain_name.get_or_insert_with(|| c_text(name.text()));
+    domains::settings_of(name, settings, &domain.to_string_lossy())
+        .map_err(|Unmet(reason)| refuse(FI_ENOSYS, format!("fi_domain: {reason}")))
+}
+
+/// The name under which `provider` gave the answer `info`.
+fn name_in(provider: Provider, info: &Attributes) -> ProviderName {
+    let named = text(&info.fabric_name).and_then(|fabric| ProviderName::of_fabric(&fabric));
+    named.filter(|name| name.provider == provider).unwrap_or(ProviderName::own(provider))
+}
+
+fn text(name: &Option<CString>) -> Option<String> {
+    name.as_ref().map(|name| name.to_string_lossy().into())
+}
+
+fn c_text(name: &str) -> CString {
+    CString::new(name).unwrap_or_default()
+}
+
+/// The fabric that the hints name, if they name one, which must have `domain`.
+fn fabric_name(
+    name: ProviderName,
+    hints: &Attributes,
+    domain: &str,
+) -> unmet::Result<Option<String>> {
+    match text(&hints.fabric_name) {
+        Some(asked) if asked != name.text() && asked != name.fabric_of(domain) => {
+            Err(Unmet(format!("fabric_attr->name is {asked:?}, not {:?}", name.text())))
+        }
+        asked => Ok(asked),
+    }
+}
+
 /// # Safety
 ///
 /// The arguments must be those of `fi_getinfo`.
 pub unsafe fn get(
-    provider: Provider,
+    name: ProviderName,
     version: u32,
     node_and_service: [*const c_char; 2],
     flags: u64,
@@ -61,33 +106,34 @@ pub unsafe fn get(
     let hints = unsafe { Attributes::read(hints, version) }?;
     let settings = settings::read().map_err(|_| Errno(FI_ENODATA))?;
     // SAFETY: likewise.
-    match unsafe { answer(provider, version, &settings, node_and_service, flags, &hints) } {
+    match unsafe { answers(name, version, &settings, node_and_service, flags, &hints) } {
         // SAFETY: likewise.
-        Ok((answer, format)) => unsafe { put(out, answer.allocate(format)?) },
+        Ok(answers) => unsafe { put(out, memory::allocate_list(answers)?) },
         Err(Unmet(reason)) => {
             // Every provider sees hints that are meant for the others.
-            let asked_for =
-                hints.provider_name.and_then(|name| Provider::named(name.to_str().ok()?));
-            let is_meant = asked_for == Some(provider) && flags & INTERNAL_FLAGS == 0;
+            let asked_for = text(&hints.provider_name).and_then(|name| ProviderName::parse(&name));
+            let is_meant = asked_for == Some(name) && flags & INTERNAL_FLAGS == 0;
             let level = if is_meant { log::Level::Warn } else { log::Level::Info };
-            log::log!(level, "{} has no answer for fi_getinfo: {reason}", provider.name());
+            log::log!(level, "{} has no answer for fi_getinfo: {reason}", name.text());
             Err(Errno(FI_ENODATA))
         }
     }
 }
 
+/// At least one answer, each with its address format.
+///
 /// # Safety
 ///
 /// The strings, and the addresses in the hints that fi_getinfo(3) does not ignore, must be valid.
-unsafe fn answer(
-    provider: Provider,
+unsafe fn answers(
+    name: ProviderName,
     version: u32,
     settings: &Settings,
     node_and_service: [*const c_char; 2],
     flags: u64,
     hints: &Attributes,
-) -> unmet::Result<(Attributes, Format)> {
-    let (mut answer, format) = attributes::fit(provider, version, settings, hints)?;
+) -> unmet::Result<Vec<(Attributes, Format)>> {
+    let (fitted, format) = alias::fit(name, version, settings, hints)?;
     only_flags("flags", flags, FLAGS, &[])?;
 
     // SAFETY: the caller vouches for it.
@@ -114,34 +160,87 @@ unsafe fn answer(
     let destination =
         address(format, "dest_addr", flags & FI_SOURCE == 0, dest_addr, dest_addrlen)?;
 
-    let socket_addr =
-        place(provider, settings, format, source.map(|source| source.socket_addr()), destination)?;
-    let source = source.unwrap_or(Address::plain(socket_addr));
-    (answer.source, answer.destination) = (Some(source), destination);
-    // One format must hold both addresses.
-    let is_ipv4 = |address: Address| address.socket_addr_as_given().is_ipv4();
-    answer.info.addr_format = match addr_format {
-        FI_SOCKADDR if destination.is_some_and(|far| is_ipv4(far) != is_ipv4(source)) => {
-            FI_SOCKADDR
-        }
-        FI_SOCKADDR if is_ipv4(source) => FI_SOCKADDR_IN,
-        FI_SOCKADDR => FI_SOCKADDR_IN6,
-        asked => asked,
+    let source_addr = source.map(|source| source.socket_addr());
+    let far_ip = destination.map(|destination| destination.socket_addr().ip());
+    let like = source_addr.map(|source| source.ip()).or(far_ip);
+    let suitable =
+        |ip: &IpAddr| like.map_or(format.admits(ip), |like| like.is_ipv4() == ip.is_ipv4());
+    let socket_addr = place(name.provider, settings, source_addr, far_ip, suitable)?;
+
+    let fabric = text(&hints.fabric_name);
+    let in_fabric = fabric.as_ref().and_then(|fabric| Some(fabric.split_once(':')?.1.to_owned()));
+    let domain = text(&hints.domain_name).or(in_fabric);
+    let request = domains::Request {
+        name: domain.as_deref(),
+        socket_addr,
+        is_fixed: match source_addr {
+            Some(source) => !source.ip().is_unspecified(),
+            None => far_ip.is_some_and(|ip| ip.is_loopback()),
+        },
+        suitable: &suitable,
+        wants_all: hints.info.caps == 0 || !hints.domain.domain.is_null(),
+        needs_card: format == Format::Efa,
     };
-    let format = Format::from_number(answer.info.addr_format).unwrap_or(format);
-    instances::refer(provider, version, hints, format, &mut answer)?;
-    Ok((answer, format))
+
+    let answer = |listed: domains::Listed| {
+        // NCCL's plugin uses every domain that is in the fabric of the first.
+        let fabric = fabric_name(name, hints, &listed.name)?.unwrap_or_else(|| {
+            let stands_apart = listed.is_pinned && name.alias.is_none();
+            if stands_apart { name.fabric_of(&listed.name) } else { name.text().into() }
+        });
+        let is_as_given = |_: &Address| source_addr == Some(listed.socket_addr);
+        let source = source.filter(is_as_given).unwrap_or(Address::plain(listed.socket_addr));
+        let mut answer = Attributes {
+            fabric_name: Some(c_text(&fabric)),
+            domain_name: Some(c_text(&listed.name)),
+            nic: listed.nic,
+            source: Some(source),
+            destination,
+            ..fitted.clone()
+        };
+        let (number, format) = narrowed(addr_format, format, source, destination);
+        answer.info.addr_format = number;
+        instances::refer(name.provider, version, hints, format, &mut answer)?;
+        Ok((answer, format))
+    };
+    let (mut answers, mut refusal) = (Vec::new(), None);
+    for listed in domains::list(name, settings, &request)? {
+        match answer(listed) {
+            Ok(answer) => answers.push(answer),
+            Err(unmet) => refusal = refusal.or(Some(unmet)),
+        }
+    }
+    if answers.is_empty() {
+        return Err(refusal.unwrap_or_else(|| domains::unknown(name, &domain.unwrap_or_default())));
+    }
+    Ok(answers)
 }
 
-/// Where the endpoint will listen.
+/// Turns `FI_SOCKADDR` into the format of one family, if that holds both addresses.
+fn narrowed(
+    number: u32,
+    format: Format,
+    source: Address,
+    destination: Option<Address>,
+) -> (u32, Format) {
+    let is_ipv4 = |address: Address| address.socket_addr_as_given().is_ipv4();
+    if number != FI_SOCKADDR || destination.is_some_and(|far| is_ipv4(far) != is_ipv4(source)) {
+        (number, format)
+    } else if is_ipv4(source) {
+        (FI_SOCKADDR_IN, Format::SocketV4)
+    } else {
+        (FI_SOCKADDR_IN6, Format::SocketV6)
+    }
+}
+
+/// Where the endpoint will listen, unless its domain says otherwise.
 fn place(
     provider: Provider,
     settings: &Settings,
-    format: Format,
     source: Option<SocketAddr>,
-    destination: Option<Address>,
+    far_ip: Option<IpAddr>,
+    suitable: impl Fn(&IpAddr) -> bool,
 ) -> unmet::Result<SocketAddr> {
-    let far_ip = destination.map(|destination| destination.socket_addr().ip());
     offer_if(
         provider.has_network() || far_ip.is_none_or(weft_prov_util::interface::is_local),
         "the destination is on another host",
@@ -161,14 +260,10 @@ fn place(
         {
             ip
         }
-        (None, _) => {
-            let suitable =
-                |ip: &IpAddr| far_ip.map_or(format.admits(ip), |far| far.is_ipv4() == ip.is_ipv4());
-            provider
-                .default_ip(settings, suitable)
-                .inspect_err(settings::announce)
-                .map_err(|error| Unmet(error.to_string()))?
-        }
+        (None, _) => provider
+            .default_ip(settings, suitable)
+            .inspect_err(settings::announce)
+            .map_err(|error| Unmet(error.to_string()))?,
     };
     Ok(weft_prov_util::interface::scoped_source(SocketAddr::new(ip, 0), settings.iface.as_deref()))
 }

@@ -37,9 +37,10 @@ pub unsafe extern "C" fn open(
 ) -> c_int {
     // SAFETY: by the contract.
     status(|| unsafe {
-        let (Fabric { provider }, in_use) = expect(fabric)?;
+        let (Fabric { provider, name: fabric_name }, in_use) = expect(fabric)?;
         let (provider, api_version) = (*provider, (*fabric).api_version);
-        let (info, settings) = (Attributes::read(given(info)?, api_version)?, settings::read()?);
+        let mut info = Attributes::read(given(info)?, api_version)?;
+        let settings = info::domain_settings(provider, settings::read()?, &mut info)?;
         let (_, format) = info::check("fi_domain", provider, api_version, &settings, &info)?;
         let config = info.domain_config(format);
 
@@ -55,7 +56,8 @@ pub unsafe extern "C" fn open(
             fid_domain { fid: fid_of::<Domain>(context), ops: table(&OPS), mr: table(&mr::OPS) };
         object::open(out, head, domain)?;
         let domain = Some(((*out).expose_provenance(), config));
-        opened::add(Opened { provider, api_version, fabric: fabric.expose_provenance(), domain });
+        let (fabric, fabric_name) = (fabric.expose_provenance(), fabric_name.clone());
+        opened::add(Opened { provider, api_version, fabric, fabric_name, domain });
         Ok(())
     })
 }

@@ -3,7 +3,6 @@
 use std::ffi::{c_int, c_void};
 
 use libfabric_sys::*;
-use weft::Provider;
 
 use super::domain;
 use crate::boundary::{
@@ -16,6 +15,7 @@ use crate::fabric::Fabric;
 use crate::names::CAPABILITIES;
 use crate::object::{self, downcast, fid_of, table};
 use crate::opened::{self, Opened};
+use crate::provider_name::ProviderName;
 
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
@@ -36,14 +36,21 @@ pub unsafe extern "C" fn open(
     status(|| unsafe {
         weft_os::fill_reserve()?;
         let attr = given(attr)?;
-        let provider = string(attr.name).and_then(|name| Provider::named(name.to_str().ok()?));
-        let provider =
+        let name = string(attr.name).unwrap_or_default();
+        let provider = ProviderName::of_fabric(&name.to_string_lossy());
+        let ProviderName { provider, .. } =
             provider.ok_or_else(|| refuse(FI_ENODATA, "fabric_attr->name is not Weft's"))?;
         let api_version = attr.api_version;
         let head = fid_fabric { fid: fid_of::<Fabric>(context), ops: table(&OPS), api_version };
-        object::open(out, head, Fabric { provider })?;
+        object::open(out, head, Fabric { provider, name: name.into() })?;
         let fabric = (*out).expose_provenance();
-        opened::add(Opened { provider, api_version, fabric, domain: None });
+        opened::add(Opened {
+            provider,
+            api_version,
+            fabric,
+            fabric_name: name.into(),
+            domain: None,
+        });
         Ok(())
     })
 }

@@ -7,21 +7,26 @@ use libfabric_sys::*;
 use weft::Provider;
 
 use super::fabric;
-use crate::boundary::status;
+use crate::boundary::{Errno, status};
 use crate::fabric::API_VERSION;
+use crate::provider_name::ProviderName;
 use crate::{host, info};
 
-/// One entry for each provider, then one with no name. libfabric writes its own state into them.
+/// Weft's own names, then the alias if this process has one.
+fn names() -> impl Iterator<Item = ProviderName> {
+    Provider::ALL.iter().copied().map(ProviderName::own).chain(ProviderName::alias())
+}
+
+/// One entry for each name, then one with no name. libfabric writes its own state into them.
 fn table() -> *mut fi_provider {
     static TABLE: OnceLock<usize> = OnceLock::new();
     let address = TABLE.get_or_init(|| {
-        let version = info::provider_version();
-        let slots: [fi_getinfo; Provider::ALL.len()] =
-            [getinfo::<0>, getinfo::<1>, getinfo::<2>, getinfo::<3>];
-        let entries = Provider::ALL.iter().zip(slots).map(|(provider, getinfo)| fi_provider {
-            version,
+        let slots: [fi_getinfo; Provider::ALL.len() + 1] =
+            [getinfo::<0>, getinfo::<1>, getinfo::<2>, getinfo::<3>, getinfo::<4>];
+        let entries = names().zip(slots).map(|(name, getinfo)| fi_provider {
+            version: name.version(),
             fi_version: API_VERSION,
-            name: CString::new(provider.name()).unwrap_or_default().into_raw(),
+            name: CString::new(name.text()).unwrap_or_default().into_raw(),
             getinfo: Some(getinfo),
             fabric: Some(fabric::open),
             ..Default::default()
@@ -67,6 +72,7 @@ unsafe extern "C" fn getinfo<const INDEX: usize>(
     // SAFETY: by the contract.
     status(|| unsafe {
         weft_os::fill_reserve()?;
-        info::get(Provider::ALL[INDEX], version, [node, service], flags, hints, out)
+        let name = names().nth(INDEX).ok_or(Errno(FI_ENODATA))?;
+        info::get(name, version, [node, service], flags, hints, out)
     })
 }

@@ -137,6 +137,15 @@ pub fn rails(wanted: Option<&str>, first: IpAddr) -> Result<Vec<Interface>> {
     Ok(rails)
 }
 
+/// The name of the interface that has `ip`.
+pub fn holder(ip: IpAddr) -> Option<String> {
+    if ip.is_loopback() {
+        return Some(LOOPBACK.into());
+    }
+    let mut all = if_addrs::get_if_addrs().ok()?.into_iter();
+    all.find(|found| found.ip() == ip).map(|found| found.name)
+}
+
 /// Whether `ip` is one of this host's own.
 pub fn is_local(ip: IpAddr) -> bool {
     ip.is_loopback()
@@ -145,7 +154,7 @@ pub fn is_local(ip: IpAddr) -> bool {
 }
 
 /// Whether `ip` means nothing without an interface.
-fn needs_scope(ip: IpAddr) -> bool {
+pub fn needs_scope(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 

@@ -1,6 +1,7 @@
 //! The cases, one file per topic.
 
 mod address;
+mod alias;
 mod arguments;
 mod atomic;
 mod atomic_model;
@@ -10,6 +11,7 @@ mod cancel;
 mod completion;
 mod counter;
 mod delivery;
+mod domains;
 mod endpoint;
 mod event;
 mod fault;
@@ -51,6 +53,8 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
     [
         getinfo::CASES,
         attribute::CASES,
+        domains::CASES,
+        alias::CASES,
         endpoint::CASES,
         binding::CASES,
         address::CASES,
