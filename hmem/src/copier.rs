@@ -1,18 +1,19 @@
 //! An endpoint's copies between registered memory and the host.
 
+use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
 
 use crate::config::Config;
-use crate::copy_stream::CopyStream;
 use crate::counters::{Counters, Path};
 use crate::driver::{self, Transfer};
 use crate::error::{Error, Result};
-use crate::ipc::{self, Export, Exporter, Import, Importer};
+use crate::ipc::{self, Export, Exporter, Import, Importer, Source};
 use crate::kind::{Direction, Iface};
 use crate::pinned::Pinned;
 use crate::range::AddrRange;
 use crate::registration::{GPU_CALLS_FORBIDDEN, Registration};
+use crate::stream::{CopyStream, Route};
 use crate::streams::Streams;
 
 /// How far [`Copier::copy`] got.
@@ -36,6 +37,8 @@ pub struct Copier {
     exporter: Exporter,
     counters: Counters,
     unreported: usize,
+    /// Whether more copies are about to follow, so that even a lone one waits for them.
+    expects_more: bool,
     config: Config,
     /// The reasons for staging that have been logged.
     logged: Vec<Error>,
@@ -50,6 +53,7 @@ impl Copier {
             exporter: Exporter::default(),
             counters: Counters::default(),
             unreported: 0,
+            expects_more: false,
             config: config.clone(),
             logged: Vec::new(),
         };
@@ -67,6 +71,12 @@ impl Copier {
     pub fn forbid_gpu_calls(&mut self) {
         self.streams.gpu_calls_permitted = false;
         GPU_CALLS_FORBIDDEN.store(true, Ordering::Relaxed);
+    }
+
+    /// Says whether more copies are about to follow. If so, a copy waits for them, or for the next
+    /// poll, even if it is the only one.
+    pub fn expect_more(&mut self, more: bool) {
+        self.expects_more = more;
     }
 
     /// Whether copies may call the GPU library.
@@ -110,7 +120,7 @@ impl Copier {
         unsafe { self.dispatch(memory, direction, device, host, len, None) }.map(|_| ())
     }
 
-    /// The one place that chooses between the CPU, gdrcopy and the GPU library.
+    /// The one place that chooses between the CPU, gdrcopy, a copy call and a batch for the kernel.
     ///
     /// # Safety
     /// As for [`Self::copy`] with an `id`, and as for [`Self::copy_now`] without.
@@ -152,13 +162,18 @@ impl Copier {
         }
         let stream = self.streams.get(memory.place())?;
         let copied = if let Some(id) = id {
+            let is_alone = stream.is_idle() && !self.expects_more;
+            let route = if is_alone { Route::Calls } else { Route::Staging };
             // SAFETY: the caller's promise.
-            unsafe { stream.push(transfer, id, None) };
+            unsafe { stream.push(transfer, route, id, None) };
+            if is_alone {
+                stream.flush();
+            }
             self.unreported += 1;
             Copied::Queued
         } else {
             // SAFETY: the caller's promise.
-            unsafe { stream.copy_now(&transfer) }?;
+            stream.copy_now(|driver, stream| unsafe { driver.copy(stream, &transfer) })?;
             Copied::Done
         };
         self.counters
@@ -209,14 +224,17 @@ impl Copier {
     }
 
     /// Each counter's name and value: `copies_` and `bytes_` for each of `gdrcopy`, `cuda`, `rocm`
-    /// and `ipc`; `ipc_opens`; `ipc_fallbacks`; and, as they are now, `ipc_mappings` and `gpu_streams`.
+    /// and `ipc`, and for the part of those that the `kernel` has made; `kernel_launches`;
+    /// `kernel_revocations`; `copies_through_host`; `ipc_opens`; `ipc_fallbacks`; and, as they are
+    /// now, `ipc_mappings` and `gpu_streams`.
     pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
         let now = [
             ("ipc_opens", self.importer.opens),
             ("ipc_mappings", self.importer.cache.count()),
             ("gpu_streams", self.streams.count()),
         ];
-        self.counters.iter().chain(now.map(|(name, count)| (name, count as u64)))
+        let now = now.map(|(name, count)| (name, count as u64));
+        self.counters.iter().chain(self.streams.kernel_counters()).chain(now)
     }
 }
 
@@ -239,8 +257,25 @@ impl Copier {
         let range = AddrRange::new(address, len);
         let exports = self.exporter.export(&mut self.streams, memory, range, peer_process);
         let exports = exports.inspect_err(|error| self.note_fallback(error))?;
-        self.streams.wait_for_writes(range);
+        self.wait_for_writes(address, len);
         Ok(exports)
+    }
+
+    /// The id that [exports](Export::allocation) give the allocation under `address`, and its
+    /// addresses. With those, a peer that has mapped it can [find](Self::find_import) a range.
+    pub fn allocation(
+        &mut self,
+        memory: &Registration,
+        address: usize,
+    ) -> Result<(u64, Range<usize>)> {
+        let context = self.streams.get(memory.place())?.context();
+        let allocation = context.with(|driver| driver.allocation(address))?;
+        Ok((allocation.id, allocation.range.start..allocation.range.end()))
+    }
+
+    /// Waits for the queued copies into a range that a peer is about to read.
+    pub fn wait_for_writes(&mut self, address: usize, len: usize) {
+        self.streams.wait_for_writes(AddrRange::new(address, len));
     }
 
     /// A new descriptor for one of our own exports that [has one](Export::has_descriptor).
@@ -269,9 +304,22 @@ impl Copier {
         })
     }
 
+    /// All of an allocation of `peer`, if an earlier [import](Self::import) has left it mapped for
+    /// the GPU of `near`.
+    pub fn find_import(
+        &mut self,
+        peer: u64,
+        allocation: u64,
+        near: &Registration,
+    ) -> Option<Import> {
+        self.importer.find(&mut self.streams, peer, allocation, near)
+    }
+
     /// Queues a copy of `len` bytes from `offset` in `import` to `address`, which lies in `into`,
-    /// or in host memory if that is `None`. The import may be dropped at once. Memory of this
-    /// process has been read by the time this returns.
+    /// or in host memory if that is `None`. It starts with the next poll or flush, and the import
+    /// may be dropped at once. Memory of this process has been read by the time this returns.
+    ///
+    /// After an error nothing is queued; have the peer stage instead.
     ///
     /// # Safety
     /// The destination stays valid until the id is reported.
@@ -290,12 +338,35 @@ impl Copier {
         into.map_or(Ok(()), |memory| memory.check(address, len))?;
         let transfer =
             Transfer { to: address, from: import.range.start + offset, len, is_upload: false };
+        let route = |is_local| match into {
+            Some(memory) if memory.is_resident() && is_local => Route::WithinGpu,
+            Some(memory) if memory.is_resident() => Route::BetweenGpus,
+            _ => Route::Staging,
+        };
         let stream = self.streams.get(import.place)?;
-        // SAFETY: the caller vouches for the destination, and the copy stream keeps the source mapped.
-        unsafe { stream.push(transfer, id, import.mapping.clone()) };
-        // No mapping keeps memory of this process alive once its owner has withdrawn it.
-        if import.mapping.is_none() {
-            stream.wait();
+        let here = stream.context().place();
+        // SAFETY: the caller vouches for the destination. The copy stream keeps a peer's memory
+        // mapped, and memory of this process, which nothing keeps alive, is read at once.
+        unsafe {
+            match &import.source {
+                Source::Peer(mapping) => {
+                    stream.push(transfer, route(mapping.is_local), id, Some(mapping.clone()));
+                }
+                Source::Own(home) if home.place().device == here.device => {
+                    stream.push(transfer, route(true), id, None);
+                    stream.wait();
+                }
+                Source::Own(home) => {
+                    let places = [here, home.place()];
+                    let copied = stream
+                        .copy_now(|driver, stream| driver.copy_between(stream, &transfer, places));
+                    if let Err(error) = copied {
+                        self.note_fallback(&error);
+                        return Err(error);
+                    }
+                    stream.push(Transfer { len: 0, ..transfer }, Route::Calls, id, None);
+                }
+            }
         }
         self.unreported += 1;
         self.counters.count(Path::Ipc, len);

@@ -36,3 +36,33 @@ impl Counters {
         paths.chain([("ipc_fallbacks", self.ipc_fallbacks)])
     }
 }
+
+/// What the copy kernel has done on one GPU.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct KernelCounters {
+    copies: u64,
+    bytes: u64,
+    pub launches: u64,
+    pub revocations: u64,
+    /// Copies within the GPU that went through the host instead.
+    pub bounced: u64,
+}
+
+impl KernelCounters {
+    pub fn count(&mut self, len: usize) {
+        self.copies += u64::from(len > 0);
+        self.bytes += len as u64;
+    }
+
+    /// The name of each counter, and its sum over `all`.
+    pub fn total(all: impl Iterator<Item = Self> + Clone) -> [(&'static str, u64); 5] {
+        let sum = |field: fn(Self) -> u64| all.clone().map(field).sum();
+        [
+            ("copies_kernel", sum(|counters| counters.copies)),
+            ("bytes_kernel", sum(|counters| counters.bytes)),
+            ("kernel_launches", sum(|counters| counters.launches)),
+            ("kernel_revocations", sum(|counters| counters.revocations)),
+            ("copies_through_host", sum(|counters| counters.bounced)),
+        ]
+    }
+}

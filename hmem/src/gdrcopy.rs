@@ -80,9 +80,8 @@ impl Gdrcopy {
         // The kernel module pins whole GPU pages. A dma-buf is made of host pages, and one that
         // was rounded to GPU pages could leave the allocation.
         let page = if self.uses_dma_buf { rustix::param::page_size() } else { GPU_PAGE_SIZE };
-        let start = range.start - range.start % page;
-        let pages = AddrRange::new(start, range.end().next_multiple_of(page) - start);
-        let key = (allocation.id, start);
+        let pages = range.pages(page);
+        let key = (allocation.id, pages.start);
         let nearest = lock(&self.mappings)
             .range((allocation.id, 0)..=key)
             .next_back()

@@ -20,15 +20,15 @@
 //! # Ok::<(), weft_hmem::Error>(())
 //! ```
 
-mod completion_flag;
 mod config;
 mod context;
 mod copier;
-mod copy_stream;
+
 mod counters;
 mod driver;
 mod error;
 mod gdrcopy;
+mod host_memory;
 mod ipc;
 mod kind;
 mod mapping;
@@ -36,6 +36,7 @@ mod pinned;
 mod range;
 mod registration;
 mod slice;
+mod stream;
 mod streams;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -53,6 +54,17 @@ pub use slice::settle;
 /// Whether the library for `iface` loads and finds a device. Cached; makes no context.
 pub fn available(iface: Iface) -> bool {
     iface == Iface::System || driver::load(iface).is_ok()
+}
+
+/// Has this process make its copies without the copy kernel, from the next endpoint on.
+pub fn disable_kernel() {
+    driver::cuda::kernel::disable();
+}
+
+/// The PCI address of the GPU that this thread has chosen, such as `0000:53:00.0`. Only the
+/// libraries that the process already uses are asked.
+pub fn current_pci_address() -> Option<String> {
+    driver::in_use().find_map(|driver| driver.pci_address(driver.current_place()?.device).ok())
 }
 
 /// Whether CUDA is available and gdrcopy opens. Pinning a given buffer may still fail.

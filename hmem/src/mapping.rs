@@ -12,6 +12,8 @@ pub(crate) struct Mapping {
     pub context: Arc<Context>,
     pub method: IpcMethod,
     pub mapped: Mapped,
+    /// Whether the memory is on the context's own GPU.
+    pub is_local: bool,
 }
 
 impl Drop for Mapping {

@@ -1,12 +1,13 @@
 //! What is known about one buffer.
 
 use std::ffi::c_void;
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 
 use crate::config::Config;
 use crate::context::Context;
-use crate::driver::{self, Class, Place};
+use crate::driver::{self, Class, Driver, Place};
 use crate::error::{Error, Result};
 use crate::gdrcopy;
 use crate::kind::{GpuUuid, Iface, Kind};
@@ -27,6 +28,8 @@ pub struct Registration {
     range: AddrRange,
     class: Class,
     gdrcopy: Option<Arc<gdrcopy::Mapping>>,
+    /// The application's own dma-buf for the memory, and the address of its first byte.
+    dma_buf: Option<Arc<(OwnedFd, usize)>>,
 }
 
 impl Registration {
@@ -48,7 +51,7 @@ impl Registration {
         if claimed != Iface::System {
             driver::load(claimed).map_err(Error::clone)?;
         }
-        let mut memory = Registration::classify(address, len)?;
+        let mut memory = Registration::classify(address, len, driver::all())?;
         if config.gdrcopy && len > 0 && memory.iface() == Iface::Cuda && memory.is_resident() {
             memory.gdrcopy = memory.map_with_gdrcopy();
         }
@@ -68,13 +71,47 @@ impl Registration {
         if len == 0 {
             return Ok(None);
         }
-        Ok(Some(Registration::classify(address, len)?).filter(|memory| !memory.is_host()))
+        let memory = Registration::classify(address, len, driver::all())?;
+        Ok(Some(memory).filter(|memory| !memory.is_host()))
     }
 
-    fn classify(address: usize, len: usize) -> Result<Registration> {
-        let mut memory =
-            Registration { range: AddrRange::new(address, len), class: SYSTEM, gdrcopy: None };
-        for driver in driver::all() {
+    /// Whether the CPU would fault on the memory at `address`, because it is a GPU's. Only the
+    /// libraries that the process already uses are asked.
+    pub fn is_closed_to_cpu(address: usize) -> bool {
+        let memory = Registration::classify(address, 1, driver::in_use());
+        memory.is_ok_and(|memory| !memory.is_host() && memory.kind() != Kind::Managed)
+    }
+
+    /// Keeps the application's dma-buf for the memory, whose first byte has the address `base`.
+    pub fn with_dma_buf(self, descriptor: OwnedFd, base: usize) -> Registration {
+        Registration { dma_buf: Some(Arc::new((descriptor, base))), ..self }
+    }
+
+    /// A new descriptor of a dma-buf that holds a range of GPU memory, for a network card, and the
+    /// offset of the range in it.
+    pub fn dma_buf(&self, address: usize, len: usize) -> Result<(OwnedFd, u64)> {
+        self.check(address, len)?;
+        if let Some((descriptor, base)) = self.dma_buf.as_deref() {
+            let copy =
+                descriptor.try_clone().map_err(|error| Error::Unavailable(error.to_string()));
+            return Ok((copy?, (address - base) as u64));
+        }
+        if !self.is_resident() {
+            return Err(Error::Unsupported("only a GPU's own memory has a dma-buf"));
+        }
+        let pages = AddrRange::new(address, len).pages(rustix::param::page_size());
+        let descriptor = Context::open(self.place())?.with(|driver| driver.dma_buf(pages))?;
+        Ok((descriptor, (address - pages.start) as u64))
+    }
+
+    fn classify(
+        address: usize,
+        len: usize,
+        drivers: impl Iterator<Item = &'static dyn Driver>,
+    ) -> Result<Registration> {
+        let range = AddrRange::new(address, len);
+        let mut memory = Registration { range, class: SYSTEM, gdrcopy: None, dma_buf: None };
+        for driver in drivers {
             if let Some(class) = driver.isolated(|| driver.classify(memory.range))? {
                 address.checked_add(len).ok_or(Error::OutOfBounds)?;
                 memory.class = class;

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use crate::config::Config;
 use crate::context::Context;
-use crate::copy_stream::CopyStream;
+use crate::counters::KernelCounters;
 use crate::driver::{Place, Transfer};
 use crate::error::{Error, Result};
 use crate::range::AddrRange;
+use crate::stream::CopyStream;
 
 pub(crate) struct Streams {
     streams: Vec<CopyStream>,
@@ -46,6 +47,10 @@ impl Streams {
 
     pub fn count(&self) -> usize {
         self.streams.len()
+    }
+
+    pub fn kernel_counters(&self) -> [(&'static str, u64); 5] {
+        KernelCounters::total(self.streams.iter().map(|stream| stream.counters))
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut CopyStream> {

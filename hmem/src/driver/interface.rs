@@ -1,6 +1,7 @@
 //! The calls that differ between GPU vendors. Everything built from them exists once, above.
 
 use std::cell::OnceCell;
+use std::ffi::CStr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::thread::JoinHandle;
 
@@ -91,7 +92,7 @@ impl Stream {
 pub(crate) struct Event(pub usize);
 
 /// The most copies that [`Driver::copy_batch`] takes.
-pub(crate) const BATCH_LIMIT: usize = 32;
+pub(crate) const BATCH_LIMIT: usize = 64;
 
 /// One copy.
 #[derive(Clone, Copy, Debug)]
@@ -113,16 +114,24 @@ impl Transfer {
         AddrRange::new(self.from, self.len)
     }
 
+    /// Whether one of the two reads what the other writes.
+    pub fn reads_or_is_read(&self, other: &Transfer) -> bool {
+        self.written().overlaps(other.read()) || self.read().overlaps(other.written())
+    }
+
     /// Whether it matters which of the two runs first.
     pub fn conflicts_with(&self, other: &Transfer) -> bool {
-        self.written().overlaps(other.written())
-            || self.written().overlaps(other.read())
-            || self.read().overlaps(other.written())
+        self.written().overlaps(other.written()) || self.reads_or_is_read(other)
     }
 }
 
 pub(crate) const NO_DESCRIPTOR: Error = Error::Unsupported("this memory has no descriptor");
 const NO_SIGNALS: Error = Error::Unsupported("streams cannot signal the host");
+
+/// The PCI address that a driver has written into `text`, as Linux spells it.
+pub(crate) fn pci_address_from(text: &[u8]) -> String {
+    CStr::from_bytes_until_nul(text).unwrap_or_default().to_string_lossy().to_lowercase()
+}
 
 /// A GPU library. The methods below `leave` act on the place that the thread has entered.
 pub(crate) trait Driver: Sync {
@@ -133,6 +142,7 @@ pub(crate) trait Driver: Sync {
     fn version(&self) -> String;
     /// The visible devices, by ordinal.
     fn uuids(&self) -> &[GpuUuid];
+    fn pci_address(&self, device: u32) -> Result<String>;
     /// What memory starts at `range`; `None` if it is not this library's. Makes no context.
     fn classify(&self, range: AddrRange) -> Result<Option<Class>>;
     /// The place that the calling thread has chosen, if any.
@@ -163,20 +173,20 @@ pub(crate) trait Driver: Sync {
         Err(Error::Unsupported("the library cannot tell whether a GPU is idle"))
     }
 
-    /// Host memory for [`signal`](Driver::signal), if this driver has that.
-    fn create_flag(&self) -> Result<Mapped> {
+    /// Host memory that the GPU can write, as [`signal`](Driver::signal) does.
+    fn allocate_host(&self, _len: usize) -> Result<Mapped> {
         Err(NO_SIGNALS)
     }
     /// # Safety
-    /// No stream has yet to write the word.
-    unsafe fn destroy_flag(&self, _word: Mapped) -> Result<()> {
+    /// No stream has yet to use the memory.
+    unsafe fn free_host(&self, _memory: Mapped) -> Result<()> {
         Err(NO_SIGNALS)
     }
     /// Queues a store of `value` to `word`, behind the effects of all that is queued.
     ///
     /// # Safety
     /// The word lives until the stream has passed this point.
-    unsafe fn signal(&self, _stream: &Stream, _word: Mapped, _value: u32) -> Result<()> {
+    unsafe fn signal(&self, _stream: &Stream, _word: usize, _value: u32) -> Result<()> {
         Err(NO_SIGNALS)
     }
 
@@ -185,6 +195,19 @@ pub(crate) trait Driver: Sync {
     /// # Safety
     /// Both ranges stay valid until the stream has passed the copy.
     unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()>;
+    /// Queues one copy from another GPU of this process. The places are the target's and the source's.
+    ///
+    /// # Safety
+    /// As for [`copy`](Driver::copy).
+    unsafe fn copy_between(
+        &self,
+        stream: &Stream,
+        transfer: &Transfer,
+        _: [Place; 2],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.copy(stream, transfer) }
+    }
     /// Queues copies that do not conflict, in one call. After `false`, queue each by itself.
     ///
     /// # Safety
@@ -203,6 +226,8 @@ pub(crate) trait Driver: Sync {
     fn descriptor(&self, _allocation: &Allocation) -> Result<OwnedFd> {
         Err(NO_DESCRIPTOR)
     }
+    /// A new dma-buf for whole host pages of GPU memory.
+    fn dma_buf(&self, pages: AddrRange) -> Result<OwnedFd>;
     /// Maps another process's allocation. The result has the true length, whatever `len` claims.
     fn open(
         &self,

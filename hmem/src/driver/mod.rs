@@ -4,6 +4,7 @@ mod capture;
 pub(crate) mod cuda;
 pub(crate) mod hip;
 mod interface;
+mod loaded;
 
 use std::sync::LazyLock;
 
@@ -36,4 +37,11 @@ pub(crate) fn of(place: Place) -> Result<&'static dyn Driver> {
 pub(crate) fn all() -> impl Iterator<Item = &'static dyn Driver> {
     let runtimes = std::iter::once_with(hip::all).flatten();
     load(Iface::Cuda).into_iter().chain(runtimes.map(|runtime| runtime as &dyn Driver))
+}
+
+/// The drivers that the process uses already. Asking loads none.
+pub(crate) fn in_use() -> impl Iterator<Item = &'static dyn Driver> {
+    let cuda = cuda::is_started().then(|| load(Iface::Cuda).ok()).flatten();
+    let runtimes = hip::is_loaded().then(hip::all).into_iter().flatten();
+    cuda.into_iter().chain(runtimes.map(|runtime| runtime as &dyn Driver))
 }

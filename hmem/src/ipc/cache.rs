@@ -44,6 +44,12 @@ impl Cache {
         Some(entry.mapping.clone())
     }
 
+    /// Like [`Self::get`], except that an entry which is retired stays so, and is not found.
+    pub fn get_kept(&mut self, key: &Key) -> Option<Arc<Mapping>> {
+        self.entries.get(key).filter(|entry| !entry.is_retired)?;
+        self.get(key)
+    }
+
     /// Keeps `mapping` if it fits the limit, at the cost of those least recently used.
     /// True if that retired any.
     pub fn insert(&mut self, key: Key, origin: AddrRange, mapping: Arc<Mapping>) -> bool {

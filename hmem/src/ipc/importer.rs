@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::cache::{Cache, Key};
 use super::export::{Export, process_token};
 use super::exporter::own_allocation;
-use crate::copy_stream::CopyStream;
+use crate::context::Context;
 use crate::driver::{self, Allocation, Place};
 use crate::error::{Error, Result};
 use crate::mapping::Mapping;
@@ -19,8 +19,15 @@ use crate::streams::Streams;
 pub struct Import {
     pub(crate) range: AddrRange,
     pub(crate) place: Place,
-    /// `None` for memory of this process.
-    pub(crate) mapping: Option<Arc<Mapping>>,
+    pub(crate) source: Source,
+}
+
+/// Whose memory an import is.
+#[derive(Clone, Debug)]
+pub(crate) enum Source {
+    Peer(Arc<Mapping>),
+    /// This process has allocated it in this context.
+    Own(Arc<Context>),
 }
 
 pub(crate) struct Importer {
@@ -48,17 +55,31 @@ impl Importer {
             Some(_) => return Err(Error::Unsupported("the two GPUs are of different makes")),
             None => place_of(export)?,
         };
-        let (whole, mapping) = if export.process == process_token() {
-            (own_allocation(streams, export)?.1.range, None)
+        let (whole, source) = if export.process == process_token() {
+            let (home, allocation) = own_allocation(streams, export)?;
+            (allocation.range, Source::Own(streams.context(home)?))
         } else {
             let mapping = self.map(streams, peer, export, descriptor, place)?;
-            (mapping.mapped.range, Some(mapping))
+            (mapping.mapped.range, Source::Peer(mapping))
         };
         if export.piece.end() > whole.len {
             return Err(Error::OutOfBounds);
         }
         let range = AddrRange::new(whole.start + export.piece.start, export.piece.len);
-        Ok(Import { range, place, mapping })
+        Ok(Import { range, place, source })
+    }
+
+    /// All of an allocation of `peer`, if it is mapped for the GPU of `near`.
+    pub fn find(
+        &mut self,
+        streams: &mut Streams,
+        peer: u64,
+        allocation: u64,
+        near: &Registration,
+    ) -> Option<Import> {
+        let place = streams.get(near.place()).ok()?.context().place();
+        let mapping = self.cache.get_kept(&Key { peer, allocation, place })?;
+        Some(Import { range: mapping.mapped.range, place, source: Source::Peer(mapping) })
     }
 
     fn map(
@@ -97,7 +118,8 @@ impl Importer {
             other => other?,
         };
         self.opens += 1;
-        let mapping = Arc::new(Mapping { context, method, mapped });
+        let is_local = place_of(export).is_ok_and(|home| home.device == place.device);
+        let mapping = Arc::new(Mapping { context, method, mapped, is_local });
         if self.cache.insert(key, range, mapping.clone()) {
             self.cache.close_retired();
         }
@@ -105,7 +127,10 @@ impl Importer {
     }
 
     fn close_retired_now(&mut self, streams: &mut Streams) -> Result<()> {
-        streams.iter_mut().for_each(CopyStream::wait);
+        for stream in streams.iter_mut() {
+            stream.wait();
+            stream.release_imports();
+        }
         self.cache.close_retired().then_some(()).ok_or(Error::Busy)
     }
 }

@@ -13,5 +13,5 @@ mod policy;
 pub use export::{Export, process_token};
 pub(crate) use exporter::{Exporter, descriptor};
 pub use importer::Import;
-pub(crate) use importer::Importer;
+pub(crate) use importer::{Importer, Source};
 pub use policy::{Traffic, prefers_ipc};

@@ -120,13 +120,29 @@ impl Buffer {
 
     /// Runs `meanwhile` beside a kernel that spins while the byte at `offset` is `value`, and then
     /// waits for that kernel. CUDA only.
-    pub fn spin(&self, offset: usize, value: u8, mut meanwhile: impl FnMut()) -> Result<()> {
+    pub fn spin(&self, offset: usize, value: u8, meanwhile: impl FnMut()) -> Result<()> {
+        self.spin_with(offset, value, false, meanwhile)
+    }
+
+    /// The same with a kernel that fills every SM, so that no other can start.
+    pub fn spin_everywhere(&self, offset: usize, value: u8, meanwhile: impl FnMut()) -> Result<()> {
+        self.spin_with(offset, value, true, meanwhile)
+    }
+
+    fn spin_with(
+        &self,
+        offset: usize,
+        value: u8,
+        fills_gpu: bool,
+        mut meanwhile: impl FnMut(),
+    ) -> Result<()> {
         let address = self.locate(offset, 1)?.ok_or(Error::OutOfBounds)?;
         if self.context.place().iface != Iface::Cuda {
             return Err(Error::Unsupported("there is no test kernel for this GPU library"));
         }
         // SAFETY: the byte is within the buffer.
-        self.context.with(|driver| unsafe { spin::spin(driver, address, value, &mut meanwhile) })
+        self.context
+            .with(|driver| unsafe { spin::spin(driver, address, value, fills_gpu, &mut meanwhile) })
     }
 
     /// Copies on a stream made for the occasion, and waits.

@@ -24,7 +24,8 @@ again:
     ret;
 }";
 
-/// Runs `meanwhile` beside a kernel that spins while the byte at `address` is `value`.
+/// Runs `meanwhile` beside a kernel that spins while the byte at `address` is `value`. It has one
+/// thread, unless it `fills_gpu`.
 ///
 /// # Safety
 /// The byte is GPU memory that stays allocated.
@@ -32,11 +33,13 @@ pub unsafe fn spin(
     cuda: &dyn Driver,
     address: usize,
     value: u8,
+    fills_gpu: bool,
     meanwhile: &mut dyn FnMut(),
 ) -> Result<()> {
     let (mut module, mut function) = (null_mut(), null_mut());
     let (mut address, mut value) = (address as u64, u32::from(value));
     let mut arguments = [(&raw mut address).cast(), (&raw mut value).cast()];
+    let (blocks, threads) = if fills_gpu { (4096, 1024) } else { (1, 1) };
     let stream = cuda.create_stream()?;
     // SAFETY: the outputs are locals, and the arguments are those that the program declares.
     let outcome = unsafe {
@@ -44,7 +47,10 @@ pub unsafe fn spin(
             let (raw, arguments) = (stream.raw as _, arguments.as_mut_ptr());
             let outcome = cu!(cuModuleGetFunction(&mut function, module, c"spin".as_ptr()))
                 .and_then(|()| {
-                    cu!(cuLaunchKernel(function, 1, 1, 1, 1, 1, 1, 0, raw, arguments, null_mut()))
+                    let extra = null_mut();
+                    cu!(cuLaunchKernel(
+                        function, blocks, 1, 1, threads, 1, 1, 0, raw, arguments, extra
+                    ))
                 })
                 .map(|()| meanwhile())
                 .and_then(|()| cuda.synchronize(&stream));

@@ -104,3 +104,26 @@ fn memory_that_we_pinned_is_still_the_cpus() {
         assert_eq!(kind(), Kind::System);
     });
 }
+
+#[test]
+fn gpu_memory_has_a_dma_buf_at_any_alignment() {
+    simulated(BOTH_MAKES, |iface| {
+        for &kind in BufferKind::all(iface) {
+            let Memory { registration, buffer } =
+                &Memory::new(&last_gpu(iface), kind, &[0; 20_000]);
+            let offset =
+                registration.dma_buf(buffer.address() + 5000, 9000).map(|(_, offset)| offset);
+            let expected = (5000 % rustix::param::page_size()) as u64;
+            assert_eq!(offset.ok(), registration.is_resident().then_some(expected), "{kind:?}");
+        }
+    });
+}
+
+#[test]
+fn the_current_gpu_has_a_pci_address_once_the_process_uses_it() {
+    simulated(BOTH_MAKES, |iface| {
+        assert_eq!(weft_hmem::current_pci_address(), None);
+        let address = last_gpu(iface).as_current(weft_hmem::current_pci_address).unwrap();
+        assert_eq!(address.as_deref(), Some("0000:9a:00.0"));
+    });
+}

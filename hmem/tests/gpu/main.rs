@@ -6,6 +6,7 @@ mod copies;
 mod gdrcopy;
 mod hip;
 mod ipc;
+mod kernel;
 mod peer;
 mod setup;
 mod stand_ins;

@@ -166,6 +166,23 @@ pub fn allocation(address: usize) -> Result<Allocation> {
     Ok(Allocation { id, range: extent(address)?, method })
 }
 
+/// The allocation under `address`, if a kernel in the current context may read and write it. A
+/// kernel that touched anything else would ruin the context, for the application too.
+pub fn reachable(address: usize) -> Option<AddrRange> {
+    let (mut seen_at, mut access, mut managed) = (0usize, 0u32, 0u32);
+    attributes!(address;
+        CU_POINTER_ATTRIBUTE_DEVICE_POINTER => seen_at,
+        CU_POINTER_ATTRIBUTE_ACCESS_FLAGS => access,
+        CU_POINTER_ATTRIBUTE_IS_MANAGED => managed
+    )
+    .ok()?;
+    // A kernel would pull managed pages to its GPU.
+    if seen_at != address || access != Access::READ_WRITE || managed != 0 {
+        return None;
+    }
+    extent(address).ok()
+}
+
 /// The whole of the allocation under `address`.
 pub fn extent(address: usize) -> Result<AddrRange> {
     let (mut base, mut len) = (0, 0);

@@ -7,7 +7,7 @@
 //! The calls that CUDA offers for asking end any capture, in every mode. Unloading a module does
 //! not, and it waits for the kernels without holding up other calls. So each context gets a stock
 //! of empty modules, and a *probe* unloads one of them on a thread of its own. If that returns
-//! promptly, the context is idle, and the stock is refilled.
+//! promptly, the context is idle, and the stock is refilled. The copy kernel is loaded with it.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
@@ -22,6 +22,7 @@ use std::time::{Duration, Instant};
 use cudarc::driver::sys;
 
 use super::call::{cu, symbol};
+use super::kernel;
 use super::module::{Image, Module, context_id};
 use crate::error::{Error, Result, log_failure};
 
@@ -91,6 +92,7 @@ fn with_stock<T>(action: impl FnOnce(&mut Stock) -> Result<T>) -> Result<T> {
         return action(stock);
     }
     let image = Image::compile(EMPTY_MODULE)?;
+    kernel::compile()?;
     let stock = Stock { image, modules: Vec::new(), next_probe: Instant::now() };
     action(stocks.entry(id).or_insert(stock))
 }
@@ -100,7 +102,7 @@ impl Stock {
         while self.modules.len() < STOCK {
             self.modules.push(self.image.load()?);
         }
-        Ok(())
+        kernel::load()
     }
 
     /// Fills an empty stock, which leaves nothing to probe with.

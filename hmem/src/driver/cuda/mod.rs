@@ -2,15 +2,17 @@
 
 mod byte_table;
 pub mod call;
-mod classify;
+pub mod classify;
 mod copy;
 mod idle;
+pub mod kernel;
 pub mod module;
 mod share;
 pub mod vmm;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 use std::thread::JoinHandle;
 
 use call::cu;
@@ -18,7 +20,9 @@ use cudarc::driver::sys;
 
 use super::interface::{
     Allocation, Class, Driver, Event, Handle, IpcMethod, Mapped, Place, Stream, Transfer,
+    pci_address_from,
 };
+use super::loaded;
 use crate::error::{Error, Result};
 use crate::kind::{GpuUuid, Iface};
 use crate::range::AddrRange;
@@ -31,6 +35,15 @@ pub(super) struct Cuda {
     version: i32,
     uuids: Vec<GpuUuid>,
     batch: Option<copy::BatchCall>,
+}
+
+/// Whether the process has loaded the driver and started it. Asking does neither.
+pub(super) fn is_started() -> bool {
+    static LIBRARY: loaded::Watch = loaded::Watch::new("libcuda.so");
+    // SAFETY: the library is loaded already, so its initialisers have run.
+    static IS_PRESENT: LazyLock<bool> = LazyLock::new(|| unsafe { sys::is_culib_present() });
+    // SAFETY: the output is a temporary.
+    LIBRARY.is_loaded() && *IS_PRESENT && unsafe { cu!(cuDeviceGetCount(&mut 0)) }.is_ok()
 }
 
 impl Cuda {
@@ -80,6 +93,14 @@ impl Driver for Cuda {
 
     fn uuids(&self) -> &[GpuUuid] {
         &self.uuids
+    }
+
+    fn pci_address(&self, device: u32) -> Result<String> {
+        let mut text = [0u8; 32];
+        let (output, len) = (text.as_mut_ptr().cast(), text.len() as i32);
+        // SAFETY: the output is a local of that length.
+        unsafe { cu!(cuDeviceGetPCIBusId(output, len, device as i32)) }?;
+        Ok(pci_address_from(&text))
     }
 
     fn classify(&self, range: AddrRange) -> Result<Option<Class>> {
@@ -182,26 +203,41 @@ impl Driver for Cuda {
         idle::is_busy(probe)
     }
 
-    fn create_flag(&self) -> Result<Mapped> {
-        let (mut word, len) = (null_mut(), size_of::<u32>());
+    fn allocate_host(&self, len: usize) -> Result<Mapped> {
+        let mut start = null_mut();
         // SAFETY: the output is a local.
-        unsafe { cu!(cuMemHostAlloc(&mut word, len, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }?;
-        Ok(Mapped::new(word as usize, len))
+        unsafe { cu!(cuMemHostAlloc(&mut start, len, sys::CU_MEMHOSTALLOC_DEVICEMAP)) }?;
+        Ok(Mapped::new(start as usize, len))
     }
 
-    unsafe fn destroy_flag(&self, word: Mapped) -> Result<()> {
+    unsafe fn free_host(&self, memory: Mapped) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { cu!(cuMemFreeHost(word.range.start as _)) }
+        unsafe { cu!(cuMemFreeHost(memory.range.start as _)) }
     }
 
-    unsafe fn signal(&self, stream: &Stream, word: Mapped, value: u32) -> Result<()> {
+    unsafe fn signal(&self, stream: &Stream, word: usize, value: u32) -> Result<()> {
         // SAFETY: the caller's promise. Without flags, the write follows a fence.
-        unsafe { cu!(cuStreamWriteValue32_v2(stream.raw as _, word.range.start as u64, value, 0)) }
+        unsafe { cu!(cuStreamWriteValue32_v2(stream.raw as _, word as u64, value, 0)) }
     }
 
     unsafe fn copy(&self, stream: &Stream, transfer: &Transfer) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { copy::single(self.batch, stream, transfer) }
+    }
+
+    unsafe fn copy_between(
+        &self,
+        stream: &Stream,
+        transfer: &Transfer,
+        [target, source]: [Place; 2],
+    ) -> Result<()> {
+        let Transfer { to, from, len, .. } = *transfer;
+        let (target, source) = (target.context as _, source.context as _);
+        // A plain copy would need access to the other GPU's pool or VMM memory.
+        // SAFETY: the caller's promise.
+        unsafe {
+            cu!(cuMemcpyPeerAsync(to as u64, target, from as u64, source, len, stream.raw as _))
+        }
     }
 
     unsafe fn copy_batch(&self, stream: &Stream, transfers: &[Transfer]) -> bool {
@@ -230,6 +266,10 @@ impl Driver for Cuda {
 
     fn descriptor(&self, allocation: &Allocation) -> Result<OwnedFd> {
         share::descriptor(allocation)
+    }
+
+    fn dma_buf(&self, pages: AddrRange) -> Result<OwnedFd> {
+        share::dma_buf(pages)
     }
 
     fn open(

@@ -44,7 +44,18 @@ impl Image {
 /// Loaded code.
 pub struct Module(usize);
 
+/// A kernel of a module that stays loaded.
+#[derive(Clone, Copy)]
+pub struct Function(pub usize);
+
 impl Module {
+    /// The kernel with this name. The driver may load it only now, and wait as [`Image::load`] does.
+    pub fn function(self, name: &CStr) -> Result<Function> {
+        let mut function = null_mut();
+        // SAFETY: the module is live, and the output is a local.
+        unsafe { cu!(cuModuleGetFunction(&mut function, self.0 as _, name.as_ptr())) }?;
+        Ok(Function(function as usize))
+    }
     /// Waits for all running kernels, without holding up other threads.
     pub fn unload(self) -> Result<()> {
         // SAFETY: the module is live.

@@ -1,4 +1,4 @@
-//! CUDA's three ways of sharing memory between processes.
+//! CUDA's three ways of sharing memory between processes, and its way of sharing it with a card.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
@@ -12,6 +12,7 @@ use super::classify::{extent, pool};
 use super::vmm::{self, Access, Location, POSIX_DESCRIPTOR, Physical};
 use crate::driver::interface::{Allocation, Handle, IpcMethod, Mapped, NO_DESCRIPTOR};
 use crate::error::{Error, Result, log_failure};
+use crate::range::AddrRange;
 
 /// How many imports use each pool and each pooled address. Importing either again gives the same
 /// one, but the driver does not count that, so only the last user may let go.
@@ -85,6 +86,17 @@ pub fn descriptor(allocation: &Allocation) -> Result<OwnedFd> {
     }
     // SAFETY: the driver has just opened it for us.
     Ok(unsafe { OwnedFd::from_raw_fd(descriptor) })
+}
+
+pub fn dma_buf(pages: AddrRange) -> Result<OwnedFd> {
+    let mut descriptor: RawFd = -1;
+    let (output, start) = ((&raw mut descriptor).cast(), pages.start as u64);
+    let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+    // SAFETY: the output for this type is an `int`, which the driver opens for us.
+    unsafe {
+        cu!(cuMemGetHandleForAddressRange(output, start, pages.len, kind, 0))?;
+        Ok(OwnedFd::from_raw_fd(descriptor))
+    }
 }
 
 pub fn open(

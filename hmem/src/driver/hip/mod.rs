@@ -8,6 +8,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 pub(super) use runtime::Hip;
 
+use super::loaded;
 use crate::error::Error;
 
 /// The runtimes that found a device, oldest first.
@@ -15,6 +16,12 @@ static RUNTIMES: [OnceLock<Hip>; 8] = [const { OnceLock::new() }; _];
 
 /// Why the first runtime could not be used.
 static FAILURE: OnceLock<Error> = OnceLock::new();
+
+/// Whether the process has loaded a runtime. Asking loads none.
+pub(super) fn is_loaded() -> bool {
+    static LIBRARY: loaded::Watch = loaded::Watch::new(library::PREFIX);
+    LIBRARY.is_loaded()
+}
 
 /// The oldest runtime, or why there is none.
 pub(super) fn first() -> Result<&'static Hip, &'static Error> {
@@ -30,7 +37,7 @@ pub(super) fn with_id(id: usize) -> Option<&'static Hip> {
 /// Every runtime, including any that was loaded since the last call.
 pub(super) fn all() -> impl Iterator<Item = &'static Hip> {
     static SCANNED_AT: AtomicU64 = AtomicU64::new(u64::MAX);
-    let count = library::load_count();
+    let count = loaded::load_count();
     // Pairs with the store below, which follows the scan's results.
     if SCANNED_AT.load(Ordering::Acquire) != count {
         scan();
@@ -47,7 +54,7 @@ fn scan() {
     if seen.is_empty() && FAILURE.get().is_none() {
         library::open_first().map_or_else(fail, std::mem::forget);
     }
-    for path in library::loaded_paths() {
+    for path in loaded::paths(library::PREFIX) {
         if seen.contains(&path) {
             continue;
         }

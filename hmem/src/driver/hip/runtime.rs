@@ -1,7 +1,7 @@
 //! One copy of the HIP runtime.
 
 use std::ffi::{c_int, c_uint};
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 use std::thread;
 
 use libloading::Library;
@@ -10,6 +10,7 @@ use super::library::api;
 use crate::driver::capture::{ExchangeMode, Relaxed};
 use crate::driver::interface::{
     Allocation, Class, Driver, Event, Handle, IpcMethod, Mapped, Place, Stream, Transfer,
+    pci_address_from,
 };
 use crate::error::{Error, Result, check, log_failure};
 use crate::kind::{GpuUuid, Iface, Kind};
@@ -23,6 +24,10 @@ const EVENT_DISABLE_TIMING: c_uint = 2;
 const HOST_REGISTER_PORTABLE: c_uint = 1;
 const INFER_DIRECTION: c_int = 4;
 const ATTRIBUTE_BUFFER_ID: c_int = 7;
+const HANDLE_DMA_BUF: c_int = 1;
+
+/// `hipMemGetHandleForAddressRange`.
+type GetHandle = unsafe extern "C" fn(&mut c_int, usize, usize, c_int, u64) -> c_int;
 
 /// A `hipPointerAttribute_t`.
 #[repr(C)]
@@ -46,6 +51,7 @@ api! {
     fn hipPeekAtLastError();
     fn hipGetDeviceCount(&mut c_int);
     fn hipDeviceGetUuid(&mut GpuUuid, c_int);
+    fn hipDeviceGetPCIBusId(&mut [u8; 32], c_int, c_int);
     fn hipGetDevice(&mut c_int);
     fn hipSetDevice(c_int);
     fn hipPointerGetAttributes(&mut Attributes, usize);
@@ -69,10 +75,13 @@ api! {
 /// Calls a function, and leaves the application's graph captures and last error as they were.
 /// See [`Hip::isolate`] for an error that the application has yet to read.
 macro_rules! hip {
-    ($hip:expr, $name:ident($($argument:expr),*)) => {{
+    ($hip:expr, $name:ident($($argument:expr),*)) => {
+        hip!($hip, $name = $hip.api.$name, ($($argument),*))
+    };
+    ($hip:expr, $name:ident = $function:expr, ($($argument:expr),*)) => {{
         let had_error = ($hip.api.hipPeekAtLastError)() != 0;
         let relaxed = Relaxed::enter($hip.exchange_mode);
-        let code = ($hip.api.$name)($($argument),*);
+        let code = ($function)($($argument),*);
         drop(relaxed);
         if code != 0 && !had_error {
             ($hip.api.hipGetLastError)();
@@ -85,6 +94,8 @@ pub(in crate::driver) struct Hip {
     api: Api,
     /// From HIP 5.2 on.
     exchange_mode: Option<ExchangeMode>,
+    /// From HIP 7 on.
+    get_handle: Option<GetHandle>,
     version: c_int,
     uuids: Vec<GpuUuid>,
 }
@@ -95,8 +106,11 @@ impl Hip {
         // SAFETY: the type is that of the C declaration, and the library is never unloaded.
         let exchange_mode = unsafe { library.get("hipThreadExchangeStreamCaptureMode") };
         let exchange_mode = exchange_mode.ok().map(|function| *function);
+        // SAFETY: likewise.
+        let get_handle = unsafe { library.get("hipMemGetHandleForAddressRange") };
+        let get_handle = get_handle.ok().map(|function| *function);
         std::mem::forget(library);
-        let mut hip = Hip { api, exchange_mode, version: 0, uuids: Vec::new() };
+        let mut hip = Hip { api, exchange_mode, get_handle, version: 0, uuids: Vec::new() };
         (hip.version, hip.uuids) = (&hip as &dyn Driver).isolated(|| hip.describe())?;
         Ok(hip)
     }
@@ -183,6 +197,14 @@ impl Driver for Hip {
 
     fn uuids(&self) -> &[GpuUuid] {
         &self.uuids
+    }
+
+    fn pci_address(&self, device: u32) -> Result<String> {
+        let mut text = [0; 32];
+        let len = text.len() as c_int;
+        // SAFETY: the output has that length.
+        unsafe { hip!(self, hipDeviceGetPCIBusId(&mut text, len, device as c_int)) }?;
+        Ok(pci_address_from(&text))
     }
 
     fn classify(&self, range: AddrRange) -> Result<Option<Class>> {
@@ -311,6 +333,20 @@ impl Driver for Hip {
         // SAFETY: the runtime only looks the address up.
         unsafe { hip!(self, hipIpcGetMemHandle(&mut handle, allocation.range.start)) }?;
         Ok(handle.0)
+    }
+
+    fn dma_buf(&self, pages: AddrRange) -> Result<OwnedFd> {
+        let get_handle = self.get_handle.ok_or(Error::Unsupported("a dma-buf needs HIP 7"))?;
+        let mut descriptor = -1;
+        // SAFETY: the output for this type is an `int`, which the runtime opens for us.
+        unsafe {
+            hip!(
+                self,
+                hipMemGetHandleForAddressRange = get_handle,
+                (&mut descriptor, pages.start, pages.len, HANDLE_DMA_BUF, 0)
+            )?;
+            Ok(OwnedFd::from_raw_fd(descriptor))
+        }
     }
 
     fn open(

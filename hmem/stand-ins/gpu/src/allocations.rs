@@ -1,11 +1,13 @@
 //! Allocating, freeing, sharing and page-locking memory.
 
-use std::os::fd::AsRawFd;
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
+use std::os::fd::{AsRawFd, IntoRawFd};
 use std::sync::Arc;
 
 use crate::machine::Machine;
 use crate::memory::{Backing, Handle, Region, Sort, overlap};
-use crate::status::{INVALID_CONTEXT, INVALID_VALUE, Result, require};
+use crate::status::{INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, Result, require};
 
 impl Machine {
     pub fn place(
@@ -23,7 +25,11 @@ impl Machine {
             device,
             imported: false,
             cpu_access: false,
-            gpu_access: [!matches!(sort, Sort::Vmm { .. }); _],
+            gpu_access: std::array::from_fn(|other| match sort {
+                Sort::Vmm { .. } => false,
+                Sort::Pool(_) => other == device as usize,
+                _ => true,
+            }),
             synchronous: false,
         };
         self.memory.regions.entry(start).or_insert(region)
@@ -83,6 +89,20 @@ impl Machine {
         let start = self.memory.reserve(backing.len)?;
         self.place(start, backing, sort, device).imported = true;
         Ok(start)
+    }
+
+    /// A descriptor that stands for a dma-buf of whole pages of GPU memory. Mapping it gives the
+    /// bytes from the start of their allocation, and its file offset says where the pages begin.
+    pub fn dma_buf(&mut self, start: usize, len: usize) -> Result<i32> {
+        const PAGE: usize = 4096;
+        let region = self.memory.at(start)?;
+        let is_whole = start.is_multiple_of(PAGE) && len.is_multiple_of(PAGE) && len > 0;
+        require(is_whole && region.is_on_device())?;
+        require(start + len <= region.span.end.next_multiple_of(PAGE))?;
+        let link = format!("/proc/self/fd/{}", region.backing.file.as_raw_fd());
+        let mut file = File::options().read(true).write(true).open(link).or(Err(OUT_OF_MEMORY))?;
+        file.seek(SeekFrom::Start((start - region.span.start) as u64)).or(Err(INVALID_VALUE))?;
+        Ok(file.into_raw_fd())
     }
 
     pub fn lock_pages(&mut self, start: usize, len: usize) -> Result {

@@ -4,7 +4,10 @@ use std::cell::Cell;
 
 use crate::machine::Machine;
 use crate::memory::{CAPACITY, Handle, Sort};
-use crate::status::{DEVICES, INVALID_CONTEXT, INVALID_VALUE, Result, require, uuid};
+use crate::status::{
+    DEVICES, INVALID_CONTEXT, INVALID_VALUE, NOT_INITIALIZED, NOT_READY, Result, require, uuid,
+    write_pci_address,
+};
 
 /// Device 0's primary context; the others follow.
 const FIRST_CONTEXT: usize = 0x1000;
@@ -39,12 +42,6 @@ struct Rows {
     height: usize,
 }
 
-#[repr(C)]
-struct SpinArguments<'a> {
-    address: &'a usize,
-    value: &'a u32,
-}
-
 pub fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
     // SAFETY: the C caller passes an array of this length, which outlives the call.
     unsafe { std::slice::from_raw_parts(first, count) }
@@ -53,10 +50,14 @@ pub fn array<'a, T>(first: *const T, count: usize) -> &'a [T] {
 /// An attribute's value and its width in bytes. Foreign memory has all zeroes.
 fn attribute(gpu: &mut Machine, name: u32, address: usize) -> Result<(usize, usize)> {
     let width = match name {
-        2 | 6 | 8 | 9 | 10 => 4,
-        1 | 7 | 14 | 17 => 8,
+        2 | 6 | 8 | 9 | 10 | 16 => 4,
+        1 | 3 | 7 | 14 | 17 => 8,
         _ => return Err(INVALID_VALUE),
     };
+    if matches!(name, 3 | 16) {
+        let is_reachable = gpu.reachable(address, current()?).is_some();
+        return Ok((usize::from(is_reachable) * if name == 3 { address } else { 3 }, width));
+    }
     let is_locked = gpu.memory.is_page_locked(address);
     let value = match (gpu.memory.at(address), name) {
         (Err(_), 1) if is_locked => FIRST_CONTEXT,
@@ -81,9 +82,13 @@ fn attribute(gpu: &mut Machine, name: u32, address: usize) -> Result<(usize, usi
 }
 
 exports! { gpu;
-    fn cuInit(flags: u32) { require(flags == 0)? }
+    fn cuInit(flags: u32) {
+        require(flags == 0)?;
+        gpu.is_initialised = true;
+    }
     fn cuDriverGetVersion(version: &mut i32) { *version = 13000 }
-    fn cuDeviceGetCount(count: &mut u32) { *count = DEVICES }
+    fn cuDeviceGetCount(count: &mut u32) { *count = gpu.is_initialised.then_some(DEVICES).ok_or(NOT_INITIALIZED)? }
+    fn cuDeviceGetPCIBusId(output: &mut [u8; 13], len: i32, device: u32) { write_pci_address(output, len, device)? }
     fn cuDeviceGetUuid_v2(output: &mut [u8; 16], device: u32) { *output = uuid(device)? }
 
     fn cuDevicePrimaryCtxGetState(device: u32, flags: &mut u32, active: &mut i32) {
@@ -129,13 +134,7 @@ exports! { gpu;
         *id = gpu.context_starts[current()? as usize] * u64::from(DEVICES) + u64::from(current()?);
     }
 
-    fn cuModuleGetFunction(function: &mut usize, module: usize, _name: usize) { *function = module }
-    fn cuLaunchKernel(
-        _function: usize, _x: u32, _y: u32, _z: u32, _i: u32, _j: u32, _k: u32, _shared: u32,
-        _stream: usize, arguments: &SpinArguments, _extra: usize
-    ) {
-        gpu.kernel = Some((*arguments.address, *arguments.value as u8));
-    }
+
 
     fn cuPointerGetAttributes(count: u32, names: *const u32, outputs: *const usize, address: usize) {
         for (&name, &output) in array(names, count as usize).iter().zip(array(outputs, count as usize)) {
@@ -155,8 +154,14 @@ exports! { gpu;
     }
     fn cuMemGetAddressRange_v2(base: &mut usize, len: &mut usize, address: usize) {
         current()?;
-        let span = &gpu.memory.at(address)?.span;
+        let locked = gpu.reachable(address, current()?).ok_or(INVALID_VALUE);
+        let span = gpu.memory.at(address).map(|region| region.span.clone()).or(locked)?;
         (*base, *len) = (span.start, span.len());
+    }
+    fn cuMemGetHandleForAddressRange(descriptor: &mut i32, start: usize, len: usize, kind: u32, flags: u64) {
+        current()?;
+        require(kind == 1 && flags == 0)?;
+        *descriptor = gpu.dma_buf(start, len)?;
     }
     fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) {
         (*free, *total) = (gpu.memory.free_bytes(), CAPACITY);
@@ -207,8 +212,15 @@ exports! { gpu;
     }
 
     fn cuStreamCreate(stream: &mut usize, flags: u32) { *stream = gpu.create_stream(flags, false, current()?)? }
+    fn cuStreamCreateWithPriority(stream: &mut usize, flags: u32, priority: i32) {
+        *stream = gpu.create_stream(flags, false, current()?)?;
+    }
     fn cuStreamDestroy_v2(stream: usize) { gpu.destroy_stream(stream, current()?)? }
-    fn cuStreamSynchronize(stream: usize) { gpu.synchronize(stream, current()?)? }
+    fn cuStreamSynchronize(stream: usize) {
+        let has_room = gpu.run_launches(stream, current()?) != Err(NOT_READY);
+        gpu.insist(has_room, "waited for a kernel that has no room")?;
+        gpu.synchronize(stream, current()?)?;
+    }
     fn cuStreamWriteValue32_v2(stream: usize, word: usize, value: u32, flags: u32) {
         gpu.signal(stream, word, value, current()?)?;
     }
@@ -219,6 +231,11 @@ exports! { gpu;
 
     fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: usize) {
         gpu.queue_copy(to, from, len, stream, current()?)?;
+    }
+    fn cuMemcpyPeerAsync(to: usize, target: usize, from: usize, source: usize, len: usize, stream: usize) {
+        let [target, source] = [target, source].map(|context| context.wrapping_sub(FIRST_CONTEXT) as u32);
+        require(target < DEVICES && source < DEVICES)?;
+        gpu.queue_peer_copy((to, target), (from, source), len, stream, current()?)?;
     }
     fn cuMemcpy2DAsync_v2(rows: &Rows, stream: usize) {
         const UNIFIED: u32 = 4;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use crate::memory::{CAPACITY, Handle, Sort};
-use crate::status::{DEVICES, INVALID_VALUE, require, uuid};
+use crate::status::{DEVICES, INVALID_VALUE, require, uuid, write_pci_address};
 use crate::thread::{HIP_ERROR, HIP_MAJOR};
 
 thread_local! {
@@ -36,6 +36,11 @@ exports! { gpu;
 
     fn hipGetDeviceCount(count: &mut u32) { *count = DEVICES }
     fn hipDeviceGetUuid(output: &mut [u8; 16], device: u32) { *output = uuid(device)? }
+    fn hipDeviceGetPCIBusId(output: &mut [u8; 13], len: i32, device: u32) { write_pci_address(output, len, device)? }
+    fn hipMemGetHandleForAddressRange(descriptor: &mut i32, start: usize, len: usize, kind: u32, flags: u64) {
+        require(*HIP_MAJOR >= 7 && kind == 1 && flags == 0)?;
+        *descriptor = gpu.dma_buf(start, len)?;
+    }
     fn hipGetDevice(device: &mut u32) { *device = DEVICE.get() }
     fn hipSetDevice(device: u32) {
         require(device < DEVICES)?;

@@ -26,6 +26,7 @@ mod cudarc;
 mod gdrapi;
 mod graphs;
 mod hip;
+mod kernels;
 mod machine;
 mod memory;
 mod objects;

@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use crate::memory::{Memory, Span};
-use crate::objects::{Capture, Event, Physical, Pool, Stream};
+use crate::objects::{Capture, Event, Physical, Pool, Spin, Stream};
 use crate::status::{CAPTURE_UNSUPPORTED, DEVICES, Result, UNKNOWN, require};
 use crate::thread::{CAPTURE_MODE, GLOBAL, RELAXED, note_result};
 
@@ -20,6 +20,8 @@ struct Fault {
 #[derive(Default)]
 pub struct Machine {
     pub memory: Memory,
+    /// Whether `cuInit` has been called.
+    pub is_initialised: bool,
     /// References to each device's primary context.
     pub contexts: [u64; DEVICES as usize],
     /// How often each has been started.
@@ -36,8 +38,10 @@ pub struct Machine {
     pub gdrcopy_pins: HashMap<usize, (Span, bool)>,
     /// By pin, where each has a dma-buf.
     pub gdrcopy_descriptors: HashMap<usize, std::fs::File>,
-    /// The one kernel there is: it runs while the byte at this address has this value.
-    pub kernel: Option<(usize, u8)>,
+    /// The one kernel that the application can have.
+    pub kernel: Option<Spin>,
+    /// The names of the kernels that have been looked up.
+    pub functions: HashMap<usize, String>,
     last_id: usize,
     calls: BTreeMap<&'static str, u64>,
     faults: HashMap<String, Fault>,
@@ -157,9 +161,9 @@ extern "C" fn audit() {
     }
 }
 
-/// The name given to a control function.
-fn text(name: *const c_char) -> String {
-    // SAFETY: `weft-stand-ins` passes a C string.
+/// A name that the C caller has passed.
+pub fn text(name: *const c_char) -> String {
+    // SAFETY: the caller passes a C string.
     unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned()
 }
 
@@ -178,7 +182,8 @@ extern "C" fn stand_in_calls(call: *const c_char, _: u64, _: u64, _: i32) -> u64
 
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_spin(_: *const c_char, address: u64, value: u64, _: i32) -> u64 {
-    machine().kernel = Some((address as usize, value as u8));
+    machine().kernel =
+        Some(Spin { address: address as usize, value: value as u8, fills_gpu: false });
     0
 }
 

@@ -22,6 +22,23 @@ pub struct Stream {
     pub finished: usize,
     /// Stores to the host: the number of copies that each follows, its address and its value.
     pub signals: VecDeque<(usize, usize, u32)>,
+    /// Launches of the copy kernel, which has its streams to itself.
+    pub launches: VecDeque<Launch>,
+}
+
+pub struct Launch {
+    /// The destination and source of each copy.
+    pub copies: Vec<(Span, Span)>,
+    pub status: usize,
+}
+
+/// The application's kernel: it runs while the byte at `address` is `value`.
+#[derive(Clone, Copy)]
+pub struct Spin {
+    pub address: usize,
+    pub value: u8,
+    /// Whether it leaves no room for another kernel, such as a copy within the GPU.
+    pub fills_gpu: bool,
 }
 
 #[derive(Clone, Copy)]

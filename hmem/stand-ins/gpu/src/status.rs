@@ -6,6 +6,7 @@ pub const DEVICES: u32 = 2;
 pub type Result<T = ()> = std::result::Result<T, i32>;
 pub const INVALID_VALUE: i32 = 1;
 pub const OUT_OF_MEMORY: i32 = 2;
+pub const NOT_INITIALIZED: i32 = 3;
 pub const INVALID_CONTEXT: i32 = 201;
 pub const INVALID_HANDLE: i32 = 400;
 pub const NOT_READY: i32 = 600;
@@ -21,4 +22,11 @@ pub fn require(condition: bool) -> Result {
 /// The UUID of a device, the same in every process.
 pub fn uuid(device: u32) -> Result<[u8; 16]> {
     require(device < DEVICES).map(|()| [device as u8 + 1; 16])
+}
+
+/// Writes the PCI address of a device, in capitals as the drivers do.
+pub fn write_pci_address(output: &mut [u8; 13], len: i32, device: u32) -> Result {
+    require(device < DEVICES && len >= 13)?;
+    output.copy_from_slice(format!("0000:{:02X}:00.0\0", 0x1a + 0x80 * device).as_bytes());
+    Ok(())
 }

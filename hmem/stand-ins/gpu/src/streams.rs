@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::machine::Machine;
 use crate::memory::{Span, overlap};
-use crate::objects::{Event, Stream};
-use crate::status::{INVALID_HANDLE, INVALID_VALUE, NOT_READY, Result, require};
+use crate::objects::{Event, Spin, Stream};
+use crate::status::{INVALID_HANDLE, NOT_READY, Result, require};
 
 const NO_STREAM: usize = 0;
 
@@ -22,19 +22,21 @@ impl Machine {
                 queue: VecDeque::new(),
                 finished: 0,
                 signals: VecDeque::new(),
+                launches: VecDeque::new(),
             },
         );
         Ok(id)
     }
 
-    fn stream(&mut self, id: usize, device: u32) -> Result<&mut Stream> {
+    pub fn stream(&mut self, id: usize, device: u32) -> Result<&mut Stream> {
         let is_here = self.streams.get(&id).is_some_and(|stream| stream.device == device);
         self.insist(is_here, "used a stream that is not on the current device")?;
         self.streams.get_mut(&id).ok_or(INVALID_HANDLE)
     }
 
     pub fn destroy_stream(&mut self, id: usize, device: u32) -> Result {
-        let is_idle = self.stream(id, device)?.queue.is_empty();
+        let Stream { queue, launches, .. } = self.stream(id, device)?;
+        let is_idle = queue.is_empty() && launches.is_empty();
         self.streams.remove(&id);
         self.insist(is_idle, "destroyed a stream with copies queued")
     }
@@ -76,8 +78,13 @@ impl Machine {
         self.insist(!is_running, "waited for a kernel that waits for a message")
     }
 
+    /// Whether the application's kernel leaves no room for another.
+    pub fn is_full(&mut self) -> bool {
+        self.is_running_kernel() && self.kernel.is_some_and(|kernel| kernel.fills_gpu)
+    }
+
     pub fn is_running_kernel(&mut self) -> bool {
-        let Some((address, value)) = self.kernel else { return false };
+        let Some(Spin { address, value, .. }) = self.kernel else { return false };
         let Ok(region) = self.memory.at(address) else { return false };
         let byte = (region.backing.shadow + (address - region.span.start)) as *const u8;
         // SAFETY: the shadow of a live region is readable.
@@ -132,17 +139,36 @@ impl Machine {
         let (to, from) = (to..to + len, from..from + len);
         self.pieces(&to, device)?;
         self.pieces(&from, device)?;
-        let homes = [to.start, from.start].map(|address| {
-            self.memory
-                .at(address)
-                .ok()
-                .filter(|region| region.is_on_device())
-                .map(|region| region.device)
-        });
+        let homes = self.homes(&to, &from);
         let is_here = homes == [None, None] || homes.contains(&Some(device));
         self.insist(is_here, "copied device memory on a stream of another device")?;
         self.stream(stream, device)?.queue.push_back((to, from));
         Ok(())
+    }
+
+    /// Queues a copy between GPUs that needs no access from one to the other.
+    pub fn queue_peer_copy(
+        &mut self,
+        to: (usize, u32),
+        from: (usize, u32),
+        len: usize,
+        stream: usize,
+        device: u32,
+    ) -> Result {
+        let [to, from] =
+            [to, from].map(|(start, device)| self.pieces(&(start..start + len), device));
+        let (to, from) = (to?, from?);
+        // The simulation finds the bytes at their shadows from any device.
+        self.stream(stream, device)?.queue.extend(pair_up(to, from));
+        Ok(())
+    }
+
+    /// The GPUs whose own memory a copy writes and reads.
+    fn homes(&mut self, to: &Span, from: &Span) -> [Option<u32>; 2] {
+        [to.start, from.start].map(|address| {
+            let region = self.memory.at(address).ok();
+            region.filter(|region| region.is_on_device()).map(|region| region.device)
+        })
     }
 
     pub fn is_being_copied(&self, span: &Span) -> bool {
@@ -180,25 +206,44 @@ impl Machine {
                 // SAFETY: the word is open to the CPU, and the program keeps it while it is queued.
                 unsafe { AtomicU32::from_ptr(word as *mut u32) }.store(value, Ordering::Release);
             }
-            let is_due = stream.finished < until;
-            let Some((to, from)) = stream.queue.pop_front_if(|_| is_due) else { return Ok(()) };
-            stream.finished += 1;
-            let mut sources = self.pieces(&from, device)?.into_iter();
-            let mut source = 0..0;
-            for mut target in self.pieces(&to, device)? {
-                while !target.is_empty() {
-                    if source.is_empty() {
-                        source = sources.next().ok_or(INVALID_VALUE)?;
-                    }
-                    let len = source.len().min(target.len());
-                    // SAFETY: each is a live shadow, or host memory that the program vouched for.
-                    unsafe {
-                        std::ptr::copy(source.start as *const u8, target.start as *mut u8, len)
-                    };
-                    source.start += len;
-                    target.start += len;
-                }
+            let Some((to, from)) =
+                stream.queue.front().filter(|_| stream.finished < until).cloned()
+            else {
+                return Ok(());
+            };
+            // The driver makes a copy within a GPU with a kernel.
+            if self.homes(&to, &from) == [Some(device); 2] && self.is_full() {
+                return Err(NOT_READY);
             }
+            let stream = self.stream(id, device)?;
+            stream.queue.pop_front();
+            stream.finished += 1;
+            self.copy(&to, &from, device)?;
         }
     }
+
+    pub fn copy(&mut self, to: &Span, from: &Span, device: u32) -> Result {
+        for (to, from) in pair_up(self.pieces(to, device)?, self.pieces(from, device)?) {
+            // SAFETY: each is a live shadow, or host memory that the program vouched for.
+            unsafe { std::ptr::copy(from.start as *const u8, to.start as *mut u8, to.len()) };
+        }
+        Ok(())
+    }
+}
+
+/// Cuts two lists of pieces, which have as many bytes, into pairs of equal length.
+fn pair_up(targets: Vec<Span>, sources: Vec<Span>) -> Vec<(Span, Span)> {
+    let (mut pairs, mut sources, mut source) = (Vec::new(), sources.into_iter(), 0..0);
+    for mut target in targets {
+        while !target.is_empty() {
+            if source.is_empty() {
+                source = sources.next().expect("there are as many bytes");
+            }
+            let len = source.len().min(target.len());
+            pairs.push((target.start..target.start + len, source.start..source.start + len));
+            source.start += len;
+            target.start += len;
+        }
+    }
+    pairs
 }

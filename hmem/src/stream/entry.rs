@@ -1,0 +1,46 @@
+//! A queued copy, and the ways that it may take.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::driver::Transfer;
+use crate::error::Result;
+use crate::mapping::Mapping;
+
+/// Whether the kernel may make a copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// It may not.
+    Calls,
+    /// It may, if the batch is long enough. The copy is between the GPU and pinned host memory.
+    Staging,
+    /// Likewise, from another GPU.
+    BetweenGpus,
+    /// It should. A copy call would run a kernel of the driver's, which cannot be revoked.
+    WithinGpu,
+}
+
+/// A copy that has not been reported.
+pub(super) struct Entry {
+    pub id: u64,
+    /// Empty if there is nothing left to do for it.
+    pub transfer: Transfer,
+    pub route: Route,
+    pub result: Result<()>,
+    /// Keeps a peer's memory mapped while the copy reads it.
+    pub import: Option<Arc<Mapping>>,
+}
+
+impl Entry {
+    /// About how much longer a batch takes for this copy if the kernel does not make it. The
+    /// numbers are those of an H200.
+    pub fn cost_without_kernel(&self) -> Duration {
+        Duration::from_nanos(match self.route {
+            _ if self.transfer.len == 0 => 0,
+            Route::Calls | Route::Staging => 400,
+            Route::BetweenGpus => 3000,
+            // There and back again through the host, at 50 GB/s.
+            Route::WithinGpu => 5000 + self.transfer.len as u64 / 25,
+        })
+    }
+}
