@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what the tests need: Debian packages, and under target/tools the MPI libraries and the
-# libfabric that Debian lacks. Does nothing where they are in place.
+# Installs what the tests need: Debian packages, and under target/tools NIXL, the MPI libraries and
+# the libfabric that Debian lacks. Does nothing where they are in place.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/common.sh"
@@ -22,6 +22,13 @@ if [[ ! -e $tools/python/ready ]]; then
     "${pip[@]}" download --no-deps --no-binary mpi4py --dest "$tools" "mpi4py==$mpi4py_version"
     tar -xzf "$tools/mpi4py-$mpi4py_version.tar.gz" -C "$tools"
     touch "$tools/python/ready"
+fi
+
+if [[ ! -e $tools/nixl/ready ]]; then
+    # Its dependencies would bring PyTorch, which the test does without.
+    "$tools/python/bin/pip" --quiet --disable-pip-version-check install --no-deps --no-compile --upgrade \
+        --target "$tools/nixl" nixl-cu13==1.5.2 'nvidia-cuda-runtime==13.0.*'
+    touch "$tools/nixl/ready"
 fi
 
 conda_environment() {
