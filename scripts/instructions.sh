@@ -31,9 +31,9 @@ readmsg       readmsg                     280  280  280  280  fi_readmsg
 read          *                          1800 1800 1800 1800  a read, with the polls of both sides
 atomic        atomic                      450  450  450  450  fi_atomic
 atomicmsg     atomicmsg                   460  460  460  460  fi_atomicmsg
-atomic        *                          2450 2450 2450 2450  an add, with the polls of both sides
+atomic        *                          2200 2200 2200 2200  an add, with the polls of both sides
 fetch_atomic  fetch_atomic                490  490  500  500  fi_fetch_atomic
-fetch_atomic  *                          2600 2600 2600 2600  a fetch, with the polls of both sides
+fetch_atomic  *                          2350 2350 2350 2350  a fetch, with the polls of both sides
 '
 
 # Prints "SCENARIO CALL INSTRUCTIONS" for each counted function in a dump, from the inclusive cost

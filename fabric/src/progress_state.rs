@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::*};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use weft_os::{Descriptors, Waker, Watchdog};
 
@@ -97,7 +97,7 @@ impl ProgressState {
     pub fn schedule_progress(&self) {
         if !matches!(self.need(), Need::Scheduled | Need::Overdue) {
             match &self.watchdog {
-                Some(watchdog) => self.watch(watchdog),
+                Some(watchdog) => self.watch(watchdog, Instant::now()),
                 None => self.announce(Need::Scheduled),
             }
         }
@@ -114,13 +114,21 @@ impl ProgressState {
     #[inline]
     pub fn note_poll(&self, tx_pending: bool) {
         if let Some(watchdog) = &self.watchdog {
-            return self.watch(watchdog);
+            return self.watch(watchdog, Instant::now());
         }
         let next = if tx_pending { Need::Scheduled } else { Need::None };
         match self.need() {
             need if need == next => {}
             Need::None | Need::Blocked if next == Need::Scheduled => self.announce(next),
             _ => self.set_need(next),
+        }
+    }
+
+    /// Under automatic progress: the application has made an inline poll at the time `now`.
+    #[inline]
+    pub fn note_poll_at(&self, now: Instant) {
+        if let Some(watchdog) = &self.watchdog {
+            self.watch(watchdog, now);
         }
     }
 
@@ -133,10 +141,10 @@ impl ProgressState {
     }
 
     #[inline]
-    fn watch(&self, watchdog: &Watchdog) {
+    fn watch(&self, watchdog: &Watchdog, now: Instant) {
         // First, or an expiry in between could find nothing scheduled and be the last.
         self.set_need(Need::Scheduled);
-        watchdog.reset();
+        watchdog.reset(now);
     }
 
     fn announce(&self, need: Need) {

@@ -26,11 +26,11 @@ impl Watchdog {
         Ok(Self { timer, period, created: Instant::now(), next_reset: AtomicU64::new(0) })
     }
 
-    /// Puts the expiry off, to at least a quarter of the period from now. Most calls only read the
-    /// clock.
+    /// Puts the expiry off, to at least a quarter of the period from `now`. Most calls make no
+    /// system call.
     #[inline(never)]
-    pub fn reset(&self) {
-        let now = self.created.elapsed();
+    pub fn reset(&self, now: Instant) {
+        let now = now - self.created;
         if now.as_nanos() as u64 >= self.next_reset.load(Relaxed) {
             self.next_reset.store((now + self.period * 3 / 4).as_nanos() as u64, Relaxed);
             let it_value = self.period.try_into().unwrap_or_default();

@@ -18,6 +18,7 @@ use crate::Buffer;
 static WIDE_ELEMENTS: Mutex<()> = Mutex::new(());
 
 /// Applies `atomic` to all of `target`, and leaves the previous values in `old`.
+#[inline(always)]
 pub(crate) fn apply(
     atomic: Atomic,
     target: &Buffer,
@@ -25,13 +26,36 @@ pub(crate) fn apply(
     old: &mut [u8],
     copier: &mut Copier,
 ) -> Result<(), weft_hmem::Error> {
-    let (len, size, rule) = (old.len(), atomic.datatype.size(), arithmetic::rule(atomic.datatype));
-    let change = |offset: usize, element: &mut [u8]| {
-        if atomic.op != Op::Read {
-            let compare = operands.get(len + offset..len + offset + size).unwrap_or_default();
-            rule(atomic.op, element, &operands[offset..][..size], compare);
-        }
-    };
+    // Nearly every atomic is one aligned element of host memory.
+    let (size, address) = (atomic.datatype.size(), target.address());
+    if old.len() == size && size <= 8 && target.can_copy_in(size) && address & (size - 1) == 0 {
+        // SAFETY: the element is aligned host memory within a region that is open.
+        unsafe { exchange(address, old, |element| change(atomic, operands, size, 0, element)) };
+        return Ok(());
+    }
+    apply_to_each(atomic, target, operands, old, copier)
+}
+
+/// Computes the new value of the `element` at `offset` in a target of `len` bytes.
+#[inline(always)]
+fn change(atomic: Atomic, operands: &[u8], len: usize, offset: usize, element: &mut [u8]) {
+    if atomic.op != Op::Read {
+        let (rule, size) = (arithmetic::rule(atomic.datatype), element.len());
+        let compare = operands.get(len + offset..len + offset + size).unwrap_or_default();
+        rule(atomic.op, element, &operands[offset..][..size], compare);
+    }
+}
+
+#[inline(never)]
+fn apply_to_each(
+    atomic: Atomic,
+    target: &Buffer,
+    operands: &[u8],
+    old: &mut [u8],
+    copier: &mut Copier,
+) -> Result<(), weft_hmem::Error> {
+    let (len, size) = (old.len(), atomic.datatype.size());
+    let change = |offset, element: &mut [u8]| change(atomic, operands, len, offset, element);
 
     let native = size <= 8
         && target.is_host()
@@ -56,6 +80,7 @@ pub(crate) fn apply(
 /// # Safety
 ///
 /// `address` must be valid host memory, aligned to the 1, 2, 4 or 8 bytes of `old`.
+#[inline(always)]
 unsafe fn exchange(address: usize, old: &mut [u8], change: impl Fn(&mut [u8])) {
     macro_rules! exchange_as {
         ($atomic:ty, $integer:ty) => {{

@@ -167,8 +167,9 @@ impl Atomic {
     /// with the length of the operands.
     #[inline(always)]
     pub fn target_len(self, rma_iovs: &[crate::RmaIov], operands_len: usize) -> Option<usize> {
-        let whole =
-            rma_iovs.iter().all(|rma_iov| rma_iov.len.get() % self.datatype.size() as u64 == 0);
+        // Every size is a power of two.
+        let odd_bits = self.datatype.size() as u64 - 1;
+        let whole = rma_iovs.iter().all(|rma_iov| rma_iov.len.get() & odd_bits == 0);
         crate::RmaIov::total(rma_iovs)
             .filter(|&len| whole && len <= ATOMIC_LIMIT && operands_len == self.operands_len(len))
     }

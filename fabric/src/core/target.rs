@@ -94,6 +94,7 @@ impl Core<'_> {
     }
 
     /// Carries out a peer's atomic, if it is allowed, and returns the old values.
+    #[inline]
     pub fn apply_atomic(
         &mut self,
         peer: PeerId,
@@ -107,7 +108,10 @@ impl Core<'_> {
         access.set(Access::READ, atomic.fetches());
         access.set(Access::WRITE, atomic.op() != Op::Read);
         let target = self.endpoint.regions.resolve(rma_iovs, access)?;
-        let mut old = smallvec::smallvec![0; len];
+        let mut old = match len {
+            ..=32 => SmallVec::from_buf_and_len([0; 32], len),
+            _ => smallvec::smallvec![0; len],
+        };
         let copier = &mut self.endpoint.staging.copier;
         atomic::apply(atomic, &target, operands, &mut old, copier).map_err(device_failure)?;
         if self.may_report(data) {

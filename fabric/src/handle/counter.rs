@@ -31,7 +31,7 @@ impl<T: Transport> CounterHandle<T> {
     /// Makes progress, and reads the counter.
     pub fn read(&self) -> Result<Count> {
         if let Some(mut worker) = self.worker.try_lock_inline()
-            && worker.progress_inline()
+            && worker.progress_inline(false).is_ok()
         {
             return self.count_in(&mut worker);
         }

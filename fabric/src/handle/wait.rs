@@ -13,6 +13,7 @@ use weft_os::{DeferredSignals, Waker};
 
 use super::wait_object::WaitObject;
 use crate::context::Reports;
+use crate::inline::Served;
 use crate::link::Progress;
 use crate::transport::Transport;
 use crate::worker::WorkerLock;
@@ -22,6 +23,9 @@ use crate::{Error, Result};
 const SPIN: Duration = Duration::from_micros(30);
 /// A wait that traffic keeps from sleeping looks for signals this often.
 const SIGNAL_INTERVAL: Duration = Duration::from_micros(200);
+
+/// The inline polls between two looks at the clock.
+const POLLS_PER_BURST: u32 = 32;
 
 /// Wakers that no sleeper is using, kept so that a sleep need not open a descriptor.
 #[derive(Default)]
@@ -36,6 +40,11 @@ pub(super) fn until<T: Transport, R>(
     wakers: &Wakers,
     mut check: impl FnMut(&mut Reports, Option<&Arc<Waker>>) -> Result<Option<R>>,
 ) -> Result<Option<R>> {
+    // A reply from this host is usually there before the clock would have been read twice.
+    let may_spin = timeout != Some(Duration::ZERO);
+    if may_spin && let Burst::Found(found) = poll_inline(lock, &mut check)? {
+        return Ok(Some(found));
+    }
     let mut last_activity = Instant::now();
     let deadline = timeout.and_then(|timeout| last_activity.checked_add(timeout));
     // A signal in the first moments is as good as one before the call, so a short wait is spared
@@ -43,8 +52,10 @@ pub(super) fn until<T: Transport, R>(
     let (mut signals, mut signals_due) = (None, last_activity + SPIN);
     loop {
         let mut worker = lock.lock()?;
-        let worked = worker.progress().contains(Progress::WORKED);
+        let progress = worker.progress();
+        let worked = progress.contains(Progress::WORKED);
         if let Some(found) = check(&mut worker.reports, None)? {
+            worker.grant_inline_polls(progress);
             return Ok(Some(found));
         }
         let now = Instant::now();
@@ -70,7 +81,13 @@ pub(super) fn until<T: Transport, R>(
             }
         }
         if now - last_activity < SPIN {
+            worker.grant_inline_polls(progress);
             lock.end_poll(worker, !worked);
+            match poll_inline(lock, &mut check)? {
+                Burst::Found(found) => return Ok(Some(found)),
+                Burst::Worked => last_activity = now,
+                Burst::Idle => {}
+            }
             continue;
         }
 
@@ -94,6 +111,36 @@ pub(super) fn until<T: Transport, R>(
             return Ok(found);
         }
     }
+}
+
+/// How a burst of inline polls has ended.
+enum Burst<R> {
+    Found(R),
+    /// It has served peers, but found nothing.
+    Worked,
+    Idle,
+}
+
+#[inline(always)]
+fn poll_inline<T: Transport, R>(
+    lock: &WorkerLock<T>,
+    check: &mut impl FnMut(&mut Reports, Option<&Arc<Waker>>) -> Result<Option<R>>,
+) -> Result<Burst<R>> {
+    let mut burst = Burst::Idle;
+    let Some(mut worker) = lock.try_lock_inline() else { return Ok(burst) };
+    for poll in 0..POLLS_PER_BURST {
+        let Ok(served) = worker.progress_inline(poll > 0) else { break };
+        // While the lock is held, only frames change what the caller waits for.
+        if (poll == 0 || served == Served::Frames)
+            && let Some(found) = check(&mut worker.reports, None)?
+        {
+            return Ok(Burst::Found(found));
+        }
+        if served == Served::Frames {
+            burst = Burst::Worked;
+        }
+    }
+    Ok(burst)
 }
 
 /// Arms `object`, unless there is work or `is_quiet` says no. That must list the waker it is given.

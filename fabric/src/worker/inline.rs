@@ -1,5 +1,7 @@
 //! A worker's part of the [inline path](crate::inline).
 
+use std::time::Instant;
+
 use weft_os::{Key, KeyId};
 
 use super::inline_polls::{Duties, InlinePolls};
@@ -68,24 +70,31 @@ impl<T: Transport> Worker<T> {
         if !self.is_idle() {
             return None;
         }
-        let endpoint = self.endpoints.first_mut()?;
-        let grant = endpoint.inline_grant(&mut self.reports).filter(|grant| grant.polls > 0)?;
-        let mut duties = Duties::COMPLETIONS;
-        duties.set(Duties::IDLE_LINKS, grant.has_idle_links);
-        duties.set(Duties::AUTOMATIC_PROGRESS, endpoint.state.progress_state.is_automatic);
-        Some((grant.polls, duties, endpoint.sole_receive_queue()))
+        let (mut polls, mut duties, mut queue) = (u32::MAX, Duties::COMPLETIONS, None);
+        for endpoint in self.endpoints.iter_mut() {
+            let grant = endpoint.inline_grant(&mut self.reports).filter(|grant| grant.polls > 0)?;
+            polls = polls.min(grant.polls);
+            if grant.has_idle_links {
+                duties |= Duties::IDLE_LINKS;
+            }
+            if endpoint.state.progress_state.is_automatic {
+                duties |= Duties::AUTOMATIC_PROGRESS;
+            }
+            if queue.replace(endpoint.sole_receive_queue()).is_some() {
+                (duties, queue) = (duties | Duties::SEVERAL_ENDPOINTS, Some(KeyId::NONE));
+            }
+        }
+        Some((polls, duties, queue?))
     }
 
-    /// The conditions of a grant, but for the transport's: one endpoint whose core is idle, no
-    /// sleeper, and no error entry.
+    /// The conditions of a grant, but for the transport's: idle cores, no sleeper, and no error
+    /// entry.
     #[inline(always)]
     fn is_idle(&mut self) -> bool {
-        let mut endpoints = self.endpoints.iter_mut();
-        let (Some(endpoint), None) = (endpoints.next(), endpoints.next()) else { return false };
         let reports = &mut self.reports;
         reports.sleepers.is_empty()
             && !reports.is_flush_due
-            && endpoint.is_core_idle()
+            && self.endpoints.iter_mut().all(|endpoint| endpoint.is_core_idle())
             && !reports.queues.iter_mut().any(|queue| queue.has_errors())
     }
 
@@ -130,7 +139,7 @@ impl<T: Transport> Worker<T> {
         most: usize,
         mut each: impl FnMut(Completion),
     ) -> (usize, Result<(), NeedsProgress>) {
-        if most == 0 || !self.attend_to_duties() {
+        if most == 0 || self.attend_to_duties(true).is_err() {
             return (0, Err(NeedsProgress));
         }
         let waiting = self.take_completions(queue, most, &mut each);
@@ -156,14 +165,18 @@ impl<T: Transport> Worker<T> {
         (count, Ok(()))
     }
 
-    /// Makes progress for a caller that reads no queue. False if a general poll must follow.
+    /// Makes progress for a caller that reads no queue. It fails if a general poll must follow.
+    ///
+    /// A poll that `is_repeat` follows another within the same call, and so is no news to the
+    /// progress thread.
     #[inline(always)]
-    pub fn progress_inline(&mut self) -> bool {
-        self.attend_to_duties()
-            && match self.poll_links(0, |_| {}).1 {
-                Ok(Served::Nothing) => self.inline_polls.count_idle(),
-                outcome => outcome.is_ok(),
-            }
+    pub fn progress_inline(&mut self, is_repeat: bool) -> Result<Served, NeedsProgress> {
+        let further = self.attend_to_duties(!is_repeat)?;
+        match self.poll_links(0, |_| {}).1? {
+            Served::Frames => Ok(Served::Frames),
+            Served::Nothing if self.inline_polls.count_idle() => Ok(further),
+            Served::Nothing => Err(NeedsProgress),
+        }
     }
 
     #[inline(always)]
@@ -174,14 +187,38 @@ impl<T: Transport> Worker<T> {
     ) -> (usize, Result<Served, NeedsProgress>) {
         let Some(endpoint) = self.endpoints.first_mut() else { return (0, Err(NeedsProgress)) };
         let (arrived, outcome) = endpoint.poll_inline(&mut self.reports, room, each);
-        if outcome == Ok(Served::Frames) {
+        (arrived, outcome.and_then(|served| self.count_served(served)))
+    }
+
+    /// It fails if frames have left work for a general poll.
+    #[inline(always)]
+    fn count_served(&mut self, served: Served) -> Result<Served, NeedsProgress> {
+        if served == Served::Frames {
             self.inline_polls.count_work();
             self.inline_polls.duties |= Duties::COMPLETIONS;
             if !self.is_idle() {
-                return (arrived, Err(NeedsProgress));
+                return Err(NeedsProgress);
             }
         }
-        (arrived, outcome)
+        Ok(served)
+    }
+
+    /// Does for all endpoints but the first what an inline poll does for that one.
+    #[inline(never)]
+    fn poll_further_endpoints(&mut self, now: Option<Instant>) -> Result<Served, NeedsProgress> {
+        let mut served = Served::Nothing;
+        for endpoint in self.endpoints.iter_mut().skip(1) {
+            if let Some(now) = now {
+                endpoint.state.progress_state.note_poll_at(now);
+            }
+            if self.inline_polls.duties.contains(Duties::IDLE_LINKS) {
+                endpoint.transport.check_idle_links();
+            }
+            if endpoint.poll_inline(&mut self.reports, 0, |_| {}).1? == Served::Frames {
+                served = Served::Frames;
+            }
+        }
+        self.count_served(served)
     }
 
     #[inline(always)]
@@ -203,27 +240,33 @@ impl<T: Transport> Worker<T> {
         count
     }
 
-    /// False if the poll must be a general one.
+    /// It fails if the poll must be a general one. Only further endpoints serve anything here.
     #[inline(always)]
-    fn attend_to_duties(&mut self) -> bool {
+    fn attend_to_duties(&mut self, notes_poll: bool) -> Result<Served, NeedsProgress> {
         if self.inline_polls.is_used_up()
             || (self.inline_polls.duties.contains(Duties::RECHECK) && !self.renew_grant())
         {
-            return false;
+            return Err(NeedsProgress);
         }
         let duties = self.inline_polls.duties;
         if Duties::COMPLETIONS.contains(duties) {
-            return true;
+            return Ok(Served::Nothing);
         }
-        let Some(endpoint) = self.endpoints.first_mut() else { return false };
-        if duties.contains(Duties::AUTOMATIC_PROGRESS) {
-            endpoint.state.progress_state.note_poll(false);
+        let endpoint = self.endpoints.first_mut().ok_or(NeedsProgress)?;
+        let now = (notes_poll && duties.contains(Duties::AUTOMATIC_PROGRESS)).then(Instant::now);
+        if let Some(now) = now {
+            endpoint.state.progress_state.note_poll_at(now);
         }
         if duties.contains(Duties::IDLE_LINKS) {
             endpoint.transport.check_idle_links();
             self.inline_polls.count_pass();
-            return !self.clock.has_ticked();
+            if self.clock.has_ticked() {
+                return Err(NeedsProgress);
+            }
         }
-        true
+        if duties.contains(Duties::SEVERAL_ENDPOINTS) {
+            return self.poll_further_endpoints(now);
+        }
+        Ok(Served::Nothing)
     }
 }

@@ -14,6 +14,8 @@ bitflags::bitflags! {
         const IDLE_LINKS = 1 << 2;
         /// The progress thread must hear that the application is polling.
         const AUTOMATIC_PROGRESS = 1 << 3;
+        /// There is more than one endpoint to poll.
+        const SEVERAL_ENDPOINTS = 1 << 4;
     }
 }
 

@@ -126,7 +126,7 @@ impl<T: Transport> Worker<T> {
         if let Some(made) = self.inline_polls.settle() {
             self.polls[0] = self.polls[0].saturating_add(made.polls);
             self.yield_backoff.count_polls(made.polls, made.idle_at_end);
-            if let Some(endpoint) = self.endpoints.first_mut() {
+            for endpoint in self.endpoints.iter_mut() {
                 endpoint.transport.count_inline_polls(made.polls);
             }
         }

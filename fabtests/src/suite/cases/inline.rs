@@ -16,6 +16,7 @@ pub const CASES: &[Case] = &[
     case!(error_keeps_its_place).ranks(1).weft_only(),
     case!(write_with_data_keeps_its_place).ranks(1).weft_only(),
     case!(silent_receive).ranks(1).weft_only(),
+    case!(every_endpoint_of_a_queue_is_polled).ranks(1).weft_only(),
     case!(second_thread).ranks(1).weft_only(),
     case!(replies_outlast_the_last_poll)
         .ranks(1)
@@ -212,6 +213,25 @@ fn silent_receive(rank: Rank) {
         pair.sender.wait(&pair.give(8, tag, 0));
         assert_eq!(pair.receiver.cq.poll_up_to(1), Ok(0));
         buffer.check(tag);
+    }
+}
+
+fn every_endpoint_of_a_queue_is_polled(rank: Rank) {
+    let pair = Pair::warm(rank, setup());
+    let Pair { sender, receiver, .. } = &pair;
+    let sibling = receiver.sibling(|_| ());
+    let ends = [receiver, &sibling].map(|end| (end, sender.av.insert(&end.ep.name()).unwrap()));
+    for tag in 1..10 {
+        for (end, to) in ends {
+            let posted = end.expect(8, |recv| recv.tag(tag));
+            spin(receiver);
+            sender.run(send(&sender.filled(8, tag)).tag(tag).peer(to));
+            // The first message also connects.
+            if tag > 1 {
+                assert_eq!(receiver.cq.poll_up_to(1), Ok(1));
+            }
+            end.arrives(&posted, tag);
+        }
     }
 }
 
