@@ -91,7 +91,7 @@ impl Buffer {
 
     /// The pieces, unless it is one run of host memory.
     #[inline(always)]
-    fn scattered(&self) -> Option<&[Iov]> {
+    pub fn scattered(&self) -> Option<&[Iov]> {
         match self.layout.as_deref() {
             Some(Layout::Iovs(iovs)) => Some(iovs),
             _ => None,
@@ -140,12 +140,18 @@ impl Buffer {
 
     /// The pieces of `len` bytes from `offset`, or of as many as there are.
     pub fn iovs(&self, mut offset: usize, mut len: usize) -> impl Iterator<Item = Iov> {
-        std::iter::from_fn(move || {
-            let mut iov = self.iov_at(offset).filter(|_| len > 0)?;
-            iov.len = iov.len.min(len);
-            offset += iov.len;
-            len -= iov.len;
-            Some(iov)
+        let whole = self.scattered().is_none().then_some((self.address, self.len, &None));
+        let pieces =
+            self.scattered().into_iter().flatten().map(|iov| (iov.address, iov.len, &iov.device));
+        whole.into_iter().chain(pieces).filter_map(move |(address, size, device)| {
+            let skipped = offset.min(size);
+            let taken = len.min(size - skipped);
+            (offset, len) = (offset - skipped, len - taken);
+            (taken > 0).then(|| Iov {
+                address: address + skipped,
+                len: taken,
+                device: device.clone(),
+            })
         })
     }
 

@@ -19,6 +19,7 @@
 pub mod address;
 pub mod atomic;
 mod av;
+mod block_list;
 mod buffer;
 mod completion;
 mod context;
@@ -44,6 +45,7 @@ pub mod transport;
 mod worker;
 
 pub use av::{Addr, AddressVector};
+pub use block_list::{Block, BlockList, ListAction, Notification};
 pub use buffer::{Buffer, Iov};
 pub use completion::{Completion, CompletionFlags, ErrorEntry};
 pub use context::{BACKLOG_LIMIT, EndpointSpec};
@@ -52,8 +54,8 @@ pub use cq::Polled;
 pub use error::{Cause, Error, Result};
 pub use inline::{SMALL_MESSAGE, SendForm};
 pub use operation::{
-    Action, CompletionLevel, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags, Operation, Probe, Receive,
-    Selector,
+    Action, CompletionLevel, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags, Operation, Probe,
+    REGION_IOV_LIMIT, Receive, Selector,
 };
 pub use region::{Access, Key, RegionSpec};
 pub use rma_iov::{RmaIov, RmaIovs};

@@ -7,8 +7,12 @@ use crate::{Addr, Buffer, CompletionFlags, RmaIovs};
 /// The most bytes that an injected operation carries.
 pub const INJECT_LIMIT: usize = 4096;
 
-/// The most pieces in a buffer or a region, and the most RMA iovs in an operation.
-pub const IOV_LIMIT: usize = 4;
+/// The most pieces in an operation's buffer, and the most RMA iovs that any transport takes. The
+/// description of that many fits one frame.
+pub const IOV_LIMIT: usize = 64;
+
+/// The most pieces in a region.
+pub const REGION_IOV_LIMIT: usize = 4;
 
 /// What a message says about itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,6 +97,8 @@ bitflags::bitflags! {
     pub struct OpFlags: u32 {
         /// The receive buffer takes message after message until it is nearly full.
         const MULTI = 1 << 16;
+        /// Further operations follow at once, so its GPU copies may wait to share their batch.
+        const MORE = 1 << 18;
         /// Starts only after all earlier operations to the same peer have completed.
         const FENCE = 1 << 21;
         /// Success yields a completion. Failure always does.
@@ -100,6 +106,11 @@ bitflags::bitflags! {
         /// The source buffer may be reused as soon as the call returns.
         const INJECT = 1 << 25;
     }
+}
+
+impl OpFlags {
+    /// The operation is part of a block list, whose number is its context.
+    pub(crate) const LISTED: Self = Self::from_bits_retain(1 << 30);
 }
 
 /// A send, write, read or atomic.

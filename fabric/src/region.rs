@@ -183,13 +183,15 @@ impl RegionCache {
         if rma_iovs.len() > IOV_LIMIT || RmaIov::total(rma_iovs).is_none() {
             return Err(Cause::Denied);
         }
-        rma_iovs.iter().for_each(|rma_iov| self.load(rma_iov.key.get()));
+        rma_iovs
+            .chunk_by(|one, next| one.key == next.key)
+            .for_each(|run| self.load(run[0].key.get()));
         // An empty RMA iov touches nothing, and callers use it to send data alone, with any key.
         let parts = rma_iovs
             .iter()
             .filter(|rma_iov| rma_iov.len != 0)
             .map(|rma_iov| self.locate(rma_iov, access));
-        let parts: Option<SmallVec<[_; IOV_LIMIT]>> = parts.collect();
+        let parts: Option<SmallVec<[_; 4]>> = parts.collect();
         let parts = parts.ok_or(Cause::Denied)?;
         if parts.iter().any(|(shared, ..)| shared.spec.single_use) {
             // Under the table's lock, so that of two endpoints one gets all of its regions.

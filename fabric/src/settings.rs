@@ -99,6 +99,8 @@ unexpected_hard_limit: usize = "1GiB", limit;
     gdrcopy_read_limit: usize = "3KiB", size;
     /// Ask programs that can to register their GPU buffers (FI_MR_HMEM). Unset, yes, except for Open MPI with PyTorch's expandable segments
     gpu_registration: Option<bool> = "", optional_switch;
+    /// Make batches of GPU copies with Weft's own CUDA kernel
+    gpu_kernel: bool = "yes", switch;
     /// Events per GPU, which bounds the batches of copies in flight
     gpu_events: usize = "64", size;
     /// Set up GPU streams and events when an endpoint opens, not on first use

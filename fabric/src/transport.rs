@@ -11,13 +11,13 @@ pub use weft_os::Descriptors;
 use weft_os::RawBytes;
 
 pub use crate::context::{Arena, Envelope};
-pub use crate::core::{Arrival, Core, Staged, Stall};
+pub use crate::core::{Arrival, Core, Extent, Staged, Stall, TransferMark};
 pub use crate::inline::{Delivery, InlineGrant, InlineLink, NeedsProgress, Served};
 pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, TransferId};
 pub use crate::operation::SendReceipt;
 pub use crate::small_rma::{RmaReceipt, SmallAction, SmallRma};
 
-use crate::{Cause, Header, SendForm};
+use crate::{Cause, Header, IOV_LIMIT, SendForm};
 
 /// Moves bytes for one endpoint. No call blocks.
 pub trait Transport: Send + 'static {
@@ -58,6 +58,11 @@ pub trait Transport: Send + 'static {
     /// Starts the [`Core::action`] of `transfer`. Messages and atomics must reach the peer's core
     /// in the order in which they were injected or started.
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy>;
+
+    /// The most RMA iovs in an operation that it takes.
+    fn rma_iov_limit(&self) -> usize {
+        IOV_LIMIT
+    }
 
     /// An unmatched rendezvous message now has its buffer, which is empty if it is discarded.
     fn resume(&mut self, core: &mut Core, origin: Origin);

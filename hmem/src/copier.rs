@@ -73,10 +73,13 @@ impl Copier {
         GPU_CALLS_FORBIDDEN.store(true, Ordering::Relaxed);
     }
 
-    /// Says whether more copies are about to follow. If so, a copy waits for them, or for the next
-    /// poll, even if it is the only one.
+    /// Says whether more copies are about to follow. While they are, even a lone copy waits for
+    /// them, or for the next poll.
+    #[inline]
     pub fn expect_more(&mut self, more: bool) {
-        self.expects_more = more;
+        if std::mem::replace(&mut self.expects_more, more) && !more {
+            self.flush();
+        }
     }
 
     /// Whether copies may call the GPU library.
@@ -203,6 +206,7 @@ impl Copier {
     }
 
     fn report_after(&mut self, step: fn(&mut CopyStream), mut done: impl FnMut(u64, Result<()>)) {
+        self.expects_more = false;
         for stream in self.streams.iter_mut() {
             step(stream);
             while let Some((id, result)) = stream.take_completed() {

@@ -8,6 +8,9 @@ use weft_fabric::hmem::Registration;
 
 use crate::boundary::Result;
 
+pub const NEEDS_HMEM: &str =
+    "the buffer is GPU memory, but the program did not ask for FI_HMEM in fi_getinfo";
+
 /// What `fi_mr_desc` points to.
 #[repr(C)]
 pub struct Descriptor {

@@ -2,26 +2,28 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::offset_of;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use libfabric_sys::*;
 use parking_lot::Mutex;
 use weft_fabric::hmem::{Iface, Registration};
-use weft_fabric::{Access, Buffer, IOV_LIMIT, Iov, Key, RegionSpec};
+use weft_fabric::{Access, Buffer, Iov, Key, REGION_IOV_LIMIT, RegionSpec};
 
 use crate::boundary::{
     Result, array, forbid_flags, given, put, put_bytes, read_start, refuse, require, status,
 };
 use crate::cntr::Cntr;
-use crate::descriptor::Descriptor;
+use crate::descriptor::{Descriptor, NEEDS_HMEM};
 use crate::domain::{Domain, Parent};
 use crate::endpoint::Endpoint;
 use crate::fabric::has_auth_keys;
 use crate::names::{self, BINDING_FLAGS, CAPABILITIES, Names, names};
 use crate::object::{self, Class, Use, bind_once, downcast, expect, fid_of, unknown_command};
 
-const FLAGS: u64 = FI_RMA_EVENT | FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC | FI_MR_SINGLE_USE;
-const OTHER_FLAGS: Names = names!(FI_MR_DMABUF FI_RMA_PMEM FI_AUTH_KEY);
+const FLAGS: u64 =
+    FI_RMA_EVENT | FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC | FI_MR_SINGLE_USE | FI_MR_DMABUF;
+const OTHER_FLAGS: Names = names!(FI_RMA_PMEM FI_AUTH_KEY);
 const REMOTE_ACCESS: u64 = FI_REMOTE_READ | FI_REMOTE_WRITE;
 /// fi_mr(3) lets a provider allow more local access than was asked for, and Weft allows all.
 const LOCAL_ACCESS: u64 = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_COLLECTIVE;
@@ -162,18 +164,26 @@ unsafe extern "C" fn regattr(
         forbid_flags(other_access, FI_EINVAL, "a region's access", CAPABILITIES)?;
         require(attr.offset == 0, FI_EINVAL, "a region's offset is reserved, and must be 0")?;
         require(attr.hmem_data.is_null(), FI_EINVAL, "hmem_data is reserved, and must be NULL")?;
-        require(attr.iov_count <= IOV_LIMIT, FI_EINVAL, "iov_count is above mr_iov_limit")?;
-        let ranges = array(attr.mr_iov, attr.iov_count)?;
+        require(attr.iov_count <= REGION_IOV_LIMIT, FI_EINVAL, "iov_count is above mr_iov_limit")?;
+        let dma_bufs =
+            (flags & FI_MR_DMABUF != 0).then(|| array(attr.mr_iov.cast(), attr.iov_count));
+        let dma_bufs: Option<&[fi_mr_dmabuf]> = dma_bufs.transpose()?;
+        let ranges = match dma_bufs {
+            Some(dma_bufs) => {
+                dma_bufs.iter().map(|dma_buf| range_of(domain, dma_buf)).collect::<Result<_>>()?
+            }
+            None => array(attr.mr_iov, attr.iov_count)?.to_vec(),
+        };
         let total = ranges.iter().try_fold(0usize, |sum, range| sum.checked_add(range.iov_len));
         require(total.is_some(), FI_EINVAL, "the segments are too long")?;
 
         let base_mr = (!attr.base_mr.is_null()).then(|| expect::<Mr, _>(attr.base_mr.cast_mut()));
         let base_mr = base_mr.transpose()?;
-        let segments = ranges.iter().map(|range| match &base_mr {
+        let segments = ranges.iter().enumerate().map(|(index, range)| match &base_mr {
             Some((base_mr, _)) => {
                 parent.require_same(&base_mr.parent).and_then(|()| base_mr.part(range))
             }
-            None => segment(domain, attr.iface, range),
+            None => segment(domain, attr.iface, range, dma_bufs.map(|all| &all[index])),
         });
         let segments = segments.collect::<Result<Vec<Iov>>>()?;
         let descriptor =
@@ -234,14 +244,28 @@ unsafe fn read_attr(attr: *const fi_mr_attr, domain: &Domain) -> Result<fi_mr_at
     Ok(unsafe { read_start(attr, len) })
 }
 
-/// Finds out what memory `range` is.
-fn segment(domain: &Domain, iface: fi_hmem_iface, range: &iovec) -> Result<Iov> {
+/// The addresses of a range of a dma-buf, by which Weft reaches it.
+fn range_of(domain: &Domain, dma_buf: &fi_mr_dmabuf) -> Result<iovec> {
+    require(domain.config.has_hmem, FI_EINVAL, "FI_MR_DMABUF needs a domain with FI_HMEM")?;
+    require(dma_buf.fd >= 0, FI_EINVAL, "the dma-buf has no descriptor")?;
+    let reason = "a dma-buf without a base_addr cannot be reached; map it, and give its address";
+    require(!dma_buf.base_addr.is_null(), FI_ENOSYS, reason)?;
+    let start = dma_buf.base_addr.addr().checked_add(dma_buf.offset as usize);
+    let start = start.ok_or_else(|| refuse(FI_EINVAL, "the offset in the dma-buf is too high"))?;
+    Ok(iovec { iov_base: dma_buf.base_addr.with_addr(start), iov_len: dma_buf.len })
+}
+
+/// Finds out what memory `range` is, which may be part of a dma-buf.
+fn segment(
+    domain: &Domain,
+    iface: fi_hmem_iface,
+    range: &iovec,
+    dma_buf: Option<&fi_mr_dmabuf>,
+) -> Result<Iov> {
     let (address, len) = (range.iov_base.expose_provenance(), range.iov_len);
     if !domain.config.has_hmem {
         // fi_mr(3) has the iface ignored here, but the CPU would fault on what really is a GPU's.
-        let is_on_gpu = matches!(iface, FI_HMEM_CUDA | FI_HMEM_ROCR)
-            && matches!(Registration::detect(address, len), Ok(Some(_)));
-        require(!is_on_gpu, FI_ENOSYS, "GPU memory needs a domain with FI_HMEM")?;
+        require(len == 0 || !Registration::is_closed_to_cpu(address), FI_ENOSYS, NEEDS_HMEM)?;
         return Ok(Iov { address, len, device: None });
     }
     let iface = match iface {
@@ -254,7 +278,14 @@ fn segment(domain: &Domain, iface: fi_hmem_iface, range: &iovec) -> Result<Iov> 
         }
     };
     let memory = Registration::new(address, len, iface, &domain.core.settings().hmem());
-    let memory = memory.map_err(weft_fabric::Error::from)?;
+    let mut memory = memory.map_err(weft_fabric::Error::from)?;
+    if let Some(dma_buf) = dma_buf.filter(|_| !memory.is_host()) {
+        // SAFETY: the number is not negative, and the kernel checks the rest.
+        let copy = unsafe { BorrowedFd::borrow_raw(dma_buf.fd) }.try_clone_to_owned();
+        let copy =
+            copy.map_err(|error| refuse(FI_EINVAL, format!("the dma-buf's descriptor: {error}")))?;
+        memory = memory.with_dma_buf(copy, dma_buf.base_addr.addr());
+    }
     Ok(Iov { address, len, device: (!memory.is_host()).then(|| Arc::new(memory)) })
 }
 

@@ -122,12 +122,13 @@ impl Pipe for TxHalf {
 
     fn remote_descriptor(&mut self, core: &mut Core, transfer: TransferId) -> RemoteDescriptor {
         let host = self.cma.source.remote_descriptor(&self.segment, core.buffer(transfer));
-        host.or_else(|| self.gpu.remote_descriptor(core, transfer, Self::LIMITS.eager))
+        let ours = &self.segment.ours.flags().invalidations;
+        host.or_else(|| self.gpu.remote_descriptor(core, transfer, Self::LIMITS.eager, ours))
             .unwrap_or_default()
     }
 
     fn start_get(&mut self, core: &mut Core, get: &GetRequest) -> bool {
-        if self.gpu.get(core, (get.key, get.sink), get.remote, get.len) {
+        if self.gpu.get(core, get, &self.segment.theirs.flags().invalidations) {
             return true;
         }
         let Self { ring, segment, socket, cma, .. } = self;

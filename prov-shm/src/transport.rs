@@ -203,7 +203,7 @@ impl Shm {
     fn clean_up_gpu(&mut self, core: &mut Core) {
         let mut shares = core.tidy_gpu();
         for connection in self.connections.iter_mut() {
-            shares |= connection.channel.pipe.gpu.invalidate_unused();
+            shares |= connection.channel.pipe.gpu.invalidate_unused(core);
         }
         self.connections.activate_all(|connection| connection.channel.pipe.gpu.has_work());
         if shares {

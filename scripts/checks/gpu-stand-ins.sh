@@ -29,14 +29,18 @@ pairings() {
     for stand_in in cuda-gdrcopy cuda rocm; do
         run "$stand_in" --memory "${stand_in%-*}" -p weft -p weft_tcp -p weft_efa message/ gpu/gdrcopy
     done
+    for kind in cuda cuda-pool cuda-vmm rocm; do
+        run "${kind%-*}" --memory "$kind" -p weft --spread batch/as_many rma/many_in_flight
+    done
 }
 
 paths_and_lifetimes() {
-    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/ completion/delivery_waits host/containers
-    run rocm --memory rocm -p weft gpu/ gpu_lifetime/
+    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share batch/k completion/delivery_waits host/containers
+    run rocm --memory rocm -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share
+    run cuda --memory cuda -p weft_tcp -p weft_efa batch/as_many batch/queued_blocks_share
     run cuda --memory cuda -p weft -p weft_efa registration/
     for kind in vmm-spanning pool; do
-        run cuda --memory "cuda-$kind" -p weft gpu/ gpu_lifetime/
+        run cuda --memory "cuda-$kind" -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share batch/known
     done
     for kind in vmm vmm-private vmm-host vmm-host-closed managed pinned; do
         run cuda-gdrcopy --memory "cuda-$kind" -p weft gpu/gdrcopy gpu/long gpu/cuda_calls

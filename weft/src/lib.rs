@@ -29,6 +29,7 @@
 
 mod address;
 mod atomic;
+mod blocks;
 mod buffer;
 mod endpoint;
 mod envelope;
@@ -42,6 +43,7 @@ mod wait;
 
 pub use address::Address;
 pub use atomic::{AtomicOp, Number};
+pub use blocks::{Block, Notification};
 pub use buffer::{Buffer, BufferMut};
 pub use bytes;
 pub use endpoint::{Builder, Endpoint};

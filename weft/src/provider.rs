@@ -94,6 +94,14 @@ impl Provider {
         self != Self::Shm
     }
 
+    /// The most remote ranges in one operation.
+    pub fn rma_iov_limit(self, settings: &Settings) -> usize {
+        match (self, settings.net) {
+            (Self::Efa, _) | (Self::Weft, Network::Efa) => weft_efa::RMA_IOV_LIMIT,
+            _ => weft_fabric::IOV_LIMIT,
+        }
+    }
+
     /// The host address that its endpoints give out unless they are told another.
     pub fn default_ip(
         self,

@@ -4,7 +4,7 @@ use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
     Origin, PeerId, Progress, Reach, SendReceipt, Served, SmallRma, TransferId, Transport,
 };
-use weft_fabric::{Cause, Header, SendForm};
+use weft_fabric::{Cause, Header, IOV_LIMIT, SendForm};
 use weft_os::{PollInterval, RawBytes};
 use weft_shm::Shm;
 
@@ -123,6 +123,10 @@ impl Transport for Router {
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
         routed!(self, link, start(core, link, transfer))
+    }
+
+    fn rma_iov_limit(&self) -> usize {
+        self.network.as_ref().map_or(IOV_LIMIT, |network| network.rma_iov_limit())
     }
 
     fn resume(&mut self, core: &mut Core, origin: Origin) {

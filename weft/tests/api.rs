@@ -299,3 +299,81 @@ unsafe impl GlobalAlloc for Counting {
         unsafe { System.dealloc(memory, layout) }
     }
 }
+
+/// `count` blocks of odd lengths that fill `0..len` at both ends, in different orders.
+fn shuffled_blocks(count: usize) -> (Vec<Block>, usize) {
+    let len_of = |index: usize| index * 37 % 5003;
+    let total = (0..count).map(len_of).sum();
+    let mut local = 0;
+    let block = |index| {
+        local += len_of(index);
+        Block { local: local - len_of(index), remote: (total - local) as u64, len: len_of(index) }
+    };
+    ((0..count).map(block).collect(), total)
+}
+
+#[test]
+fn a_block_list_is_all_there_when_its_notification_comes() {
+    for Pair { mut near, mut far, to_far, .. } in pairs().chain([pair(Provider::Efa)]) {
+        for count in [0, 1, 64, 65, 2000] {
+            let (blocks, len) = shuffled_blocks(count);
+            let region = far.open_region(vec![0u8; 3 + len], Access::ReadWrite).unwrap();
+            let remote = Remote { peer: to_far, key: region.key(), offset: 3 };
+            let notification = Some(Notification { tag: 9, payload: b"done" });
+            let notified = far.receive(Filter::tag(9), vec![0u8; 8]).unwrap();
+
+            let writing = near.write_blocks(remote, pattern(len), &blocks, notification).unwrap();
+            eventually(|| {
+                near.progress().unwrap();
+                far.wait_timeout(&notified, Duration::ZERO).then_some(())
+            });
+            let mut found = vec![0u8; len];
+            far.copy_from_region(&region, 3, &mut found).unwrap();
+            let source = near.wait(writing).unwrap();
+            for &Block { local, remote, len } in &blocks {
+                assert!(found[remote as usize..][..len] == source[local..][..len]);
+            }
+            let (payload, message) = far.wait(notified).unwrap();
+            assert_eq!(&payload[..message.len], b"done");
+
+            let read =
+                finish(&mut near, |near| near.read_blocks(remote, vec![0u8; len], &blocks, None));
+            assert!(read.unwrap() == source);
+        }
+    }
+}
+
+#[test]
+fn a_block_list_that_fails_says_so_once_and_notifies_nobody() {
+    for Pair { mut near, mut far, to_far, .. } in pairs() {
+        let (mut blocks, len) = shuffled_blocks(300);
+        let region = far.open_region(vec![0u8; len], Access::Write).unwrap();
+        let remote = Remote { peer: to_far, key: region.key(), offset: 0 };
+        let notification = Some(Notification { tag: 9, payload: &[] });
+        let mut write = |blocks: &[Block], notification| {
+            let failed = finish(&mut near, |near| {
+                near.write_blocks(remote, pattern(len), blocks, notification)
+            });
+            let Failed { error, buffer } = failed.unwrap_err();
+            assert!(buffer == pattern(len));
+            error
+        };
+
+        let too_long = Some(Notification { tag: 9, payload: &[0; 4097] });
+        assert!(write(&blocks, too_long).to_string().contains("4096"));
+        for local in [len, usize::MAX] {
+            let outside = Block { local, remote: 0, len: 1 };
+            assert!(
+                write(&[blocks[1], outside], notification)
+                    .to_string()
+                    .contains("not within the buffer")
+            );
+        }
+        blocks[150].remote = len as u64;
+        assert!(matches!(write(&blocks, notification), Error::Denied));
+
+        finish(&mut near, |near| near.send(to_far, 1, vec![0u8])).unwrap();
+        let (_, first) = finish(&mut far, |far| far.receive(Filter::ANY, vec![0u8])).unwrap();
+        assert_eq!(first.tag, 1);
+    }
+}

@@ -27,7 +27,6 @@ pub struct Staging {
     pub(crate) pool: Option<(Arc<Arena>, RangeAllocator<usize>)>,
     /// Zero once it is clear that there will be no other pool.
     pub(crate) pool_size: usize,
-    /// Each block's key is the ticket of its copies.
     pub blocks: Slab<Block>,
     /// The pinned arenas, kept until unpinning them would not block.
     pub(crate) pinned: Vec<Arc<Arena>>,
@@ -120,6 +119,16 @@ impl Staging {
 
     pub fn counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
         self.copier.counters().chain([("bytes_shared_staging", self.shared_bytes)])
+    }
+
+    /// A queued copy of the block with `key` has ended. Returns the block's transfer.
+    pub fn end_copy(&mut self, key: usize, outcome: Result<(), Cause>) -> TransferId {
+        let block = &mut self.blocks[key];
+        block.outcome = block.outcome.and(outcome);
+        block.copies -= 1;
+        let transfer = block.transfer;
+        self.free_if_unused(key);
+        transfer
     }
 
     pub fn free_if_unused(&mut self, key: usize) {

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::rx::Incoming;
 use crate::link::{Origin, PeerId};
-use crate::{Action, Buffer, Cause, CompletionFlags, Event, IOV_LIMIT, OpFlags, RmaIov};
+use crate::{Action, Buffer, Cause, CompletionFlags, Event, OpFlags, RmaIov};
 
 pub struct Transfer {
     pub peer: PeerId,
@@ -36,7 +36,7 @@ impl Transfer {
 
 /// A peer's access to regions, as it is reported once over.
 pub struct AccessRecord {
-    pub keys: SmallVec<[u64; IOV_LIMIT]>,
+    pub keys: SmallVec<[u64; 2]>,
     pub flags: CompletionFlags,
     pub data: Option<u64>,
     /// What the endpoint counts it as. An atomic that fetches is a read, even if it writes too.

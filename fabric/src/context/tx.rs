@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
+use slab::Slab;
 use weft_os::Key;
 
 use crate::counter::Counter;
 use crate::cq::CompletionQueue;
 use crate::link::{PeerId, TransferId};
-use crate::{Action, OpFlags};
+use crate::{Action, Cause, Completion, Notification, OpFlags};
 
 /// The most operations that wait for one peer before the caller is told to try again.
 pub const BACKLOG_LIMIT: usize = 16384;
@@ -28,6 +29,18 @@ pub struct TxContext {
     pub cancellable: Option<BTreeMap<(usize, u64), TransferId>>,
     /// The sends whose receivers were asked to drop them, oldest first.
     pub cancelling: VecDeque<Cancelling>,
+    /// The block lists that have not completed.
+    pub lists: Slab<ListState>,
+}
+
+pub struct ListState {
+    pub completion: Completion,
+    /// Until it is sent.
+    pub notification: Option<Notification>,
+    /// How many of the operations that make up the list have yet to end.
+    pub unfinished: usize,
+    /// The first thing that went wrong.
+    pub outcome: Result<(), Cause>,
 }
 
 /// A send whose receiver was asked to drop it. It may have ended since.

@@ -2,6 +2,7 @@
 //!
 //! The core opens no socket and calls no transport. Transports call it.
 
+mod block_list;
 mod multi;
 mod namesakes;
 mod order;
@@ -18,6 +19,8 @@ mod transfer;
 mod unexpected;
 
 pub use receive::Arrival;
+pub use sharing::Extent;
 pub use staging::Staged;
 pub use stall::Stall;
 pub use state::Core;
+pub use transfer::TransferMark;

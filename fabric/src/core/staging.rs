@@ -17,16 +17,19 @@ use crate::{Cause, Iov};
 /// Blocks start at multiples of this, which copy engines like.
 const ALIGNMENT: usize = 256;
 
+/// A copy's ticket is the key of its block, or this plus its transfer's id if it has no block.
+pub(super) const WITHOUT_BLOCK: u64 = 1 << 63;
+
 /// Bytes on their way into or out of GPU memory. Hand it back with [`Core::unstage`].
 #[derive(Debug)]
 #[must_use]
 pub struct Staged(usize);
 
 impl Core<'_> {
-    /// Starts bringing up to `len` bytes at `offset`, which is in GPU memory, to the host.
+    /// Starts bringing up to `len` bytes from `offset`, which is in GPU memory, to the host.
     /// Returns how many it will be.
     pub fn stage(&mut self, id: TransferId, offset: usize, len: usize) -> (Staged, usize) {
-        let len = self.buffer(id).iov_at(offset).map_or(0, |iov| iov.len.min(len));
+        let len = len.min(self.buffer(id).len().saturating_sub(offset));
         let key = self.open_block(id, len, true);
         self.copy_block(key, offset, Direction::FromDevice);
         (Staged(key), len)
@@ -60,7 +63,7 @@ impl Core<'_> {
         self.endpoint.staging.free_if_unused(staged.0);
     }
 
-    /// [`Core::fill`] for `len` bytes that lie within one piece of GPU memory.
+    /// [`Core::fill`] for `len` bytes that begin in GPU memory.
     pub(crate) fn fill_device(
         &mut self,
         id: TransferId,
@@ -116,9 +119,13 @@ impl Core<'_> {
     fn copy_block(&mut self, key: usize, offset: usize, direction: Direction) {
         let Block { transfer: id, len, .. } = self.endpoint.staging.blocks[key];
         let mut done = 0;
-        while let Some(iov) = self.buffer(id).iov_at(offset + done).filter(|_| done < len) {
-            let Iov { address, device, .. } = iov;
-            let part = iov.len.min(len - done);
+        let iovs: SmallVec<[Iov; 2]> = self.buffer(id).iovs(offset, len).collect();
+        // The pieces of one block make one batch.
+        let is_scattered = iovs.len() > 1;
+        if is_scattered {
+            self.copier().expect_more(true);
+        }
+        for Iov { address, len: part, device } in iovs {
             let arena = self.endpoint.staging.blocks[key].arena().map(|(arena, _)| arena);
             let device = device.filter(|_| arena.is_some());
             if let Some((arena, near)) = arena.zip(device.as_ref())
@@ -146,11 +153,14 @@ impl Core<'_> {
             self.note_copy(key, copied);
             done += part;
         }
+        if is_scattered {
+            self.copier().expect_more(false);
+        }
         self.endpoint.staging.free_if_unused(key);
     }
 
     /// Notes how far a copy of the block with `key` has got.
-    pub(crate) fn note_copy(&mut self, key: usize, copied: Result<Copied, weft_hmem::Error>) {
+    fn note_copy(&mut self, key: usize, copied: Result<Copied, weft_hmem::Error>) {
         let block = &mut self.endpoint.staging.blocks[key];
         let transfer = &mut self.endpoint.transfers[block.transfer.index()];
         match copied.map_err(device_failure) {
@@ -177,23 +187,25 @@ impl Core<'_> {
 
     #[inline(never)]
     fn collect_copies(&mut self, wait: bool) -> Progress {
-        let mut ended = SmallVec::<[_; 8]>::new();
+        let mut ended = SmallVec::<[_; 32]>::new();
         let copier = &mut self.endpoint.staging.copier;
-        let note =
-            |ticket, result: Result<(), weft_hmem::Error>| ended.push((ticket as usize, result));
+        let note = |ticket, result: Result<(), weft_hmem::Error>| {
+            ended.push((ticket, result.map_err(device_failure)))
+        };
         if wait {
             copier.drain(note)
         } else {
             copier.poll(note)
         };
         let progress = if ended.is_empty() { Progress::empty() } else { Progress::WORKED };
-        for (key, result) in ended {
-            self.note_copy(key, result.map(|()| Copied::Done));
-            let block = &mut self.endpoint.staging.blocks[key];
-            let id = block.transfer;
-            block.copies -= 1;
-            self.endpoint.staging.free_if_unused(key);
-            self.transfer(id).copies -= 1;
+        for (ticket, outcome) in ended {
+            let id = match ticket.checked_sub(WITHOUT_BLOCK) {
+                Some(index) => TransferId::new(index as usize),
+                None => self.endpoint.staging.end_copy(ticket as usize, outcome),
+            };
+            let transfer = self.transfer(id);
+            transfer.outcome = transfer.outcome.and(outcome);
+            transfer.copies -= 1;
             self.complete_if_done(id);
         }
         progress

@@ -6,13 +6,27 @@ use weft_os::RawBytes;
 use super::Core;
 use crate::context::rx::{Bounce, Incoming};
 use crate::context::transfer::{Role, Transfer};
-use crate::context::tx::Class;
+use crate::context::tx::{Class, Queues};
 use crate::link::{Origin, PeerId, TransferId};
 use crate::operation::SendReceipt;
 use crate::small_rma::RmaReceipt;
 use crate::{Action, Buffer, Cause, Completion, CompletionFlags, Event, OpFlags};
 
+/// Names one transfer for good, unlike its id, which a later one gets too.
+#[derive(Clone, Copy, Debug)]
+pub struct TransferMark(TransferId, u64);
+
 impl Core<'_> {
+    /// A name by which to ask later whether the transfer [is still open](Self::is_open).
+    pub fn mark(&self, id: TransferId) -> TransferMark {
+        TransferMark(id, self.endpoint.transfers[id.index()].sequence)
+    }
+
+    /// Whether the transfer has yet to complete, so that its memory is still on loan.
+    pub fn is_open(&self, TransferMark(id, sequence): TransferMark) -> bool {
+        self.endpoint.transfers.get(id.index()).is_some_and(|open| open.sequence == sequence)
+    }
+
     pub(crate) fn open_transfer(&mut self, peer: PeerId, buffer: Buffer, role: Role) -> TransferId {
         self.endpoint.peers.hold(peer);
         let sequence = self.endpoint.transfers_opened;
@@ -39,6 +53,7 @@ impl Core<'_> {
         let Transfer { role, sequence, .. } = &self.endpoint.transfers[id.index()];
         if let Role::Initiator { context, flags, .. } = *role
             && (flags.contains(OpFlags::REPORT) || !flags.contains(OpFlags::INJECT))
+            && !flags.contains(OpFlags::LISTED)
         {
             self.endpoint.tx.cancellable.get_or_insert_default().insert((context, *sequence), id);
         }
@@ -122,7 +137,7 @@ impl Core<'_> {
         if let Some(window) = transfer.buffer.bytes_at_mut(offset, len) {
             return Some(write(window));
         }
-        let len = len.min(transfer.buffer.iov_at(offset)?.len);
+        let len = len.min(transfer.buffer.len().checked_sub(offset).filter(|&rest| rest > 0)?);
         Some(self.fill_device(id, offset, len, write))
     }
 
@@ -233,6 +248,16 @@ impl Core<'_> {
         }
     }
 
+    /// The queues in which operations wait to start towards `peer`, for adding one.
+    pub(crate) fn backlog_of(&mut self, peer: PeerId) -> &mut Queues {
+        if !std::mem::replace(&mut self.endpoint.peers[peer].backlog.is_listed, true) {
+            self.endpoint.peers.hold(peer);
+            self.endpoint.peers.forbid_inline(peer);
+            self.endpoint.tx.backlogged.push(peer);
+        }
+        self.endpoint.peers[peer].backlog.queues()
+    }
+
     /// Fails the operations that wait to start towards `peer`.
     pub(crate) fn fail_backlog(&mut self, peer: PeerId, cause: Cause) {
         let backlog = &mut self.endpoint.peers[peer].backlog;
@@ -289,6 +314,9 @@ impl Core<'_> {
                 }
                 let completion = Completion::new(context, action.completion_flags());
                 match outcome {
+                    _ if flags.contains(OpFlags::LISTED) => {
+                        self.complete_listed(context, peer, outcome)
+                    }
                     Ok(()) => self.succeed(completion, Event::of(completion.flags), flags),
                     Err(cause) => self.fail(completion, cause, Some(peer)),
                 }

@@ -74,6 +74,9 @@ impl<T> Default for Members<T> {
 impl<T: Transport> Domain<T> {
     /// An empty domain. With `automatic_progress`, transfers advance while no call is made.
     pub fn new(settings: Settings, automatic_progress: bool) -> Self {
+        if !settings.gpu_kernel {
+            weft_hmem::disable_kernel();
+        }
         Self {
             members: Mutex::default(),
             regions: Arc::default(),

@@ -8,16 +8,25 @@ use crate::atomic::{ATOMIC_LIMIT, Atomic};
 use crate::context::Reports;
 use crate::context::peers::Peer;
 use crate::context::transfer::Role;
-use crate::context::tx::{Class, Queues};
+use crate::context::tx::Class;
 use crate::core::Core;
-use crate::link::{Busy, Link, PeerId, Progress, Reach};
+use crate::link::{Link, PeerId, Progress, Reach, TransferId};
 use crate::operation::SendReceipt;
 use crate::small_rma::SmallRma;
 use crate::transport::Transport;
 use crate::{
-    Action, Addr, Buffer, Cause, Completion, Error, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags,
-    Operation, Result, RmaIov,
+    Action, Addr, Buffer, Cause, Completion, Error, Header, INJECT_LIMIT, OpFlags, Operation,
+    Result, RmaIov,
 };
+
+/// When a new operation may start.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    Now,
+    /// After those of its class that wait for room in the transport.
+    BehindOthers,
+    BehindFence,
+}
 
 impl<T: Transport> Endpoint<T> {
     /// The way to a peer, if an operation need not wait for any other.
@@ -83,7 +92,12 @@ impl<T: Transport> Endpoint<T> {
             return Ok(());
         }
         let (mut core, transport) = self.split(reports);
+        let more = operation.flags.contains(OpFlags::MORE);
+        if more {
+            core.copier().expect_more(true);
+        }
         let result = core.post(transport, operation);
+        core.copier().expect_more(more);
         if matches!(result, Err(Error::Again)) {
             // A caller may retry without ever polling.
             self.progress(reports);
@@ -110,7 +124,10 @@ impl<T: Transport> Endpoint<T> {
     }
 }
 
-fn validate(Operation { action, buffer, flags, .. }: &Operation) -> Result<()> {
+fn validate(
+    Operation { action, buffer, flags, .. }: &Operation,
+    rma_iov_limit: usize,
+) -> Result<()> {
     let (rma_iovs, consistent) = match action {
         Action::Send { .. } => (&[][..], true),
         Action::Write { rma_iovs, .. } | Action::Read { rma_iovs } => {
@@ -124,7 +141,7 @@ fn validate(Operation { action, buffer, flags, .. }: &Operation) -> Result<()> {
             (&rma_iovs[..], len.is_some_and(|len| !atomic.fetches() || len == buffer.len()))
         }
     };
-    if rma_iovs.len() > IOV_LIMIT {
+    if rma_iovs.len() > rma_iov_limit {
         Err(Error::Invalid("too many remote ranges"))
     } else if !consistent {
         Err(Error::Invalid("the local and remote lengths differ"))
@@ -182,7 +199,7 @@ impl Core<'_> {
     }
 
     fn post(&mut self, transport: &mut dyn Transport, operation: Operation) -> Result<()> {
-        validate(&operation)?;
+        validate(&operation, transport.rma_iov_limit())?;
         os::require_memory()?;
         let Operation { to, action, mut buffer, context, flags } = operation;
         let peer = self.peer_at(to)?;
@@ -202,12 +219,9 @@ impl Core<'_> {
         };
 
         let class = Class::of(&action);
-        let backlog = &mut self.endpoint.peers[peer].backlog;
-        let fenced = backlog.queues.as_ref().is_some_and(|queues| !queues.fenced.is_empty())
-            || backlog.must_wait(flags, self.endpoint.tx.strict_order);
-        let queued =
-            fenced || backlog.queues.as_mut().is_some_and(|queues| !queues.ready(class).is_empty());
-        if queued && (now_or_never || backlog.len() >= class.backlog_limit()) {
+        let turn = self.turn(peer, class, flags);
+        let is_full = self.endpoint.peers[peer].backlog.len() >= class.backlog_limit();
+        if turn != Turn::Now && (now_or_never || is_full) {
             self.endpoint.peers[peer].is_awaited |= now_or_never;
             return Err(Error::Again);
         }
@@ -219,30 +233,74 @@ impl Core<'_> {
             buffer = copy;
         }
         let id = self.open_transfer(peer, buffer, Role::Initiator { action, context, flags });
-        if fenced {
-            self.backlog_of(peer).fenced.push_back(id);
+        if self.try_start(transport, link, id, turn) {
             return Ok(());
         }
-        *self.endpoint.peers[peer].backlog.released(class) += 1;
-        if queued || link == Link::DEFERRED || transport.start(self, link, id) == Err(Busy) {
-            if now_or_never {
-                *self.endpoint.peers[peer].backlog.released(class) -= 1;
-                self.endpoint.peers[peer].is_awaited = true;
-                self.forget_transfer(id);
-                return Err(Error::Again);
-            }
-            self.backlog_of(peer).ready(class).push_back(id);
+        if now_or_never {
+            self.endpoint.peers[peer].is_awaited = true;
+            self.forget_transfer(id);
+            return Err(Error::Again);
         }
+        self.hold_back(id, turn);
         Ok(())
     }
 
-    fn backlog_of(&mut self, peer: PeerId) -> &mut Queues {
-        if !std::mem::replace(&mut self.endpoint.peers[peer].backlog.is_listed, true) {
-            self.endpoint.peers.hold(peer);
-            self.endpoint.peers.forbid_inline(peer);
-            self.endpoint.tx.backlogged.push(peer);
+    /// Starts an operation of a block list, or has it wait, however long the backlog is.
+    pub(super) fn start_listed(
+        &mut self,
+        transport: &mut dyn Transport,
+        peer: PeerId,
+        operation: Operation,
+    ) {
+        let Operation { action, buffer, context, flags, .. } = operation;
+        let link = match self.route_to(transport, peer) {
+            Ok(link) => link,
+            Err(cause) => return self.complete_listed(context, peer, Err(cause)),
+        };
+        let turn = self.turn(peer, Class::OneSided, flags);
+        let id = self.open_transfer(peer, buffer, Role::Initiator { action, context, flags });
+        if !self.try_start(transport, link, id, turn) {
+            self.hold_back(id, turn);
         }
-        self.endpoint.peers[peer].backlog.queues()
+    }
+
+    fn turn(&mut self, peer: PeerId, class: Class, flags: OpFlags) -> Turn {
+        let backlog = &mut self.endpoint.peers[peer].backlog;
+        if backlog.queues.as_ref().is_some_and(|queues| !queues.fenced.is_empty())
+            || backlog.must_wait(flags, self.endpoint.tx.strict_order)
+        {
+            Turn::BehindFence
+        } else if backlog.queues.as_mut().is_some_and(|queues| !queues.ready(class).is_empty()) {
+            Turn::BehindOthers
+        } else {
+            Turn::Now
+        }
+    }
+
+    /// False if it is not the operation's turn, or the transport has no room for it.
+    fn try_start(
+        &mut self,
+        transport: &mut dyn Transport,
+        link: Link,
+        id: TransferId,
+        turn: Turn,
+    ) -> bool {
+        let (peer, class) = (self.transfer(id).peer, Class::of(self.action(id)));
+        *self.endpoint.peers[peer].backlog.released(class) += 1;
+        let is_started =
+            turn == Turn::Now && link != Link::DEFERRED && transport.start(self, link, id).is_ok();
+        *self.endpoint.peers[peer].backlog.released(class) -= u32::from(!is_started);
+        is_started
+    }
+
+    fn hold_back(&mut self, id: TransferId, turn: Turn) {
+        let (peer, class) = (self.transfer(id).peer, Class::of(self.action(id)));
+        if turn == Turn::BehindFence {
+            self.backlog_of(peer).fenced.push_back(id);
+        } else {
+            *self.endpoint.peers[peer].backlog.released(class) += 1;
+            self.backlog_of(peer).ready(class).push_back(id);
+        }
     }
 
     #[inline(never)]

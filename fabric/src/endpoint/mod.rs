@@ -1,5 +1,6 @@
 //! An endpoint: a core and its transport. The application's calls enter here.
 
+mod block_list;
 mod cancel;
 mod initiate;
 mod inline;

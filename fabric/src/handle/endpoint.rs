@@ -8,8 +8,8 @@ use crate::endpoint::Endpoint;
 use crate::transport::{SmallRma, Transport};
 use crate::worker::Worker;
 use crate::{
-    Action, Addr, Buffer, CompletionLevel, Error, Header, INJECT_LIMIT, OpFlags, Operation, Probe,
-    Receive, Result, Selector, SendForm,
+    Action, Addr, BlockList, Buffer, CompletionLevel, Error, Header, INJECT_LIMIT, OpFlags,
+    Operation, Probe, Receive, Result, Selector, SendForm,
 };
 
 /// An endpoint, which a [`Domain`](crate::domain::Domain) opens and closes.
@@ -87,6 +87,11 @@ impl<T: Transport> EndpointHandle<T> {
             return Ok(());
         }
         self.call(|endpoint, reports| endpoint.post(reports, operation))
+    }
+
+    /// Starts a list of reads or writes that completes as one.
+    pub fn post_list(&self, list: BlockList) -> Result<()> {
+        self.call(|endpoint, reports| endpoint.post_list(reports, list))
     }
 
     /// Copies an atomic's operands and compare values into the form that [`Action`] takes.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libfabric_sys::*;
+use weft_hmem::testing::Buffer as GpuBuffer;
 
 use super::error::Result;
 use super::handle::Handle;
@@ -243,10 +244,12 @@ impl Buffer {
     }
 
     /// Runs `meanwhile` beside a kernel that spins until its last byte, in CUDA memory, is written.
-    pub fn awaited_by_kernel(&self, meanwhile: impl FnMut()) {
+    /// One that `fills_gpu` leaves no room for another kernel.
+    pub fn awaited_by_kernel(&self, fills_gpu: bool, meanwhile: impl FnMut()) {
         let Piece { allocation, offset, len, .. } = self.pieces.last().unwrap();
         let Allocation::Gpu { buffer, .. } = &**allocation else { panic!("it is host memory") };
-        buffer.spin(offset + len - 1, POISON, meanwhile).unwrap();
+        let spin = if fills_gpu { GpuBuffer::spin_everywhere } else { GpuBuffer::spin };
+        spin(buffer, offset + len - 1, POISON, meanwhile).unwrap();
     }
 
     /// Its first 8 bytes, which must be aligned and in host memory.

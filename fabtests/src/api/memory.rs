@@ -4,6 +4,8 @@ use std::alloc::{self, Layout};
 use std::fmt;
 use std::ptr::with_exposed_provenance_mut;
 use std::str::FromStr;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use libfabric_sys::*;
 use serde::{Deserialize, Serialize};
@@ -12,6 +14,9 @@ use weft_hmem::testing::{self, BufferKind, Gpu};
 
 /// The GPU that buffers go on. `CUDA_VISIBLE_DEVICES` and `HIP_VISIBLE_DEVICES` say which that is.
 const DEVICE: u32 = 0;
+
+/// Counts through the GPUs, once buffers are [spread](Memory::spread_from) over them.
+static NEXT_DEVICE: OnceLock<AtomicU32> = OnceLock::new();
 
 /// Where a buffer lives: `host`, `cuda`, `rocm`, or a way to allocate such as `cuda-managed`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +42,13 @@ impl Memory {
     /// Its GPU, if it has one that opens. Hold this between buffers: a context is slow to start.
     pub fn gpu(self) -> Option<Gpu> {
         Gpu::open(self.0?.0, DEVICE).ok()
+    }
+
+    /// Has this process's buffers go on every GPU in turn, beginning with number `first`. Returns
+    /// those that open, to be held.
+    pub fn spread_from(self, first: usize) -> Vec<Gpu> {
+        NEXT_DEVICE.get_or_init(|| AtomicU32::new(first as u32));
+        (0..).map_while(|device| Gpu::open(self.0?.0, device).ok()).collect()
     }
 
     /// Checks that this machine can allocate it.
@@ -84,7 +96,7 @@ impl TryFrom<String> for Memory {
 /// Bytes that a provider may be writing, so no reference to them is ever made.
 pub(super) enum Allocation {
     Host { address: usize, layout: Layout },
-    Gpu { iface: Iface, buffer: testing::Buffer },
+    Gpu { iface: Iface, device: u32, buffer: testing::Buffer },
 }
 
 impl Allocation {
@@ -92,9 +104,12 @@ impl Allocation {
     pub fn new(memory: Memory, len: usize, fill: u8) -> Allocation {
         assert!(len > 0);
         if let Memory(Some((iface, kind))) = memory {
-            let buffer = Gpu::open(iface, DEVICE).and_then(|gpu| gpu.allocate(kind, len)).unwrap();
+            let turn =
+                NEXT_DEVICE.get().map_or(DEVICE, |next| next.fetch_add(1, Ordering::Relaxed));
+            let device = turn % Gpu::count(iface).unwrap();
+            let buffer = Gpu::open(iface, device).and_then(|gpu| gpu.allocate(kind, len)).unwrap();
             buffer.write(0, &vec![fill; len]).unwrap();
-            return Allocation::Gpu { iface, buffer };
+            return Allocation::Gpu { iface, device, buffer };
         }
         let layout = Layout::from_size_align(len, 64).unwrap();
         // SAFETY: the layout is not empty.
@@ -123,8 +138,8 @@ impl Allocation {
     pub fn label(&self) -> (fi_hmem_iface, u64) {
         match self {
             Allocation::Host { .. } => (FI_HMEM_SYSTEM, 0),
-            Allocation::Gpu { iface: Iface::Cuda, .. } => (FI_HMEM_CUDA, DEVICE.into()),
-            Allocation::Gpu { .. } => (FI_HMEM_ROCR, DEVICE.into()),
+            &Allocation::Gpu { iface: Iface::Cuda, device, .. } => (FI_HMEM_CUDA, device.into()),
+            &Allocation::Gpu { device, .. } => (FI_HMEM_ROCR, device.into()),
         }
     }
 

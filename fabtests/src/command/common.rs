@@ -21,6 +21,9 @@ pub struct Common {
     /// Also use buffers of these kinds, such as cuda or rocm
     #[arg(long, value_name = "KIND", value_delimiter = ',')]
     pub memory: Vec<Memory>,
+    /// Spread ranks and buffers over every GPU, and not only the first
+    #[arg(long, requires = "memory")]
+    pub spread: bool,
     /// Be the second host of one run: wait at this HOST:PORT and do as the first host says
     #[arg(long, value_name = "ADDR", exclusive = true)]
     pub listen: Option<String>,
@@ -34,7 +37,7 @@ impl Common {
     pub fn find(&self, cluster: &mut Cluster, name: &str, deadline: Duration) -> Result<Target> {
         let ranks = if self.connect.is_some() { 2 } else { 1 };
         let mut probe = |memory| -> Result<String> {
-            let placement = Placement { memory: [memory; 2], descriptors: true };
+            let placement = Placement { memory: [memory; 2], ..Placement::default() };
             let job = Job::new(Task::Probe, name, self.builtin);
             match cluster.run(Job { ranks, placement, deadline, ..job })? {
                 Verdict::Passed(origin) => Ok(serde_json::from_value(origin)?),
@@ -70,11 +73,10 @@ impl Common {
                 kinds.push(kind);
             }
         }
-        let pairs = kinds.iter().flat_map(|&even| {
-            kinds.iter().map(move |&odd| Placement { memory: [even, odd], descriptors: true })
-        });
-        let bare =
-            kinds[1..].iter().map(|&kind| Placement { memory: [kind; 2], descriptors: false });
+        let place = |memory, descriptors| Placement { memory, descriptors, spread: self.spread };
+        let pairs =
+            kinds.iter().flat_map(|&even| kinds.iter().map(move |&odd| place([even, odd], true)));
+        let bare = kinds[1..].iter().map(|&kind| place([kind; 2], false));
         pairs.chain(bare).collect()
     }
 }

@@ -62,6 +62,8 @@ pub struct Placement {
     pub memory: [Memory; 2],
     /// Whether device buffers are registered, or left for the provider to recognise.
     pub descriptors: bool,
+    /// Whether each rank begins on a GPU of its own, and takes the next one for each buffer.
+    pub spread: bool,
 }
 
 impl Placement {
@@ -73,18 +75,19 @@ impl Placement {
 
 impl Default for Placement {
     fn default() -> Placement {
-        Placement { memory: [Memory::HOST; 2], descriptors: true }
+        Placement { memory: [Memory::HOST; 2], descriptors: true, spread: false }
     }
 }
 
 impl fmt::Display for Placement {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let [even, odd] = self.memory;
-        match self.descriptors {
-            _ if !self.uses_devices() => Ok(()),
-            true => write!(f, "{even} to {odd}"),
-            false => write!(f, "{even} to {odd}, unregistered"),
+        if !self.uses_devices() {
+            return Ok(());
         }
+        write!(f, "{even} to {odd}")?;
+        f.write_str(if self.descriptors { "" } else { ", unregistered" })?;
+        f.write_str(if self.spread { ", spread" } else { "" })
     }
 }
 

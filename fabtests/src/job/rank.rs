@@ -90,7 +90,10 @@ pub fn run_rank(task: impl FnOnce(Rank) -> Value) -> crate::Result<()> {
         rank.abort(Verdict::Failed(format!("{what}\nat {place}{}", step::current())));
     }));
 
-    let _context = rank.memory().gpu();
+    let _contexts = match rank.job().placement.spread {
+        true => rank.memory().spread_from(rank.index()),
+        false => Vec::from_iter(rank.memory().gpu()),
+    };
     if rank.on_weft() {
         os::restore_sigpipe();
     }

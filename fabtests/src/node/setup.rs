@@ -12,6 +12,8 @@ pub struct Setup {
     pub hints: Hints,
     /// The registration modes to offer. Unless set, Weft is offered none and others the usual ones.
     pub mr_mode: Option<i32>,
+    /// Whether it asks for `FI_HMEM` if the job has device buffers.
+    pub asks_for_hmem: bool,
     /// Of the completion queue.
     pub format: fi_cq_format,
     /// Of the completion queue.
@@ -36,6 +38,7 @@ impl Setup {
         Setup {
             hints,
             mr_mode: None,
+            asks_for_hmem: true,
             format: FI_CQ_FORMAT_TAGGED,
             wait_obj: FI_WAIT_NONE,
             cq_size: 0,
@@ -84,7 +87,7 @@ impl Setup {
         let modes = if rank.on_weft() { Hints::new(0) } else { Hints::undemanding(0) };
         hints.mode |= modes.mode;
         hints.domain.mr_mode = self.mr_mode.unwrap_or(modes.domain.mr_mode);
-        if placement.uses_devices() {
+        if placement.uses_devices() && self.asks_for_hmem {
             hints.caps |= FI_HMEM;
             hints.domain.mr_mode |= if placement.descriptors { FI_MR_HMEM } else { 0 };
         }

@@ -61,10 +61,13 @@ impl Case {
         Case { suits: Placement::uses_devices, ..self }
     }
 
-    /// Runs it only on Weft, with every rank using the same one of the kinds in `--memory`.
+    /// Runs it only on Weft, with every rank using the same one of the kinds in `--memory`, on
+    /// one GPU.
     pub const fn gpu_only(self) -> Case {
         let suits = |placement: Placement| {
-            placement.uses_devices() && placement.memory[0] == placement.memory[1]
+            placement.uses_devices()
+                && placement.memory[0] == placement.memory[1]
+                && !placement.spread
         };
         Case { suits, weft_only: true, ..self }
     }

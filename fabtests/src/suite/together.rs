@@ -7,10 +7,11 @@ pub const CASES: &[Case] = &[case!(gpu_cases).weft_only().any_device_memory().on
 
 /// These end a rank, by killing it or by skipping, change its surroundings for good, or rely on no
 /// timer being due.
-const EXCLUDED: [&str; 4] = [
+const EXCLUDED: [&str; 5] = [
     "host/containers_share_a_folder",
     "gpu_lifetime/death_unmaps",
     "gpu_lifetime/kernel_waits_for_the_message",
+    "gpu_lifetime/kernel_fills_the_gpu_and_waits",
     "completion/delivery_waits_for_the_receiver",
 ];
 

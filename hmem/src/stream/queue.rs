@@ -32,7 +32,7 @@ const SHORT_UPLOAD: usize = 4 << 10;
 
 enum Kernel {
     NotLoaded,
-    Ready(Launcher),
+    Ready(Box<Launcher>),
     Unavailable,
 }
 
@@ -123,7 +123,7 @@ impl CopyStream {
         let is_slow = import.is_none() && transfer.len >= WORTH_ITS_OWN_EVENT;
         let batch =
             if import.is_some() && route != Route::Calls { LIST_LIMIT } else { BATCH_LIMIT };
-        self.entries.push_back(Entry { id, transfer, route, result: Ok(()), import: import });
+        self.entries.push_back(Entry { id, transfer, route, result: Ok(()), import });
         if is_slow || self.gathered().is_multiple_of(batch) {
             self.flush();
         }
@@ -252,7 +252,9 @@ impl CopyStream {
     fn load_kernel(&mut self) {
         if matches!(self.kernel, Kernel::NotLoaded) {
             match Launcher::new(&self.context) {
-                Ok(launcher) => self.kernel = launcher.map_or(Kernel::NotLoaded, Kernel::Ready),
+                Ok(launcher) => {
+                    self.kernel = launcher.map(Box::new).map_or(Kernel::NotLoaded, Kernel::Ready)
+                }
                 Err(error) => self.give_up_kernel(&error),
             }
         }

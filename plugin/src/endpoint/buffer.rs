@@ -1,15 +1,21 @@
 //! From pointers, iovecs and descriptors to a [`Buffer`].
 
+use std::cell::Cell;
 use std::ffi::c_void;
 
 use arrayvec::ArrayVec;
 use libfabric_sys::*;
+use weft_fabric::hmem::Registration;
 use weft_fabric::{Buffer, IOV_LIMIT, Iov};
 
 use crate::boundary::{Result, array, require};
-use crate::descriptor::Descriptor;
+use crate::descriptor::{Descriptor, NEEDS_HMEM};
 use crate::domain::Domain;
 use crate::info::MESSAGE_LIMIT;
+
+/// A longer buffer that is said to be host memory is checked, since that takes next to no time
+/// beside its copy.
+const UNCHECKED_LIMIT: usize = 64 << 10;
 
 /// How an endpoint learns what memory a buffer is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +45,24 @@ impl Memory {
         self == Self::Described
     }
 
+    /// Fails if the CPU would fault on what the program has passed as host memory.
+    fn check_host(self, address: usize) -> Result {
+        thread_local! {
+            static LAST_CHECKED: Cell<usize> = const { Cell::new(0) };
+        }
+        if LAST_CHECKED.get() != address {
+            let reason = match self {
+                Self::Host => NEEDS_HMEM,
+                _ => {
+                    "the buffer is GPU memory, but did not come with the descriptor of its registration"
+                }
+            };
+            require(!Registration::is_closed_to_cpu(address), FI_EINVAL, reason)?;
+            LAST_CHECKED.set(address);
+        }
+        Ok(())
+    }
+
     /// # Safety
     ///
     /// The memory must be on loan as [`Buffer::host`] requires. `descriptors` must be null, or
@@ -56,16 +80,18 @@ impl Memory {
             require(total <= MESSAGE_LIMIT, FI_EMSGSIZE, "the buffer is too long")?;
             require(len == 0 || !start.is_null(), FI_EINVAL, "a buffer is NULL")?;
             let (address, mut device) = (start.expose_provenance(), None);
+            let mut descriptor = std::ptr::null_mut();
             if self.has_devices() {
                 // SAFETY: the caller vouches for the descriptors.
                 device = unsafe {
-                    let descriptor = if descriptors.is_null() {
-                        std::ptr::null()
-                    } else {
-                        *descriptors.add(index)
-                    };
+                    if !descriptors.is_null() {
+                        descriptor = *descriptors.add(index);
+                    }
                     Descriptor::device_of(descriptor, address, len, self.is_described())?
                 };
+            }
+            if len > UNCHECKED_LIMIT && descriptor.is_null() && self != Self::Detected {
+                self.check_host(address)?;
             }
             iovs.push(Iov { address, len, device });
         }
@@ -92,7 +118,7 @@ pub trait Local: Copy {
     unsafe fn buffer(self, memory: Memory) -> Result<Buffer> {
         // SAFETY: the caller vouches for it.
         unsafe {
-            match self.host(memory, MESSAGE_LIMIT) {
+            match self.host(memory, UNCHECKED_LIMIT) {
                 Some((start, len)) => Ok(Buffer::host(start, len)),
                 None => self.gather(memory),
             }

@@ -120,6 +120,7 @@ pub fn op_flags(flags: u64) -> OpFlags {
     const _: () = assert!(
         OpFlags::REPORT.bits() as u64 == FI_COMPLETION
             && OpFlags::INJECT.bits() as u64 == FI_INJECT
+            && OpFlags::MORE.bits() as u64 == FI_MORE
             && OpFlags::FENCE.bits() as u64 == FI_FENCE
             && OpFlags::MULTI.bits() as u64 == FI_MULTI_RECV
     );

@@ -7,7 +7,7 @@ use weft::Provider;
 use weft_fabric::BACKLOG_LIMIT;
 use weft_fabric::hmem::{self, Iface};
 use weft_fabric::settings::Settings;
-use weft_fabric::{INJECT_LIMIT, IOV_LIMIT};
+use weft_fabric::{INJECT_LIMIT, IOV_LIMIT, REGION_IOV_LIMIT};
 
 use super::memory::Attributes;
 use super::unmet::{Result, Unmet, at_most, offer_if, only_flags, unsupported};
@@ -90,7 +90,12 @@ pub fn fit(
     only_flags("msg_order", orders, NATIVE_ORDERS | ON_REQUEST_ORDERS, ORDERS)?;
     let answer = Attributes {
         info: fi_info { caps, ..Default::default() },
-        transmit: transmit(&hints.transmit, caps, orders | NATIVE_ORDERS)?,
+        transmit: transmit(
+            &hints.transmit,
+            caps,
+            orders | NATIVE_ORDERS,
+            provider.rma_iov_limit(settings),
+        )?,
         receive: receive(&hints.receive, caps, orders | NATIVE_ORDERS, settings)?,
         endpoint: endpoint(&hints.endpoint, version, format)?,
         domain: domain(&hints.domain, version, caps, reach, settings)?,
@@ -163,13 +168,18 @@ fn traffic_class(field: &str, tclass: u32) -> Result<u32> {
     dscp(tclass).map(|_| tclass).ok_or_else(|| unsupported(field, tclass, &[]))
 }
 
-fn transmit(hint: &fi_tx_attr, caps: u64, msg_order: u64) -> Result<fi_tx_attr> {
+fn transmit(
+    hint: &fi_tx_attr,
+    caps: u64,
+    msg_order: u64,
+    rma_iov_limit: usize,
+) -> Result<fi_tx_attr> {
     only_flags("tx_attr->op_flags", hint.op_flags, TRANSMIT_FLAGS, OPERATION_FLAGS)?;
     offer_if(hint.comp_order == 0, "tx_attr->comp_order other than 0 is not supported")?;
     at_most("tx_attr->inject_size", hint.inject_size, INJECT_LIMIT)?;
     at_most("tx_attr->size", hint.size, BACKLOG_LIMIT)?;
     at_most("tx_attr->iov_limit", hint.iov_limit, IOV_LIMIT)?;
-    at_most("tx_attr->rma_iov_limit", hint.rma_iov_limit, IOV_LIMIT)?;
+    at_most("tx_attr->rma_iov_limit", hint.rma_iov_limit, rma_iov_limit)?;
     Ok(fi_tx_attr {
         caps: side_caps(caps, hint.caps) & TRANSMIT_CAPS,
         op_flags: hint.op_flags,
@@ -177,7 +187,7 @@ fn transmit(hint: &fi_tx_attr, caps: u64, msg_order: u64) -> Result<fi_tx_attr> 
         inject_size: INJECT_LIMIT,
         size: BACKLOG_LIMIT,
         iov_limit: IOV_LIMIT,
-        rma_iov_limit: IOV_LIMIT,
+        rma_iov_limit,
         tclass: traffic_class("tx_attr->tclass", hint.tclass)?,
         ..Default::default()
     })
@@ -305,7 +315,7 @@ fn domain(
         max_ep_stx_ctx: 0,
         max_ep_srx_ctx: 0,
         cntr_cnt: MANY,
-        mr_iov_limit: IOV_LIMIT,
+        mr_iov_limit: REGION_IOV_LIMIT,
         max_err_data: ERROR_TEXT_LIMIT,
         mr_cnt: MANY,
         max_ep_auth_key: 1,
@@ -327,7 +337,7 @@ fn domain(
         max_ep_tx_ctx: 1,
         max_ep_rx_ctx: 1,
         cntr_cnt: MANY,
-        mr_iov_limit: IOV_LIMIT,
+        mr_iov_limit: REGION_IOV_LIMIT,
         caps: reach,
         max_err_data: ERROR_TEXT_LIMIT,
         mr_cnt: MANY,

@@ -16,6 +16,9 @@ use crate::address::RawAddress;
 
 const VERSION: u8 = 4;
 
+/// The most RMA iovs in a packet, which is all that libfabric's provider has room for.
+pub const RMA_IOV_LIMIT: usize = 4;
+
 /// The most bytes that precede a payload, including a runt-read's list of sources.
 pub const LONGEST_HEADER: usize = 192;
 

@@ -1,7 +1,7 @@
 //! From bytes to a [`Packet`], trusting nothing.
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
-use weft_fabric::{Header, IOV_LIMIT, RmaIov, RmaIovs};
+use weft_fabric::{Header, RmaIov, RmaIovs};
 use weft_prov_util::credit::Grant;
 use zerocopy::FromBytes;
 
@@ -82,7 +82,7 @@ impl Reader<'_> {
     }
 
     fn rma_iovs(&mut self, count: u32) -> Option<RmaIovs> {
-        (count as usize <= IOV_LIMIT).then_some(())?;
+        (count as usize <= super::RMA_IOV_LIMIT).then_some(())?;
         (0..count).map(|_| self.take()).collect()
     }
 

@@ -334,6 +334,10 @@ impl Transport for Efa {
         sent
     }
 
+    fn rma_iov_limit(&self) -> usize {
+        crate::packet::RMA_IOV_LIMIT
+    }
+
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
         let (len, is_observed) = (core.buffer(transfer).len(), core.is_transfer_observed(transfer));
         self.with(core, link.index, |peer, cx| peer.start(cx, transfer))?;

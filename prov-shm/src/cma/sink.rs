@@ -20,6 +20,8 @@ use crate::segment::{SLOTS, Segment};
 /// One system call reads for this many copies, or for fewer that reach this many bytes.
 const BATCH: usize = 8;
 const BATCH_BYTES: usize = 256 << 10;
+/// It also ends at this many iovecs, so that one more copy stays within the kernel's 1,024.
+const BATCH_IOVECS: usize = 512;
 
 pub struct Sink {
     pid: i32,
@@ -125,7 +127,8 @@ impl Sink {
                 let add = |offset, from, len| Ok(reads.add(from, sink, offset, len));
                 get.failed = get.source.copy(get.chunking.range(chunk), add).is_err();
                 batch.push(position);
-                if !own_half || batch.len() == BATCH || reads.len() >= BATCH_BYTES {
+                let is_full = reads.len() >= BATCH_BYTES || reads.iovecs() >= BATCH_IOVECS;
+                if !own_half || batch.len() == BATCH || is_full {
                     break;
                 }
             }

@@ -76,6 +76,11 @@ impl<'a> Reads<'a> {
         len
     }
 
+    /// The iovecs so far, on each side.
+    pub fn iovecs(&self) -> usize {
+        self.local.len()
+    }
+
     /// The bytes so far.
     pub fn len(&self) -> usize {
         self.len

@@ -1,14 +1,19 @@
-//! Copies in which either end is GPU memory, and which are too long for one frame.
+//! Copies in which either end is GPU memory, and which are too long for one frame or come in a batch.
 //!
 //! The sink answers an RTS by requesting the bytes by one of two methods. With *staging*, the
 //! source copies them into slots of an arena that both map, and the sink copies them out. With
 //! *IPC*, the sink maps the source's allocation and copies from GPU to GPU. If a method fails, the
 //! sink requests the next slower one, and in the end has the bytes sent through the ring.
+//!
+//! Once an allocation is mapped, the RTS says where in it the bytes are, and IPC needs no request.
 
 mod arena;
+mod burst;
 mod control;
 mod descriptors;
+mod offer;
 mod pipe;
+mod shared;
 mod sink;
 mod source;
 #[cfg(test)]
@@ -17,18 +22,21 @@ mod tests;
 use std::sync::PoisonError;
 
 use weft_fabric::Cause;
-use weft_fabric::hmem::GpuUuid;
+
 use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_os::Fd;
-use weft_prov_util::channel::{Channel, Frame, RemoteDescriptor};
+use weft_prov_util::channel::{Channel, Frame, GetRequest, RemoteDescriptor};
 use zerocopy::IntoBytes;
 
 use crate::segment::Segment;
+use crate::sync::Invalidations;
+use burst::Burst;
 use control::{Control, GPU};
 use descriptors::DescriptorQueue;
+use offer::Offer;
 pub use pipe::SegmentPipe;
+pub use shared::CLEANUP_INTERVAL;
 use sink::{SAME_PROCESS_READERS, Sink};
-pub use source::CLEANUP_INTERVAL;
 use source::Source;
 
 /// A pipe that keeps a [`Gpu`].
@@ -47,6 +55,7 @@ pub struct Gpu {
     /// Whether the kernel says that the peer is this very process.
     pub is_same_process: bool,
     descriptors: DescriptorQueue,
+    burst: Burst,
     source: Option<Box<Source>>,
     sink: Option<Box<Sink>>,
 }
@@ -58,6 +67,7 @@ impl Gpu {
             has_work: false,
             is_same_process,
             descriptors: DescriptorQueue::default(),
+            burst: Burst::default(),
             source: None,
             sink: None,
         }
@@ -68,40 +78,50 @@ impl Gpu {
         self.has_work
     }
 
-    /// `GPU`, and the UUID of the buffer's GPU if it might be exported. A buffer of up to `eager`
-    /// bytes travels in one frame, and gets none.
+    /// The [`Offer`] of a GPU buffer. One of up to `eager` bytes travels in one frame, and gets none.
+    /// The exception is a read or write in a batch, which has to wait for the peer in any case.
     pub fn remote_descriptor(
-        &self,
+        &mut self,
         core: &mut Core,
         transfer: TransferId,
         eager: usize,
+        ours: &Invalidations,
     ) -> Option<RemoteDescriptor> {
-        let buffer = core.buffer(transfer);
-        if buffer.is_host() || buffer.len() <= eager {
+        if core.buffer(transfer).is_host() {
             return None;
         }
+        let is_short = core.buffer(transfer).len() <= eager;
+        // A peer in this process would copy each block by itself.
+        let may_batch = !self.is_same_process && (!is_short || core.is_rma(transfer));
+        let gpu = core.gpu_of(transfer);
+        let in_batch = may_batch && gpu.is_some() && self.burst.add(core, transfer);
+        if is_short && !in_batch {
+            return None;
+        }
+
         core.note_gpu_offer();
-        let mut descriptor = RemoteDescriptor::from_slice(GPU.as_bytes());
-        descriptor.extend(core.gpu_of(transfer).into_iter().flatten());
-        Some(descriptor)
+        let Some(gpu) = gpu else { return Some(Offer::of_staging()) };
+        let mut offer = Offer::encode(gpu, in_batch, ours.count());
+        if let Some(source) = self.source.as_mut().filter(|_| !self.is_same_process) {
+            source.add_extents(core, transfer, &mut offer);
+        }
+        Some(offer)
     }
 
     /// Starts getting what a remote descriptor of any kind names, unless both ends are host memory.
-    pub fn get(
-        &mut self,
-        core: &mut Core,
-        (key, transfer): (u64, TransferId),
-        descriptor: &[u8],
-        len: usize,
-    ) -> bool {
-        let described = descriptor.strip_prefix(GPU.as_bytes());
-        if described.is_none() && core.buffer(transfer).is_host() {
+    pub fn get(&mut self, core: &mut Core, get: &GetRequest, theirs: &Invalidations) -> bool {
+        let &GetRequest { key, sink: transfer, remote, len, .. } = get;
+        if !is_control(remote) && core.buffer(transfer).is_host() {
             return false;
         }
-        let gpu = described.and_then(|uuid| GpuUuid::try_from(uuid).ok());
-        let by_ipc = gpu.is_some_and(|gpu| core.choose_ipc(transfer, gpu, len));
         self.has_work = true;
-        self.sink.get_or_insert_default().get((key, transfer), len, by_ipc)
+        let sink = self.sink.get_or_insert_default();
+        let by_ipc = Offer::parse(remote)
+            .filter(|offer| core.choose_ipc(transfer, offer.gpu, len, offer.in_batch));
+        by_ipc
+            .as_ref()
+            .is_some_and(|offer| sink.get_mapped(core, (key, transfer), len, offer, theirs))
+            || sink.get((key, transfer), len, by_ipc.is_some())
     }
 
     /// Cancels the get with `key`. False if there is none.
@@ -123,9 +143,9 @@ impl Gpu {
     }
 
     /// Has the peer forget what is neither registered nor in use. True while it may map any.
-    pub fn invalidate_unused(&mut self) -> bool {
+    pub fn invalidate_unused(&mut self, core: &Core) -> bool {
         let Some(source) = &mut self.source else { return false };
-        let shares = source.invalidate_unused();
+        let shares = source.invalidate_unused(core);
         self.has_work |= source.has_work();
         shares
     }
@@ -189,7 +209,7 @@ pub fn advance(channel: &mut Channel<impl GpuPipe>, core: &mut Core) -> Progress
         progress |= source.advance(channel, core);
         channel.pipe.gpu().source = Some(source);
     }
-    // The next poll may be far off, and the source could have freed its buffer by then.
+    // What this poll has brought is one batch.
     core.copier().flush();
     let gpu = channel.pipe.gpu();
     gpu.has_work = gpu.sink.as_ref().is_some_and(|sink| sink.has_work())

@@ -15,6 +15,7 @@ use weft_prov_util::channel::Channel;
 
 use super::arena::{SLOT, SLOTS, slots_of};
 use super::control::{Control, Method};
+use super::offer::Offer;
 use super::pipe::SegmentPipe;
 use crate::segment::check_sealed;
 use crate::sync::Invalidations;
@@ -33,6 +34,8 @@ pub struct Sink {
     /// Flows that have yet to be asked for, and those that have been.
     waiting: VecDeque<Get>,
     requested: VecDeque<Get>,
+    /// Flows that needed no request, and whose copies are queued.
+    mapped: VecDeque<Get>,
     arena: Option<Arc<Arena>>,
     /// Whether the source's arena could not be mapped.
     lacks_arena: bool,
@@ -98,7 +101,8 @@ impl Get {
 
 impl Sink {
     pub fn has_work(&self) -> bool {
-        !(self.waiting.is_empty() && self.requested.is_empty() && self.copies.is_empty())
+        [&self.waiting, &self.requested, &self.mapped].iter().any(|gets| !gets.is_empty())
+            || !self.copies.is_empty()
             || (self.free_slots, self.descriptors) != (0, 0)
     }
 
@@ -110,8 +114,31 @@ impl Sink {
         is_possible
     }
 
+    /// Starts copying from the extents of an offer. False if it has none that could be mapped.
+    pub fn get_mapped(
+        &mut self,
+        core: &mut Core,
+        (key, transfer): (u64, TransferId),
+        len: usize,
+        offer: &Offer,
+        invalidations: &Invalidations,
+    ) -> bool {
+        let is_usable = offer.extents().len() > 0
+            && self.ipc_backoff == 0
+            && invalidations.is_still(offer.invalidations);
+        let Some(peer) = self.instance_id.filter(|_| is_usable) else { return false };
+        let is_queued = core.fetch_mapped(transfer, len, peer, offer.extents());
+        self.mapped.push_back(Get {
+            covered: len,
+            next: if is_queued { Next::Finish } else { Next::Request(Method::Ipc) },
+            invalidations: Some(offer.invalidations),
+            ..Get::new(key, transfer, len, Method::Ipc)
+        });
+        true
+    }
+
     pub fn cancel(&mut self, key: u64) -> bool {
-        [&mut self.requested, &mut self.waiting].into_iter().any(|gets| {
+        [&mut self.mapped, &mut self.requested, &mut self.waiting].into_iter().any(|gets| {
             let position = gets.iter().position(|get| get.key == key);
             position.and_then(|position| gets.remove(position)).is_some()
         })
@@ -269,9 +296,12 @@ impl Sink {
     /// Ends or repeats the oldest gets, as far as all of their copies have completed.
     fn finish_copied(&mut self, channel: &mut Channel<impl SegmentPipe>, core: &mut Core) -> bool {
         let mut worked = false;
-        while let Some(mut get) = self
-            .requested
-            .pop_front_if(|get| get.covered == get.len && core.landed(get.transfer).is_some())
+        while let Some(mut get) =
+            [&mut self.mapped, &mut self.requested].into_iter().find_map(|gets| {
+                gets.pop_front_if(|get| {
+                    get.covered == get.len && core.landed(get.transfer).is_some()
+                })
+            })
         {
             if get.is_invalidated(&channel.pipe.segment().theirs.flags().invalidations) {
                 get.fall_back(Next::Request(Method::Staged));

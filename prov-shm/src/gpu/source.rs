@@ -1,25 +1,23 @@
 //! The end that has the bytes: it stages or exports them as it is asked, in order.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
 use rustix::fs::{self, FallocateFlags};
 use weft_fabric::Cause;
-use weft_fabric::hmem::{self, Direction, Export, Registration};
+use weft_fabric::hmem::{self, Direction, Export};
 use weft_fabric::transport::{Arena, Core, Progress, Staged, TransferId};
 use weft_os::Mapping;
-use weft_prov_util::channel::Channel;
+use weft_prov_util::channel::{Channel, RemoteDescriptor};
 
 use super::arena::{SLOT, SLOTS, slots_of};
 use super::control::{Control, Method};
 use super::descriptors;
+use super::offer::Offer;
 use super::pipe::SegmentPipe;
+use super::shared::SharedAllocations;
 use crate::segment::sealed_file;
-
-/// How often an endpoint that shares GPU memory checks for mappings that it no longer needs.
-pub const CLEANUP_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Each chunk costs the GPU several microseconds beyond its bytes, which shorter ones do not repay.
 const CHUNK: usize = 512 << 10;
@@ -35,8 +33,7 @@ pub struct Source {
     /// A bit for each slot that the sink has.
     lent_slots: u64,
     descriptors_in_flight: usize,
-    /// The allocations that the sink may have mapped, by id.
-    shared: HashMap<u64, Shared>,
+    shared: SharedAllocations,
 }
 
 /// What the sink has asked for.
@@ -56,14 +53,23 @@ struct Outgoing {
     staged: Option<Staged>,
 }
 
-struct Shared {
-    registration: Weak<Registration>,
-    last_use: Instant,
-}
-
 impl Source {
     pub fn has_work(&self) -> bool {
         !self.requests.is_empty() || !self.outgoing.is_empty()
+    }
+
+    /// Adds the extents of a transfer's buffer to its offer, if the sink may have them all mapped.
+    pub fn add_extents(
+        &mut self,
+        core: &mut Core,
+        transfer: TransferId,
+        offer: &mut RemoteDescriptor,
+    ) {
+        if !self.shared.is_empty()
+            && self.shared.describe(core, transfer, |extent| Offer::append(offer, extent)).is_none()
+        {
+            Offer::clear_extents(offer);
+        }
     }
 
     pub fn on_request(&mut self, key: u64, len: usize, method: Method) -> Result<(), Cause> {
@@ -167,7 +173,7 @@ impl Source {
             request.exported = (exports, tx.segment().ours.flags().invalidations.count());
         }
         let export = request.exported.0.last()?;
-        let is_known = method == Method::Ipc && self.shared.contains_key(&export.allocation());
+        let is_known = method == Method::Ipc && self.shared.contains(export.allocation());
         let has_descriptor = export.has_descriptor() && !is_known;
         if has_descriptor {
             if self.descriptors_in_flight == descriptors::WINDOW {
@@ -179,8 +185,7 @@ impl Source {
             self.descriptors_in_flight += 1;
         }
         let (export, invalidations) = (request.exported.0.pop()?, request.exported.1);
-        let shared = Shared { registration: Arc::downgrade(&memory), last_use: Instant::now() };
-        self.shared.insert(export.allocation(), shared);
+        self.shared.insert(export.allocation(), &memory);
         (request.method, request.issued) = (method, request.issued + export.size());
         self.queue(request.key, Control::Iov { export, has_descriptor, invalidations }, None);
         Some(true)
@@ -237,15 +242,11 @@ impl Source {
         self.outgoing.push_back(Outgoing { key, control, staged });
     }
 
-    /// Middleware may register a buffer anew for each message, so one that was used a moment ago
-    /// stays shared. True while any does.
-    pub fn invalidate_unused(&mut self) -> bool {
-        let unused = self.shared.extract_if(|_, shared| {
-            shared.registration.strong_count() == 0 && shared.last_use.elapsed() >= CLEANUP_INTERVAL
-        });
+    /// Has the sink forget what is no longer in use. True while any allocation stays shared.
+    pub fn invalidate_unused(&mut self, core: &Core) -> bool {
         let forget =
             |allocation| Outgoing { key: 0, control: Control::Forget { allocation }, staged: None };
-        self.outgoing.extend(unused.map(|(allocation, _)| forget(allocation)));
+        self.outgoing.extend(self.shared.remove_unused(core).map(forget));
         !self.shared.is_empty()
     }
 

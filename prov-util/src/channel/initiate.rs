@@ -69,7 +69,11 @@ impl<P: Pipe> Channel<P> {
                 let request = Request { eager_len, remote: &remote, ..request };
                 self.open_source(core, transfer, Fields::Write { data }, &request)
             }
-            Action::Read { rma_iovs } if len <= GET_LIMIT => {
+            // The target answers a get at once. Between GPUs, flows let it batch its copies.
+            Action::Read { rma_iovs }
+                if len <= GET_LIMIT
+                    && (core.buffer(transfer).is_host() || !self.has_one_sided()) =>
+            {
                 self.get(rma_iovs, Short::Transfer { transfer, len })
             }
             Action::Read { rma_iovs } => {

@@ -2,8 +2,9 @@
 
 use smallvec::SmallVec;
 use weft_fabric::{IOV_LIMIT, RmaIov, RmaIovs};
+use weft_os::RawBytes;
 use zerocopy::little_endian::{U16, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::frame::{is_from_peer, mirror};
 
@@ -62,6 +63,14 @@ impl<'a> Request<'a> {
         bytes.extend_from_slice(self.rma_iovs.as_bytes());
         bytes.extend_from_slice(self.remote);
         bytes
+    }
+
+    /// How long the request at the start of `payload` says that it is.
+    pub fn encoded_len(payload: RawBytes) -> usize {
+        let mut fixed = Fixed::new_zeroed();
+        payload.copy_to_slice(fixed.as_mut_bytes());
+        let rma_iovs = usize::from(fixed.rma_iov_count) * size_of::<RmaIov>();
+        size_of::<Fixed>() + rma_iovs + usize::from(fixed.remote_len.get())
     }
 
     /// The request, under the receiver's key, and the bytes that follow it.

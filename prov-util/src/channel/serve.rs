@@ -10,7 +10,7 @@ use super::flow::{End, Flow, Source};
 use super::frame::{Fields, Kind};
 use super::pipe::Pipe;
 use super::request::{REQUEST_LIMIT, Receipt, Request};
-use super::short::GET_LIMIT;
+
 use super::state::Channel;
 
 /// Room for a copy of a request, which the peer cannot change once it has been checked.
@@ -25,7 +25,9 @@ impl<P: Pipe> Channel<P> {
         copy: &'a mut RequestCopy,
     ) -> Result<(Request<'a>, RawBytes<'a>), Cause> {
         self.check_one_sided()?;
-        let copy = payload.copy_to_uninit(copy);
+        // What follows the request may be long, and is left where it is.
+        let len = Request::encoded_len(payload).min(REQUEST_LIMIT);
+        let copy = payload.copy_to_uninit(&mut copy[..len]);
         let (request, rest) = Request::parse(copy).ok_or(Cause::Protocol)?;
         if self.flows.contains_key(&request.key) {
             return Err(Cause::Protocol);
@@ -70,7 +72,7 @@ impl<P: Pipe> Channel<P> {
     pub(super) fn receive_read(&mut self, core: &mut Core, payload: RawBytes) -> Result<(), Cause> {
         let mut copy = UNINIT;
         let (request @ Request { key, len, .. }, _) = self.parse_request(payload, &mut copy)?;
-        if len <= GET_LIMIT {
+        if len == 0 {
             return Err(Cause::Protocol);
         }
         let Some(transfer) = self.open_target(core, &request, Access::READ, None)? else {

@@ -141,6 +141,11 @@ impl<P: Pipe> Channel<P> {
         self.our_one_sided + self.short.len() < ONE_SIDED_LIMIT
     }
 
+    /// Whether any read, write or atomic of this end is under way.
+    pub(super) fn has_one_sided(&self) -> bool {
+        self.our_one_sided + self.short.len() > 0
+    }
+
     /// Fails if the peer has more one-sided operations under way than it may. Each can hold a flow
     /// and a deferred reply here.
     #[inline]

@@ -40,7 +40,8 @@ fn profile(rank: Rank) {
     let (tx, rx, ep, domain) = (info.tx(), info.rx(), info.ep(), info.domain());
     assert_eq!(info.caps & (PRIMARY | FI_HMEM), PRIMARY);
     assert_eq!((info.mode, tx.mode, rx.mode, domain.mr_mode), (0, 0, 0, 0));
-    assert_eq!((tx.iov_limit, tx.rma_iov_limit, rx.iov_limit, tx.inject_size), (4, 4, 4, 4096));
+    assert_eq!((tx.iov_limit, rx.iov_limit, tx.inject_size), (64, 64, 4096));
+    assert_eq!(tx.rma_iov_limit, if rank.job().provider == "weft_efa" { 4 } else { 64 });
     assert_eq!((domain.cq_data_size, domain.mr_key_size, domain.max_ep_tx_ctx), (8, 8, 1));
     assert_eq!(tx.msg_order & (FI_ORDER_SAS | ATOMIC_ORDER), FI_ORDER_SAS | ATOMIC_ORDER);
     assert!(ep.max_msg_size > 1 << 32 && ep.mem_tag_format.leading_zeros() == 0);

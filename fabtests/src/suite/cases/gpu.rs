@@ -1,7 +1,10 @@
 //! The paths that GPU memory takes, as Weft's own counters tell, and its set-up.
 
-use weft_hmem::Iface;
+use std::fs::File;
+use std::os::fd::AsRawFd;
+
 use weft_hmem::testing::Gpu;
+use weft_hmem::{Iface, Registration};
 
 use super::prelude::*;
 
@@ -23,6 +26,8 @@ pub const CASES: &[Case] = &[
         .one_host()
         .environment(|_| vec![("FI_WEFT_GPU_IPC_CACHE", "0")]),
     case!(labelled_as_system).gpu_only(),
+    case!(registered_as_dma_buf).gpu_only(),
+    case!(without_hmem_is_refused).gpu_only(),
     case!(expandable_segments_are_not_registered)
         .gpu_only()
         .environment(|_| vec![("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")]),
@@ -172,8 +177,10 @@ fn stream_takes_ipc(rank: Rank) {
     node.wait_all(&(0..64).map(post).collect::<Vec<_>>());
     buffer.check(1);
     let is_importer = has_ipc(rank) && rank.is(1);
-    assert_eq!(statistic(&node, "bytes_ipc"), if is_importer { 4 * MIB } else { 0 });
-    assert!(statistic(&node, "ipc_opens") <= 3, "an allocation is mapped once");
+    // Staging ends with the first 4 MiB, or with the 32nd message that is under way.
+    let expected = if is_importer { 4 * MIB..4 * MIB + 129 * KIB } else { 0..1 };
+    assert!(expected.contains(&statistic(&node, "bytes_ipc")));
+    assert!(statistic(&node, "ipc_opens") <= 4, "an allocation is mapped once");
 }
 
 fn one_process_uses_the_pointer(rank: Rank) {
@@ -223,6 +230,51 @@ fn labelled_as_system(rank: Rank) {
     node.run(write(&node.filled(1001, 1), target.remote));
     rank.barrier();
     target.buffer.check(1);
+}
+
+/// As NCCL's plugin registers: the dma-buf begins at a page, and the buffer somewhere in it.
+fn registered_as_dma_buf(rank: Rank) {
+    let node = rank.join(FI_TAGGED | FI_RMA);
+    let buffer = node.buffer(100_003);
+    let (address, len) = (buffer.address(), buffer.len());
+    let exported =
+        Registration::detect(address, len).unwrap().map(|memory| memory.dma_buf(address, len));
+    // Weft reaches the memory by its address, so any descriptor will do where there is no dma-buf.
+    let other = || (File::open("/dev/null").unwrap().into(), address as u64 % 4096);
+    let (descriptor, offset) = exported.and_then(|exported| exported.ok()).unwrap_or_else(other);
+    let base_addr = std::ptr::without_provenance_mut(address - offset as usize);
+    let register = |dma_buf: fi_mr_dmabuf| {
+        let access = FI_REMOTE_READ | FI_REMOTE_WRITE;
+        let point = |attr: &mut fi_mr_attr| attr.mr_iov = (&raw const dma_buf).cast();
+        node.domain.register_changed(&buffer, (access, 7, FI_MR_DMABUF), point)
+    };
+
+    let dma_buf = fi_mr_dmabuf { fd: descriptor.as_raw_fd(), offset, len, base_addr };
+    assert_eq!(
+        code(register(fi_mr_dmabuf { base_addr: std::ptr::null_mut(), ..dma_buf })),
+        FI_ENOSYS
+    );
+    assert_eq!(code(register(fi_mr_dmabuf { fd: -1, ..dma_buf })), FI_EINVAL);
+    let region = register(dma_buf).unwrap();
+    drop(descriptor);
+    let remote = rank.exchange(region.window)[rank.next()];
+    node.run(write(&node.filled(len, 1), remote));
+    rank.barrier();
+    buffer.check(1);
+}
+
+fn without_hmem_is_refused(rank: Rank) {
+    let buffer = rank.open(FI_TAGGED).buffer(MIB).labelled_as_system();
+    let node = rank.join(Setup { asks_for_hmem: false, ..Setup::new(FI_TAGGED | FI_RMA) });
+    let is_closed = needs_the_gpu(rank) && !is_one_of(rank, &["cuda-managed", "rocm-managed"]);
+    let registered = node.domain.register(&buffer, FI_REMOTE_WRITE);
+    assert_eq!(code(registered), if is_closed { FI_ENOSYS } else { FI_SUCCESS });
+    if is_closed {
+        for transfer in [send(&buffer), recv(&buffer)] {
+            assert_eq!(code(node.try_post(transfer.tag(1))), FI_EINVAL);
+        }
+    }
+    rank.barrier();
 }
 
 fn expandable_segments_are_not_registered(rank: Rank) {

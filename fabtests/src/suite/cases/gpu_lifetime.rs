@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use weft_hmem::testing::CaptureMode;
+
 use super::gpu::{LONG, has_ipc, is_cuda, is_resident, pass};
 use super::prelude::*;
 use crate::job::{Action, usage};
@@ -12,6 +14,8 @@ pub const CASES: &[Case] = &[
     case!(death_unmaps).gpu_only().one_host(),
     case!(closed_region_is_not_read).gpu_only().one_host(),
     case!(kernel_waits_for_the_message).gpu_only().one_host(),
+    case!(kernel_fills_the_gpu_and_waits).gpu_only().one_host(),
+    case!(graph_capture_survives_polling).gpu_only().one_host(),
     case!(eight_ranks_reopen).gpu_only().one_host().ranks(8).slow(300),
 ];
 
@@ -106,8 +110,16 @@ fn closed_region_is_not_read(rank: Rank) {
     }
 }
 
-/// It does so from the endpoint's first GPU copy on, and while a mapping is due to be dropped.
 fn kernel_waits_for_the_message(rank: Rank) {
+    receive_beside_kernels(rank, false);
+}
+
+fn kernel_fills_the_gpu_and_waits(rank: Rank) {
+    receive_beside_kernels(rank, true);
+}
+
+/// They wait from the endpoint's first GPU copy on, and while a mapping is due to be dropped.
+fn receive_beside_kernels(rank: Rank, fill_gpu: bool) {
     if !is_cuda(rank) || !is_resident(rank) {
         rank.skip("the test kernel needs CUDA device memory");
     }
@@ -126,13 +138,37 @@ fn kernel_waits_for_the_message(rank: Rank) {
             node.run(send(&buffer).tag(1));
             continue;
         }
-        buffer.awaited_by_kernel(|| {
+        buffer.awaited_by_kernel(fill_gpu, || {
             rank.barrier();
             node.run(recv(&buffer).tag(1));
         });
         buffer.check_bytes(&vec![!POISON; buffer.len()]);
     }
     rank.barrier();
+}
+
+/// As an inference server captures while transfers are alive: messages come in, and their sender
+/// frees the buffers that this rank has mapped.
+fn graph_capture_survives_polling(rank: Rank) {
+    let (node, gpu) = (rank.join(FI_TAGGED), rank.memory().gpu().unwrap());
+    for mode in each(CaptureMode::ALL) {
+        let buffer = if rank.is(0) { node.filled(LONG, 1) } else { node.buffer(LONG) };
+        if rank.is(0) {
+            rank.barrier();
+            (0..2).for_each(|_| drop(node.run(send(&buffer).tag(1))));
+            drop(buffer);
+            rank.barrier();
+            continue;
+        }
+        let captured = gpu.capture(mode, || {
+            rank.barrier();
+            (0..2).for_each(|_| drop(node.run(recv(&buffer).tag(1))));
+            await_unmapping(&node);
+            rank.barrier();
+        });
+        assert_eq!(captured, Ok(()));
+        buffer.check(1);
+    }
 }
 
 fn eight_ranks_reopen(rank: Rank) {

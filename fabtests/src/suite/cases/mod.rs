@@ -6,6 +6,7 @@ mod arguments;
 mod atomic;
 mod atomic_model;
 mod attribute;
+mod batch;
 mod binding;
 mod cancel;
 mod completion;
@@ -93,6 +94,7 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         inline::CASES,
         scale::CASES,
         gpu::CASES,
+        batch::CASES,
         gpu_lifetime::CASES,
     ]
     .into_iter()

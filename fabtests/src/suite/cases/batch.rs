@@ -1,0 +1,126 @@
+//! Many small transfers that are queued together, and operations of many pieces.
+
+use super::gpu::{LONG, has_ipc, is_cuda};
+use super::prelude::*;
+
+pub const CASES: &[Case] = &[
+    case!(as_many_pieces_as_offered).any_memory(),
+    case!(queued_blocks_of_any_alignment).any_memory(),
+    case!(queued_blocks_share_launches).gpu_only().one_host(),
+    case!(kernel_turned_off)
+        .gpu_only()
+        .one_host()
+        .environment(|_| vec![("FI_WEFT_GPU_KERNEL", "no")]),
+    case!(known_address_of_a_new_allocation).gpu_only().one_host(),
+];
+
+const BLOCKS: usize = 200;
+
+/// Offsets and odd lengths, in no order, of blocks that make up a buffer. Returns its length too.
+fn blocks(count: usize, longest: usize) -> (Vec<(usize, usize)>, usize) {
+    let (mut random, mut end) = (fastrand::Rng::with_seed(1), 0);
+    let mut blocks: Vec<_> = (0..count)
+        .map(|_| {
+            let len = 1 + (random.usize(..longest) >> random.u32(..6));
+            end += len;
+            (end - len, len)
+        })
+        .collect();
+    random.shuffle(&mut blocks);
+    (blocks, end)
+}
+
+fn as_many_pieces_as_offered(rank: Rank) {
+    let node = rank.join(FI_TAGGED | FI_RMA);
+    let (tx, rx) = (node.info.tx(), node.info.rx());
+    for longest in each([100, 20 * KIB]) {
+        let (blocks, len) = blocks(tx.iov_limit.min(rx.iov_limit).min(100), longest);
+        let pieces = |buffer: &Buffer| -> Buffer {
+            blocks.iter().map(|&(offset, len)| buffer.slice(offset, len)).collect()
+        };
+        let (source, sink) = (node.filled(len, 1), node.buffer(len));
+        let [received, sent] =
+            [recv(&pieces(&sink)), send(&pieces(&source))].map(|op| node.post(op.tag(1)));
+        node.wait_all(&[received, sent]);
+        sink.check(1);
+
+        let (target, copy) = (node.expose(node.buffer(len)), node.buffer(len));
+        let mut remote: Vec<_> =
+            blocks.iter().map(|&(offset, len)| target.remote.slice(offset, len)).collect();
+        let is_scattered = remote.len() <= tx.rma_iov_limit;
+        if !is_scattered {
+            remote = vec![target.remote];
+        }
+        let everywhere = |first| remote[1..].iter().copied().fold(first, Transfer::and);
+        node.run(everywhere(write(&pieces(&source), remote[0])).flags(FI_DELIVERY_COMPLETE));
+        node.run(everywhere(read(&pieces(&copy), remote[0])));
+        copy.check(1);
+        rank.barrier();
+        if is_scattered {
+            target.buffer.check(1);
+        }
+    }
+}
+
+/// Both ranks write their blocks, and read them back. The first round maps the memory.
+fn write_and_read_blocks(node: &Node) {
+    let (blocks, len) = blocks(BLOCKS, 40 * KIB);
+    let (source, copy, target) =
+        (node.buffer(len), node.buffer(len), node.expose(node.buffer(len)));
+    for seed in each(0..2) {
+        source.fill(seed);
+        for is_write in [true, false] {
+            let (form, local): (fn(&Buffer, Window) -> Transfer, _) =
+                if is_write { (write, &source) } else { (read, &copy) };
+            let post = |(index, &(offset, len))| {
+                let more = if index + 1 < BLOCKS { FI_MORE } else { 0 };
+                node.post(
+                    form(&local.slice(offset, len), target.remote.slice(offset, len)).flags(more),
+                )
+            };
+            let ops: Vec<_> = blocks.iter().enumerate().map(post).collect();
+            node.wait_all(&ops);
+        }
+        node.rank.barrier();
+        target.buffer.check(seed);
+        copy.check(seed);
+        node.rank.barrier();
+    }
+}
+
+fn queued_blocks_of_any_alignment(rank: Rank) {
+    write_and_read_blocks(&rank.join(Setup::new(FI_TAGGED | FI_RMA).delivered()));
+}
+
+fn queued_blocks_share_launches(rank: Rank) {
+    let node = rank.join(FI_TAGGED | FI_RMA);
+    write_and_read_blocks(&node);
+    if has_ipc(rank) {
+        let [ipc, kernel, launches] =
+            ["copies_ipc", "copies_kernel", "kernel_launches"].map(|name| statistic(&node, name));
+        assert!(ipc > BLOCKS, "only {ipc} blocks went by IPC");
+        let is_batched = kernel > BLOCKS && launches < kernel;
+        assert_eq!(is_batched, is_cuda(rank), "{kernel} copies in {launches} launches");
+    }
+}
+
+fn kernel_turned_off(rank: Rank) {
+    let node = rank.join(FI_TAGGED | FI_RMA);
+    write_and_read_blocks(&node);
+    assert_eq!(statistic(&node, "kernel_launches"), 0);
+}
+
+/// A second message names the allocation that the first has had mapped. Each round frees its
+/// buffers, and the next is given their addresses.
+fn known_address_of_a_new_allocation(rank: Rank) {
+    let node = rank.join(FI_TAGGED);
+    for seed in each(0..3) {
+        let buffer = node.filled(LONG, seed);
+        for _ in 0..2 {
+            match rank.is(0) {
+                true => node.run(send(&buffer).tag(seed)),
+                false => node.take(LONG, seed),
+            };
+        }
+    }
+}
