@@ -77,6 +77,17 @@ impl Buffer {
         }
     }
 
+    /// Adds the pieces of `other` at its end. Both are GPU memory.
+    pub(crate) fn append(&mut self, mut other: Self) {
+        let (Some(Layout::Iovs(iovs)), Some(Layout::Iovs(more))) =
+            (self.layout.as_deref_mut(), other.layout.as_deref_mut())
+        else {
+            unreachable!("GPU memory is always in pieces");
+        };
+        iovs.append(more);
+        self.len += other.len;
+    }
+
     /// `len` zeros that belong to the buffer itself.
     pub(crate) fn owned(len: usize) -> Self {
         let mut layout = Box::new(Layout::Owned(smallvec::smallvec![0; len]));

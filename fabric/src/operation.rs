@@ -73,6 +73,10 @@ pub enum Action {
 }
 
 impl Action {
+    /// A write or a read of these ranges. Only a write has `data`.
+    pub(crate) fn rma(is_write: bool, rma_iovs: RmaIovs, data: Option<u64>) -> Self {
+        if is_write { Self::Write { rma_iovs, data } } else { Self::Read { rma_iovs } }
+    }
     /// Whether it works on the peer's memory rather than on a receive.
     #[inline]
     pub fn is_one_sided(&self) -> bool {
@@ -111,6 +115,8 @@ bitflags::bitflags! {
 impl OpFlags {
     /// The operation is part of a block list, whose number is its context.
     pub(crate) const LISTED: Self = Self::from_bits_retain(1 << 30);
+    /// The transfer carries several reads or writes, whose number as a group is its context.
+    pub(crate) const MERGED: Self = Self::from_bits_retain(1 << 29);
 }
 
 /// A send, write, read or atomic.

@@ -153,6 +153,14 @@ impl RegionCache {
         self.regions.get_mut(&key)
     }
 
+    /// Whether any of `rma_iovs` names a single-use region.
+    pub fn any_single_use(&mut self, rma_iovs: &[RmaIov]) -> bool {
+        keys_of(rma_iovs).any(|key| {
+            self.load(key);
+            self.regions.get(&key).is_some_and(|region| region.shared.spec.single_use)
+        })
+    }
+
     /// Undoes the use of a single-use region.
     pub fn restore(&self, key: u64) {
         if let Some(region) = self.regions.get(&key) {
@@ -183,9 +191,7 @@ impl RegionCache {
         if rma_iovs.len() > IOV_LIMIT || RmaIov::total(rma_iovs).is_none() {
             return Err(Cause::Denied);
         }
-        rma_iovs
-            .chunk_by(|one, next| one.key == next.key)
-            .for_each(|run| self.load(run[0].key.get()));
+        keys_of(rma_iovs).for_each(|key| self.load(key));
         // An empty RMA iov touches nothing, and callers use it to send data alone, with any key.
         let parts = rma_iovs
             .iter()
@@ -237,6 +243,11 @@ impl RegionCache {
             rma_iov.len.get() as usize,
         ))
     }
+}
+
+/// Their keys, with a run of the same key given once.
+fn keys_of(rma_iovs: &[RmaIov]) -> impl Iterator<Item = u64> {
+    rma_iovs.chunk_by(|one, next| one.key == next.key).map(|run| run[0].key.get())
 }
 
 impl Drop for RegionCache {

@@ -37,7 +37,7 @@ pub struct Copier {
     exporter: Exporter,
     counters: Counters,
     unreported: usize,
-    /// Whether more copies are about to follow, so that even a lone one waits for them.
+
     expects_more: bool,
     config: Config,
     /// The reasons for staging that have been logged.
@@ -73,13 +73,11 @@ impl Copier {
         GPU_CALLS_FORBIDDEN.store(true, Ordering::Relaxed);
     }
 
-    /// Says whether more copies are about to follow. While they are, even a lone copy waits for
-    /// them, or for the next poll.
+    /// Says whether more copies will follow the next ones, and returns what was said before. If so,
+    /// those wait for a full batch, a flush, or a third of a millisecond.
     #[inline]
-    pub fn expect_more(&mut self, more: bool) {
-        if std::mem::replace(&mut self.expects_more, more) && !more {
-            self.flush();
-        }
+    pub fn expect_more(&mut self, more: bool) -> bool {
+        std::mem::replace(&mut self.expects_more, more)
     }
 
     /// Whether copies may call the GPU library.
@@ -167,6 +165,7 @@ impl Copier {
         let copied = if let Some(id) = id {
             let is_alone = stream.is_idle() && !self.expects_more;
             let route = if is_alone { Route::Calls } else { Route::Staging };
+            stream.hold(self.expects_more);
             // SAFETY: the caller's promise.
             unsafe { stream.push(transfer, route, id, None) };
             if is_alone {
@@ -197,7 +196,7 @@ impl Copier {
 
     /// Starts the copies gathered since the last call.
     pub fn flush(&mut self) {
-        self.streams.iter_mut().for_each(CopyStream::flush);
+        self.streams.iter_mut().for_each(CopyStream::release);
     }
 
     /// Waits for every queued copy, and reports them all.
@@ -206,7 +205,6 @@ impl Copier {
     }
 
     fn report_after(&mut self, step: fn(&mut CopyStream), mut done: impl FnMut(u64, Result<()>)) {
-        self.expects_more = false;
         for stream in self.streams.iter_mut() {
             step(stream);
             while let Some((id, result)) = stream.take_completed() {

@@ -49,7 +49,7 @@ pub use ipc::{Export, Import, Traffic, prefers_ipc, process_token};
 pub use kind::{Direction, GpuUuid, Iface, Kind};
 pub use pinned::Pinned;
 pub use registration::Registration;
-pub use slice::settle;
+pub use slice::{alloc_shareable, settle};
 
 /// Whether the library for `iface` loads and finds a device. Cached; makes no context.
 pub fn available(iface: Iface) -> bool {

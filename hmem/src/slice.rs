@@ -1,13 +1,34 @@
-//! Waiting for the work that is queued on a cudarc slice.
+//! cudarc slices: allocating one that peers can map, and waiting for the work queued on one.
 
 use std::ptr::null_mut;
 
-use cudarc::driver::{CudaSlice, DevicePtrMut};
+use std::sync::Arc;
+
+use cudarc::driver::{
+    CudaSlice, CudaStream, DevicePtrMut, DeviceRepr, DriverError, ValidAsZeroBits, result,
+};
 
 use crate::driver;
 use crate::driver::cuda::call::{cu, relaxed};
 use crate::error::{Error, Result};
 use crate::kind::Iface;
+
+/// Allocates `len` zeros that other processes on this host can copy from directly.
+///
+/// cudarc's own slices come from the device's default pool, which cannot be shared, so their bytes
+/// pass through host memory on the way to a peer. Like cudarc's calls, this one makes the stream's
+/// context current.
+pub fn alloc_shareable<T: DeviceRepr + ValidAsZeroBits>(
+    stream: &Arc<CudaStream>,
+    len: usize,
+) -> Result<CudaSlice<T>, DriverError> {
+    stream.context().bind_to_thread()?;
+    let bytes = len.saturating_mul(size_of::<T>()).max(1);
+    // SAFETY: the slice owns the new allocation, which is long enough and is zeroed before any use.
+    let mut slice = unsafe { stream.upgrade_device_ptr(result::malloc_sync(bytes)?, len) };
+    stream.memset_zeros(&mut slice)?;
+    Ok(slice)
+}
 
 /// Waits until no stream has work queued on `slice`, and returns its address.
 /// It is an error if the slice's own stream is capturing a graph.

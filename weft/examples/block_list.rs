@@ -5,9 +5,10 @@
 use std::env;
 use std::error::Error;
 use std::process::Command;
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use weft::cudarc::driver::{CudaContext, CudaSlice};
+use weft::cudarc::driver::{CudaContext, CudaSlice, CudaStream};
 use weft::{Access, Block, BufferMut, Endpoint, Filter, Notification, Provider, Remote};
 
 type Result<T = ()> = std::result::Result<T, Box<dyn Error>>;
@@ -38,13 +39,15 @@ impl Memory for Host {
     }
 }
 
-struct Gpu(std::sync::Arc<weft::cudarc::driver::CudaStream>);
+struct Gpu(Arc<CudaStream>);
 
 impl Memory for Gpu {
     type Cache = CudaSlice<u8>;
 
     fn load(&self, bytes: Vec<u8>) -> Result<CudaSlice<u8>> {
-        Ok(self.0.clone_htod(&bytes)?)
+        let mut cache = weft::alloc_shareable(&self.0, bytes.len())?;
+        self.0.memcpy_htod(&bytes, &mut cache)?;
+        Ok(cache)
     }
 
     fn bytes(&self, cache: CudaSlice<u8>) -> Result<Vec<u8>> {
@@ -94,8 +97,8 @@ fn own(memory: impl Memory, mut endpoint: Endpoint, blocks: &[Block], size: usiz
         Command::new(env::current_exe()?).args(env::args().skip(1)).env(OWNER, owner).spawn()?;
     for _ in 0..2 * ROUNDS {
         let notified = endpoint.receive(Filter::tag(DONE), Vec::<u8>::new())?;
-        // It polls, as a server with more to do would, and stops if the other process does.
-        while !endpoint.wait_timeout(&notified, std::time::Duration::from_millis(100)) {
+        // It stops if the other process has failed.
+        while !endpoint.wait_timeout(&notified, Duration::from_millis(100)) {
             assert!(user.try_wait()?.is_none_or(|status| status.success()));
         }
         endpoint.wait(notified)?;

@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     if let Some(receiver) = env::args().nth(1) {
         let receiver = endpoint.add_peer(receiver.parse()?)?;
         // The upload is only queued. The send waits for it.
-        let tensor = stream.clone_htod(&values)?;
+        let mut tensor = weft::alloc_shareable(&stream, ELEMENTS)?;
+        stream.memcpy_htod(&values, &mut tensor)?;
         let sending = endpoint.send(receiver, TENSOR, tensor)?;
         endpoint.wait(sending)?;
         return Ok(());

@@ -57,4 +57,4 @@ pub use rma::{Access, Region, Remote};
 #[doc(hidden)]
 pub use router::Router;
 pub use wait::Pending;
-pub use weft_fabric::hmem::cudarc;
+pub use weft_fabric::hmem::{alloc_shareable, cudarc};

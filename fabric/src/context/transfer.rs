@@ -29,6 +29,14 @@ pub enum Role {
 }
 
 impl Transfer {
+    /// How many bytes of the buffer it moves.
+    pub fn expected_len(&self) -> usize {
+        match &self.role {
+            Role::Message(incoming) => incoming.envelope.len.min(self.buffer.len()),
+            _ => self.buffer.len(),
+        }
+    }
+
     pub fn set_error(&mut self, cause: Cause) {
         self.outcome = self.outcome.and(Err(cause));
     }
@@ -47,6 +55,9 @@ pub struct AccessRecord {
 pub struct RmaTarget {
     pub record: AccessRecord,
     pub origin: Origin,
+    /// The range and the data of each operation that the peer has merged into this one. They are
+    /// reported in its place.
+    pub merged: Box<[(RmaIov, Option<u64>)]>,
 }
 
 impl AccessRecord {

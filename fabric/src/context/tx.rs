@@ -31,6 +31,16 @@ pub struct TxContext {
     pub cancelling: VecDeque<Cancelling>,
     /// The block lists that have not completed.
     pub lists: Slab<ListState>,
+    /// For each merged transfer, its operations in the order of its RMA iovs.
+    pub merged: Slab<Vec<MergedOperation>>,
+}
+
+/// What a read or write has of its own, once it shares a transfer with others.
+#[derive(Clone, Copy)]
+pub struct MergedOperation {
+    pub context: usize,
+    pub flags: OpFlags,
+    pub data: Option<u64>,
 }
 
 pub struct ListState {

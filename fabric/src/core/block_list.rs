@@ -2,7 +2,7 @@
 
 use super::Core;
 use crate::context::transfer::Role;
-use crate::context::tx::{Class, ListState};
+use crate::context::tx::ListState;
 use crate::link::PeerId;
 use crate::{Action, Buffer, Cause, CompletionLevel, Event, Notification, OpFlags};
 
@@ -35,8 +35,7 @@ impl Core<'_> {
         }
     }
 
-    /// This may be within a transport's call, so the message waits in the backlog. It is past any
-    /// fence, since a fenced operation waits for the whole list.
+    /// The message is past any fence, since a fenced operation waits for the whole list.
     fn queue_notification(&mut self, number: usize, peer: PeerId, notification: Notification) {
         let action = Action::Send { header: notification.header, level: CompletionLevel::Delivery };
         let flags = OpFlags::LISTED | OpFlags::REPORT | OpFlags::INJECT;
@@ -45,15 +44,6 @@ impl Core<'_> {
             .bytes_at_mut(0, usize::MAX)
             .unwrap_or_default()
             .copy_from_slice(&notification.payload);
-        let id =
-            self.open_transfer(peer, buffer, Role::Initiator { action, context: number, flags });
-        *self.endpoint.peers[peer].backlog.released(Class::Message) += 1;
-        match self.endpoint.peers[peer].failure {
-            Some(cause) => self.finish(id, Err(cause)),
-            None => {
-                self.backlog_of(peer).messages.push_back(id);
-                self.schedule_progress();
-            }
-        }
+        self.queue_operation(peer, buffer, Role::Initiator { action, context: number, flags });
     }
 }

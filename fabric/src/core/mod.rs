@@ -3,6 +3,7 @@
 //! The core opens no socket and calls no transport. Transports call it.
 
 mod block_list;
+mod merged;
 mod multi;
 mod namesakes;
 mod order;

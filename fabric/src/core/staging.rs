@@ -31,7 +31,7 @@ impl Core<'_> {
     pub fn stage(&mut self, id: TransferId, offset: usize, len: usize) -> (Staged, usize) {
         let len = len.min(self.buffer(id).len().saturating_sub(offset));
         let key = self.open_block(id, len, true);
-        self.copy_block(key, offset, Direction::FromDevice);
+        self.copy_block(key, offset, Direction::FromDevice, false);
         (Staged(key), len)
     }
 
@@ -47,7 +47,7 @@ impl Core<'_> {
         self.endpoint.staging.shared_bytes += len as u64;
         let block = Block::new(id, BlockMemory::Lent(arena.clone(), at), len, true);
         let key = self.endpoint.staging.blocks.insert(block);
-        self.copy_block(key, offset, direction);
+        self.copy_block(key, offset, direction, false);
         Staged(key)
     }
 
@@ -75,7 +75,9 @@ impl Core<'_> {
         let block = &mut self.endpoint.staging.blocks[key];
         let written = write(block.bytes()).min(len);
         block.len = written;
-        self.copy_block(key, offset, Direction::ToDevice);
+        // A socket hands over a long transfer in pieces that are too short for a batch each.
+        let is_last = offset + written >= self.transfer(id).expected_len();
+        self.copy_block(key, offset, Direction::ToDevice, !is_last);
         written
     }
 
@@ -116,15 +118,13 @@ impl Core<'_> {
         arena.pinned.get_or_init(|| pinned.ok());
     }
 
-    fn copy_block(&mut self, key: usize, offset: usize, direction: Direction) {
+    /// The pieces of a block make one batch, with those of the blocks that follow if there are `more`.
+    fn copy_block(&mut self, key: usize, offset: usize, direction: Direction, more: bool) {
         let Block { transfer: id, len, .. } = self.endpoint.staging.blocks[key];
         let mut done = 0;
         let iovs: SmallVec<[Iov; 2]> = self.buffer(id).iovs(offset, len).collect();
-        // The pieces of one block make one batch.
-        let is_scattered = iovs.len() > 1;
-        if is_scattered {
-            self.copier().expect_more(true);
-        }
+        let (is_scattered, was_announced) = (iovs.len() > 1, self.copier().expect_more(true));
+        self.copier().expect_more(was_announced || more || is_scattered);
         for Iov { address, len: part, device } in iovs {
             let arena = self.endpoint.staging.blocks[key].arena().map(|(arena, _)| arena);
             let device = device.filter(|_| arena.is_some());
@@ -153,8 +153,9 @@ impl Core<'_> {
             self.note_copy(key, copied);
             done += part;
         }
-        if is_scattered {
-            self.copier().expect_more(false);
+        self.copier().expect_more(was_announced);
+        if is_scattered && !(was_announced || more) {
+            self.copier().flush();
         }
         self.endpoint.staging.free_if_unused(key);
     }

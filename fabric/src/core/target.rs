@@ -10,7 +10,7 @@ use crate::atomic::{self, Atomic, Op};
 use crate::context::transfer::{AccessRecord, RmaTarget, Role, Transfer};
 use crate::link::{Origin, PeerId, TransferId};
 use crate::region::Region;
-use crate::{Access, Buffer, Cause, Completion, CompletionFlags, Event, OpFlags, RmaIov};
+use crate::{Access, Cause, Completion, CompletionFlags, Event, OpFlags, RmaIov};
 
 impl Core<'_> {
     /// Opens the memory behind a peer's `rma_iovs` for its read or its write, if it is allowed.
@@ -25,7 +25,8 @@ impl Core<'_> {
         let buffer = self.endpoint.regions.resolve(rma_iovs, access)?;
         let record =
             AccessRecord::new(CompletionFlags::RMA, rma_iovs, access == Access::WRITE, data);
-        Ok(self.open_transfer(peer, buffer, Role::Target(RmaTarget { record, origin })))
+        let target = RmaTarget { record, origin, merged: Box::default() };
+        Ok(self.open_transfer(peer, buffer, Role::Target(target)))
     }
 
     /// Gives back the single-use regions of an access that has touched nothing, and will start over.
@@ -58,7 +59,7 @@ impl Core<'_> {
         if self.may_report(None) {
             self.report_access(
                 peer,
-                &target,
+                (target.address(), target.len()),
                 &AccessRecord::new(CompletionFlags::RMA, rma_iovs, false, None),
             );
         }
@@ -86,7 +87,7 @@ impl Core<'_> {
         if self.may_report(data) {
             self.report_access(
                 peer,
-                &target,
+                (target.address(), target.len()),
                 &AccessRecord::new(CompletionFlags::RMA, &[rma_iov], true, data),
             );
         }
@@ -118,19 +119,29 @@ impl Core<'_> {
             let writes = access.contains(Access::WRITE);
             let event = if atomic.fetches() { Event::RemoteRead } else { Event::RemoteWrite };
             let record = AccessRecord::new(CompletionFlags::ATOMIC, rma_iovs, writes, data);
-            self.report_access(peer, &target, &AccessRecord { event, ..record });
+            self.report_access(
+                peer,
+                (target.address(), target.len()),
+                &AccessRecord { event, ..record },
+            );
         }
         Ok(old)
     }
 
     /// False if an access is sure to show on no queue and no counter.
     #[inline(always)]
-    fn may_report(&self, data: Option<u64>) -> bool {
+    pub(super) fn may_report(&self, data: Option<u64>) -> bool {
         data.is_some() || !self.reports.counters.is_empty()
     }
 
+    /// Reports an access to `len` bytes at `address`.
     #[inline]
-    pub(crate) fn report_access(&mut self, peer: PeerId, memory: &Buffer, record: &AccessRecord) {
+    pub(crate) fn report_access(
+        &mut self,
+        peer: PeerId,
+        (address, len): (usize, usize),
+        record: &AccessRecord,
+    ) {
         let writes = record.flags.contains(CompletionFlags::REMOTE_WRITE);
         for &key in record.keys.iter().filter(|_| writes) {
             if let Some(Region { counter: Some(counter), .. }) = self.endpoint.regions.get_mut(key)
@@ -140,8 +151,8 @@ impl Core<'_> {
             }
         }
         let completion = Completion {
-            len: memory.len(),
-            buffer: memory.address(),
+            len,
+            buffer: address,
             data: record.data.unwrap_or(0),
             source: self.endpoint.peers[peer].source,
             ..Completion::new(0, record.flags)

@@ -5,7 +5,7 @@ use weft_os::RawBytes;
 
 use super::Core;
 use crate::context::rx::{Bounce, Incoming};
-use crate::context::transfer::{Role, Transfer};
+use crate::context::transfer::{RmaTarget, Role, Transfer};
 use crate::context::tx::{Class, Queues};
 use crate::link::{Origin, PeerId, TransferId};
 use crate::operation::SendReceipt;
@@ -53,7 +53,7 @@ impl Core<'_> {
         let Transfer { role, sequence, .. } = &self.endpoint.transfers[id.index()];
         if let Role::Initiator { context, flags, .. } = *role
             && (flags.contains(OpFlags::REPORT) || !flags.contains(OpFlags::INJECT))
-            && !flags.contains(OpFlags::LISTED)
+            && !flags.intersects(OpFlags::LISTED | OpFlags::MERGED)
         {
             self.endpoint.tx.cancellable.get_or_insert_default().insert((context, *sequence), id);
         }
@@ -258,6 +258,19 @@ impl Core<'_> {
         self.endpoint.peers[peer].backlog.queues()
     }
 
+    /// Has the next poll start an operation that is past any fence. Unlike posting it, this may be
+    /// done within a transport's call.
+    pub(crate) fn queue_operation(&mut self, peer: PeerId, buffer: Buffer, role: Role) {
+        let id = self.open_transfer(peer, buffer, role);
+        let class = Class::of(self.action(id));
+        *self.endpoint.peers[peer].backlog.released(class) += 1;
+        if let Some(cause) = self.endpoint.peers[peer].failure {
+            return self.finish(id, Err(cause));
+        }
+        self.backlog_of(peer).ready(class).push_back(id);
+        self.schedule_progress();
+    }
+
     /// Fails the operations that wait to start towards `peer`.
     pub(crate) fn fail_backlog(&mut self, peer: PeerId, cause: Cause) {
         let backlog = &mut self.endpoint.peers[peer].backlog;
@@ -314,6 +327,9 @@ impl Core<'_> {
                 }
                 let completion = Completion::new(context, action.completion_flags());
                 match outcome {
+                    _ if flags.contains(OpFlags::MERGED) => {
+                        self.complete_merged(context, peer, (action, buffer), outcome)
+                    }
                     _ if flags.contains(OpFlags::LISTED) => {
                         self.complete_listed(context, peer, outcome)
                     }
@@ -322,10 +338,14 @@ impl Core<'_> {
                 }
             }
             Role::Message(incoming) => self.complete_message(incoming, &buffer, outcome),
-            Role::Target(target) if outcome.is_ok() => {
-                self.report_access(peer, &buffer, &target.record)
+            Role::Target(_) if outcome.is_err() => {}
+            Role::Target(RmaTarget { record, merged, .. }) if merged.is_empty() => {
+                self.report_access(peer, (buffer.address(), buffer.len()), &record)
             }
-            Role::Target(_) => {}
+            Role::Target(RmaTarget { record, merged, .. }) => {
+                let writes = record.flags.contains(CompletionFlags::REMOTE_WRITE);
+                self.report_merged_access(peer, &buffer, writes, &merged)
+            }
         }
         self.endpoint.peers.release(peer);
     }

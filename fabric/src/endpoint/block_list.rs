@@ -41,24 +41,17 @@ fn validate(BlockList { buffer, blocks, notification, .. }: &BlockList) -> Resul
     }
 }
 
-fn action_on(action: ListAction, rma_iovs: RmaIovs) -> Action {
-    match action {
-        ListAction::Write => Action::Write { rma_iovs, data: None },
-        ListAction::Read => Action::Read { rma_iovs },
-    }
-}
-
 impl Core<'_> {
     fn post_list(&mut self, transport: &mut dyn Transport, list: BlockList) -> Result<()> {
         validate(&list)?;
         os::require_memory()?;
         let BlockList { to, action, buffer, blocks, notification, context } = list;
         let peer = self.peer_at(to)?;
+        let action_on = |rma_iovs| Action::rma(action == ListAction::Write, rma_iovs, None);
         if self.endpoint.peers[peer].backlog.len() >= Class::OneSided.backlog_limit() {
             return Err(Error::Again);
         }
-        let completion =
-            Completion::new(context, action_on(action, RmaIovs::new()).completion_flags());
+        let completion = Completion::new(context, action_on(RmaIovs::new()).completion_flags());
         if let Err(cause) = self.route_to(transport, peer) {
             self.fail(completion, cause, Some(peer));
             return Ok(());
@@ -67,12 +60,12 @@ impl Core<'_> {
         // This call counts as one of the list's operations, so that the list cannot end under it.
         let state = ListState { completion, notification, unfinished: 1, outcome: Ok(()) };
         let number = self.endpoint.tx.lists.insert(state);
-        self.endpoint.staging.copier.expect_more(true);
+
         for blocks in blocks.chunks(transport.rma_iov_limit()) {
             self.endpoint.tx.lists[number].unfinished += 1;
             let operation = Operation {
                 to,
-                action: action_on(action, blocks.iter().map(|block| block.remote).collect()),
+                action: action_on(blocks.iter().map(|block| block.remote).collect()),
                 buffer: Buffer::join(
                     blocks.iter().map(|block| (&buffer, block.offset, len_of(block))),
                 ),
@@ -81,7 +74,7 @@ impl Core<'_> {
             };
             self.start_listed(transport, peer, operation);
         }
-        self.endpoint.staging.copier.expect_more(false);
+
         self.complete_listed(number, peer, Ok(()));
         Ok(())
     }

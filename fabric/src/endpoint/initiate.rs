@@ -92,12 +92,9 @@ impl<T: Transport> Endpoint<T> {
             return Ok(());
         }
         let (mut core, transport) = self.split(reports);
-        let more = operation.flags.contains(OpFlags::MORE);
-        if more {
-            core.copier().expect_more(true);
-        }
+        core.copier().expect_more(operation.flags.contains(OpFlags::MORE));
         let result = core.post(transport, operation);
-        core.copier().expect_more(more);
+        core.copier().expect_more(false);
         if matches!(result, Err(Error::Again)) {
             // A caller may retry without ever polling.
             self.progress(reports);
@@ -226,6 +223,10 @@ impl Core<'_> {
             return Err(Error::Again);
         }
 
+        if turn != Turn::BehindFence && self.may_merge((peer, link), &action, &buffer, flags) {
+            self.merge(transport, peer, (action, buffer), context, flags);
+            return Ok(());
+        }
         if flags.contains(OpFlags::INJECT) && is_source(&action) {
             let mut copy = Buffer::owned(buffer.len());
             let bytes = copy.bytes_at_mut(0, buffer.len()).unwrap_or_default();
@@ -343,7 +344,7 @@ impl Core<'_> {
     }
 
     /// Offers the transport the first waiting operation of each class.
-    fn start_ready(&mut self, transport: &mut dyn Transport, peer: PeerId) -> bool {
+    pub(super) fn start_ready(&mut self, transport: &mut dyn Transport, peer: PeerId) -> bool {
         let mut started = false;
         for class in Class::ALL {
             let entry = &mut self.endpoint.peers[peer];

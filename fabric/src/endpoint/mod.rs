@@ -4,6 +4,7 @@ mod block_list;
 mod cancel;
 mod initiate;
 mod inline;
+mod merge;
 mod progress;
 mod receive;
 

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::calls::{Calls, WORTH_ITS_OWN_EVENT};
 use super::entry::{Entry, Route};
@@ -23,6 +23,14 @@ use crate::range::AddrRange;
 
 /// While a launch is on the GPU, copies gather for this long before the next one follows it.
 const LAUNCH_INTERVAL: Duration = Duration::from_micros(15);
+
+/// Copies that wait for others which were announced do so until they have this many bytes, or for
+/// this long.
+const HOLD_BYTES: usize = 1 << 20;
+const HOLD_TIME: Duration = Duration::from_micros(300);
+
+/// Other copies to and from the host start once there are this many.
+const STAGING_BATCH: usize = 32;
 
 /// A copy engine makes a longer copy as fast as the kernel would, and takes no SM for it.
 const KERNEL_LIMIT: usize = 256 << 10;
@@ -58,6 +66,8 @@ pub(crate) struct CopyStream {
     reported: u64,
     /// Covers all that the entries write.
     written: AddrRange,
+    /// Since when the gathered copies have been [held](Self::hold), and how many bytes they have.
+    held: Option<(Instant, usize)>,
     /// The transfers of the next launch.
     list: Vec<Transfer>,
     pub counters: KernelCounters,
@@ -76,6 +86,7 @@ impl CopyStream {
             issued: 0,
             reported: 0,
             written: AddrRange::default(),
+            held: None,
             list: Vec::new(),
             counters: KernelCounters::default(),
         })
@@ -119,14 +130,33 @@ impl CopyStream {
         self.written = self.written.hull(transfer.written());
         self.drop_if_overwritten(&transfer);
 
-        // Within the GPU even a long copy takes less time than its calls.
-        let is_slow = import.is_none() && transfer.len >= WORTH_ITS_OWN_EVENT;
-        let batch =
-            if import.is_some() && route != Route::Calls { LIST_LIMIT } else { BATCH_LIMIT };
+        let is_from_peer = import.is_some();
         self.entries.push_back(Entry { id, transfer, route, result: Ok(()), import });
-        if is_slow || self.gathered().is_multiple_of(batch) {
-            self.flush();
+        let is_full = match &mut self.held {
+            // Within the GPU even a long copy takes less time than its calls.
+            _ if is_from_peer => self.gathered().is_multiple_of(LIST_LIMIT),
+            Some((_, bytes)) => {
+                *bytes += transfer.len;
+                *bytes >= HOLD_BYTES || self.gathered().is_multiple_of(BATCH_LIMIT)
+            }
+            None => {
+                transfer.len >= WORTH_ITS_OWN_EVENT || self.gathered().is_multiple_of(STAGING_BATCH)
+            }
+        };
+        if is_full {
+            self.release();
         }
+    }
+
+    /// Says whether a flush leaves the gathered copies, and the next one, to wait for more.
+    pub fn hold(&mut self, holds: bool) {
+        self.held = holds.then(|| self.held.unwrap_or_else(|| (Instant::now(), 0)));
+    }
+
+    /// Flushes even what is held.
+    pub fn release(&mut self) {
+        self.held = None;
+        self.flush();
     }
 
     fn gathered(&self) -> usize {
@@ -160,7 +190,10 @@ impl CopyStream {
 
     /// Starts what is gathered, unless it has to wait for earlier copies or will soon have company.
     pub fn flush(&mut self) {
-        self.issue(false);
+        self.held.take_if(|(since, _)| since.elapsed() >= HOLD_TIME);
+        if self.held.is_none() {
+            self.issue(false);
+        }
         if let Err(error) = self.calls.record() {
             log::warn!("waiting for GPU copies, since {error}");
             self.wait();
@@ -338,6 +371,7 @@ impl CopyStream {
 
     /// Returns once every copy has completed or is with the copy calls.
     fn issue_all(&mut self) {
+        self.held = None;
         loop {
             self.issue(true);
             if self.gathered() > 0 && self.calls.is_busy() {

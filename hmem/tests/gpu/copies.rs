@@ -99,9 +99,9 @@ fn a_stream_is_batched_and_an_exchange_avoids_the_compute_engine() {
             ["cuMemcpy2DAsync_v2", "cuMemcpyBatchAsync_v2", "cuEventRecord"].map(calls)
         };
         assert_eq!(send(&mut (0..4).rev()), [4, 0, 2]);
-        assert_eq!(send(&mut (0..64).rev()), [5, 1, 4]);
+        assert_eq!(send(&mut (0..64).rev()), [5, 2, 5]);
         memory.buffer.write(0, &[0; 512]).unwrap();
-        assert_eq!(send(&mut (0..64)), [7, 1, 6], "evenly spaced copies are rows");
+        assert_eq!(send(&mut (0..64)), [8, 2, 8], "evenly spaced copies are rows");
         assert_eq!(calls("cuMemcpyAsync"), plain + 1);
         assert_eq!(memory.bytes(), sent);
     });

@@ -291,7 +291,7 @@ fn a_lone_copy_waits_only_if_more_are_announced() {
     simulated(&[StandIn::Cuda], |iface| {
         let (memory, mut copier, mut bytes) =
             (target(iface, BufferKind::Device), copier(), [0u8; 8]);
-        for (more, queued) in [(true, 0), (false, 1)] {
+        for (more, queued) in [(true, 0), (false, 1), (true, 0)] {
             copier.expect_more(more);
             let (address, host) = (memory.buffer.address(), bytes.as_mut_ptr());
             // SAFETY: the array outlives the copy.

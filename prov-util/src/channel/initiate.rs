@@ -1,7 +1,7 @@
 //! Starting this end's operations: choosing a protocol, and sending the request.
 
 use weft_fabric::transport::{Busy, Core, Envelope, TransferId};
-use weft_fabric::{Action, CompletionLevel, Header, RmaIovs};
+use weft_fabric::{Action, CompletionLevel, Header, RmaIov, RmaIovs};
 
 use super::flow::{End, Flow, Sink, Source};
 use super::frame::{Fields, Frame};
@@ -60,7 +60,7 @@ impl<P: Pipe> Channel<P> {
             &Action::Send { header, level } => self.start_send(core, transfer, header, level),
             _ if !self.may_start_one_sided() => Err(Busy),
             Action::Write { rma_iovs, data } => {
-                let (request, data) = (self.request(len, rma_iovs.clone()), *data);
+                let (request, data) = (self.rma_request(core, transfer, rma_iovs), *data);
                 let remote = match core.is_injected(transfer) {
                     true => RemoteDescriptor::new(),
                     false => self.pipe.remote_descriptor(core, transfer),
@@ -72,12 +72,13 @@ impl<P: Pipe> Channel<P> {
             // The target answers a get at once. Between GPUs, flows let it batch its copies.
             Action::Read { rma_iovs }
                 if len <= GET_LIMIT
-                    && (core.buffer(transfer).is_host() || !self.has_one_sided()) =>
+                    && (core.buffer(transfer).is_host() || !self.has_one_sided())
+                    && core.merged_data(transfer).is_none() =>
             {
                 self.get(rma_iovs, Short::Transfer { transfer, len })
             }
             Action::Read { rma_iovs } => {
-                let request = self.request(len, rma_iovs.clone());
+                let request = self.rma_request(core, transfer, rma_iovs);
                 self.send_request(Fields::Read, [&request.encode(), &[]])?;
                 let end = End::Sink(Sink::awaiting_reply(len));
                 self.open_flow(request.key, Flow { transfer, len, one_sided: true, end });
@@ -90,9 +91,23 @@ impl<P: Pipe> Channel<P> {
         }
     }
 
-    fn request(&self, len: usize, rma_iovs: RmaIovs) -> Request<'static> {
-        let receipt = Receipt::OnDelivery;
-        Request { key: self.next_key, len, eager_len: 0, receipt, rma_iovs, remote: &[] }
+    fn request(&self, len: usize) -> Request<'static> {
+        let (key, receipt, rma_iovs) = (self.next_key, Receipt::OnDelivery, RmaIovs::new());
+        Request { key, len, eager_len: 0, receipt, rma_iovs, merged: None, remote: &[] }
+    }
+
+    fn rma_request(
+        &self,
+        core: &Core,
+        transfer: TransferId,
+        rma_iovs: &[RmaIov],
+    ) -> Request<'static> {
+        let merged = core.merged_data(transfer).map(Iterator::collect);
+        Request {
+            rma_iovs: RmaIovs::from_slice(rma_iovs),
+            merged,
+            ..self.request(core.buffer(transfer).len())
+        }
     }
 
     fn start_send(
@@ -132,8 +147,7 @@ impl<P: Pipe> Channel<P> {
         if !self.tx_credits.covers(cost) {
             return Err(Busy);
         }
-        let request =
-            Request { eager_len, receipt, remote: &remote, ..self.request(len, RmaIovs::new()) };
+        let request = Request { eager_len, receipt, remote: &remote, ..self.request(len) };
         self.open_source(core, transfer, Fields::Rts(header), &request)?;
         self.tx_credits.spend(cost);
         Ok(())

@@ -18,8 +18,12 @@ pub(super) enum Receipt {
     OnMatch,
 }
 
-/// What opens a flow. On the wire, the fixed fields are followed by the RMA iovs, the remote
-/// descriptor and the first bytes.
+/// These share a byte with the receipt. Each RMA iov is an operation of its own, and has data.
+const MERGED: u8 = 1 << 6;
+const MERGED_DATA: u8 = 1 << 7;
+
+/// What opens a flow. On the wire, the fixed fields are followed by the RMA iovs, the data of merged
+/// writes, the remote descriptor and the first bytes.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Request<'a> {
     pub key: u64,
@@ -28,6 +32,8 @@ pub(super) struct Request<'a> {
     pub eager_len: usize,
     pub receipt: Receipt,
     pub rma_iovs: RmaIovs,
+    /// If each RMA iov is a read or write of its own: the data of each, or of none.
+    pub merged: Option<Vec<u64>>,
     pub remote: &'a [u8],
 }
 
@@ -47,20 +53,34 @@ pub const DESCRIPTOR_LIMIT: usize = 2048;
 
 /// The most that a request adds to the bytes it carries.
 pub const REQUEST_LIMIT: usize =
-    size_of::<Fixed>() + IOV_LIMIT * size_of::<RmaIov>() + DESCRIPTOR_LIMIT;
+    size_of::<Fixed>() + IOV_LIMIT * (size_of::<RmaIov>() + size_of::<U64>()) + DESCRIPTOR_LIMIT;
+
+impl Fixed {
+    fn data_count(&self) -> usize {
+        if self.receipt & MERGED_DATA != 0 { self.rma_iov_count.into() } else { 0 }
+    }
+}
 
 impl<'a> Request<'a> {
     pub fn encode(&self) -> SmallVec<[u8; 192]> {
+        let merged = match self.merged.as_deref() {
+            None => 0,
+            Some([]) => MERGED,
+            Some(_) => MERGED | MERGED_DATA,
+        };
         let fixed = Fixed {
             key: self.key.into(),
             len: (self.len as u64).into(),
             eager_len: (self.eager_len as u64).into(),
             remote_len: (self.remote.len() as u16).into(),
             rma_iov_count: self.rma_iovs.len() as u8,
-            receipt: self.receipt as u8,
+            receipt: self.receipt as u8 | merged,
         };
         let mut bytes = SmallVec::from_slice(fixed.as_bytes());
         bytes.extend_from_slice(self.rma_iovs.as_bytes());
+        for data in self.merged.iter().flatten() {
+            bytes.extend_from_slice(&data.to_le_bytes());
+        }
         bytes.extend_from_slice(self.remote);
         bytes
     }
@@ -70,7 +90,8 @@ impl<'a> Request<'a> {
         let mut fixed = Fixed::new_zeroed();
         payload.copy_to_slice(fixed.as_mut_bytes());
         let rma_iovs = usize::from(fixed.rma_iov_count) * size_of::<RmaIov>();
-        size_of::<Fixed>() + rma_iovs + usize::from(fixed.remote_len.get())
+        let data = fixed.data_count() * size_of::<U64>();
+        size_of::<Fixed>() + rma_iovs + data + usize::from(fixed.remote_len.get())
     }
 
     /// The request, under the receiver's key, and the bytes that follow it.
@@ -78,14 +99,17 @@ impl<'a> Request<'a> {
         let (fixed, rest) = Fixed::read_from_prefix(payload).ok()?;
         let (rma_iovs, rest) =
             <[RmaIov]>::ref_from_prefix_with_elems(rest, fixed.rma_iov_count.into()).ok()?;
+        let (data, rest) = <[U64]>::ref_from_prefix_with_elems(rest, fixed.data_count()).ok()?;
         let (remote, rest) = rest.split_at_checked(fixed.remote_len.get().into())?;
         let receipts = [Receipt::IfHeld, Receipt::OnDelivery, Receipt::OnMatch];
         let request = Self {
             key: mirror(fixed.key.get()),
             len: fixed.len.get().try_into().ok()?,
             eager_len: fixed.eager_len.get().try_into().ok()?,
-            receipt: *receipts.get(usize::from(fixed.receipt))?,
+            receipt: *receipts.get(usize::from(fixed.receipt & !(MERGED | MERGED_DATA)))?,
             rma_iovs: RmaIovs::from_slice(rma_iovs),
+            merged: (fixed.receipt & MERGED != 0)
+                .then(|| data.iter().map(|data| data.get()).collect()),
             remote,
         };
         let within_limits = rma_iovs.len() <= IOV_LIMIT && remote.len() <= DESCRIPTOR_LIMIT;
@@ -109,6 +133,19 @@ mod tests {
     ];
 
     #[test]
+    fn merged_writes_have_their_data_before_the_remote_descriptor() {
+        let mut bytes = [&BYTES[..52], &[9, 0, 0, 0, 0, 0, 0, 0], &BYTES[52..]].concat();
+        bytes[27] |= 0xc0;
+        let (request, _) = Request::parse(&bytes).unwrap();
+        assert_eq!(
+            (request.merged.as_deref(), request.remote),
+            (Some(&[9][..]), &[0xaa, 0xbb][..])
+        );
+        assert_eq!(Request { key: 0x0102, ..request }.encode()[..], bytes);
+        assert_eq!(Request::encoded_len(bytes[..].into()), bytes.len());
+    }
+
+    #[test]
     fn a_request_has_its_documented_bytes() {
         let request = Request {
             key: 0x0102,
@@ -116,6 +153,7 @@ mod tests {
             eager_len: 5,
             receipt: Receipt::OnMatch,
             rma_iovs: [RmaIov::new(0x0607, 0x0304, 0x0809)].into(),
+            merged: None,
             remote: &[0xaa, 0xbb],
         };
         assert_eq!(request.encode()[..], BYTES);

@@ -102,7 +102,11 @@ impl<P: Pipe> Channel<P> {
         if RmaIov::total(rma_iovs) != Some(len) {
             return Err(Cause::Protocol);
         }
-        let target = core.open_rma_target(self.peer, self.origin(key), rma_iovs, access, data);
+        let (peer, origin) = (self.peer, self.origin(key));
+        let target = match &request.merged {
+            Some(data) => core.open_merged_target(peer, origin, rma_iovs, access, data),
+            None => core.open_rma_target(peer, origin, rma_iovs, access, data),
+        };
         if let Err(cause) = target {
             self.reply(Fields::Fin { key, status: Err(cause) }, &[], true);
         }

@@ -6,6 +6,8 @@ use super::prelude::*;
 pub const CASES: &[Case] = &[
     case!(as_many_pieces_as_offered).any_memory(),
     case!(queued_blocks_of_any_alignment).any_memory(),
+    case!(each_queued_write_is_reported).any_memory(),
+    case!(a_refused_block_fails_alone).any_memory().weft_only(),
     case!(queued_blocks_share_launches).gpu_only().one_host(),
     case!(kernel_turned_off)
         .gpu_only()
@@ -92,6 +94,62 @@ fn queued_blocks_of_any_alignment(rank: Rank) {
     write_and_read_blocks(&rank.join(Setup::new(FI_TAGGED | FI_RMA).delivered()));
 }
 
+fn each_queued_write_is_reported(rank: Rank) {
+    let node = rank.join(FI_TAGGED | FI_RMA);
+    let (blocks, len) = blocks(100, 2 * KIB);
+    let (source, target) = (node.filled(len, 1), node.expose(node.buffer(len)));
+    // Runs of writes with data and without.
+    let data = |index: usize| (index % 40 < 30).then_some(index as u64);
+    let post = |(index, &(offset, len))| {
+        node.post(
+            write(&source.slice(offset, len), target.remote.slice(offset, len)).data(data(index)),
+        )
+    };
+    let ops: Vec<_> = blocks.iter().enumerate().map(post).collect();
+
+    let mut expected: Vec<_> = (0..blocks.len()).filter_map(data).collect();
+    while !expected.is_empty() {
+        let completion = node.wait_unsolicited();
+        expected.remove(expected.binary_search(&completion.data).expect("data that is still due"));
+        let (offset, len) = blocks[completion.data as usize];
+        assert!(!rank.on_weft() || completion.len == len);
+        assert!(target.buffer.slice(offset, len).load() == source.slice(offset, len).load());
+    }
+    node.wait_all(&ops);
+    rank.barrier();
+}
+
+/// One is outside its region, and two are for a region that may be used once.
+fn a_refused_block_fails_alone(rank: Rank) {
+    const LEN: usize = 100;
+    let node = rank.join(FI_TAGGED | FI_RMA);
+    let (source, target, once) =
+        (node.filled(40 * LEN, 1), node.expose(node.buffer(40 * LEN)), node.buffer(LEN));
+    let single_use = node
+        .domain
+        .register_changed(&once, (FI_REMOTE_WRITE, 7, FI_MR_SINGLE_USE), |_| ())
+        .unwrap();
+    let single_use_window = rank.exchange(single_use.window)[rank.next()];
+    let outside = target.remote.slice(40 * LEN, LEN);
+    for (extra, failures) in each([(outside, 2), (single_use_window, 1)]) {
+        let block =
+            |index| write(&source.slice(index * LEN, LEN), target.remote.slice(index * LEN, LEN));
+        let mut transfers: Vec<_> = (0..40).map(block).collect();
+        transfers.splice(20..20, [(); 2].map(|()| write(&source.slice(0, LEN), extra)));
+        let ops: Vec<_> = transfers.into_iter().map(|transfer| node.post(transfer)).collect();
+        let failed: Vec<_> =
+            (0..ops.len()).filter(|&index| node.outcome(&ops[index]).err != FI_SUCCESS).collect();
+        assert!(
+            failed.len() == failures && failed.iter().all(|index| (20..22).contains(index)),
+            "{failed:?}"
+        );
+        rank.barrier();
+        target.buffer.check(1);
+        target.buffer.poison();
+        rank.barrier();
+    }
+}
+
 fn queued_blocks_share_launches(rank: Rank) {
     let node = rank.join(FI_TAGGED | FI_RMA);
     write_and_read_blocks(&node);
@@ -99,6 +157,8 @@ fn queued_blocks_share_launches(rank: Rank) {
         let [ipc, kernel, launches] =
             ["copies_ipc", "copies_kernel", "kernel_launches"].map(|name| statistic(&node, name));
         assert!(ipc > BLOCKS, "only {ipc} blocks went by IPC");
+        let operations = statistic(&node, "shm_operations");
+        assert!(operations < 2 * BLOCKS, "{operations} transfers for {} blocks", 4 * BLOCKS);
         let is_batched = kernel > BLOCKS && launches < kernel;
         assert_eq!(is_batched, is_cuda(rank), "{kernel} copies in {launches} launches");
     }

@@ -1,0 +1,121 @@
+//! Merging the GPU reads or writes that are queued together into one transfer.
+//!
+//! The kernel copies a block in far less time than it takes to carry a transfer through both
+//! processes. So while others are under way, such an operation waits in the backlog until the next
+//! poll, and those that follow it join it there. Each keeps its own completion, at both ends.
+
+use crate::context::transfer::Role;
+use crate::context::tx::{Class, MergedOperation};
+use crate::core::Core;
+use crate::link::{Link, PeerId, Reach, TransferId};
+use crate::transport::Transport;
+use crate::{Action, Buffer, IOV_LIMIT, Iov, OpFlags};
+
+/// With this many reads and writes under way, the next one is in no hurry.
+const QUEUE_DEPTH: u32 = 8;
+
+/// The bytes of a longer operation take more time than its transfer.
+const LEN_LIMIT: usize = 256 << 10;
+
+/// The data of a write, or `None` for a read.
+fn data_of(action: &Action) -> Option<Option<u64>> {
+    match action {
+        Action::Write { data, .. } => Some(*data),
+        _ => None,
+    }
+}
+
+impl Core<'_> {
+    /// Whether an operation, which no fence holds back, is to be [merged](Self::merge).
+    #[inline]
+    pub(super) fn may_merge(
+        &mut self,
+        (peer, link): (PeerId, Link),
+        action: &Action,
+        buffer: &Buffer,
+        flags: OpFlags,
+    ) -> bool {
+        let (Action::Write { rma_iovs, .. } | Action::Read { rma_iovs }) = action else {
+            return false;
+        };
+        matches!(buffer.scattered(), Some([Iov { device: Some(_), len: ..=LEN_LIMIT, .. }]))
+            && rma_iovs.len() == 1
+            && link.reach == Reach::Local
+            && link != Link::DEFERRED
+            && (OpFlags::REPORT | OpFlags::MORE).contains(flags)
+            && !self.endpoint.tx.strict_order
+            // An operation that has been merged cannot be cancelled.
+            && self.endpoint.tx.cancellable.is_none()
+            && (flags.contains(OpFlags::MORE) || self.is_deep(peer) || self.open_group(peer, action).is_some())
+    }
+
+    fn is_deep(&mut self, peer: PeerId) -> bool {
+        *self.endpoint.peers[peer].backlog.released(Class::OneSided) >= QUEUE_DEPTH
+    }
+
+    /// The merged transfer at the end of the backlog, if `action` can join it.
+    fn open_group(&self, peer: PeerId, action: &Action) -> Option<TransferId> {
+        let &id = self.endpoint.peers[peer].backlog.queues.as_ref()?.one_sided.back()?;
+        let Role::Initiator { action: first, context, flags } =
+            &self.endpoint.transfers[id.index()].role
+        else {
+            return None;
+        };
+        let form = |action| data_of(action).map(|data| data.is_some());
+        let fits = flags.contains(OpFlags::MERGED)
+            && self.endpoint.tx.merged[*context].len() < IOV_LIMIT
+            && form(first) == form(action);
+        fits.then_some(id)
+    }
+
+    pub(super) fn merge(
+        &mut self,
+        transport: &mut dyn Transport,
+        peer: PeerId,
+        (action, buffer): (Action, Buffer),
+        context: usize,
+        flags: OpFlags,
+    ) {
+        let operation = MergedOperation { context, flags, data: data_of(&action).flatten() };
+        let count = match self.open_group(peer, &action) {
+            Some(id) => self.join_group(id, action, buffer, operation),
+            None => {
+                let mut operations = Vec::with_capacity(IOV_LIMIT);
+                operations.push(operation);
+                let (context, flags) =
+                    (self.endpoint.tx.merged.insert(operations), OpFlags::MERGED | OpFlags::REPORT);
+                self.queue_operation(peer, buffer, Role::Initiator { action, context, flags });
+                1
+            }
+        };
+        if count == IOV_LIMIT || !(flags.contains(OpFlags::MORE) || self.is_deep(peer)) {
+            while self.start_ready(transport, peer) {}
+        }
+    }
+
+    /// Returns how many operations the transfer has now.
+    fn join_group(
+        &mut self,
+        id: TransferId,
+        action: Action,
+        buffer: Buffer,
+        operation: MergedOperation,
+    ) -> usize {
+        let transfer = &mut self.endpoint.transfers[id.index()];
+        let (
+            Role::Initiator {
+                action: Action::Write { rma_iovs, .. } | Action::Read { rma_iovs },
+                context,
+                ..
+            },
+            Action::Write { rma_iovs: more, .. } | Action::Read { rma_iovs: more },
+        ) = (&mut transfer.role, action)
+        else {
+            unreachable!("only reads and writes are merged");
+        };
+        rma_iovs.push(more[0]);
+        transfer.buffer.append(buffer);
+        self.endpoint.tx.merged[*context].push(operation);
+        rma_iovs.len()
+    }
+}
