@@ -66,7 +66,11 @@ impl Buffer {
     ///
     /// As for [`Self::host`], and each piece's registration must describe it.
     pub unsafe fn from_iovs(iovs: impl IntoIterator<Item = Iov>) -> Self {
-        let iovs: SmallVec<[Iov; 2]> = iovs.into_iter().filter(|p| p.len > 0).collect();
+        Self::of_pieces(iovs.into_iter().filter(|iov| iov.len > 0).collect())
+    }
+
+    /// Of pieces that are on loan, and none of which is empty.
+    fn of_pieces(iovs: SmallVec<[Iov; 2]>) -> Self {
         match iovs[..] {
             [] => Self::default(),
             [Iov { address, len, device: None }] => Self::laid_out(address, len, None),
@@ -151,18 +155,26 @@ impl Buffer {
 
     /// The pieces of `len` bytes from `offset`, or of as many as there are.
     pub fn iovs(&self, mut offset: usize, mut len: usize) -> impl Iterator<Item = Iov> {
-        let whole = self.scattered().is_none().then_some((self.address, self.len, &None));
-        let pieces =
-            self.scattered().into_iter().flatten().map(|iov| (iov.address, iov.len, &iov.device));
-        whole.into_iter().chain(pieces).filter_map(move |(address, size, device)| {
-            let skipped = offset.min(size);
-            let taken = len.min(size - skipped);
-            (offset, len) = (offset - skipped, len - taken);
-            (taken > 0).then(|| Iov {
-                address: address + skipped,
-                len: taken,
-                device: device.clone(),
-            })
+        let mut pieces = self.scattered().map(<[Iov]>::iter);
+        std::iter::from_fn(move || {
+            while len > 0 {
+                let (address, size, device) = match &mut pieces {
+                    Some(pieces) => pieces.next().map(|iov| (iov.address, iov.len, &iov.device))?,
+                    None => (self.address, self.len, &None),
+                };
+                pieces.get_or_insert_default();
+                let skipped = offset.min(size);
+                let taken = len.min(size - skipped);
+                (offset, len) = (offset - skipped, len - taken);
+                if taken > 0 {
+                    return Some(Iov {
+                        address: address + skipped,
+                        len: taken,
+                        device: device.clone(),
+                    });
+                }
+            }
+            None
         })
     }
 
@@ -181,12 +193,15 @@ impl Buffer {
 
     /// Parts of borrowed buffers, on loan for as long as those are.
     pub(crate) fn join<'a>(parts: impl Iterator<Item = (&'a Self, usize, usize)>) -> Self {
-        let is_owned = |buffer: &Self| buffer.layout.is_some() && buffer.scattered().is_none();
-        let borrowed = parts.filter(|(buffer, ..)| !is_owned(buffer));
-        let iovs = borrowed.flat_map(|(buffer, offset, len)| buffer.iovs(offset, len));
-        // SAFETY: the lender's promise covers every part. A multi-receive buffer is released
-        // only after its parts, and closing a region takes its parts back.
-        unsafe { Self::from_iovs(iovs) }
+        // The lender's promise covers every part. A multi-receive buffer is released only after its
+        // parts, and closing a region takes its parts back.
+        let mut iovs = SmallVec::with_capacity(parts.size_hint().1.unwrap_or(0));
+        for (buffer, offset, len) in parts {
+            if !matches!(buffer.layout.as_deref(), Some(Layout::Owned(_))) {
+                buffer.iovs(offset, len).for_each(|iov| iovs.push(iov));
+            }
+        }
+        Self::of_pieces(iovs)
     }
 
     /// All of it, if it is one run of host memory.

@@ -58,6 +58,12 @@ impl RegionSpec {
         Self { memory, base, access, key, takes_offsets: false, single_use: false, auth_key: None }
     }
 
+    /// The offset of `rma_iov`, whichever way it is addressed, if all of it lies within the region.
+    fn locate(&self, rma_iov: &RmaIov) -> Option<usize> {
+        let is_offset = self.takes_offsets && rma_iov.address.get() < self.base;
+        self.offset_of(rma_iov, if is_offset { 0 } else { self.base })
+    }
+
     /// The offset of `rma_iov`, counted from `base`, if all of it lies within the region.
     #[inline]
     fn offset_of(&self, rma_iov: &RmaIov, base: u64) -> Option<usize> {
@@ -192,13 +198,17 @@ impl RegionCache {
             return Err(Cause::Denied);
         }
         keys_of(rma_iovs).for_each(|key| self.load(key));
-        // An empty RMA iov touches nothing, and callers use it to send data alone, with any key.
-        let parts = rma_iovs
-            .iter()
-            .filter(|rma_iov| rma_iov.len != 0)
-            .map(|rma_iov| self.locate(rma_iov, access));
-        let parts: Option<SmallVec<[_; 4]>> = parts.collect();
-        let parts = parts.ok_or(Cause::Denied)?;
+        let mut parts = SmallVec::<[_; 4]>::with_capacity(rma_iovs.len());
+        for run in rma_iovs.chunk_by(|one, next| one.key == next.key) {
+            let region = self.regions.get(&run[0].key.get()).map(|region| &*region.shared);
+            let region = region.filter(|shared| self.permitted(&shared.spec).contains(access));
+            // An empty RMA iov touches nothing, and callers use it to send data alone, with any key.
+            for rma_iov in run.iter().filter(|rma_iov| rma_iov.len != 0) {
+                let shared = region.ok_or(Cause::Denied)?;
+                let offset = shared.spec.locate(rma_iov).ok_or(Cause::Denied)?;
+                parts.push((shared, offset, rma_iov.len.get() as usize));
+            }
+        }
         if parts.iter().any(|(shared, ..)| shared.spec.single_use) {
             // Under the table's lock, so that of two endpoints one gets all of its regions.
             let _table = self.table.0.lock();
@@ -229,19 +239,6 @@ impl RegionCache {
     fn permitted(&self, spec: &RegionSpec) -> Access {
         let is_admitted = spec.auth_key.is_none() || spec.auth_key == self.auth_key;
         if is_admitted { spec.access & self.access } else { Access::empty() }
-    }
-
-    /// The region of `rma_iov`, and the offset and the length in it.
-    fn locate(&self, rma_iov: &RmaIov, access: Access) -> Option<(&Shared, usize, usize)> {
-        let shared = &*self.regions.get(&rma_iov.key.get())?.shared;
-        let spec = &shared.spec;
-        let is_offset = spec.takes_offsets && rma_iov.address.get() < spec.base;
-        let offset = spec.offset_of(rma_iov, if is_offset { 0 } else { spec.base })?;
-        self.permitted(spec).contains(access).then_some((
-            shared,
-            offset,
-            rma_iov.len.get() as usize,
-        ))
     }
 }
 

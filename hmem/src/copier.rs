@@ -207,10 +207,7 @@ impl Copier {
     fn report_after(&mut self, step: fn(&mut CopyStream), mut done: impl FnMut(u64, Result<()>)) {
         for stream in self.streams.iter_mut() {
             step(stream);
-            while let Some((id, result)) = stream.take_completed() {
-                self.unreported -= 1;
-                done(id, result);
-            }
+            self.unreported -= stream.report(&mut done);
         }
     }
 
@@ -276,8 +273,11 @@ impl Copier {
     }
 
     /// Waits for the queued copies into a range that a peer is about to read.
+    #[inline]
     pub fn wait_for_writes(&mut self, address: usize, len: usize) {
-        self.streams.wait_for_writes(AddrRange::new(address, len));
+        if !self.is_idle() {
+            self.streams.wait_for_writes(AddrRange::new(address, len));
+        }
     }
 
     /// A new descriptor for one of our own exports that [has one](Export::has_descriptor).
@@ -352,7 +352,7 @@ impl Copier {
         unsafe {
             match &import.source {
                 Source::Peer(mapping) => {
-                    stream.push(transfer, route(mapping.is_local), id, Some(mapping.clone()));
+                    stream.push(transfer, route(mapping.is_local), id, Some(mapping));
                 }
                 Source::Own(home) if home.place().device == here.device => {
                     stream.push(transfer, route(true), id, None);

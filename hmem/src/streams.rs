@@ -26,18 +26,20 @@ impl Streams {
     }
 
     /// The stream for memory at `place`, made on first use. Every GPU call starts here.
+    #[inline]
     pub fn get(&mut self, place: Place) -> Result<&mut CopyStream> {
         self.check_permitted()?;
-        let index = match self.streams.iter().position(|stream| stream.context().serves(place)) {
-            Some(index) => index,
-            None => {
-                let context = Context::open(place)?;
-                context.prepare();
-                self.streams.push(CopyStream::new(context, self.config.event_pool)?);
-                self.streams.len() - 1
-            }
-        };
-        Ok(&mut self.streams[index])
+        match self.streams.iter().position(|stream| stream.context().serves(place)) {
+            Some(index) => Ok(&mut self.streams[index]),
+            None => self.open(place),
+        }
+    }
+
+    #[cold]
+    fn open(&mut self, place: Place) -> Result<&mut CopyStream> {
+        let context = Context::open(place)?;
+        context.prepare();
+        Ok(self.streams.push_mut(CopyStream::new(context, self.config.event_pool)?))
     }
 
     /// The context of that stream.

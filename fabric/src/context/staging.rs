@@ -121,11 +121,11 @@ impl Staging {
         self.copier.counters().chain([("bytes_shared_staging", self.shared_bytes)])
     }
 
-    /// A queued copy of the block with `key` has ended. Returns the block's transfer.
-    pub fn end_copy(&mut self, key: usize, outcome: Result<(), Cause>) -> TransferId {
+    /// This many queued copies of the block with `key` have ended. Returns the block's transfer.
+    pub fn end_copies(&mut self, key: usize, count: u32, outcome: Result<(), Cause>) -> TransferId {
         let block = &mut self.blocks[key];
         block.outcome = block.outcome.and(outcome);
-        block.copies -= 1;
+        block.copies -= count;
         let transfer = block.transfer;
         self.free_if_unused(key);
         transfer

@@ -188,10 +188,12 @@ impl Core<'_> {
 
     #[inline(never)]
     fn collect_copies(&mut self, wait: bool) -> Progress {
-        let mut ended = SmallVec::<[_; 32]>::new();
+        // The copies of one ticket mostly end together. Each run of them has a length and an outcome.
+        let mut ended = SmallVec::<[(u64, u32, Result<(), Cause>); 8]>::new();
         let copier = &mut self.endpoint.staging.copier;
-        let note = |ticket, result: Result<(), weft_hmem::Error>| {
-            ended.push((ticket, result.map_err(device_failure)))
+        let note = |ticket, result: Result<(), weft_hmem::Error>| match ended.last_mut() {
+            Some((last, count, _)) if *last == ticket && result.is_ok() => *count += 1,
+            _ => ended.push((ticket, 1, result.map_err(device_failure))),
         };
         if wait {
             copier.drain(note)
@@ -199,14 +201,14 @@ impl Core<'_> {
             copier.poll(note)
         };
         let progress = if ended.is_empty() { Progress::empty() } else { Progress::WORKED };
-        for (ticket, outcome) in ended {
+        for (ticket, count, outcome) in ended {
             let id = match ticket.checked_sub(WITHOUT_BLOCK) {
                 Some(index) => TransferId::new(index as usize),
-                None => self.endpoint.staging.end_copy(ticket as usize, outcome),
+                None => self.endpoint.staging.end_copies(ticket as usize, count, outcome),
             };
             let transfer = self.transfer(id);
             transfer.outcome = transfer.outcome.and(outcome);
-            transfer.copies -= 1;
+            transfer.copies -= count;
             self.complete_if_done(id);
         }
         progress

@@ -113,6 +113,7 @@ impl Core<'_> {
         else {
             unreachable!("only reads and writes are merged");
         };
+        rma_iovs.reserve_exact(IOV_LIMIT - rma_iovs.len());
         rma_iovs.push(more[0]);
         transfer.buffer.append(buffer);
         self.endpoint.tx.merged[*context].push(operation);

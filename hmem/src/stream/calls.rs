@@ -118,7 +118,7 @@ impl Calls {
             entries.iter_mut().for_each(|entry| entry.result = entered.clone());
         }
         let last = &entries[count - 1];
-        self.ends_in_chunk = last.import.is_none() && last.transfer.len > WORTH_ITS_OWN_EVENT;
+        self.ends_in_chunk = !last.is_from_peer && last.transfer.len > WORTH_ITS_OWN_EVENT;
         self.unrecorded += count;
         count
     }

@@ -1,11 +1,7 @@
 //! A queued copy, and the ways that it may take.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use crate::driver::Transfer;
 use crate::error::Result;
-use crate::mapping::Mapping;
 
 /// Whether the kernel may make a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,20 +23,20 @@ pub(super) struct Entry {
     pub transfer: Transfer,
     pub route: Route,
     pub result: Result<()>,
-    /// Keeps a peer's memory mapped while the copy reads it.
-    pub import: Option<Arc<Mapping>>,
+    /// Whether it reads a peer's GPU memory.
+    pub is_from_peer: bool,
 }
 
 impl Entry {
-    /// About how much longer a batch takes for this copy if the kernel does not make it. The
+    /// About how many nanoseconds longer a batch takes for this copy if the kernel does not make it. The
     /// numbers are those of an H200.
-    pub fn cost_without_kernel(&self) -> Duration {
-        Duration::from_nanos(match self.route {
+    pub fn cost_without_kernel(&self) -> u64 {
+        match self.route {
             _ if self.transfer.len == 0 => 0,
             Route::Calls | Route::Staging => 400,
             Route::BetweenGpus => 3000,
             // There and back again through the host, at 50 GB/s.
             Route::WithinGpu => 5000 + self.transfer.len as u64 / 25,
-        })
+        }
     }
 }

@@ -22,7 +22,7 @@ use crate::mapping::Mapping;
 use crate::range::AddrRange;
 
 /// While a launch is on the GPU, copies gather for this long before the next one follows it.
-const LAUNCH_INTERVAL: Duration = Duration::from_micros(15);
+const LAUNCH_INTERVAL: Duration = Duration::from_micros(30);
 
 /// Copies that wait for others which were announced do so until they have this many bytes, or for
 /// this long.
@@ -64,6 +64,8 @@ pub(crate) struct CopyStream {
     issued: usize,
     /// How many entries have ever been reported.
     reported: u64,
+    /// The peers' memory that they read, each with the number of the last entry in a row that does.
+    imports: VecDeque<(Arc<Mapping>, u64)>,
     /// Covers all that the entries write.
     written: AddrRange,
     /// Since when the gathered copies have been [held](Self::hold), and how many bytes they have.
@@ -85,6 +87,7 @@ impl CopyStream {
             completed: 0,
             issued: 0,
             reported: 0,
+            imports: VecDeque::new(),
             written: AddrRange::default(),
             held: None,
             list: Vec::new(),
@@ -121,7 +124,7 @@ impl CopyStream {
         transfer: Transfer,
         route: Route,
         id: u64,
-        import: Option<Arc<Mapping>>,
+        import: Option<&Arc<Mapping>>,
     ) {
         let route = if self.suits_kernel(&transfer, route) { route } else { Route::Calls };
         if self.is_idle() {
@@ -130,8 +133,12 @@ impl CopyStream {
         self.written = self.written.hull(transfer.written());
         self.drop_if_overwritten(&transfer);
 
-        let is_from_peer = import.is_some();
-        self.entries.push_back(Entry { id, transfer, route, result: Ok(()), import });
+        let (is_from_peer, number) = (import.is_some(), self.reported + self.entries.len() as u64);
+        match (import, self.imports.back_mut()) {
+            (Some(import), Some((last, user))) if Arc::ptr_eq(import, last) => *user = number,
+            _ => self.imports.extend(import.map(|import| (import.clone(), number))),
+        }
+        self.entries.push_back(Entry { id, transfer, route, result: Ok(()), is_from_peer });
         let is_full = match &mut self.held {
             // Within the GPU even a long copy takes less time than its calls.
             _ if is_from_peer => self.gathered().is_multiple_of(LIST_LIMIT),
@@ -261,7 +268,7 @@ impl CopyStream {
     fn make_list(&mut self) -> (usize, Duration) {
         self.list.clear();
         let (mut read, mut written) = (AddrRange::default(), AddrRange::default());
-        let (mut entries, mut cost) = (0, Duration::ZERO);
+        let (mut entries, mut cost) = (0, 0);
         for (position, entry @ Entry { transfer, .. }) in
             self.entries.range(self.issued..).enumerate()
         {
@@ -279,7 +286,7 @@ impl CopyStream {
             self.list.push(*transfer);
             (entries, cost) = (position + 1, cost + entry.cost_without_kernel());
         }
-        (entries, cost)
+        (entries, Duration::from_nanos(cost))
     }
 
     fn load_kernel(&mut self) {
@@ -419,15 +426,18 @@ impl CopyStream {
 
     /// Lets go of the peers' memory that the completed copies have read.
     pub fn release_imports(&mut self) {
-        self.entries.range_mut(..self.completed).for_each(|entry| entry.import = None);
+        let completed = self.reported + self.completed as u64;
+        while self.imports.pop_front_if(|(_, user)| *user < completed).is_some() {}
     }
 
-    /// The id and outcome of the oldest copy, if it has completed.
-    pub fn take_completed(&mut self) -> Option<(u64, Result<()>)> {
-        self.completed = self.completed.checked_sub(1)?;
-        self.issued -= 1;
-        self.reported += 1;
-        self.entries.pop_front().map(|entry| (entry.id, entry.result))
+    /// Hands `done` the id and the outcome of each copy that has completed. Returns their number.
+    pub fn report(&mut self, done: &mut impl FnMut(u64, Result<()>)) -> usize {
+        self.release_imports();
+        let count = std::mem::take(&mut self.completed);
+        self.issued -= count;
+        self.reported += count as u64;
+        self.entries.drain(..count).for_each(|entry| done(entry.id, entry.result));
+        count
     }
 }
 

@@ -3,6 +3,8 @@
 //! The driver is asked about each allocation. Its answer holds for as long as a copy of that
 //! allocation is queued, since the memory is on loan until then.
 
+use std::ops::Range;
+
 use crate::context::Context;
 use crate::driver::cuda::classify;
 use crate::range::AddrRange;
@@ -17,12 +19,20 @@ pub(super) struct Reachable(Vec<(AddrRange, u64)>);
 impl Reachable {
     /// Whether the kernel may touch all of `range`. The copies that are queued have the numbers in
     /// `queued`, and the one that uses the range comes next.
-    pub fn covers(
-        &mut self,
-        context: &Context,
-        range: AddrRange,
-        queued: std::ops::Range<u64>,
-    ) -> bool {
+    #[inline]
+    pub fn covers(&mut self, context: &Context, range: AddrRange, queued: Range<u64>) -> bool {
+        let is_known = |(allocation, user): &&mut (AddrRange, u64)| {
+            *user >= queued.start && allocation.covers(range)
+        };
+        match self.0.iter_mut().find(is_known) {
+            Some((_, user)) => *user = queued.end,
+            None => return self.look_up(context, range, queued),
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, context: &Context, range: AddrRange, queued: Range<u64>) -> bool {
         let mut next = range.start;
         while next < range.end() {
             let first_byte = AddrRange::new(next, 1);

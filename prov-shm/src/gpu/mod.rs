@@ -101,7 +101,8 @@ impl Gpu {
 
         core.note_gpu_offer();
         let Some(gpu) = gpu else { return Some(Offer::of_staging()) };
-        let mut offer = Offer::encode(gpu, in_batch, ours.count());
+        let mut offer =
+            Offer::encode(gpu, in_batch, ours.count(), core.copier_and_iovs(transfer).1.len());
         if let Some(source) = self.source.as_mut().filter(|_| !self.is_same_process) {
             source.add_extents(core, transfer, &mut offer);
         }

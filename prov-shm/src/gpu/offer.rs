@@ -37,14 +37,20 @@ impl<'a> Offer<'a> {
         RemoteDescriptor::from_slice(GPU.as_bytes())
     }
 
-    /// An offer without extents.
-    pub fn encode(gpu: GpuUuid, in_batch: bool, invalidations: u32) -> RemoteDescriptor {
+    /// An offer without extents, and with room for one for each of this many `pieces`.
+    pub fn encode(
+        gpu: GpuUuid,
+        in_batch: bool,
+        invalidations: u32,
+        pieces: usize,
+    ) -> RemoteDescriptor {
         let fixed = Fixed {
             gpu,
             in_batch: u32::from(in_batch).into(),
             invalidations: invalidations.into(),
         };
         let mut descriptor = Self::of_staging();
+        descriptor.reserve(size_of::<Fixed>() + pieces * size_of::<WireExtent>());
         descriptor.extend_from_slice(fixed.as_bytes());
         descriptor
     }
