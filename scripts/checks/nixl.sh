@@ -39,6 +39,7 @@ transfer() {
         fail "NIXL with $4 on $2 as $1"
     }
     (($(grep -c "weft: pid=.* $3_operations=" "$log") == 2)) || fail "$2 did not carry it: $(cat "$log")"
+    (($(grep -c "provider=$2 as=$1 interface=lo" "$log") == 2)) || fail "no opening lines: $(cat "$log")"
     echo "ok  $4 on $2 as $1"
 }
 

@@ -72,7 +72,9 @@ impl Builder {
     }
 
     fn open_on(self, provider: Provider) -> weft_fabric::Result<Endpoint> {
-        let settings = Settings::from_env()?;
+        let mut settings = Settings::from_env()?;
+        // Only libfabric knows Weft by an alias.
+        settings.alias = None;
         let socket_addr = (provider.default_ip(&settings, |_| true)?, 0).into();
         let bind_config = BindConfig::new(socket_addr);
         let (transport, address) = provider.open(&bind_config, &settings)?;

@@ -100,6 +100,7 @@ pub fn list(name: ProviderName, settings: &Settings, request: &Request) -> Resul
 
 /// The settings of a domain that is opened by the name `domain`.
 pub fn settings_of(name: ProviderName, mut settings: Settings, domain: &str) -> Result<Settings> {
+    settings.alias = name.alias;
     if is_unpinned(name, domain) {
         return Ok(settings);
     }
