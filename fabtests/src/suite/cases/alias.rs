@@ -19,9 +19,11 @@ fn its_hints_are_accepted(rank: Rank) {
         Alias::Efa => (FI_PROTO_EFA, FI_ADDR_EFA, 32),
     };
     let setup = Setup::new(FI_TAGGED);
-    let node = rank.join(setup.clone().hint(|hints| {
-        (hints.ep.protocol, hints.addr_format) = (protocol, format);
-    }));
+    let own =
+        setup.clone().hint(|hints| (hints.ep.protocol, hints.addr_format) = (protocol, format));
+    // Joining would only skip the case.
+    assert_eq!(code(own.info(rank)), FI_SUCCESS);
+    let node = rank.join(own);
     assert_eq!((node.info.ep().protocol, node.info.addr_format), (protocol, format));
     assert_eq!(node.ep.name().len(), len);
     trade_few_sizes(&node);
