@@ -29,6 +29,8 @@ const DEFAULTS: [(&str, &str); 7] = [
     ("MPIR_CVAR_NOLOCAL", "1"),
 ];
 
+const OPEN_MPI_PROVIDERS: &str = "OMPI_MCA_mtl_ofi_provider_include";
+
 /// What Open MPI passes on to other hosts.
 const OPEN_MPI_4_LIST: &str = "OMPI_MCA_mca_base_env_list";
 /// The one that can be combined with `-x`.
@@ -122,12 +124,16 @@ fn check_settings() -> Result<(Variables, Vec<String>)> {
     Ok((set, unset))
 }
 
-/// Has Weft answer as `alias`. It keeps its own name too, for an MPI library in the same job.
+/// Has Weft answer as `alias`. Its own name in `FI_PROVIDER` says which provider does so.
 fn answer_as(alias: &str, variables: &mut Variables) -> Result<()> {
     let names = variables.get("FI_PROVIDER").cloned().or_else(|| given("FI_PROVIDER"));
     let names = names.unwrap_or_default().to_string_lossy().into_owned();
     let own = names.split(',').find_map(Provider::named).filter(|_| !names.starts_with('^'));
     let names = format!("{alias},{}", own.unwrap_or_default().name());
+    // Open MPI passes over `tcp` unless it is told otherwise.
+    if given(OPEN_MPI_PROVIDERS).is_none() {
+        variables.insert(OPEN_MPI_PROVIDERS.into(), names.clone().into());
+    }
     variables.insert("FI_PROVIDER".into(), names.into());
     variables.insert("FI_WEFT_ALIAS".into(), alias.into());
 

@@ -21,7 +21,9 @@ check() {
             fail "$(cat "$scratch/log")"
     done
 
-    listing=$("$@" "$bin/weft" run --as tcp -- fi_info -p tcp -t FI_EP_RDM -v)
+    listing=$("$@" "$bin/weft" run --as tcp -- fi_info | grep provider: | sort -u)
+    [[ $listing == "provider: tcp" ]] || fail "a program that names no provider gets: $listing"
+    listing=$("$@" "$bin/weft" run --as tcp -- fi_info -p weft -t FI_EP_RDM -v)
     grep -A2 '^    nic:' <<<"$listing" | grep -q 'name: lo$' || fail "fi_info shows no nic: $listing"
     FI_WEFT_ALIAS=tcp FI_WEFT_TIMEOUT=soon "$@" fi_info -p tcp >/dev/null 2>&1 &&
         fail "a bad setting left the job to libfabric's tcp"
@@ -30,3 +32,8 @@ check() {
 
 check 1.17 env LC_ALL=C
 check 2.6 env LC_ALL=C "LD_PRELOAD=$tools/openmpi5/lib/libfabric.so.1"
+
+timeout 60 "$bin/weft" run --stats --as tcp -- "$tools/openmpi5/bin/mpirun" --oversubscribe -n 2 \
+    "$tools/openmpi5/bin/python" "$root/scripts/checks/two-hosts.py" >"$scratch/log" 2>&1 || fail "$(cat "$scratch/log")"
+(($(grep -c 'rank=[01] provider=weft as=tcp' "$scratch/log") == 2)) || fail "$(cat "$scratch/log")"
+echo "ok  Open MPI under an alias"

@@ -39,7 +39,9 @@ class Memory:
 
     def copy(self, target: Any, source: Any) -> None:
         if self.cuda:
-            self.call("cuMemcpyAsync", target, source, ctypes.c_size_t(ROOM), self.stream)
+            self.call(
+                "cuMemcpyAsync", target, source, ctypes.c_size_t(ROOM), self.stream
+            )
             self.call("cuStreamSynchronize", self.stream)
 
     def store(self, data: bytes) -> None:
@@ -76,7 +78,9 @@ def run(kind: str, is_initiator: bool, partner: Connection) -> None:
             exchange()
             if is_initiator:
                 own, theirs = (
-                    agent.get_xfer_descs([(base + at, size, 0) for at, size in layout], kind)
+                    agent.get_xfer_descs(
+                        [(base + at, size, 0) for at, size in layout], kind
+                    )
                     for base in (memory.address, far_address)
                 )
                 handle = agent.initialize_xfer(operation, own, theirs, far, b"done")
@@ -94,7 +98,9 @@ def run(kind: str, is_initiator: bool, partner: Connection) -> None:
             expected = bytearray(source if is_source else background)
             for at, size in layout:
                 expected[at : at + size] = source[at : at + size]
-            assert memory.load() == expected, f"{operation} of {layout[0]} left wrong bytes"
+            assert memory.load() == expected, (
+                f"{operation} of {layout[0]} left wrong bytes"
+            )
 
     exchange()
     agent.remove_remote_agent(far)
@@ -105,7 +111,9 @@ def run(kind: str, is_initiator: bool, partner: Connection) -> None:
 if __name__ == "__main__":
     spawner = multiprocessing.get_context("spawn")
     ends = spawner.Pipe()
-    target = spawner.Process(target=run, args=(sys.argv[1], False, ends[1]), daemon=True)
+    target = spawner.Process(
+        target=run, args=(sys.argv[1], False, ends[1]), daemon=True
+    )
     target.start()
     ends[1].close()
     run(sys.argv[1], True, ends[0])

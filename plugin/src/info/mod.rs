@@ -133,6 +133,10 @@ unsafe fn answers(
     flags: u64,
     hints: &Attributes,
 ) -> unmet::Result<Vec<(Attributes, Format)>> {
+    // libfabric 2 lists `tcp` last, so a program that takes the first answer would miss the alias.
+    let has_alias = ProviderName::alias().is_some_and(|alias| alias.provider == name.provider);
+    let is_hidden = has_alias && name.alias.is_none() && hints.provider_name.is_none();
+    offer_if(!is_hidden, "it has an alias, and the hints do not name it")?;
     let (fitted, format) = alias::fit(name, version, settings, hints)?;
     only_flags("flags", flags, FLAGS, &[])?;
 
