@@ -178,6 +178,11 @@ impl Buffer {
         })
     }
 
+    /// How many of `len` bytes from `offset` are GPU memory, up to the first that is not.
+    pub(crate) fn device_len(&self, offset: usize, len: usize) -> usize {
+        self.iovs(offset, len).take_while(|iov| iov.device.is_some()).map(|iov| iov.len).sum()
+    }
+
     /// Up to `len` bytes from `offset` of a borrowed buffer, on loan for as long as that is.
     #[inline(always)]
     pub(crate) fn part(&self, offset: usize, len: usize) -> Self {

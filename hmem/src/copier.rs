@@ -9,7 +9,7 @@ use crate::counters::{Counters, Path};
 use crate::driver::{self, Transfer};
 use crate::error::{Error, Result};
 use crate::ipc::{self, Export, Exporter, Import, Importer, Source};
-use crate::kind::{Direction, Iface};
+use crate::kind::{Direction, Iface, Kind};
 use crate::pinned::Pinned;
 use crate::range::AddrRange;
 use crate::registration::{GPU_CALLS_FORBIDDEN, Registration};
@@ -164,7 +164,11 @@ impl Copier {
         let stream = self.streams.get(memory.place())?;
         let copied = if let Some(id) = id {
             let is_alone = stream.is_idle() && !self.expects_more;
-            let route = if is_alone { Route::Calls } else { Route::Staging };
+            let route = match memory.kind() {
+                Kind::VmmHost => Route::OwnCall,
+                _ if is_alone => Route::Calls,
+                _ => Route::Staging,
+            };
             stream.hold(self.expects_more);
             // SAFETY: the caller's promise.
             unsafe { stream.push(transfer, route, id, None) };

@@ -26,10 +26,10 @@ pub(super) const WITHOUT_BLOCK: u64 = 1 << 63;
 pub struct Staged(usize);
 
 impl Core<'_> {
-    /// Starts bringing up to `len` bytes from `offset`, which is in GPU memory, to the host.
+    /// Starts bringing up to `len` bytes from `offset` to the host, as far as they are GPU memory.
     /// Returns how many it will be.
     pub fn stage(&mut self, id: TransferId, offset: usize, len: usize) -> (Staged, usize) {
-        let len = len.min(self.buffer(id).len().saturating_sub(offset));
+        let len = self.buffer(id).device_len(offset, len);
         let key = self.open_block(id, len, true);
         self.copy_block(key, offset, Direction::FromDevice, false);
         (Staged(key), len)
@@ -63,7 +63,7 @@ impl Core<'_> {
         self.endpoint.staging.free_if_unused(staged.0);
     }
 
-    /// [`Core::fill`] for `len` bytes that begin in GPU memory.
+    /// [`Core::fill`] for `len` bytes of GPU memory.
     pub(crate) fn fill_device(
         &mut self,
         id: TransferId,

@@ -137,7 +137,7 @@ impl Core<'_> {
         if let Some(window) = transfer.buffer.bytes_at_mut(offset, len) {
             return Some(write(window));
         }
-        let len = len.min(transfer.buffer.len().checked_sub(offset).filter(|&rest| rest > 0)?);
+        let len = Some(transfer.buffer.device_len(offset, len)).filter(|&len| len > 0)?;
         Some(self.fill_device(id, offset, len, write))
     }
 

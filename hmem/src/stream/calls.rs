@@ -94,12 +94,16 @@ impl Calls {
             // A batch has no order, so a conflict ends it. The kernel may want the next copy.
             if self.batch.len() == BATCH_LIMIT
                 || self.batch.iter().any(|other| other.conflicts_with(transfer))
+                || (*route == Route::OwnCall && !self.batch.is_empty())
                 || (*route == Route::WithinGpu && entries[0].route != Route::WithinGpu)
             {
                 break;
             }
             self.batch.push(*transfer);
             count = position + 1;
+            if *route == Route::OwnCall {
+                break;
+            }
         }
 
         let (entries, stream) = (&mut entries[..count], self.stream());

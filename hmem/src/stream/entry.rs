@@ -6,6 +6,9 @@ use crate::error::Result;
 /// Whether the kernel may make a copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
+    /// It may not, and nor may the copy share a call. The memory is on the host but closed to the
+    /// CPU, with which the driver would copy a batch from pageable memory.
+    OwnCall,
     /// It may not.
     Calls,
     /// It may, if the batch is long enough. The copy is between the GPU and pinned host memory.
@@ -14,6 +17,12 @@ pub(crate) enum Route {
     BetweenGpus,
     /// It should. A copy call would run a kernel of the driver's, which cannot be revoked.
     WithinGpu,
+}
+
+impl Route {
+    pub(super) fn allows_kernel(self) -> bool {
+        !matches!(self, Route::OwnCall | Route::Calls)
+    }
 }
 
 /// A copy that has not been reported.
@@ -33,7 +42,7 @@ impl Entry {
     pub fn cost_without_kernel(&self) -> u64 {
         match self.route {
             _ if self.transfer.len == 0 => 0,
-            Route::Calls | Route::Staging => 400,
+            Route::OwnCall | Route::Calls | Route::Staging => 400,
             Route::BetweenGpus => 3000,
             // There and back again through the host, at 50 GB/s.
             Route::WithinGpu => 5000 + self.transfer.len as u64 / 25,

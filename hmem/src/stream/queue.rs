@@ -126,7 +126,8 @@ impl CopyStream {
         id: u64,
         import: Option<&Arc<Mapping>>,
     ) {
-        let route = if self.suits_kernel(&transfer, route) { route } else { Route::Calls };
+        let is_unsuited = route.allows_kernel() && !self.suits_kernel(&transfer, route);
+        let route = if is_unsuited { Route::Calls } else { route };
         if self.is_idle() {
             self.written = AddrRange::default();
         }
@@ -171,11 +172,7 @@ impl CopyStream {
     }
 
     fn suits_kernel(&mut self, transfer: &Transfer, route: Route) -> bool {
-        let is_wanted = match route {
-            Route::Calls => false,
-            Route::Staging | Route::BetweenGpus => transfer.len <= KERNEL_LIMIT,
-            Route::WithinGpu => true,
-        };
+        let is_wanted = route == Route::WithinGpu || transfer.len <= KERNEL_LIMIT;
         let queued = self.reported..self.reported + self.entries.len() as u64;
         is_wanted
             && !matches!(self.kernel, Kernel::Unavailable)
@@ -235,7 +232,7 @@ impl CopyStream {
             let is_due = is_urgent
                 || gathered >= LIST_LIMIT
                 || launcher.last_launch.elapsed() >= LAUNCH_INTERVAL;
-            if route == Route::Calls || !is_due || launcher.is_full() || launcher.is_blocked() {
+            if !route.allows_kernel() || !is_due || launcher.is_full() || launcher.is_blocked() {
                 return Step::Wait;
             }
             let (entries, cost) = self.make_list();
@@ -277,7 +274,7 @@ impl CopyStream {
             }
             (read, written) = (read.hull(transfer.read()), written.hull(transfer.written()));
             let is_hazard = |other: &Transfer| other.reads_or_is_read(transfer);
-            if entry.route == Route::Calls
+            if !entry.route.allows_kernel()
                 || self.list.len() == LIST_LIMIT
                 || (read.overlaps(written) && self.list.iter().chain([transfer]).any(is_hazard))
             {

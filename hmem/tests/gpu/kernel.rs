@@ -124,15 +124,12 @@ fn staging_takes_the_kernel_only_for_memory_that_it_can_reach() {
                 for (&[to, _, len], found) in blocks.iter().zip(received.chunks(8003)) {
                     assert!(found[..len] == model[to..][..len], "{kind:?}");
                 }
-                // The driver does not say that a kernel can reach VMM memory on the host.
-                if kind != BufferKind::VmmHostClosed {
-                    let is_reachable = is_pinned && memory.registration.is_resident();
-                    assert_eq!(
-                        counter(&copier, "copies_kernel") > 0,
-                        is_reachable,
-                        "{kind:?}, {is_pinned}"
-                    );
-                }
+                let is_reachable = is_pinned && memory.registration.is_resident();
+                assert_eq!(
+                    counter(&copier, "copies_kernel") > 0,
+                    is_reachable,
+                    "{kind:?}, {is_pinned}"
+                );
             }
         }
     });

@@ -258,6 +258,10 @@ exports! { gpu;
     ) {
         let (to, from, len) = (array(to, count), array(from, count), array(len, count));
         for index in (0..count).rev() {
+            let pair = [to[index], from[index]];
+            let is_pageable = pair.iter().any(|&at| gpu.reachable(at, 0).is_none() && gpu.memory.at(at).is_err());
+            let is_closed = pair.iter().any(|&at| gpu.memory.at(at).is_ok_and(|region| !region.is_on_device() && !region.cpu_access));
+            gpu.insist(!(is_pageable && is_closed), "the driver would copy this with the CPU, and fault")?;
             gpu.queue_copy(to[index], from[index], len[index], stream, current()?)?;
         }
     }
