@@ -1,0 +1,33 @@
+/*
+ * What a test can see of the fake cards, and the faults that it can ask for. The struct fills the
+ * file that WEFT_FAKE_EFA_PANEL names, and a test maps that file.
+ */
+#pragma once
+#include <stdatomic.h>
+
+#define PANEL_VARIABLE "WEFT_FAKE_EFA_PANEL"
+
+enum { MAX_CARDS = 8 };
+
+/* Each counter covers all cards and all processes. */
+#define COUNTERS(X)                                                                              \
+    X(registrations) X(dma_buf_registrations) X(deregistrations) X(stale_accesses)               \
+    X(sends) X(inline_sends) X(gathered_sends) X(reordered) X(not_ready) X(failures)             \
+    X(reads) X(read_bytes) X(writes) X(written_bytes) X(send_doorbells) X(receive_doorbells)
+
+struct panel {
+#define DECLARE(name) atomic_long name;
+    COUNTERS(DECLARE)
+#undef DECLARE
+    /* The queue pairs that exist now. */
+    atomic_long queue_pairs[MAX_CARDS];
+
+    /* The next request of at least `fail_from_length` bytes ends with this status. */
+    atomic_long fail_request, fail_from_length;
+    /* The next such packet arrives with this status, though its sender hears of no error. */
+    atomic_long fail_receive;
+    /* The next registration fails with this errno. */
+    atomic_long fail_registration;
+    /* While this is set, the cards take such requests and do nothing with them. */
+    atomic_long is_mute;
+};
