@@ -4,6 +4,8 @@ use std::io;
 
 use weft_os::LockError;
 
+use crate::CardStatus;
+
 /// The result of a call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -113,9 +115,22 @@ pub enum Cause {
     /// The receive's message may be queued behind others, for which there is no room.
     #[error("messages without a receive have reached FI_WEFT_UNEXPECTED_HARD_LIMIT")]
     UnexpectedLimit,
+    /// An EFA card failed a request.
+    #[error("{0}")]
+    Card(CardStatus),
 }
 
 impl Cause {
+    /// The cause that every transport would give for this one.
+    pub fn general(self) -> Self {
+        match self {
+            Self::Card(CardStatus::BadRemoteKey) => Self::Denied,
+            Self::Card(CardStatus::Aborted | CardStatus::NoQueuePair) => Self::Disconnected,
+            Self::Card(CardStatus::Unresponsive) => Self::TimedOut,
+            Self::Card(_) => Self::Unreachable,
+            other => other,
+        }
+    }
     /// The cause that a failed attempt to reach a peer stands for.
     pub fn of_io(error: &io::Error) -> Self {
         use rustix::io::Errno as E;

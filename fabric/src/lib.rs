@@ -21,6 +21,7 @@ pub mod atomic;
 mod av;
 mod block_list;
 mod buffer;
+mod card_status;
 mod completion;
 mod context;
 mod core;
@@ -34,6 +35,7 @@ mod inline;
 mod link;
 mod matcher;
 mod operation;
+pub mod pinning;
 mod progress_state;
 mod region;
 mod rma_iov;
@@ -47,6 +49,7 @@ mod worker;
 pub use av::{Addr, AddressVector};
 pub use block_list::{Block, BlockList, ListAction, Notification};
 pub use buffer::{Buffer, Iov};
+pub use card_status::CardStatus;
 pub use completion::{Completion, CompletionFlags, ErrorEntry};
 pub use context::{BACKLOG_LIMIT, EndpointSpec};
 pub use counter::{Count, Event};
@@ -57,6 +60,6 @@ pub use operation::{
     Action, CompletionLevel, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags, Operation, Probe,
     REGION_IOV_LIMIT, Receive, Selector,
 };
-pub use region::{Access, Key, RegionSpec};
-pub use rma_iov::{RmaIov, RmaIovs};
+pub use region::{Key, RegionSpec, RemoteRegion};
+pub use rma_iov::{Access, RmaIov, RmaIovs};
 pub use weft_hmem as hmem;

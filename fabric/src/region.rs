@@ -10,18 +10,8 @@ use smallvec::SmallVec;
 
 use crate::counter::Counter;
 use crate::link::EndpointId;
-use crate::{Buffer, Cause, Error, IOV_LIMIT, Result, RmaIov};
-
-bitflags::bitflags! {
-    /// What peers may do to a region.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Access: u8 {
-        /// Read it.
-        const READ = 1;
-        /// Write it.
-        const WRITE = 1 << 1;
-    }
-}
+use crate::pinning::{Adapter, PinError, PinTable, PinUse, Pinnable, Registered};
+use crate::{Access, Buffer, Cause, Error, IOV_LIMIT, Result, RmaIov};
 
 /// Who chooses a region's key.
 #[derive(Clone, Copy, Debug)]
@@ -50,25 +40,65 @@ pub struct RegionSpec {
     pub single_use: bool,
     /// The job key that an endpoint must have for its peers to reach the region.
     pub auth_key: Option<Vec<u8>>,
+    /// Whether its addresses keep their pages until it closes, so that adapters may pin them.
+    pub is_pinnable: bool,
 }
 
 impl RegionSpec {
     /// A region that the peers of every endpoint can reach, any number of times.
     pub fn new(memory: Buffer, base: u64, access: Access, key: Key) -> Self {
-        Self { memory, base, access, key, takes_offsets: false, single_use: false, auth_key: None }
+        let (takes_offsets, single_use, auth_key, is_pinnable) = Default::default();
+        Self { memory, base, access, key, takes_offsets, single_use, auth_key, is_pinnable }
     }
 
     /// The offset of `rma_iov`, whichever way it is addressed, if all of it lies within the region.
     fn locate(&self, rma_iov: &RmaIov) -> Option<usize> {
-        let is_offset = self.takes_offsets && rma_iov.address.get() < self.base;
-        self.offset_of(rma_iov, if is_offset { 0 } else { self.base })
+        self.offset_of(rma_iov, base_for(rma_iov, self.base, self.takes_offsets))
     }
 
     /// The offset of `rma_iov`, counted from `base`, if all of it lies within the region.
     #[inline]
     fn offset_of(&self, rma_iov: &RmaIov, base: u64) -> Option<usize> {
-        let offset = usize::try_from(rma_iov.address.get().checked_sub(base)?).ok()?;
-        (offset.checked_add(rma_iov.len.get() as usize)? <= self.memory.len()).then_some(offset)
+        offset_within(rma_iov, base, self.memory.len())
+    }
+}
+
+#[inline(always)]
+fn offset_within(rma_iov: &RmaIov, base: u64, len: usize) -> Option<usize> {
+    let offset = usize::try_from(rma_iov.address.get().checked_sub(base)?).ok()?;
+    (offset.checked_add(rma_iov.len.get() as usize)? <= len).then_some(offset)
+}
+
+/// The address from which `rma_iov` counts, in a region that starts at `base`.
+fn base_for(rma_iov: &RmaIov, base: u64, takes_offsets: bool) -> u64 {
+    if takes_offsets && rma_iov.address.get() < base { 0 } else { base }
+}
+
+/// What a peer needs for its adapter to reach a region with no help from this process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RemoteRegion {
+    /// As in [`RegionSpec`].
+    pub base: u64,
+    /// As in [`RegionSpec`].
+    pub takes_offsets: bool,
+    /// Its length in bytes.
+    pub len: usize,
+    /// What the adapter may do.
+    pub access: Access,
+    /// The accesses that the target counts, and so must be told of.
+    pub counted: Access,
+    /// The adapter's name for the first byte.
+    pub address: u64,
+    /// The adapter's key.
+    pub rkey: u32,
+}
+
+impl RemoteRegion {
+    /// `rma_iov` in the adapter's terms, if it lies within the region.
+    pub fn translate(&self, rma_iov: &RmaIov) -> Option<RmaIov> {
+        let base = base_for(rma_iov, self.base, self.takes_offsets);
+        let address = self.address.checked_add(offset_within(rma_iov, base, self.len)? as u64)?;
+        Some(RmaIov::new(address, rma_iov.len.get() as usize, self.rkey.into()))
     }
 }
 
@@ -77,6 +107,7 @@ struct Shared {
     spec: RegionSpec,
     /// Whether a single-use region has had its use.
     is_spent: AtomicBool,
+    pinnable: Option<Arc<Pinnable>>,
 }
 
 /// What an endpoint needs to serve a region.
@@ -91,7 +122,10 @@ pub struct Region {
 
 /// The regions of a domain. Its lock is the last one taken, and is not taken for each access.
 #[derive(Default)]
-pub struct RegionTable(Mutex<HashMap<u64, OpenRegion>>);
+pub struct RegionTable {
+    regions: Mutex<HashMap<u64, OpenRegion>>,
+    pub(crate) pins: Arc<PinTable>,
+}
 
 /// The endpoints that have a region in their caches, and must be told when it changes.
 type Users = SmallVec<[EndpointId; 2]>;
@@ -99,6 +133,7 @@ type Users = SmallVec<[EndpointId; 2]>;
 struct OpenRegion {
     region: Region,
     users: Users,
+    _registered: Option<Registered>,
 }
 
 /// The regions that peers have reached through one endpoint.
@@ -114,7 +149,13 @@ pub struct RegionCache {
 
 impl RegionTable {
     pub fn open(&self, spec: RegionSpec) -> Result<u64> {
-        let mut regions = self.0.lock();
+        // An adapter knows neither of segments nor of a single use.
+        let whole = spec.memory.iov_at(0).filter(|iov| iov.len == spec.memory.len());
+        let registered = whole
+            .filter(|_| spec.is_pinnable && !spec.single_use)
+            .and_then(|memory| self.pins.register(memory, PinUse::Remote(spec.access)));
+        let pinnable = registered.as_ref().map(|registered| registered.pinnable.clone());
+        let mut regions = self.regions.lock();
         let key = match spec.key {
             Key::Chosen(key) => key,
             Key::Preferred(key) if !regions.contains_key(&key) => key,
@@ -122,21 +163,27 @@ impl RegionTable {
             Key::Preferred(_) | Key::Random => u64::from_ne_bytes(weft_os::random()?) >> 1,
         };
         let Entry::Vacant(entry) = regions.entry(key) else { return Err(Error::KeyInUse) };
-        let shared = Arc::new(Shared { spec, is_spent: AtomicBool::new(false) });
+        let shared = Arc::new(Shared { spec, is_spent: AtomicBool::new(false), pinnable });
         let region = Region { shared, unchecked: Access::empty(), counter: None };
-        entry.insert(OpenRegion { region, users: Users::new() });
+        entry.insert(OpenRegion { region, users: Users::new(), _registered: registered });
         Ok(key)
     }
 
     /// Returns the endpoints that still have it cached.
     pub fn close(&self, key: u64) -> Users {
-        let closed = self.0.lock().remove(&key);
+        let closed = self.regions.lock().remove(&key);
         closed.map(|closed| closed.users).unwrap_or_default()
+    }
+
+    /// Has the peers that reach a region by their adapters ask about it again.
+    pub fn revoke_pins(&self, key: u64) {
+        let shared = self.regions.lock().get(&key).map(|open| open.region.shared.clone());
+        shared.iter().flat_map(|shared| &shared.pinnable).for_each(|pinnable| pinnable.revoke());
     }
 
     /// Returns the endpoints that have it cached without this counter.
     pub fn set_counter(&self, key: u64, counter: &weft_os::Key<Counter>) -> Result<Users> {
-        let mut regions = self.0.lock();
+        let mut regions = self.regions.lock();
         let open = regions.get_mut(&key).ok_or(Error::NotFound)?;
         open.region.counter = Some(counter.clone());
         Ok(open.users.clone())
@@ -172,6 +219,35 @@ impl RegionCache {
         if let Some(region) = self.regions.get(&key) {
             region.shared.is_spent.store(false, Relaxed);
         }
+    }
+
+    pub(crate) fn pins(&self) -> &PinTable {
+        &self.table.pins
+    }
+
+    /// How this endpoint's peers can reach a region through `adapter`.
+    pub(crate) fn share(
+        &mut self,
+        key: u64,
+        adapter: &Arc<dyn Adapter>,
+        allows_gpu: bool,
+    ) -> Result<RemoteRegion, PinError> {
+        self.load(key);
+        let Region { shared, counter, .. } = self.regions.get(&key).ok_or(PinError::NotNow)?;
+        let Shared { spec, pinnable, .. } = &**shared;
+        let access = self.permitted(spec);
+        let is_allowed = !access.is_empty() && (allows_gpu || spec.memory.is_host());
+        let pinnable = pinnable.as_ref().filter(|_| is_allowed).ok_or(PinError::Unsupported)?;
+        let pin = pinnable.pin(adapter)?;
+        Ok(RemoteRegion {
+            base: spec.base,
+            takes_offsets: spec.takes_offsets,
+            len: spec.memory.len(),
+            access: access & pin.access,
+            counted: if counter.is_some() { Access::WRITE } else { Access::empty() },
+            address: pin.address,
+            rkey: pin.rkey,
+        })
     }
 
     pub fn evict(&mut self, key: u64) {
@@ -211,7 +287,7 @@ impl RegionCache {
         }
         if parts.iter().any(|(shared, ..)| shared.spec.single_use) {
             // Under the table's lock, so that of two endpoints one gets all of its regions.
-            let _table = self.table.0.lock();
+            let _table = self.table.regions.lock();
             if parts.iter().any(|(shared, ..)| shared.is_spent.load(Relaxed)) {
                 return Err(Cause::Denied);
             }
@@ -226,7 +302,7 @@ impl RegionCache {
 
     fn load(&mut self, key: u64) {
         if !self.regions.contains_key(&key)
-            && let Some(open) = self.table.0.lock().get_mut(&key)
+            && let Some(open) = self.table.regions.lock().get_mut(&key)
         {
             open.users.push(self.endpoint);
             let spec = &open.region.shared.spec;
@@ -249,7 +325,7 @@ fn keys_of(rma_iovs: &[RmaIov]) -> impl Iterator<Item = u64> {
 
 impl Drop for RegionCache {
     fn drop(&mut self) {
-        let mut regions = self.table.0.lock();
+        let mut regions = self.table.regions.lock();
         for key in self.regions.keys() {
             if let Some(open) = regions.get_mut(key) {
                 open.users.retain(|user| *user != self.endpoint);

@@ -4,6 +4,17 @@ use smallvec::SmallVec;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+bitflags::bitflags! {
+    /// What peers may do to a region.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u8 {
+        /// Read it.
+        const READ = 1;
+        /// Write it.
+        const WRITE = 1 << 1;
+    }
+}
+
 /// A range in a peer's region.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned,

@@ -69,6 +69,8 @@ settings! {
     net: Network = "tcp", network;
     /// What carries the EFA protocol: card, udp, or auto for the card where there is one
     efa_device: EfaDevice = "auto", efa_device;
+    /// EFA cards to choose from, by name, with commas between. Unset, all; an endpoint takes the one nearest its GPU or core
+    efa_card: Option<String> = "", text;
     /// Job key that peers must prove they know. It is never sent
     auth_key: Option<String> = "", text;
     /// How long a silent host or a cut link is tolerated

@@ -7,6 +7,8 @@
 //! [`Core::finish`], after which it must not touch the buffer. When a link fails, the transport
 //! finishes the link's transfers and then calls [`Core::link_closed`].
 
+use std::sync::Arc;
+
 pub use weft_os::Descriptors;
 use weft_os::RawBytes;
 
@@ -17,6 +19,7 @@ pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, Trans
 pub use crate::operation::SendReceipt;
 pub use crate::small_rma::{RmaReceipt, SmallAction, SmallRma};
 
+use crate::pinning::Adapter;
 use crate::{Cause, Header, IOV_LIMIT, SendForm};
 
 /// Moves bytes for one endpoint. No call blocks.
@@ -90,6 +93,11 @@ pub trait Transport: Send + 'static {
 
     /// The descriptors to watch. They stay the same for the transport's life.
     fn descriptors(&self) -> Descriptors;
+
+    /// The network adapter on which the domain's registered memory is to be pinned.
+    fn adapter(&self) -> Option<Arc<dyn Adapter>> {
+        None
+    }
 
     /// Reports counters by name.
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64));

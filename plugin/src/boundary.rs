@@ -118,7 +118,10 @@ const CAUSES: [(Cause, c_int); 13] = [
 ];
 
 pub fn errno_of(cause: Cause) -> c_int {
-    CAUSES.iter().find(|(known, _)| *known == cause).map_or(FI_EOTHER, |(_, errno)| *errno)
+    CAUSES
+        .iter()
+        .find(|(known, _)| *known == cause.general())
+        .map_or(FI_EOTHER, |(_, errno)| *errno)
 }
 
 pub fn cause_of(errno: c_int) -> Option<Cause> {

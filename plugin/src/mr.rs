@@ -8,6 +8,7 @@ use std::sync::Arc;
 use libfabric_sys::*;
 use parking_lot::Mutex;
 use weft_fabric::hmem::{Iface, Registration};
+use weft_fabric::pinning::Registered;
 use weft_fabric::{Access, Buffer, Iov, Key, REGION_IOV_LIMIT, RegionSpec};
 
 use crate::boundary::{
@@ -39,6 +40,7 @@ pub struct Mr {
     base: u64,
     counter: Mutex<Option<Use>>,
     _base_mr: Option<Use>,
+    _registered: Vec<Registered>,
 }
 
 impl Class for Mr {
@@ -193,6 +195,14 @@ unsafe extern "C" fn regattr(
             _ => 0,
         };
 
+        // Only under FI_MR_ALLOCATED does a host address keep its pages while it is registered.
+        let is_pinnable =
+            |iov: &Iov| iov.device.is_some() || domain.config.mr_mode & FI_MR_ALLOCATED != 0;
+        let mut _registered = Vec::new();
+        for segment in segments.iter().filter(|iov| is_pinnable(iov)) {
+            _registered.extend(parent.core.register_memory(segment.clone())?);
+        }
+
         // Local registrations need no key, and Open MPI gives them all the same.
         let (is_remote, mut key) = (attr.access & REMOTE_ACCESS != 0, attr.requested_key);
         if is_remote {
@@ -208,6 +218,7 @@ unsafe extern "C" fn regattr(
                 takes_offsets: domain.config.has_rma_event,
                 single_use: flags & FI_MR_SINGLE_USE != 0,
                 auth_key,
+                is_pinnable: segments.iter().all(is_pinnable),
                 ..RegionSpec::new(memory, base, access, choose_key(domain, attr.requested_key)?)
             })?;
         }
@@ -216,7 +227,17 @@ unsafe extern "C" fn regattr(
         object::open(
             out,
             head,
-            Mr { parent, key, is_remote, segments, descriptor, base, counter, _base_mr },
+            Mr {
+                parent,
+                key,
+                is_remote,
+                segments,
+                descriptor,
+                base,
+                counter,
+                _base_mr,
+                _registered,
+            },
         )
     })
 }

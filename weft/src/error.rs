@@ -77,7 +77,7 @@ impl Error {
     }
 
     fn caused_by(cause: Cause) -> Self {
-        match cause {
+        match cause.general() {
             Cause::Canceled => Self::Cancelled,
             Cause::Denied => Self::Denied,
             Cause::Disconnected => Self::Disconnected,

@@ -1,5 +1,8 @@
 //! The transports of one endpoint: shared memory where it connects, and the network for the rest.
 
+use std::sync::Arc;
+
+use weft_fabric::pinning::Adapter;
 use weft_fabric::transport::{
     Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
     Origin, PeerId, Progress, Reach, SendReceipt, Served, SmallRma, TransferId, Transport,
@@ -145,6 +148,10 @@ impl Transport for Router {
     fn progress(&mut self, core: &mut Core) -> Progress {
         let progress = self.shm.as_mut().map(|shm| shm.progress(core)).unwrap_or_default();
         if self.network_interval.is_due() { progress | self.poll_network(core) } else { progress }
+    }
+
+    fn adapter(&self) -> Option<Arc<dyn Adapter>> {
+        self.network.as_ref()?.adapter()
     }
 
     fn release_links(&mut self) {

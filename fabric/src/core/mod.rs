@@ -2,6 +2,7 @@
 //!
 //! The core opens no socket and calls no transport. Transports call it.
 
+mod adapter;
 mod block_list;
 mod merged;
 mod multi;

@@ -94,7 +94,8 @@ impl Core<'_> {
 
     /// `link` is gone. All that arrived on it has been handed over, and its transfers are finished.
     pub fn link_closed(&mut self, peer: PeerId, link: Link, cause: Cause) {
-        let level = if cause == Cause::Disconnected { log::Level::Info } else { log::Level::Warn };
+        let is_gone = cause.general() == Cause::Disconnected;
+        let level = if is_gone { log::Level::Info } else { log::Level::Warn };
         log::log!(level, "{}: {cause}", self.address(peer));
         self.resume_route(peer, link);
         self.endpoint.peers.hold(peer);

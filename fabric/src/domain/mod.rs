@@ -115,6 +115,9 @@ impl<T: Transport> Domain<T> {
         transport: T,
     ) -> Result<EndpointHandle<T>> {
         let mut members = self.members()?;
+        if let Some(adapter) = transport.adapter() {
+            self.regions.pins.add_adapter(&adapter);
+        }
         let Members { endpoints, opened, progress_thread, sole_worker } = &mut *members;
         let progress_thread = match progress_thread {
             Some(running) => running,

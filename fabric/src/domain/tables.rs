@@ -6,9 +6,10 @@ use super::{Domain, Members};
 use crate::address::Address;
 use crate::handle::{CounterHandle, EndpointHandle};
 use crate::link::EndpointId;
+use crate::pinning::{PinUse, Registered};
 use crate::transport::Transport;
 
-use crate::{Addr, AddressVector, RegionSpec, Result};
+use crate::{Addr, AddressVector, Iov, RegionSpec, Result};
 
 impl<T: Transport> Domain<T> {
     /// Numbers addresses, without contacting them. One that is there already keeps its number.
@@ -62,6 +63,13 @@ impl<T: Transport> Domain<T> {
         Ok(())
     }
 
+    /// Lets network adapters reach `memory` for this domain's own operations. Its addresses must
+    /// keep their pages until the result drops. That is `None` if the memory is always copied.
+    pub fn register_memory(&self, memory: Iov) -> Result<Option<Registered>> {
+        self.require_own()?;
+        Ok(self.regions.pins.register(memory, PinUse::Local))
+    }
+
     /// Lets the peers of every endpoint reach a region. Returns its key.
     pub fn open_region(&self, spec: RegionSpec) -> Result<u64> {
         self.require_own()?;
@@ -86,6 +94,7 @@ impl<T: Transport> Domain<T> {
                 }
             })?;
         }
+        self.regions.revoke_pins(key);
         Ok(())
     }
 

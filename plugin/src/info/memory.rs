@@ -91,7 +91,7 @@ impl Attributes {
             name: self.domain_name.clone(),
             format,
             mr_mode: match self.domain.mr_mode {
-                FI_MR_BASIC => FI_MR_VIRT_ADDR | FI_MR_PROV_KEY,
+                FI_MR_BASIC => FI_MR_VIRT_ADDR | FI_MR_PROV_KEY | FI_MR_ALLOCATED,
                 FI_MR_SCALABLE => 0,
                 mode => mode,
             },
