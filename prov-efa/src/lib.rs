@@ -25,6 +25,7 @@ mod transport;
 mod with_core;
 
 pub use address::RawAddress;
+pub use device::card::{CardInfo, usable_cards};
 pub use packet::RMA_IOV_LIMIT;
 #[cfg(feature = "simulation")]
 pub use simulation::fuzz;

@@ -1,44 +1,37 @@
 /*
  * Two processes, each on the provider named for it, exchange checked traffic in both directions.
- * usage: exchange PROVIDER PROVIDER
+ * usage: exchange PROVIDER PROVIDER [gpu]   With "gpu", Weft's buffers are in CUDA memory.
  */
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "memory.h"
 
 enum { ROOM = 4 << 20, BURST = 100, DATA = 0x1234abcd };
 
 /* Eager, medium, long-CTS and long-read, and the edges between them. */
 static const size_t SIZES[] = {0, 1, 8, 4096, 8700, 8800, 8929, 40001, 65536, 65537, 700001, 1 << 20, (3 << 20) + 5};
 
-static const char *provider;
+
 static int line;
 static struct fid_cq *cq;
 static struct fid_ep *ep;
 static fi_addr_t peer;
 static unsigned char *local, *exposed;
+static struct fid_mr *region;
 static void *descriptor;
 static struct { char name[32]; uint64_t address, key; } ours, theirs;
 
 /* The completions that have come, and the last of those that brought something. */
 static int pending;
 static struct fi_cq_tagged_entry arrival;
-
-static void require(bool holds, const char *what, long detail) {
-    if (!holds) {
-        fprintf(stderr, "%s: %s (%ld)\n", provider, what, detail);
-        exit(1);
-    }
-}
 
 static void poll_once(void) {
     struct fi_cq_tagged_entry entry;
@@ -54,7 +47,7 @@ static void poll_once(void) {
     }
 }
 
-#define MUST(call) do { long status = (call); require(!status, #call, status); } while (0)
+
 #define POST(call) do { long posted; while ((posted = (call)) == -FI_EAGAIN) poll_once(); require(!posted, #call, posted); pending++; } while (0)
 #define RUN(call) do { POST(call); finish(); } while (0)
 
@@ -70,18 +63,6 @@ static void barrier(void) {
     while ((len = recv(line, &byte, 1, MSG_DONTWAIT)) < 0)
         poll_once();
     require(len == 1, "the other process has gone", 0);
-}
-
-static unsigned char pattern(size_t place, size_t seed) { return (place * 2654435761u >> 13) + seed; }
-
-static void fill(unsigned char *bytes, size_t len, size_t seed) {
-    for (size_t place = 0; place < len; place++)
-        bytes[place] = pattern(place, seed);
-}
-
-static void check(const unsigned char *bytes, size_t len, size_t seed) {
-    for (size_t place = 0; place < len; place++)
-        require(bytes[place] == pattern(place, seed), "wrong bytes", len);
 }
 
 static void send_with(size_t len, uint64_t flags) {
@@ -111,8 +92,9 @@ static void messages(bool leads, size_t len) {
 /* Untagged messages of mixed sizes, which the card reorders. */
 static void burst(bool leads) {
     const size_t stride = ROOM / BURST;
-    for (size_t index = 0; index < BURST; index++) {
+    for (size_t index = 0; index < BURST; index++)
         fill(local + index * stride, stride, index + !leads);
+    for (size_t index = 0; index < BURST; index++) {
         if (leads)
             POST(fi_send(ep, local + index * stride, stride >> index % 9, descriptor, peer, NULL));
         else
@@ -139,41 +121,55 @@ static void write_and_read(bool leads, size_t len) {
     }
     barrier();
     if (leads) {
+        /* With no completion data, the card can write to libfabric's regions too. */
+        RUN(fi_write(ep, local, len / 2, descriptor, peer, theirs.address, theirs.key, NULL));
+        fill(local, len, len + 3);
+        RUN(fi_read(ep, local, len / 2, descriptor, peer, theirs.address, theirs.key, NULL));
+        check(local, len / 2, len);
+        fill(local, len, len + 2);
+        RUN(fi_write(ep, local, len / 2, descriptor, peer, theirs.address, theirs.key, NULL));
+        fill(local, len, len + 3);
         RUN(fi_read(ep, local, len, descriptor, peer, theirs.address, theirs.key, NULL));
         check(local, len, len + 2);
     }
     barrier();
 }
 
+static uint64_t value_at(const uint64_t *place) {
+    uint64_t value;
+    copy(&value, place, sizeof value);
+    return value;
+}
+
 static void atomics(bool leads) {
     uint64_t *target = (uint64_t *)exposed, *operand = (uint64_t *)local, *compare = operand + 1, *old = operand + 2;
-    *target = 40, *operand = 2, *compare = 44;
+    copy(target, &(uint64_t){40}, sizeof *target);
+    copy(operand, (uint64_t[]){2, 44}, 2 * sizeof *operand);
     barrier();
     if (leads) {
         RUN(fi_atomic(ep, operand, 1, descriptor, peer, theirs.address, theirs.key, FI_UINT64, FI_SUM, NULL));
         RUN(fi_fetch_atomic(ep, operand, 1, descriptor, old, descriptor, peer, theirs.address, theirs.key, FI_UINT64, FI_SUM, NULL));
-        require(*old == 42, "wrong fetched value", *old);
+        require(value_at(old) == 42, "wrong fetched value", value_at(old));
         RUN(fi_compare_atomic(ep, operand, 1, descriptor, compare, descriptor, old, descriptor, peer, theirs.address,
                               theirs.key, FI_UINT64, FI_CSWAP, NULL));
-        require(*old == 44, "wrong compared value", *old);
+        require(value_at(old) == 44, "wrong compared value", value_at(old));
         RUN(fi_fetch_atomic(ep, operand, 1, descriptor, old, descriptor, peer, theirs.address, theirs.key, FI_UINT64,
                             FI_ATOMIC_READ, NULL));
-        require(*old == 2, "wrong read value", *old);
+        require(value_at(old) == 2, "wrong read value", value_at(old));
     }
     barrier();
-    require(leads || *target == 2, "wrong target value", *target);
+    require(leads || value_at(target) == 2, "wrong target value", value_at(target));
 }
 
-static void open_endpoint(void) {
+static void open_endpoint(const char *provider) {
     struct fi_info *hints = fi_allocinfo(), *info;
     struct fid_fabric *fabric;
     struct fid_domain *domain;
     struct fid_av *av;
-    struct fid_mr *region;
-    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
+    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | (is_on_gpu ? FI_HMEM : 0);
     hints->addr_format = FI_ADDR_EFA;
     hints->ep_attr->type = FI_EP_RDM;
-    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
     hints->fabric_attr->prov_name = strdup(provider);
     MUST(fi_getinfo(FI_VERSION(1, 17), NULL, NULL, 0, hints, &info));
     MUST(fi_fabric(info->fabric_attr, &fabric, NULL));
@@ -185,9 +181,8 @@ static void open_endpoint(void) {
     MUST(fi_ep_bind(ep, &cq->fid, FI_TRANSMIT | FI_RECV));
     MUST(fi_enable(ep));
 
-    local = calloc(2, ROOM), exposed = local + ROOM;
-    uint64_t access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-    MUST(fi_mr_reg(domain, local, 2 * ROOM, access, 0, 1, 0, &region, NULL));
+    local = allocate(2 * ROOM), exposed = local + ROOM;
+    region = register_memory(domain, local, 2 * ROOM, ALL_ACCESS, 1, 0);
     descriptor = fi_mr_desc(region);
     ours.key = fi_mr_key(region);
     ours.address = info->domain_attr->mr_mode & FI_MR_VIRT_ADDR ? (uintptr_t)exposed : ROOM;
@@ -198,14 +193,15 @@ static void open_endpoint(void) {
 
 int main(int argc, char **argv) {
     int lines[2], status = 0;
-    provider = "exchange";
-    require(argc == 3, "give two providers", argc - 1);
+    require(argc == 3 || argc == 4, "give two providers", argc - 1);
     MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, lines));
     int side = fork() == 0;
     alarm(60);
-    provider = argv[1 + side], line = lines[side];
+    speaker = argv[1 + side], line = lines[side];
     close(lines[!side]);
-    open_endpoint();
+    if (argc == 4 && strcmp(speaker, "weft_efa") == 0)
+        use_gpu(0);
+    open_endpoint(speaker);
     for (int leader = 0; leader < 2; leader++) {
         for (size_t index = 0; index < sizeof SIZES / sizeof *SIZES; index++) {
             messages(side == leader, SIZES[index]);
@@ -217,5 +213,6 @@ int main(int argc, char **argv) {
     }
     barrier();
     MUST(fi_close(&ep->fid));
+    MUST(fi_close(&region->fid));
     return side == 0 && (wait(&status) < 0 || status);
 }

@@ -125,6 +125,8 @@ impl Domain {
         let allocation = Arc::new(Allocation::new(memory, GUARD + len + GUARD, POISON));
         let piece = Piece { region: None, allocation, is_mislabelled: false, offset: GUARD, len };
         let needed = if memory.is_host() { FI_MR_LOCAL } else { FI_MR_LOCAL | FI_MR_HMEM };
+        // A provider that wants pages to stay can do more with a registration, even if it needs none.
+        let needed = if len > 4096 && memory.is_host() { needed | FI_MR_ALLOCATED } else { needed };
         let mut region = None;
         if self.info.domain().mr_mode & needed != 0 {
             // A byte more, because not every provider registers an empty range.

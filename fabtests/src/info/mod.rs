@@ -8,6 +8,7 @@ use std::fs;
 use std::io::{self, Write};
 
 use weft::Provider;
+use weft_fabric::Access;
 use weft_fabric::settings::{EfaDevice, Network, Settings};
 
 use crate::text::format_size;
@@ -159,17 +160,45 @@ fn efa_card(report: &mut Report, settings: &Settings) -> bool {
         report.lacks(topic, "turned off, so weft_efa runs over UDP", "unset FI_WEFT_EFA_DEVICE");
         return false;
     }
-    let card = weft_efa::diagnosis::check_card();
-    let remedy = "on AWS, attach an EFA, install its driver and rdma-core, and raise `ulimit -l`";
-    match &card {
-        Ok(Some(_)) if settings.net == Network::Efa => report.works(topic, "passed its self-check"),
-        Ok(Some(_)) => {
-            report.works(topic, "passed its self-check; FI_WEFT_NET=efa has weft use it")
-        }
-        Ok(None) => report.lacks(topic, "none found; without one, weft_efa runs over UDP", remedy),
-        Err(reason) => report.fails(topic, reason, remedy),
+    let cards = weft_efa::diagnosis::all_cards().unwrap_or_else(|reason| {
+        report.fails(topic, reason, "run this again");
+        &[]
+    });
+    if cards.is_empty() {
+        let remedy = "on AWS, attach an EFA to the instance";
+        report.lacks(topic, "none found; without one, weft_efa runs over UDP", remedy);
     }
-    matches!(card, Ok(Some(true)))
+    let mut reads = false;
+    for card in cards.iter().filter(|card| card.is_allowed(settings)) {
+        let (name, address) = (&card.name, &card.pci_address);
+        match weft_efa::diagnosis::check_card(card) {
+            Ok(rdma) => {
+                reads |= rdma.contains(Access::READ);
+                let rdma = match (rdma.contains(Access::READ), rdma.contains(Access::WRITE)) {
+                    (true, true) => "RDMA read and write",
+                    (true, false) => "RDMA read (write needs a card that has it, and rdma-core 46)",
+                    _ => "no RDMA",
+                };
+                let gigabits = card.bits_per_second / 1_000_000_000;
+                let hint = if settings.net == Network::Efa {
+                    ""
+                } else {
+                    "; FI_WEFT_NET=efa has weft use it"
+                };
+                report.works(
+                    topic,
+                    format!(
+                        "{name} at {address}, {gigabits} Gb/s, {rdma}, passed its self-check{hint}"
+                    ),
+                );
+            }
+            Err(problem) => {
+                let (reason, remedy) = problem.split_once("; ").unwrap_or((&problem, "see dmesg"));
+                report.fails(topic, format!("{name} at {address}: {reason}"), remedy);
+            }
+        }
+    }
+    reads
 }
 
 fn gpus(report: &mut Report) {

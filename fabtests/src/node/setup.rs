@@ -10,7 +10,8 @@ use crate::job::Rank;
 pub struct Setup {
     /// For `fi_getinfo`.
     pub hints: Hints,
-    /// The registration modes to offer. Unless set, Weft is offered none and others the usual ones.
+    /// The registration modes to offer. Unless set, others are offered the usual ones, and Weft only
+    /// `FI_MR_ALLOCATED`, which it takes on an EFA card.
     pub mr_mode: Option<i32>,
     /// Whether it asks for `FI_HMEM` if the job has device buffers.
     pub asks_for_hmem: bool,
@@ -86,7 +87,7 @@ impl Setup {
         let (mut hints, placement) = (self.hints.clone(), rank.job().placement);
         let modes = if rank.on_weft() { Hints::new(0) } else { Hints::undemanding(0) };
         hints.mode |= modes.mode;
-        hints.domain.mr_mode = self.mr_mode.unwrap_or(modes.domain.mr_mode);
+        hints.domain.mr_mode = self.mr_mode.unwrap_or(modes.domain.mr_mode | FI_MR_ALLOCATED);
         if placement.uses_devices() && self.asks_for_hmem {
             hints.caps |= FI_HMEM;
             hints.domain.mr_mode |= if placement.descriptors { FI_MR_HMEM } else { 0 };

@@ -1,11 +1,12 @@
-//! The domains of a provider: one that leaves the choice to Weft, and one for each interface.
+//! The domains of a provider: one that leaves the choice to Weft, and one for each interface or card.
 
 use std::net::{IpAddr, SocketAddr};
 
 use weft::Provider;
+use weft_efa::CardInfo;
 use weft_fabric::settings::{EfaDevice, Network, Settings};
 use weft_fabric::stats;
-use weft_os::Nic;
+use weft_os::{Nic, PciAddress};
 use weft_prov_util::interface::{self, Interface};
 
 use super::unmet::{Result, Unmet};
@@ -19,6 +20,8 @@ pub struct Listed {
     pub socket_addr: SocketAddr,
     /// Whether it is the domain of one interface or card.
     pub is_pinned: bool,
+    /// Whether its endpoints open on an EFA card.
+    pub is_on_card: bool,
 }
 
 /// What the caller of `fi_getinfo` has said about the domain.
@@ -47,6 +50,7 @@ pub fn list(name: ProviderName, settings: &Settings, request: &Request) -> Resul
         nic: None,
         socket_addr: request.socket_addr,
         is_pinned: false,
+        is_on_card: false,
     };
     let is_unpinned_named = request.name.is_some_and(|asked| is_unpinned(name, asked));
     if !provider.has_network() {
@@ -56,19 +60,22 @@ pub fn list(name: ProviderName, settings: &Settings, request: &Request) -> Resul
             .collect());
     }
 
+    let cards = cards(provider, settings);
+    let is_named = |card: &CardInfo| request.name == Some(&card.name);
+    if !cards.is_empty()
+        && (request.name.is_none() || is_unpinned_named || cards.iter().any(is_named))
+    {
+        return Ok(on_cards(name, request, unpinned, &cards));
+    }
+
     let mut interfaces = if has_interfaces(provider, settings) && !request.needs_card {
         interfaces(settings, request)?
     } else {
         Vec::new()
     };
-    let has_card = uses_efa(provider, settings)
-        && settings.efa_device != EfaDevice::Udp
-        && weft_efa::Efa::has_card();
-    if !has_card {
-        // MPICH skips a domain whose link is down, although shared memory needs no link.
-        let best = interfaces.first().and_then(|best| Nic::of_interface(&best.name).ok());
-        unpinned.nic = best.filter(|nic| nic.is_up);
-    }
+    // MPICH skips a domain whose link is down, although shared memory needs no link.
+    let best = interfaces.first().and_then(|best| Nic::of_interface(&best.name).ok());
+    unpinned.nic = best.filter(|nic| nic.is_up);
 
     let wants_unpinned = match request.name {
         Some(asked) => {
@@ -93,15 +100,68 @@ pub fn list(name: ProviderName, settings: &Settings, request: &Request) -> Resul
             true => request.socket_addr,
             false => interface::scoped_source((ip, request.socket_addr.port()).into(), Some(&name)),
         };
-        Listed { nic: Nic::of_interface(&name).ok(), name, socket_addr, is_pinned: true }
+        Listed {
+            nic: Nic::of_interface(&name).ok(),
+            name,
+            socket_addr,
+            is_pinned: true,
+            is_on_card: false,
+        }
     });
     Ok(wants_unpinned.then_some(unpinned).into_iter().chain(pinned).collect())
+}
+
+/// The domains of a host with EFA cards. Its interfaces are far slower, and are there only by name.
+fn on_cards(
+    name: ProviderName,
+    request: &Request,
+    unpinned: Listed,
+    cards: &[CardInfo],
+) -> Vec<Listed> {
+    let wants_unpinned =
+        request.name.map_or(name.alias.is_none(), |asked| is_unpinned(name, asked));
+    let is_wanted = |card: &&CardInfo| match request.name {
+        Some(asked) => card.name == asked,
+        None => name.alias.is_some() || request.wants_all || stats::rank().is_none(),
+    };
+    let pinned = cards.iter().filter(is_wanted).map(|card| Listed {
+        name: card.name.clone(),
+        nic: Some(nic_of(card)),
+        socket_addr: request.socket_addr,
+        is_pinned: true,
+        is_on_card: true,
+    });
+    let unpinned = Listed { nic: cards.first().map(nic_of), is_on_card: true, ..unpinned };
+    wants_unpinned.then_some(unpinned).into_iter().chain(pinned).collect()
+}
+
+fn nic_of(card: &CardInfo) -> Nic {
+    Nic {
+        name: card.name.clone(),
+        pci: PciAddress::parse(&card.pci_address),
+        driver: Some("efa".into()),
+        link_address: card.gid.clone(),
+        network_type: Some("Ethernet"),
+        bits_per_second: card.bits_per_second,
+        is_up: card.is_up,
+        ..Nic::default()
+    }
+}
+
+/// The cards that the provider's endpoints may take, the nearest first.
+fn cards(provider: Provider, settings: &Settings) -> Vec<CardInfo> {
+    let may_use_card = uses_efa(provider, settings) && settings.efa_device != EfaDevice::Udp;
+    if may_use_card { weft_efa::usable_cards(settings) } else { Vec::new() }
 }
 
 /// The settings of a domain that is opened by the name `domain`.
 pub fn settings_of(name: ProviderName, mut settings: Settings, domain: &str) -> Result<Settings> {
     settings.alias = name.alias;
     if is_unpinned(name, domain) {
+        return Ok(settings);
+    }
+    if cards(name.provider, &settings).iter().any(|card| card.name == domain) {
+        settings.efa_card = Some(domain.into());
         return Ok(settings);
     }
     let exists = |all: Vec<Interface>| all.iter().any(|interface| interface.name == domain);

@@ -204,6 +204,10 @@ unsafe fn answers(
         };
         let (number, format) = narrowed(addr_format, format, source, destination);
         answer.info.addr_format = number;
+        // A card reaches only pages that stay where they are.
+        if listed.is_on_card {
+            answer.domain.mr_mode |= hints.domain.mr_mode & FI_MR_ALLOCATED;
+        }
         instances::refer(name.provider, version, hints, format, &mut answer)?;
         Ok((answer, format))
     };

@@ -1,17 +1,21 @@
 //! What the protocol needs of a network: datagrams that arrive once each, in any order.
 
 pub mod card;
+mod lent;
 pub mod udp;
 
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
+use weft_fabric::pinning::Adapter;
 use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 use weft_os::Fd;
 
 use crate::address::{QpAddress, RawAddress};
+use lent::Lent;
 
 /// A packet on its way out. The device gives it back in an [`Event`].
 #[derive(Debug, Default)]
@@ -27,7 +31,7 @@ pub struct Outgoing {
     pub refusals: u8,
 }
 
-/// A run of host memory in a transfer's buffer.
+/// A run of a transfer's buffer. It is host memory unless the device [gathers](Device::gathers) it.
 #[derive(Clone, Copy, Debug)]
 pub struct ZeroCopy {
     pub transfer: TransferId,
@@ -51,7 +55,7 @@ impl Outgoing {
     }
 }
 
-/// Where a read puts its bytes, and the flow to which its end is reported.
+/// Where a read puts its bytes or a write takes them, and the flow to which its end is reported.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
     pub transfer: TransferId,
@@ -72,11 +76,13 @@ pub enum Via {
 pub enum Event {
     /// A packet has arrived, and lies at `bytes` of the inbox.
     Packet { via: Via, bytes: Range<usize> },
+    /// A packet has arrived, and stays in the device's own memory.
+    Lent { via: Via, packet: Lent },
     /// The peer's device has the packet.
     Sent { link: u32, packet: Outgoing },
     /// The peer had no room, and nothing was delivered.
     NotReady { link: u32, packet: Outgoing },
-    /// A read has ended.
+    /// A read or a write has ended.
     Read { link: u32, flow_id: u32, outcome: Result<(), Cause> },
     /// Nothing more gets through.
     Failed { link: u32, cause: Cause },
@@ -86,7 +92,7 @@ impl Event {
     /// The link that it concerns, unless it is a packet.
     pub fn link(&self) -> Option<u32> {
         match *self {
-            Self::Packet { .. } => None,
+            Self::Packet { .. } | Self::Lent { .. } => None,
             Self::Sent { link, .. }
             | Self::NotReady { link, .. }
             | Self::Read { link, .. }
@@ -105,6 +111,13 @@ pub struct Profile {
     pub reads: bool,
     /// The room that [`Device::poll`] needs.
     pub inbox: usize,
+}
+
+/// What a peer's introduction says of its card.
+#[derive(Clone, Copy, Debug)]
+pub struct PeerCard {
+    pub version: u32,
+    pub reads: bool,
 }
 
 /// The sizes that suit the way to one peer.
@@ -149,6 +162,26 @@ pub struct Route {
 pub trait Device: Send {
     fn profile(&self) -> Profile;
 
+    /// The card on which registered memory is pinned. All its links share one doorbell.
+    fn adapter(&self) -> Option<&Arc<dyn Adapter>> {
+        None
+    }
+
+    /// What it can do to a peer's region with no help from the peer's process.
+    fn rdma(&self) -> Access {
+        Access::empty()
+    }
+
+    /// Whether peers may keep the adapter's keys, because an outdated one is sure to be refused.
+    fn has_lasting_keys(&self) -> bool {
+        false
+    }
+
+    /// The peer's card, if it has been introduced.
+    fn peer_card(&self, _link: u32) -> Option<PeerCard> {
+        None
+    }
+
     /// The time, by which back-offs are measured.
     fn now(&self) -> Instant {
         Instant::now()
@@ -168,6 +201,12 @@ pub trait Device: Send {
 
     /// Queues a packet, to leave at the next [`Self::flush`] that has room for it.
     fn send(&mut self, link: u32, packet: Outgoing);
+
+    /// Like [`Self::send`], for a packet that goes on with `payload`.
+    fn send_with(&mut self, link: u32, mut packet: Outgoing, payload: &[u8]) {
+        packet.bytes.extend_from_slice(payload);
+        self.send(link, packet);
+    }
 
     /// How many bytes a new packet would wait behind. With none, it leaves at the next flush.
     fn backlog(&self, link: u32) -> usize;
@@ -190,6 +229,22 @@ pub trait Device: Send {
     /// Whether the device itself can read or write the transfer's buffer.
     fn reaches(&mut self, core: &Core, transfer: TransferId, access: Access) -> bool;
 
+    /// Whether it takes zero-copy payloads from the transfer's buffer itself, even from a GPU's.
+    fn gathers(&mut self, _core: &Core, _transfer: TransferId) -> bool {
+        false
+    }
+
+    /// Sees to it that the peer reads no more of an [exposed](Self::expose) buffer once it is
+    /// released. False while other transfers need what has to be revoked; call it again later.
+    fn withdraw(&mut self, _transfer: TransferId) -> bool {
+        true
+    }
+
+    /// Starts writing a buffer that the device reaches to `targets`, if it [can](Self::rdma).
+    fn write(&mut self, _link: u32, _targets: &[RmaIov], _from: Destination) {
+        unreachable!("this device offers no RDMA write");
+    }
+
     /// Lets the peer read a buffer that the device [reaches](Self::reaches).
     fn expose(&mut self, core: &mut Core, link: u32, transfer: TransferId) -> Option<RmaIovs>;
 
@@ -208,6 +263,9 @@ pub trait Device: Send {
     fn deadline(&self) -> Option<Instant> {
         None
     }
+
+    /// Is called now and then, to fail the links whose requests never end.
+    fn check_timeouts(&mut self, _now: Instant) {}
 
     /// A descriptor that is readable when there are events, once [armed](Self::arm).
     fn descriptor(&self) -> Option<&Fd>;

@@ -1,7 +1,7 @@
 //! From a [`Body`] to the bytes that precede its payload.
 
 use bytes::BufMut;
-use weft_fabric::{RmaIov, RmaIovs};
+use weft_fabric::{Access, RmaIov, RmaIovs};
 use zerocopy::IntoBytes;
 
 use super::kind::*;
@@ -35,6 +35,11 @@ impl Body {
 impl Writer<'_> {
     fn u32s<const N: usize>(&mut self, fields: [u32; N]) -> &mut Self {
         fields.into_iter().for_each(|field| self.out.put_u32_le(field));
+        self
+    }
+
+    fn u64s<const N: usize>(&mut self, fields: [u64; N]) -> &mut Self {
+        fields.into_iter().for_each(|field| self.out.put_u64_le(field));
         self
     }
 
@@ -143,6 +148,21 @@ impl Writer<'_> {
                 (CANCEL, self.connid().u32s([msg_id, of, is_final.into()]))
             }
             Body::Matched { send_id } => (MATCHED, self.connid().u32s([send_id])),
+            Body::KeyRequest { key } => (KEY_REQUEST, self.connid().u64s([key])),
+            Body::KeyResponse { key, region, may_keep } => {
+                self.flag(flag::TAKES_OFFSETS, region.takes_offsets).flag(flag::MAY_KEEP, may_keep);
+                self.connid().u64s([key, region.base, region.len as u64, region.address]);
+                self.u32s([region.rkey])
+                    .out
+                    .put_slice(&[region.access.bits(), region.counted.bits()]);
+                (KEY_RESPONSE, self)
+            }
+            Body::Accessed { send_id, access, ref rma_iovs, data } => {
+                self.flag(flag::WAS_WRITE, access == Access::WRITE)
+                    .flag(flag::CQ_DATA, data.is_some());
+                self.connid().u32s([send_id, count(rma_iovs)]).u64s([data.unwrap_or(0)]);
+                (ACCESSED, self.rma_iovs(rma_iovs))
+            }
             Body::Credit(grant) => (
                 CREDIT,
                 self.connid().u32s([

@@ -8,8 +8,8 @@ mod parse;
 #[cfg(test)]
 mod tests;
 
-use weft_fabric::RmaIovs;
 use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic};
+use weft_fabric::{Access, RemoteRegion, RmaIovs};
 use weft_prov_util::credit::Grant;
 
 use crate::address::RawAddress;
@@ -39,7 +39,10 @@ mod kind {
     pub const RECEIPT: u8 = 10;
     pub const READ_NACK: u8 = 11;
     pub const PEER_ERROR: u8 = 12;
-    /// These three go only between peers with [`Features::WEFT`](super::Features::WEFT).
+    /// These six go only between peers with [`Features::WEFT`](super::Features::WEFT).
+    pub const ACCESSED: u8 = 58;
+    pub const KEY_REQUEST: u8 = 59;
+    pub const KEY_RESPONSE: u8 = 60;
     pub const MATCHED: u8 = 61;
     pub const CANCEL: u8 = 62;
     pub const CREDIT: u8 = 63;
@@ -85,20 +88,28 @@ mod flag {
 
     pub const HOST_ID: u16 = 0x1;
     pub const DEVICE_VERSION: u16 = 0x2;
+    pub const SECOND_QP: u16 = 0x4;
+    pub const PEER_TO_PEER: u16 = 0x8;
+
+    pub const TAKES_OFFSETS: u16 = 0x1;
+    pub const MAY_KEEP: u16 = 0x2;
+
+    pub const WAS_WRITE: u16 = 0x1;
 }
 
 bitflags::bitflags! {
     /// The first feature word of a handshake.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Features: u64 {
-        /// Its card reads, and may be asked to read any region. Weft's regions are not the
-        /// card's, so it offers [`Self::READS_SOURCES`] instead.
+        /// Its card reads, and the keys of its regions are the card's. Weft's are not, so it offers [`Self::READS_SOURCES`] instead.
         const RDMA_READ = 1;
         const DELIVERY_COMPLETE = 1 << 1;
         /// It wants the raw address in every request.
         const CONSTANT_HEADER = 1 << 2;
         const CONNID = 1 << 3;
         const RUNT = 1 << 4;
+        /// Its card writes, and the keys of its regions are the card's.
+        const RDMA_WRITE = 1 << 5;
         const READ_NACK = 1 << 6;
         const PEER_ERROR = 1 << 9;
         /// It reads the sources that a long-read or runt-read request lists.
@@ -210,6 +221,24 @@ pub enum Body {
     /// The message has been matched, and cannot be cancelled.
     Matched {
         send_id: u32,
+    },
+    /// Asks how a card can reach the region with `key`.
+    KeyRequest {
+        key: u64,
+    },
+    /// A region without access is a refusal. Unless the asker `may_keep` it, the answer is only for
+    /// the operations that wait for it.
+    KeyResponse {
+        key: u64,
+        region: RemoteRegion,
+        may_keep: bool,
+    },
+    /// The sender's card has read or written these ranges, which is to be reported and receipted.
+    Accessed {
+        send_id: u32,
+        access: Access,
+        rma_iovs: RmaIovs,
+        data: Option<u64>,
     },
 }
 

@@ -1,7 +1,7 @@
 //! From bytes to a [`Packet`], trusting nothing.
 
 use weft_fabric::atomic::{Atomic, Datatype, Op};
-use weft_fabric::{Header, RmaIov, RmaIovs};
+use weft_fabric::{Access, Header, RemoteRegion, RmaIov, RmaIovs};
 use weft_prov_util::credit::Grant;
 use zerocopy::FromBytes;
 
@@ -136,7 +136,14 @@ impl Reader<'_> {
                 self.padded_connid()?;
                 self.optional(self.has(flag::HOST_ID), Self::u64)?;
                 let version = self.optional(self.has(flag::DEVICE_VERSION), Self::padded)?;
-                let features = Features::from_bits_truncate(first);
+                self.optional(self.has(flag::SECOND_QP), Self::u64)?;
+                let peer_to_peer = self.optional(self.has(flag::PEER_TO_PEER), Self::u64)?;
+                let mut features = Features::from_bits_truncate(first);
+                // The keys of its GPU regions are then not its card's, and nothing tells those apart.
+                if peer_to_peer.is_some_and(|field| field as u8 == 0) {
+                    features.set(Features::READS_SOURCES, features.contains(Features::RDMA_READ));
+                    features -= Features::RDMA_READ | Features::RDMA_WRITE;
+                }
                 Body::Handshake { features, device_version: version.unwrap_or(0) }
             }
             CANCEL => {
@@ -146,6 +153,29 @@ impl Reader<'_> {
             MATCHED => {
                 self.connid()?;
                 Body::Matched { send_id: self.u32()? }
+            }
+            KEY_REQUEST => {
+                self.connid()?;
+                Body::KeyRequest { key: self.u64()? }
+            }
+            KEY_RESPONSE => {
+                self.connid()?;
+                let (key, base, len, address) =
+                    (self.u64()?, self.u64()?, self.size()?, self.u64()?);
+                let rkey = self.u32()?;
+                let (access, counted) =
+                    (Access::from_bits(self.take()?)?, Access::from_bits(self.take()?)?);
+                let takes_offsets = self.has(flag::TAKES_OFFSETS);
+                let region =
+                    RemoteRegion { base, takes_offsets, len, access, counted, address, rkey };
+                Body::KeyResponse { key, region, may_keep: self.has(flag::MAY_KEEP) }
+            }
+            ACCESSED => {
+                self.connid()?;
+                let (send_id, count, data) = (self.u32()?, self.u32()?, self.u64()?);
+                let access = if self.has(flag::WAS_WRITE) { Access::WRITE } else { Access::READ };
+                let data = (self.has(flag::CQ_DATA) && access == Access::WRITE).then_some(data);
+                Body::Accessed { send_id, access, rma_iovs: self.rma_iovs(count)?, data }
             }
             CREDIT => {
                 self.connid()?;

@@ -28,6 +28,9 @@ fn catalogue() -> Vec<(Body, u8, usize, usize)> {
     };
     let write = |form| Body::Write { rma_iovs: rma_iovs(len), data: None, form };
     let long_read = Form::LongRead { len, send_id, sources: rma_iovs(len) };
+    let (access, counted) = (Access::all(), Access::WRITE);
+    let region =
+        RemoteRegion { base: 5, takes_offsets: true, len, access, counted, address: 6, rkey: 7 };
     let mut all = vec![
         (Body::Cts { send_id, recv_id, window: 9, of_read: true }, 3, 24, 0),
         (Body::Data { recv_id, offset: 9 }, 4, 24, 8),
@@ -38,6 +41,25 @@ fn catalogue() -> Vec<(Body, u8, usize, usize)> {
         (Body::Receipt { send_id, msg_id: 5 }, 10, 16, 0),
         (Body::ReadNack { send_id, recv_id }, 11, 16, 0),
         (Body::PeerError { id: 3, errno: 13 }, 12, 20, 0),
+        (
+            Body::Accessed {
+                send_id,
+                access: Access::WRITE,
+                rma_iovs: rma_iovs(len),
+                data: Some(1),
+            },
+            58,
+            48,
+            0,
+        ),
+        (
+            Body::Accessed { send_id, access: Access::READ, rma_iovs: rma_iovs(len), data: None },
+            58,
+            48,
+            0,
+        ),
+        (Body::KeyRequest { key: 1 }, 59, 16, 0),
+        (Body::KeyResponse { key: 1, region, may_keep: true }, 60, 46, 0),
         (Body::Matched { send_id: 1 }, 61, 12, 0),
         (Body::Cancel { msg_id: 1, of: 2, is_final: true }, 62, 20, 0),
         (Body::Credit(Grant { bytes: 1, window: 2, congested: true }), 63, 20, 0),
@@ -148,4 +170,19 @@ fn a_packet_with_a_field_or_its_length_changed_is_refused() {
         bytes[at] = byte;
         assert_eq!(Packet::parse(&bytes), None, "{what}");
     }
+}
+
+#[test]
+fn a_peer_whose_card_misses_its_gpus_is_not_accessed_by_rdma() {
+    let features = Features::RDMA_READ | Features::RDMA_WRITE;
+    let with_peer_to_peer = |is_supported: u64| {
+        let mut bytes =
+            encode(&Body::Handshake { features, device_version: 0 }, Sender::Unnamed, 0);
+        bytes[2] |= (flag::SECOND_QP | flag::PEER_TO_PEER) as u8;
+        bytes.extend([u64::MAX, is_supported].into_iter().flat_map(u64::to_le_bytes));
+        Packet::parse(&bytes).unwrap().body
+    };
+    let expected = [Features::READS_SOURCES, features];
+    let handshake = |features| Body::Handshake { features, device_version: 0 };
+    assert_eq!([0, 1].map(with_peer_to_peer), expected.map(handshake));
 }

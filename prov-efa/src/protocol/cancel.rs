@@ -21,12 +21,48 @@ impl Peer {
         if !self.is_weft() || (is_final && source.sent == len) {
             return false;
         }
-        let msg_id = self.spend_and_next_id(0);
-        self.send_control(cx, Body::Cancel { msg_id, of, is_final });
         if is_final {
-            self.end_flow(cx, id, Err(Cause::Canceled));
+            self.forced_cancels.push(id);
+            self.force_cancels(cx);
+        } else {
+            self.send_cancel(cx, of, false);
         }
         true
+    }
+
+    fn send_cancel(&mut self, cx: &mut Context, of: u32, is_final: bool) {
+        let msg_id = self.spend_and_next_id(0);
+        self.send_control(cx, Body::Cancel { msg_id, of, is_final });
+    }
+
+    /// Ends those of the sends that can end now. True if there were any.
+    pub(super) fn force_cancels(&mut self, cx: &mut Context) -> bool {
+        let mut has_ended_any = false;
+        for id in std::mem::take(&mut self.forced_cancels) {
+            let Some(&Flow {
+                transfer,
+                len,
+                purpose: Purpose::Message(of),
+                end: End::Source(ref source),
+                ..
+            }) = self.flows.get(&id)
+            else {
+                continue;
+            };
+            if source.sent == len {
+                continue;
+            }
+            // A request must arrive in any case, and a read must not go on once the send has ended.
+            let lends_requests = source.is_gathered == Some(true) && source.unacked_packets > 0;
+            if lends_requests || (source.exposed && !cx.device.withdraw(transfer)) {
+                self.forced_cancels.push(id);
+                continue;
+            }
+            self.send_cancel(cx, of, true);
+            self.end_flow(cx, id, Err(Cause::Canceled));
+            has_ended_any = true;
+        }
+        has_ended_any
     }
 
     pub(super) fn receive_cancel(&mut self, cx: &mut Context, of: u32, is_final: bool) {

@@ -42,11 +42,16 @@ pub struct DeviceCopies {
     pub slots_taken: usize,
 }
 
+/// What a Weft endpoint offers, given whether its device `reads`.
+pub fn weft_features(reads: bool) -> Features {
+    let reads = if reads { Features::READS_SOURCES } else { Features::empty() };
+    let standard =
+        Features::DELIVERY_COMPLETE | Features::CONNID | Features::RUNT | Features::READ_NACK;
+    standard | reads | Features::WEFT
+}
+
 impl Common {
     pub fn features(&self) -> Features {
-        let reads = if self.profile.reads { Features::READS_SOURCES } else { Features::empty() };
-        let standard =
-            Features::DELIVERY_COMPLETE | Features::CONNID | Features::RUNT | Features::READ_NACK;
-        (standard | reads | Features::WEFT) - self.rules.withheld
+        weft_features(self.profile.reads) - self.rules.withheld
     }
 }

@@ -1,5 +1,7 @@
 //! What an endpoint has done, for `FI_WEFT_STATS`.
 
+use weft_fabric::Access;
+
 use super::choice::Method;
 
 macro_rules! counters {
@@ -17,10 +19,21 @@ macro_rules! counters {
 
 counters! {
     operations, bytes_sent, bytes_received, eager, medium, long_cts, long_read, runt_read,
-    read_nacks, reordered, not_ready, copies_at_once, copies_batched, copies_local_read
+    read_nacks, reordered, not_ready, copies_at_once, copies_batched, copies_local_read,
+    rdma_reads, rdma_writes
 }
 
 impl Counters {
+    /// Counts a read or a write of `len` bytes that the card has carried out.
+    pub fn count_rdma(&mut self, access: Access, len: usize) {
+        let (operations, bytes) = match access {
+            Access::WRITE => (&mut self.rdma_writes, &mut self.bytes_sent),
+            _ => (&mut self.rdma_reads, &mut self.bytes_received),
+        };
+        *operations += 1;
+        *bytes += len as u64;
+    }
+
     /// Counts a message or a write of `len` bytes.
     #[inline]
     pub fn count_sent(&mut self, method: Method, len: usize) {

@@ -33,6 +33,19 @@ pub struct Flow {
 pub enum End {
     Source(Source),
     Sink(Sink),
+    /// A read or write of this end that its card carries out.
+    Rdma(RdmaStep),
+}
+
+#[derive(Clone, Copy)]
+pub enum RdmaStep {
+    AwaitingKeys,
+    Moving {
+        /// Whether the target must be told afterwards.
+        is_reported: bool,
+    },
+    /// The target has been told, and its receipt is due.
+    Reported,
 }
 
 impl Flow {
@@ -63,6 +76,8 @@ pub struct Source {
     pub unacked_packets: u32,
     /// Whether the peer has been asked to read the buffer.
     pub exposed: bool,
+    /// Whether the device takes payloads from the buffer itself, once that has been asked.
+    pub is_gathered: Option<bool>,
     /// Whether the next packet is the first answer to a read.
     pub responds: bool,
     /// The next bytes, on their way out of GPU memory.

@@ -1,6 +1,7 @@
 //! Opening and ending a peer's flows.
 
 use weft_fabric::Cause;
+use weft_fabric::transport::TransferId;
 
 use super::context::Context;
 use super::flow::{End, Flow, ONE_SIDED_LIMIT, Purpose};
@@ -28,10 +29,14 @@ impl Peer {
     }
 
     pub(super) fn end_flow(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
-        let Some(Flow { transfer, purpose, is_held_by_device, end, .. }) = self.flows.remove(&id)
-        else {
-            return;
-        };
+        if let Some(transfer) = self.remove_flow(cx, id) {
+            cx.core.finish(transfer, outcome);
+        }
+    }
+
+    /// Forgets a flow, and returns its transfer unfinished.
+    pub(super) fn remove_flow(&mut self, cx: &mut Context, id: u32) -> Option<TransferId> {
+        let Flow { transfer, purpose, is_held_by_device, end, .. } = self.flows.remove(&id)?;
         match (purpose, &end) {
             (Purpose::Message(msg_id), End::Sink(_))
                 if self.unfinished.get(&msg_id) == Some(&id) =>
@@ -45,12 +50,18 @@ impl Peer {
         match end {
             End::Source(source) => source.release(cx),
             End::Sink(sink) => cx.end_copies(sink.copying),
+            End::Rdma(_) => {}
         }
         if is_held_by_device {
-            self.refused.retain(|packet| !packet.borrows(transfer));
+            for packet in std::mem::take(&mut self.refused) {
+                match packet.borrows(transfer) {
+                    true => self.sent(cx, packet),
+                    false => self.refused.push_back(packet),
+                }
+            }
             cx.device.release(self.index, transfer);
         }
-        cx.core.finish(transfer, outcome);
+        Some(transfer)
     }
 
     /// Ends a flow for a reason at this end, and tells the other.

@@ -7,9 +7,11 @@ use weft_fabric::{Access, Action, Cause, CompletionLevel, Header, RmaIovs};
 use weft_prov_util::batch::HeldSend;
 
 use super::choice::{Capacity, Conditions, Method, Thresholds};
-use super::context::Context;
+use super::context::{Context, weft_features};
 use super::flow::{End, Ending, Flow, ONE_SIDED_LIMIT, Purpose, Sink, Source};
 use super::peer::{Peer, PeerState};
+use super::source::LEAST_ZERO_COPY;
+use crate::device::ZeroCopy;
 use crate::packet::{Body, DATA_HEADER, Features, Form, LONGEST_HEADER, Message};
 
 /// No operation starts while this many bytes wait for the link.
@@ -21,6 +23,30 @@ pub fn cost(form: &Form, payload: usize) -> usize {
     match form {
         Form::Eager { receipt: None } => Envelope::EAGER_OVERHEAD + payload,
         _ => Envelope::RTS_OVERHEAD + form.eager_len(payload),
+    }
+}
+
+/// The first bytes of a buffer, which go in its requests.
+struct Eager {
+    transfer: TransferId,
+    len: usize,
+    /// Whether the device takes them from the buffer itself.
+    is_gathered: bool,
+}
+
+impl Eager {
+    /// Host memory is copied, which is quick and lets the send complete at once. So is what gdrcopy
+    /// can read quickly.
+    fn of(cx: &mut Context, transfer: TransferId, len: usize) -> Self {
+        let buffer = cx.core.buffer(transfer);
+        let gpu = match buffer.as_bytes() {
+            Some(_) => None,
+            None => buffer.iov_at(0).filter(|iov| iov.len >= len).and_then(|iov| iov.device),
+        };
+        let least = gpu.map(|gpu| if gpu.hmem_data().is_null() { 1 } else { LEAST_ZERO_COPY });
+        let is_gathered =
+            least.is_some_and(|least| len >= least) && cx.device.gathers(cx.core, transfer);
+        Self { transfer, len, is_gathered }
     }
 }
 
@@ -66,8 +92,8 @@ impl Peer {
         }
         let msg_id = self.spend_and_next_id(cost);
         let message = Message { msg_id, header, form, receipt_when_held: false, after_nack: false };
-        let packet = self.packet_with(cx, &Body::Message(message), payload);
-        self.transmit_request(cx, packet);
+        let packet = self.request(cx, &Body::Message(message), len);
+        cx.device.send_with(self.index, packet, payload);
         cx.common.counters.operations += 1;
         cx.common.counters.count_sent(Method::Eager, len);
         true
@@ -82,6 +108,12 @@ impl Peer {
     /// Starts the action of `transfer`.
     pub fn start(&mut self, cx: &mut Context, transfer: TransferId) -> Result<(), Busy> {
         self.has_room(cx).then_some(()).ok_or(Busy)?;
+        // The handshake comes only in answer to a packet, too late for the first long transfer.
+        if !self.knows_features
+            && let Some(card) = cx.device.peer_card(self.index)
+        {
+            self.learn_features(cx, weft_features(card.reads), card.version);
+        }
         let action = cx.core.action(transfer);
         let needs_features = !matches!(
             action,
@@ -96,15 +128,7 @@ impl Peer {
         let started = match *action {
             Action::Send { header, level } => self.start_send(cx, transfer, header, level)?,
             _ if self.our_one_sided >= ONE_SIDED_LIMIT => return Err(Busy),
-            Action::Write { ref rma_iovs, data } => {
-                let rma_iovs = rma_iovs.clone();
-                self.start_write(cx, transfer, rma_iovs, data)
-            }
-            Action::Read { ref rma_iovs } => {
-                let rma_iovs = rma_iovs.clone();
-                self.start_read(cx, transfer, rma_iovs);
-                Ok(())
-            }
+            Action::Write { .. } | Action::Read { .. } => self.start_rma(cx, transfer),
             Action::Atomic { ref rma_iovs, atomic, ref operands, data } => {
                 let (rma_iovs, operands) = (rma_iovs.clone(), cx.common.pool.copy_of(operands));
                 let started = self.start_atomic(cx, transfer, rma_iovs, data, atomic, &operands);
@@ -132,20 +156,19 @@ impl Peer {
         (if is_direct { rules.direct } else { rules.host }, is_direct)
     }
 
-    /// Sends the first `len` bytes of a buffer, at `most` to a packet, in requests that `body`
+    /// Sends the first bytes of a buffer, at `most` to a packet, in requests that `body`
     /// makes for each offset. Nothing is sent if they cannot be had. Returns the number of packets.
     fn send_request(
         &mut self,
         cx: &mut Context,
-        transfer: TransferId,
-        len: usize,
+        &Eager { transfer, len, is_gathered }: &Eager,
         most: usize,
         flow_id: Option<u32>,
         body: impl Fn(usize) -> Body,
     ) -> Result<u32, Cause> {
         let mut staged = Vec::new();
         let is_plain = cx.core.buffer(transfer).as_bytes().is_some();
-        if !is_plain {
+        if !is_plain && !is_gathered {
             staged = cx.common.pool.take();
             staged.resize(len, 0);
             cx.core.load(transfer, 0, &mut staged)?;
@@ -154,17 +177,21 @@ impl Peer {
         let each = len.div_ceil(count);
         for offset in (0..count).map(|packet| packet * each) {
             let end = len.min(offset + each);
-            let mut packet = self.packet(cx, &body(offset), end - offset);
-            let bytes = cx.core.buffer(transfer).as_bytes().unwrap_or(&staged);
-            packet.bytes.extend_from_slice(&bytes[offset..end]);
+            let mut packet = self.request(cx, &body(offset), end - offset);
             packet.flow_id = flow_id;
-            self.transmit_request(cx, packet);
+            if is_gathered {
+                packet.zero_copy = Some(ZeroCopy { transfer, offset, len: end - offset });
+                cx.device.send(self.index, packet);
+            } else {
+                let bytes = cx.core.buffer(transfer).as_bytes().unwrap_or(&staged);
+                cx.device.send_with(self.index, packet, &bytes[offset..end]);
+            }
         }
         cx.common.pool.give(staged);
         Ok(count as u32)
     }
 
-    fn capacity(&self) -> Capacity {
+    pub(super) fn capacity(&self) -> Capacity {
         let [packet, segment] =
             [self.path.mtu, self.path.segment].map(|size| size - LONGEST_HEADER);
         Capacity { packet, segment }
@@ -234,12 +261,14 @@ impl Peer {
         let is_exposed = is_read(method) && eager_len < len;
         let ending =
             if wants_receipt || is_exposed { Ending::Confirmed } else { Ending::Acknowledged };
-        let flow_id = (level == CompletionLevel::Transmit).then_some(send_id);
+        let eager = Eager::of(cx, transfer, eager_len);
+        let is_held_by_device = is_held_by_device || eager.is_gathered;
+        let flow_id = (level == CompletionLevel::Transmit || eager.is_gathered).then_some(send_id);
         let (msg_id, receipt_when_held) =
             (self.next_msg_id, level < CompletionLevel::Match && self.is_weft());
         let Capacity { packet, segment } = conditions.capacity;
         let most = if method == Method::Eager { packet } else { segment };
-        let packets = self.send_request(cx, transfer, eager_len, most, flow_id, |offset| {
+        let packets = self.send_request(cx, &eager, most, flow_id, |offset| {
             let form = form(method, &sources, offset);
             Body::Message(Message { msg_id, header, form, receipt_when_held, after_nack: false })
         });
@@ -254,6 +283,7 @@ impl Peer {
             }
             let mut source =
                 Source::new(eager_len, ending, if flow_id.is_some() { packets } else { 0 });
+            source.is_gathered = eager.is_gathered.then_some(true);
             if is_exposed {
                 source.expose(cx);
             }
@@ -266,7 +296,7 @@ impl Peer {
     }
 
     /// Writes always ask for a receipt, because they complete only once the target has them.
-    fn start_write(
+    pub(super) fn start_write(
         &mut self,
         cx: &mut Context,
         transfer: TransferId,
@@ -286,13 +316,15 @@ impl Peer {
             }
         };
         let body = Body::Write { rma_iovs, data, form };
-        self.send_request(cx, transfer, eager_len, packet, None, |_| body.clone())?;
+        let eager = Eager::of(cx, transfer, eager_len);
+        self.send_request(cx, &eager, packet, None, |_| body.clone())?;
         cx.common.counters.count_sent(method, len);
         let mut source = Source::new(eager_len, Ending::Confirmed, 0);
         if method == Method::LongRead {
             source.expose(cx);
         }
-        let is_held_by_device = reads || (readable && !cx.core.buffer(transfer).is_host());
+        let is_held_by_device =
+            reads || eager.is_gathered || (readable && !cx.core.buffer(transfer).is_host());
         self.open_flow(
             send_id,
             Flow {
@@ -303,7 +335,7 @@ impl Peer {
         Ok(())
     }
 
-    fn start_read(&mut self, cx: &mut Context, transfer: TransferId, rma_iovs: RmaIovs) {
+    pub(super) fn start_read(&mut self, cx: &mut Context, transfer: TransferId, rma_iovs: RmaIovs) {
         let (len, recv_id) = (cx.core.buffer(transfer).len(), self.new_id());
         let (window, short) = (len.min(self.path.window), len + DATA_HEADER <= self.path.segment);
         self.send_control(cx, Body::Read { rma_iovs, recv_id, window: window as u32, short });

@@ -16,6 +16,7 @@ mod flow_table;
 mod initiate;
 mod peer;
 mod pool;
+mod rdma;
 mod reorder;
 mod serve;
 mod sink;
@@ -170,6 +171,7 @@ impl Protocol {
     ) -> Result<(), (u32, Cause)> {
         match event {
             Event::Packet { via, bytes } => return self.receive(core, device, via, &inbox[bytes]),
+            Event::Lent { via, packet } => return self.receive(core, device, via, &packet),
             Event::Sent { link, packet } => {
                 self.with(core, device, link, |peer, cx| peer.sent(cx, packet))
             }
@@ -221,7 +223,17 @@ impl Protocol {
     ) -> Option<u32> {
         let qp = match (via, from) {
             (Via::QpAddress(qp), _) | (_, Sender::Address(RawAddress { qp, .. })) => qp,
-            _ => return None,
+            // A card may not know a sender whose address handle is new. Connection ids are random.
+            (_, Sender::Connid(connid)) => {
+                let is_sender =
+                    |peer: &Peer| peer.path.qp.is_some() && peer.has_connid(Some(connid));
+                return self
+                    .peers
+                    .iter()
+                    .find(|(_, peer)| is_sender(peer))
+                    .map(|(index, _)| index as u32);
+            }
+            (_, Sender::Unnamed) => return None,
         };
         let links = self.links_by_qp.get(&qp).into_iter().flatten().copied();
         let known = links.rev().find(|&index| self.peers[index as usize].has_connid(from.connid()));

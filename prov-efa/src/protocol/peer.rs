@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use weft_fabric::transport::{Link, PeerId, Progress};
-use weft_fabric::{Cause, RmaIovs};
+use weft_fabric::{Cause, RemoteRegion, RmaIovs};
 use weft_prov_util::batch::HeldSends;
 use weft_prov_util::credit::{RxCredits, TxCredits};
 use weft_prov_util::release::Release;
 
 use super::choice::Rules;
 use super::context::Context;
-use super::flow::Flow;
+use super::flow::{End, Flow};
 use super::reorder::Reorder;
 use crate::address::RawAddress;
 use crate::backoff::Backoff;
@@ -44,6 +44,10 @@ pub struct Peer {
     pub(super) is_active: bool,
     pub(super) state: PeerState,
     pub(super) features: Features,
+    /// Whether its handshake or its introduction has said what they are.
+    pub(super) knows_features: bool,
+    /// How the card reaches the peer's regions, by their keys. `None` while the answer is due.
+    pub(super) keys: HashMap<u64, Option<RemoteRegion>>,
     /// What this end calls itself on this link.
     ours: RawAddress,
     their_connid: u32,
@@ -66,6 +70,8 @@ pub struct Peer {
     pub(super) data_is_due: bool,
     /// Sinks that wait for GPU copies.
     pub(super) device_copies: Vec<u32>,
+    /// Sends that are to be cancelled by force, once the device can let go of them.
+    pub(super) forced_cancels: Vec<u32>,
     /// How many flows have [`Purpose::Ours`](super::flow::Purpose::Ours), and how many `Theirs`.
     pub(super) our_one_sided: usize,
     pub(super) their_one_sided: usize,
@@ -92,6 +98,8 @@ impl Peer {
             is_active: false,
             state: PeerState::Connecting,
             features: Features::empty(),
+            knows_features: false,
+            keys: HashMap::default(),
             ours: RawAddress::default(),
             their_connid: 0,
             authenticated: true,
@@ -107,6 +115,7 @@ impl Peer {
             send_queue: VecDeque::new(),
             data_is_due: false,
             device_copies: Vec::new(),
+            forced_cancels: Vec::new(),
             our_one_sided: 0,
             their_one_sided: 0,
             pending_errors: Vec::new(),
@@ -166,34 +175,30 @@ impl Peer {
         Outgoing { bytes, ..Outgoing::default() }
     }
 
+    /// Counts a packet that is about to go to the device.
     #[inline]
-    pub(super) fn transmit(&mut self, cx: &mut Context, packet: Outgoing) {
+    pub(super) fn count_outgoing(&mut self) {
         self.outstanding += 1;
         self.data_is_due = true;
-        cx.device.send(self.index, packet);
     }
 
-    /// A send may complete before its packets have arrived, and a write would overtake them.
+    /// Like [`Self::packet`], for a request that is about to go to the device. A send may complete
+    /// before its packets have arrived, and a fenced write must not overtake them.
     #[inline]
-    pub(super) fn transmit_request(&mut self, cx: &mut Context, packet: Outgoing) {
+    pub(super) fn request(&mut self, cx: &mut Context, body: &Body, len: usize) -> Outgoing {
         if self.unacked_requests == 0 {
             cx.core.hold_fences(self.id);
         }
         self.unacked_requests += 1;
-        self.transmit(cx, Outgoing { holds_fences: true, ..packet });
-    }
-
-    #[inline]
-    pub(super) fn packet_with(&self, cx: &mut Context, body: &Body, payload: &[u8]) -> Outgoing {
-        let mut packet = self.packet(cx, body, payload.len());
-        packet.bytes.extend_from_slice(payload);
-        packet
+        self.count_outgoing();
+        Outgoing { holds_fences: true, ..self.packet(cx, body, len) }
     }
 
     #[inline]
     pub(super) fn send(&mut self, cx: &mut Context, body: &Body, payload: &[u8]) {
-        let packet = self.packet_with(cx, body, payload);
-        self.transmit(cx, packet);
+        let packet = self.packet(cx, body, payload.len());
+        self.count_outgoing();
+        cx.device.send_with(self.index, packet, payload);
     }
 
     pub(super) fn send_control(&mut self, cx: &mut Context, body: Body) {
@@ -294,12 +299,15 @@ impl Peer {
                 self.tx_credits.top_up(grant);
                 Ok(())
             }
-            Body::Handshake { mut features, device_version } => {
-                let ours = cx.common.profile;
-                if !ours.reads || (ours.version == FIRST_CARD) != (device_version == FIRST_CARD) {
-                    features -= Features::RDMA_READ | Features::READS_SOURCES;
-                }
-                self.features = features - cx.common.rules.withheld;
+            Body::KeyRequest { key } => self.serve_key_request(cx, key),
+            Body::KeyResponse { key, region, may_keep } => {
+                self.receive_key(cx, key, region, may_keep)
+            }
+            Body::Accessed { send_id, access, rma_iovs, data } => {
+                self.serve_accessed(cx, send_id, access, &rma_iovs, data)
+            }
+            Body::Handshake { features, device_version } => {
+                self.learn_features(cx, features, device_version);
                 self.state = PeerState::Ready;
                 for (id, cause) in std::mem::take(&mut self.pending_errors) {
                     self.send_error(cx, id, cause);
@@ -307,6 +315,14 @@ impl Peer {
                 Ok(())
             }
         }
+    }
+
+    pub(super) fn learn_features(&mut self, cx: &Context, mut features: Features, version: u32) {
+        let ours = cx.common.profile;
+        if !ours.reads || (ours.version == FIRST_CARD) != (version == FIRST_CARD) {
+            features -= Features::RDMA_READ | Features::RDMA_WRITE | Features::READS_SOURCES;
+        }
+        (self.features, self.knows_features) = (features - cx.common.rules.withheld, true);
     }
 
     /// Whether the peer's device has all that was started here, and no flow is open.
@@ -318,6 +334,7 @@ impl Peer {
     pub(super) fn has_work(&self) -> bool {
         let is_idle = self.send_queue.is_empty()
             && self.device_copies.is_empty()
+            && self.forced_cancels.is_empty()
             && self.refused.is_empty()
             && self.held.is_empty();
         !is_idle || self.backoff.until().is_some() || (self.rx_credits.is_due() && self.is_weft())
@@ -332,6 +349,11 @@ impl Peer {
                 self.rx_credits.grant(cx.core, self.id, CREDIT_WINDOW, || cx.device.now(), send);
             granted.into_iter().for_each(|grant| self.send_control(cx, Body::Credit(grant)));
         }
+        if !self.forced_cancels.is_empty() {
+            worked |= self.force_cancels(cx);
+            // What they wait for may be another endpoint's, and then wakes nobody here.
+            progress |= Progress::TX_PENDING;
+        }
         if self.backoff.until().is_none() || self.backoff.expire(cx.device.now()) {
             self.resend(cx.device);
             worked |= self.send_queued(cx);
@@ -344,6 +366,12 @@ impl Peer {
         for id in self.flows.keys().copied().collect::<Vec<_>>() {
             // A message that is all here is still received, though its sender will not hear of it.
             let outcome = if self.flows[&id].has_arrived() { Ok(()) } else { Err(cause) };
+            // A peer that read on would get whatever the application puts into the buffer next.
+            if let Flow { transfer, end: End::Source(ref source), .. } = self.flows[&id]
+                && source.exposed
+            {
+                cx.device.withdraw(transfer);
+            }
             self.end_flow(cx, id, outcome);
         }
         self.held.close(cx.core, cx.device.send_counts(self.index).sent, cause);

@@ -137,7 +137,7 @@ impl Peer {
         }
     }
 
-    fn check_one_sided(&self, cx: &Context) -> Result<(), Cause> {
+    pub(super) fn check_one_sided(&self, cx: &Context) -> Result<(), Cause> {
         // A read lasts here until its last packet is acknowledged, which is longer than there.
         let limit = if self.is_weft() { 8 * ONE_SIDED_LIMIT } else { FOREIGN_ONE_SIDED_LIMIT };
         let is_within_limits =

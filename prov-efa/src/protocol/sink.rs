@@ -129,12 +129,16 @@ impl Peer {
     }
 
     pub(super) fn read_ended(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
-        if let Some(Flow { end: End::Sink(sink), .. }) = self.flows.get_mut(&id) {
-            sink.reads = sink.reads.saturating_sub(1);
-            match outcome {
-                Ok(()) => self.advance_sink(cx, id),
-                Err(cause) => self.abort(cx, id, cause),
+        match self.flows.get_mut(&id).map(|flow| &mut flow.end) {
+            Some(End::Sink(sink)) => {
+                sink.reads = sink.reads.saturating_sub(1);
+                match outcome {
+                    Ok(()) => self.advance_sink(cx, id),
+                    Err(cause) => self.abort(cx, id, cause),
+                }
             }
+            Some(End::Rdma(_)) => self.rdma_ended(cx, id, outcome),
+            _ => {}
         }
     }
 

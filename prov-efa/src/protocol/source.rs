@@ -6,7 +6,7 @@ use weft_fabric::transport::TransferId;
 use weft_fabric::{Action, Cause, CompletionLevel};
 
 use super::context::Context;
-use super::flow::{Chunk, End, Ending, Flow, Purpose, Source};
+use super::flow::{Chunk, End, Ending, Flow, Purpose, RdmaStep, Source};
 use super::peer::Peer;
 use crate::device::{Outgoing, ZeroCopy};
 use crate::packet::{Body, DATA_HEADER, Form, Message};
@@ -16,7 +16,7 @@ const CHUNK: usize = 256 << 10;
 const CHUNKS_AHEAD: usize = 3;
 
 /// A shorter payload is copied, which saves waiting for its acknowledgement.
-const LEAST_ZERO_COPY: usize = 1 << 10;
+pub const LEAST_ZERO_COPY: usize = 1 << 10;
 
 /// What a source has left to send.
 enum Remaining {
@@ -35,6 +35,7 @@ impl Source {
             ending,
             unacked_packets,
             exposed: false,
+            is_gathered: None,
             responds: false,
             chunks,
         }
@@ -42,7 +43,9 @@ impl Source {
 
     /// The source of a peer's read, which has cleared `window` bytes.
     pub fn responding(window: usize) -> Self {
-        Self { cleared: window, responds: true, ..Self::new(0, Ending::Acknowledged, 0) }
+        // Closing the region could not take back a packet that the card has yet to gather.
+        let source = Self::new(0, Ending::Acknowledged, 0);
+        Self { cleared: window, responds: true, is_gathered: Some(false), ..source }
     }
 
     pub fn expose(&mut self, cx: &mut Context) {
@@ -95,6 +98,10 @@ impl Peer {
                 if source.ending == Ending::Confirmed
                     && (source.exposed || source.sent == *len) =>
             {
+                self.end_flow(cx, id, Ok(()));
+                Ok(())
+            }
+            Some(Flow { end: End::Rdma(RdmaStep::Reported), .. }) => {
                 self.end_flow(cx, id, Ok(()));
                 Ok(())
             }
@@ -201,17 +208,28 @@ impl Peer {
             true => Body::ReadResponse { send_id: id, recv_id },
             false => Body::Data { recv_id, offset },
         };
-        let in_host =
-            if most == 0 { Some(&[][..]) } else { cx.core.buffer(transfer).bytes_at(offset, most) };
-        let mut packet = Outgoing::default();
-        let (len, copied) = match in_host {
-            Some(bytes) if bytes.len() >= LEAST_ZERO_COPY => {
-                packet.zero_copy = Some(ZeroCopy { transfer, offset, len: bytes.len() });
-                *is_held_by_device = true;
-                (bytes.len(), &[][..])
+        // A chunk may go on into host pieces, and is then sent to its end.
+        let is_staged = source.chunks.front().is_some_and(|chunk| chunk.bytes.contains(&offset));
+        let in_host = match most {
+            0 => Some(&[][..]),
+            _ => cx.core.buffer(transfer).bytes_at(offset, most).filter(|_| !is_staged),
+        };
+        let is_gathered =
+            *source.is_gathered.get_or_insert_with(|| cx.device.gathers(cx.core, transfer));
+        let lent = match in_host {
+            Some(bytes) => Some(bytes.len()).filter(|&len| len >= LEAST_ZERO_COPY),
+            None if is_gathered => {
+                cx.core.buffer(transfer).iov_at(offset).map(|iov| iov.len.min(most))
             }
-            Some(bytes) => (bytes.len(), bytes),
-            None => {
+            None => None,
+        };
+        *is_held_by_device |= is_gathered || lent.is_some();
+        let zero_copy = lent.map(|len| ZeroCopy { transfer, offset, len });
+        let mut packet = Outgoing { zero_copy, ..Outgoing::default() };
+        let (len, copied) = match (lent, in_host) {
+            (Some(len), _) => (len, &[][..]),
+            (None, Some(bytes)) => (bytes.len(), bytes),
+            (None, None) => {
                 source.stage_ahead(cx, transfer);
                 let chunk = &source.chunks[0];
                 let Some(bytes) = cx.core.staged(&chunk.staged) else {
@@ -223,21 +241,21 @@ impl Peer {
         };
         packet.bytes = cx.common.pool.take();
         body.encode(from, len, &mut packet.bytes);
-        packet.bytes.extend_from_slice(copied);
-
-        (source.sent, source.responds) = (offset + len, false);
-        if let Some(chunk) = source.chunks.pop_front_if(|chunk| chunk.bytes.end == offset + len) {
-            cx.core.unstage(chunk.staged);
-        }
         // A short read needs nothing more of the region, so it is over at once.
         let is_read = matches!(body, Body::ReadResponse { .. }) && packet.zero_copy.is_none();
         if source.ending == Ending::Acknowledged && !is_read {
             packet.flow_id = Some(id);
             source.unacked_packets += 1;
         }
+        cx.device.send_with(self.index, packet, copied);
+
+        (source.sent, source.responds) = (offset + len, false);
+        if let Some(chunk) = source.chunks.pop_front_if(|chunk| chunk.bytes.end == offset + len) {
+            cx.core.unstage(chunk.staged);
+        }
         let remaining =
             if source.has_bytes_to_send() { Remaining::More } else { Remaining::Nothing };
-        self.transmit(cx, packet);
+        self.count_outgoing();
         Ok(remaining)
     }
 }

@@ -68,6 +68,10 @@ fn a_packet_out_of_turn_ends_the_link() {
         ("more data than there is", vec![response(60), data(READ, 0, 60)]),
         ("data for a source", vec![data(SEND, 0, 1)]),
         ("a CTS for a sink", vec![cts(READ)]),
+        (
+            "a key that was not asked for",
+            vec![(Body::KeyResponse { key: 1, region: Default::default(), may_keep: true }, 0)],
+        ),
         ("a receipt that was not asked for", vec![receipt(SEND)]),
         ("a receipt for bytes that have not left", vec![receipt(WRITE)]),
         (

@@ -6,9 +6,11 @@ pub mod driven;
 mod links;
 
 use std::net::SocketAddr;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use weft_fabric::address::Address;
+use weft_fabric::pinning::Adapter;
 use weft_fabric::settings::{EfaDevice, Settings};
 use weft_fabric::transport::{
     Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, TransferId,
@@ -29,7 +31,7 @@ use crate::protocol::{Context, Peer, Protocol, Rules};
 
 use control_plane::ControlPlane;
 
-const NO_CARD: Error = Error::Unsupported("this host has no EFA card, or no libefa for it");
+const NO_CARD: Error = Error::Unsupported("this host has no EFA card");
 
 /// The token of the device's descriptor. Links have those below it.
 const DEVICE: u64 = ACCEPTOR - 1;
@@ -60,8 +62,11 @@ pub struct Efa {
     /// Absent if peers come by raw address.
     control_plane: Option<ControlPlane>,
     burst: Burst,
-    /// The link of the last post. Only posts to one link can share a system call.
+    /// The link of the last post. Over UDP, only posts to one link can share a system call.
     burst_link: u32,
+    is_on_card: bool,
+    /// The posts of the present burst or, after a poll, of the last.
+    burst_posts: u32,
     /// Whether the application has made a call since the last full poll.
     is_polled: bool,
     is_exiting: bool,
@@ -79,11 +84,16 @@ impl Efa {
     ) -> Result<Box<Self>> {
         let card = match settings.efa_device {
             EfaDevice::Udp => None,
-            EfaDevice::Card => Some(Card::open()?.ok_or(NO_CARD)?),
-            EfaDevice::Auto => Card::open().unwrap_or_else(|error| {
-                log::warn!("UDP is used in place of the EFA card: {error}");
-                None
-            }),
+            EfaDevice::Auto if settings.efa_card.is_none() => {
+                Card::open(settings).unwrap_or_else(|error| {
+                    static ANNOUNCED: Once = Once::new();
+                    log::warn!("no EFA card opens: {error}");
+                    ANNOUNCED
+                        .call_once(|| weft_os::announce("UDP is used in place of an EFA card"));
+                    None
+                })
+            }
+            _ => Some(Card::open(settings)?.ok_or(NO_CARD)?),
         };
         Self::listen(card, identity, socket_addr, settings)
     }
@@ -114,7 +124,7 @@ impl Efa {
     /// Opens an endpoint that is named by its card's raw address, as those of libfabric's `efa`
     /// are. It reaches only such endpoints, and accepts whoever has its address.
     pub fn open_raw(settings: &Settings) -> Result<(Box<Self>, Address)> {
-        let card = Card::open()?.ok_or(NO_CARD)?;
+        let card = Card::open(settings)?.ok_or(NO_CARD)?;
         let (address, seed) = (card.profile().address, u64::from_ne_bytes(weft_os::random()?));
         Ok((
             Self::new(card, Poller::new()?, None, Rules::default(), settings, seed)?,
@@ -122,9 +132,9 @@ impl Efa {
         ))
     }
 
-    /// Whether this host has an EFA card.
+    /// Whether this host has an EFA card that can be opened.
     pub fn has_card() -> bool {
-        card::has_card()
+        !card::usable_cards(&Settings::default()).is_empty()
     }
 
     #[inline(never)]
@@ -143,12 +153,14 @@ impl Efa {
         Ok(Box::new(Self {
             protocol: Protocol::new(device.profile(), rules, control_plane.is_none(), seed),
             inbox: vec![0; device.profile().inbox].into(),
+            is_on_card: device.adapter().is_some(),
             device,
             poller,
             epoll: PollInterval::default(),
             control_plane,
             burst: Burst::new(BATCH_LIMIT),
             burst_link: 0,
+            burst_posts: 0,
             is_polled: false,
             is_exiting: false,
             next_keepalive: now,
@@ -214,7 +226,17 @@ impl Efa {
     fn after_post(&mut self, core: &mut Core, index: u32, len: usize, has_completion: bool) {
         self.is_polled = true;
         let is_same_link = std::mem::replace(&mut self.burst_link, index) == index;
-        if is_same_link && len <= INJECT_LIMIT && self.burst.holds(Instant::now(), has_completion) {
+        if self.is_on_card {
+            // A program that has sent a whole window will send another, whose first post can wait too.
+            if !self.burst.is_on() && std::mem::take(&mut self.burst_posts) >= BATCH_LIMIT {
+                self.burst.flushed(Instant::now());
+            }
+            self.burst_posts = self.burst_posts.saturating_add(1);
+        }
+        if (is_same_link || self.is_on_card)
+            && len <= INJECT_LIMIT
+            && self.burst.holds(Instant::now(), has_completion)
+        {
             core.schedule_progress();
         } else {
             self.flush(core);
@@ -261,6 +283,7 @@ impl Efa {
         let now = Instant::now();
         if now >= self.next_keepalive {
             self.next_keepalive = now + self.keepalive_period();
+            self.device.check_timeouts(now);
             for index in self.protocol.links() {
                 match self.control_plane {
                     Some(_) => self.check_control(core, index, now),
@@ -394,6 +417,10 @@ impl Transport for Efa {
         self.is_polled = false;
         self.epoll.skip(0);
         self.device.arm()
+    }
+
+    fn adapter(&self) -> Option<Arc<dyn Adapter>> {
+        self.device.adapter().cloned()
     }
 
     fn descriptors(&self) -> Descriptors {

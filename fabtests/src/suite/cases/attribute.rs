@@ -247,8 +247,8 @@ fn traffic_class_marks_the_sockets(rank: Rank) {
     super::gpu::pass(&node, 8, 1);
     let dscp = if rank.is(0) { 21 } else { 18 };
     let marked = crate::os::socket_dscps().into_iter().filter(|&found| found == dscp).count();
-    // EFA has a datagram socket beside the connection.
-    assert_eq!(marked, if rank.job().provider == "weft_efa" { 2 } else { 1 });
+    // Without a card, EFA has a datagram socket beside the connection.
+    assert_eq!(marked, if rank.job().provider == "weft_efa" && !is_on_card(&node) { 2 } else { 1 });
     rank.barrier();
 }
 

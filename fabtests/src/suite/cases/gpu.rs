@@ -101,6 +101,7 @@ pub fn pass(node: &Node, len: usize, tag: u64) {
 
 fn gdrcopy_has_a_limit_each_way(rank: Rank) {
     let node = rank.join(FI_TAGGED);
+    require_copies(rank, &node);
     let is_mapped = has_gdrcopy(rank) && is_resident(rank);
     for (len, [reads, writes]) in [(3 * KIB, [true, true]), (3 * KIB + 1, [false, true])] {
         let bytes = |path: &str| statistic(&node, &format!("bytes_{path}"));
@@ -193,6 +194,7 @@ fn one_process_uses_the_pointer(rank: Rank) {
 
 fn host_and_device_share_staging(rank: Rank) {
     let node = rank.join(FI_TAGGED);
+    require_copies(rank, &node);
     let buffer = if rank.is(0) { node.host_buffer(LONG) } else { node.buffer(LONG) };
     for sender in 0..2 {
         if rank.is(sender) {
@@ -340,11 +342,18 @@ fn failed_pinning_is_survived(rank: Rank) {
 fn failed_copy_is_an_error(rank: Rank) {
     require_stand_in(rank);
     let node = rank.join(Setup::new(FI_TAGGED).delivered());
+    require_copies(rank, &node);
     for size in each([MIB, LONG]) {
         let op = match rank.is(0) {
             true => node.give(size, 1),
             false => node.expect(size, |recv| recv.tag(1)).0,
         };
         assert_eq!(node.outcome(&op).err != FI_SUCCESS, needs_the_gpu(rank));
+    }
+}
+
+fn require_copies(rank: Rank, node: &Node) {
+    if is_on_card(node) && rank.job().placement.descriptors {
+        rank.skip("an EFA card reaches registered memory itself");
     }
 }

@@ -212,6 +212,9 @@ fn kernel_refuses_one_kind_of_send(rank: Rank) {
 
 /// The send fails in the end, and is not taken for one that has left.
 fn kernel_refuses_every_send(rank: Rank) {
+    if is_on_card(&rank.open(EVERYTHING)) {
+        rank.skip("a card sends without the kernel");
+    }
     let child = os::Child::fork(|| {
         let forbid = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &[0]).unwrap();
         let node = rank.open(EVERYTHING).sibling(forbid);

@@ -79,6 +79,11 @@ pub fn statistic(node: &Node, name: &str) -> usize {
     node.ep.statistics().unwrap().get(name).map_or(0, |&count| count as usize)
 }
 
+/// Whether the node's endpoint has opened on an EFA card.
+pub fn is_on_card(node: &Node) -> bool {
+    node.ep.statistics().is_ok_and(|statistics| statistics.contains_key("efa_card_requests"))
+}
+
 /// Trades a message of each of [`FEW_SIZES`].
 #[track_caller]
 pub fn trade_few_sizes(node: &Node) {

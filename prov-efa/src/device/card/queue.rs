@@ -1,204 +1,374 @@
 //! A queue pair of an EFA card, with its completion queue and its packet buffers.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_void};
-use std::os::fd::BorrowedFd;
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Once};
 use std::{io, mem, ptr};
 
 use foldhash::HashMap;
+use rustix::io::Errno;
 use weft_fabric::Access;
 use weft_os::{Fd, Mapping};
 
-use super::verbs::{self, *};
+use super::adapter::{Abilities, AddressHandle, CardAdapter, PORT, Pages, Region};
+use super::owned::{NotInherited, Owned, check, keep_mappings_from_children, not_inherited};
+use super::problem::{Problem, locked_memory_limit};
+use super::verbs::*;
 use crate::address::{QpAddress, RawAddress};
+use crate::device::lent::{Lent, Slot};
 
-const PORT: u8 = 1;
+/// The most requests that are posted. There are twice as many receives.
+const SEND_DEPTH: usize = 512;
 
-/// The most sends and reads, and the most receives, that are posted.
-const SEND_DEPTH: u32 = 512;
-const RECEIVE_DEPTH: u32 = 1024;
+/// Where locked memory is short, the queues shrink as far as this.
+const LEAST_SEND_DEPTH: usize = 32;
+
+/// Receives are posted this many at a time.
+const RECEIVE_BATCH: usize = 32;
 
 /// How often the card itself tries again when the receiver is not ready.
 const RNR_RETRIES: u8 = 3;
 
-/// An object of the library, which is destroyed on drop.
-struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T) -> c_int);
-
-// SAFETY: verbs objects may be used from any thread.
-unsafe impl<T> Send for Owned<T> {}
-
-impl<T> Owned<T> {
-    fn new(object: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int) -> io::Result<Self> {
-        if object.is_null() { Err(io::Error::last_os_error()) } else { Ok(Self(object, destroy)) }
-    }
+/// A queue pair that this one can reach.
+#[derive(Clone, Copy)]
+pub struct Target {
+    handle: AddressHandle,
+    pub address: RawAddress,
 }
 
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // SAFETY: the object is not used again, and what depends on it has been dropped.
-        unsafe { (self.1)(self.0) };
-    }
-}
-
-fn check(status: c_int) -> io::Result<()> {
-    if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(status.abs())) }
-}
-
-/// Memory that the card reaches. It must be dropped before its [`Queue`].
-pub struct Region {
-    _registration: Owned<Mr>,
-    pub address: usize,
-    pub len: usize,
-    pub lkey: u32,
-    pub rkey: u32,
-}
-
-/// Where a read takes its bytes from.
+/// The far end of a read or a write.
 #[derive(Clone, Copy)]
 pub struct Remote {
     pub key: u32,
     pub address: u64,
 }
 
-/// What a card can do.
+/// What the card is to do. It checks each buffer against its registration.
 #[derive(Clone, Copy)]
-pub struct Abilities {
-    pub address: RawAddress,
-    pub version: u32,
-    pub mtu: usize,
-    /// The longest read, or zero.
-    pub longest_read: usize,
-    /// Slots below this number are for sends, and the others for receives.
-    pub send_slots: usize,
-    pub slots: usize,
+pub enum Operation {
+    /// Sends the first bytes of the request's slot, and then `gathered`.
+    Send {
+        len: usize,
+        gathered: Option<Sge>,
+    },
+    Read(Sge, Remote),
+    Write(Sge, Remote),
 }
 
-/// The end of what was posted for a slot.
-pub struct Completion {
+/// An entry of the send queue. Its completion names its slot.
+pub struct Request {
     pub slot: usize,
-    /// The card's own number for a failure.
-    pub outcome: Result<(), u32>,
-    /// The length and the sender of a received packet.
-    pub len: usize,
-    pub from: Option<QpAddress>,
+    pub to: Target,
+    pub operation: Operation,
+}
+
+/// The end of what was posted. A failure is the card's own number for it.
+pub enum Completion {
+    Request { slot: usize, status: Result<(), u32> },
+    Packet { from: Option<QpAddress>, packet: Lent },
+    ReceiveFailed(u32),
 }
 
 /// The fields drop in the order that the library demands.
 pub struct Queue {
     qp: Owned<Qp>,
-    handles: HashMap<[u8; 16], Owned<c_void>>,
-    gids: HashMap<u16, [u8; 16]>,
     buffers: Region,
-    memory: Mapping,
+    /// Those for sends, and then those for receives.
+    slots: Vec<Arc<Slot>>,
     cq: Owned<Cq>,
     /// Readable when armed and there are completions. Old cards have none.
     pub wake: Option<Fd>,
-    channel: Option<Owned<Channel>>,
-    pd: Owned<c_void>,
-    context: Owned<Context>,
-    verbs: &'static Verbs,
-    names_senders: bool,
-    pub abilities: Abilities,
+    channel: Option<(NotInherited, Owned<Channel>)>,
+    /// The receive slots that are not posted.
+    unposted: Vec<usize>,
+    gids: HashMap<u16, [u8; 16]>,
+    pub adapter: Arc<CardAdapter>,
+    pub address: RawAddress,
+    pub send_depth: usize,
 }
 
-/// The first EFA card of this host.
-fn find_card() -> Option<(&'static Verbs, Owned<Context>, EfaAttr)> {
-    let (verbs, mut count) = (verbs::load()?, 0);
-    // SAFETY: the list has `count` devices, and an open context outlives it.
-    unsafe {
-        let list = ptr::NonNull::new((verbs.ibv_get_device_list)(&mut count))?.as_ptr();
-        let card = (0..count.max(0) as usize).find_map(|index| {
-            let context =
-                Owned::new((verbs.ibv_open_device)(*list.add(index)), verbs.ibv_close_device)
-                    .ok()?;
-            let mut efa: EfaAttr = mem::zeroed();
-            check((verbs.efadv_query_device)(context.0, &mut efa, size_of::<EfaAttr>() as u32))
-                .ok()?;
-            Some((verbs, context, efa))
-        });
-        (verbs.ibv_free_device_list)(list);
-        card
+impl Queue {
+    /// A queue pair that is ready to send.
+    pub fn open(adapter: Arc<CardAdapter>) -> Result<Box<Self>, Problem> {
+        let failed = |call| move |error| Problem::of_call(call, error);
+        let (send_depth, memory, buffers) = pin_buffers(&adapter)?;
+        let slots = Slot::all(memory, adapter.abilities.mtu);
+        let (channel, cq) = create_cq(&adapter, slots.len()).map_err(failed("efadv_create_cq"))?;
+        let wake = channel.as_ref().map(|(descriptor, _)| wake_descriptor(descriptor));
+        let wake = wake.transpose().map_err(failed("dup"))?;
+        let qp = create_qp(&adapter, &cq, send_depth).map_err(failed("efadv_create_qp_ex"))?;
+        adapter.card.device_file.iter().for_each(|path| keep_mappings_from_children(path));
+
+        let connid = u32::from_ne_bytes(weft_os::random().map_err(failed("getrandom"))?) >> 1;
+        let qpn = start_qp(&adapter, &qp, connid).map_err(failed("ibv_modify_qp"))?;
+        let address = RawAddress { qp: QpAddress { gid: adapter.abilities.gid, qpn }, connid };
+        let (unposted, gids) = ((send_depth..slots.len()).collect(), HashMap::default());
+        Ok(Box::new(Self {
+            qp,
+            buffers,
+            slots,
+            cq,
+            wake,
+            channel,
+            unposted,
+            gids,
+            adapter,
+            address,
+            send_depth,
+        }))
+    }
+
+    pub fn abilities(&self) -> &Abilities {
+        &self.adapter.abilities
+    }
+
+    /// Makes `address` reachable, and its packets recognisable.
+    pub fn target(&mut self, address: RawAddress) -> io::Result<Target> {
+        let handle = self.adapter.handle(address.qp.gid)?;
+        self.gids.insert(handle.number, address.qp.gid);
+        Ok(Target { handle, address })
+    }
+
+    /// The buffer of a send slot that is not posted.
+    pub fn slot(&mut self, slot: usize) -> &mut [u8] {
+        let slot = Arc::get_mut(&mut self.slots[..self.send_depth][slot]);
+        // SAFETY: the card only reads a send slot, unless it is asked to read into it.
+        unsafe { slot.expect("send slots are not lent").bytes() }
+    }
+
+    /// The first `len` bytes of a slot as the card names them.
+    pub fn iov(&self, slot: usize, len: usize) -> Sge {
+        Sge { address: self.slots[slot].address() as u64, len: len as u32, lkey: self.buffers.lkey }
+    }
+
+    /// Bytes in a slot as the source of a read.
+    pub fn remote(&self, bytes: *const u8) -> Remote {
+        Remote { key: self.buffers.rkey, address: bytes.addr() as u64 }
+    }
+
+    /// Posts the receive slots that are no longer lent, once there are enough to share a doorbell.
+    #[inline]
+    pub fn post_receives(&mut self) -> io::Result<()> {
+        while self.unposted.len() >= RECEIVE_BATCH.min(self.send_depth / 2) {
+            if self.post_receive_batch()? == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn post_receive_batch(&mut self) -> io::Result<usize> {
+        let is_free = |slot: &mut usize| Arc::get_mut(&mut self.slots[*slot]).is_some();
+        let slots: arrayvec::ArrayVec<usize, RECEIVE_BATCH> =
+            self.unposted.extract_if(.., is_free).take(RECEIVE_BATCH).collect();
+        // SAFETY: both are plain data. The requests are read only during the call.
+        unsafe {
+            let (mut iovs, mut list): ([Sge; RECEIVE_BATCH], [RecvWr; RECEIVE_BATCH]) =
+                mem::zeroed();
+            let (iovs, list, mut next) = (iovs.as_mut_ptr(), list.as_mut_ptr(), ptr::null_mut());
+            for (index, &slot) in slots.iter().enumerate() {
+                let sg_list = iovs.add(index);
+                sg_list.write(self.iov(slot, self.abilities().mtu));
+                list.add(index).write(RecvWr { wr_id: slot as u64, next, sg_list, num_sge: 1 });
+                next = list.add(index);
+            }
+            if !next.is_null() {
+                let post = (*self.adapter.context.pointer).post_recv;
+                check(post(self.qp.pointer, next, &mut ptr::null_mut()))?;
+            }
+        }
+        Ok(slots.len())
+    }
+
+    /// Posts all of `requests` with as few doorbells as the card allows, or none of them.
+    pub fn post(&mut self, requests: &[Request]) -> io::Result<()> {
+        let (qp, inline_size) = (self.qp.pointer, self.abilities().inline_size);
+        // SAFETY: this is the sequence of ibv_wr_post(3), on valid objects. Inline bytes lie in a slot.
+        unsafe {
+            ((*qp).start)(qp);
+            for &Request { slot, to, operation } in requests {
+                ((*qp).wr_id, (*qp).wr_flags) = (slot as u64, 0);
+                match operation {
+                    Operation::Send { len, gathered } => {
+                        let own = self.iov(slot, len);
+                        ((*qp).send)(qp);
+                        match gathered {
+                            Some(rest) => ((*qp).set_sge_list)(qp, 2, [own, rest].as_ptr()),
+                            None if len > inline_size => ((*qp).set_sge_list)(qp, 1, &own),
+                            None => ((*qp).set_inline_data)(qp, self.slot(slot).as_ptr(), len),
+                        }
+                    }
+                    Operation::Read(local, Remote { key, address }) => {
+                        ((*qp).rdma_read)(qp, key, address);
+                        ((*qp).set_sge_list)(qp, 1, &local);
+                    }
+                    Operation::Write(local, Remote { key, address }) => {
+                        ((*qp).rdma_write)(qp, key, address);
+                        ((*qp).set_sge_list)(qp, 1, &local);
+                    }
+                }
+                let handle = ptr::with_exposed_provenance_mut(to.handle.pointer);
+                ((*qp).set_ud_addr)(qp, handle, to.address.qp.qpn.into(), to.address.connid);
+            }
+            check(((*qp).complete)(qp))
+        }
+    }
+
+    /// Takes up to `most` completions, under one lock and with one doorbell. Returns how many.
+    #[inline]
+    pub fn poll(&mut self, most: usize, into: &mut VecDeque<Completion>) -> usize {
+        let (cq, mut count) = (self.cq.pointer, 0);
+        // SAFETY: an entry is read only between a successful start or step and the end of a poll.
+        unsafe {
+            if ((*cq).start_poll)(cq, &mut 0) != 0 {
+                return 0;
+            }
+            loop {
+                into.push_back(self.read_completion());
+                count += 1;
+                if count >= most || ((*cq).next_poll)(cq) != 0 {
+                    break;
+                }
+            }
+            ((*cq).end_poll)(cq);
+        }
+        count
+    }
+
+    /// # Safety
+    ///
+    /// A poll must stand at an entry.
+    unsafe fn read_completion(&mut self) -> Completion {
+        let cq = self.cq.pointer;
+        // SAFETY: the caller vouches for the entry. A receive slot is posted again only once unshared.
+        unsafe {
+            let status = if (*cq).status == 0 { Ok(()) } else { Err(((*cq).read_vendor_err)(cq)) };
+            let slot = (*cq).wr_id as usize;
+            if slot < self.send_depth {
+                return Completion::Request { slot, status };
+            }
+            // A queue pair that has failed would flush the slot again at once.
+            if status != Err(FLUSHED) {
+                self.unposted.push(slot);
+            }
+            if let Err(status) = status {
+                return Completion::ReceiveFailed(status);
+            }
+            let gid = self.gids.get(&(((*cq).read_slid)(cq) as u16)).copied().or_else(|| {
+                let efa = (self.adapter.verbs.efadv_cq_from_ibv_cq_ex)(cq);
+                let (mut gid, can_tell) = (Gid::default(), self.abilities().names_senders);
+                (can_tell && ((*efa).read_sgid)(efa, &mut gid) == 0).then_some(gid.0)
+            });
+            Completion::Packet {
+                from: gid.map(|gid| QpAddress { gid, qpn: ((*cq).read_src_qp)(cq) as u16 }),
+                packet: Lent::new(self.slots[slot].clone(), ((*cq).read_byte_len)(cq) as usize),
+            }
+        }
+    }
+
+    /// Has the next completion make [`Self::wake`] readable.
+    pub fn arm(&mut self) {
+        let Some((_, channel)) = &self.channel else { return };
+        let (verbs, cq) = (self.adapter.verbs, self.cq.pointer);
+        let (mut its_cq, mut its_context) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the objects are valid, and the channel does not block.
+        unsafe {
+            while (verbs.ibv_get_cq_event)(channel.pointer, &mut its_cq, &mut its_context) == 0 {
+                (verbs.ibv_ack_cq_events)(cq, 1);
+            }
+            ((*self.adapter.context.pointer).req_notify_cq)(cq, 0);
+        }
     }
 }
 
-/// Whether this host has an EFA card.
-pub fn has_card() -> bool {
-    find_card().is_some()
-}
-
-fn register(
-    verbs: &Verbs,
-    pd: &Owned<c_void>,
-    address: usize,
-    len: usize,
-    access: c_int,
-) -> io::Result<Region> {
-    // SAFETY: the domain is valid. Registering touches no memory, and fails if there is none.
-    unsafe {
-        let registration =
-            Owned::new((verbs.ibv_reg_mr)(pd.0, address, len, access), verbs.ibv_dereg_mr)?;
-        let Mr { lkey, rkey, .. } = *registration.0;
-        Ok(Region { _registration: registration, address, len, lkey, rkey })
+/// The packet buffers for the deepest queues that locked memory allows, and that send depth.
+fn pin_buffers(adapter: &CardAdapter) -> Result<(usize, Mapping, Region), Problem> {
+    let Abilities { mtu, rdma, send_depth, receive_depth, .. } = adapter.abilities;
+    let access = LOCAL_WRITE | if rdma.contains(Access::READ) { REMOTE_READ } else { 0 };
+    let deepest = SEND_DEPTH.min(send_depth as usize).min(receive_depth as usize / 2);
+    let mut depth = deepest;
+    loop {
+        let len = 3 * depth * mtu;
+        let memory = Mapping::private(len).map_err(|error| Problem::of_call("mmap", error))?;
+        let address = memory.as_ptr().expose_provenance();
+        match adapter.register(Pages::Mapped, address, len, address as u64, access) {
+            Ok(region) => {
+                if depth < deepest {
+                    static ANNOUNCED: Once = Once::new();
+                    ANNOUNCED.call_once(|| {
+                        weft_os::announce(format_args!(
+                            "{}, so the queues of EFA card {} are short; run `ulimit -l unlimited`",
+                            locked_memory_limit(),
+                            adapter.card.name
+                        ))
+                    });
+                }
+                return Ok((depth, memory, region));
+            }
+            Err(error) => match Errno::from_io_error(&error) {
+                Some(Errno::NOMEM) if depth > LEAST_SEND_DEPTH => depth /= 2,
+                Some(Errno::NOMEM | Errno::PERM) => return Err(Problem::LockedMemory(len)),
+                _ => return Err(Problem::of_call("ibv_reg_mr", error)),
+            },
+        }
     }
 }
+
+type WakeChannel = (NotInherited, Owned<Channel>);
 
 /// A completion queue, with a channel for waking up where the card has those.
-fn create_cq(
-    verbs: &Verbs,
-    context: &Owned<Context>,
-    size: u32,
-    names_senders: bool,
-) -> io::Result<(Option<Owned<Channel>>, Owned<Cq>)> {
+fn create_cq(adapter: &CardAdapter, size: usize) -> io::Result<(Option<WakeChannel>, Owned<Cq>)> {
+    let (verbs, context) = (adapter.verbs, adapter.context.pointer);
     // SAFETY: the context is valid, and the attributes are plain data with the sizes given.
     unsafe {
         let create = |channel| {
             let mut init: CqInit = mem::zeroed();
-            (init.cqe, init.channel, init.wc_flags) = (size, channel, WC_STANDARD_FLAGS);
-            let mut efa = [0, if names_senders { WC_WITH_SGID } else { 0 }];
+            (init.cqe, init.channel, init.wc_flags) = (size as u32, channel, WC_STANDARD_FLAGS);
+            let mut efa = [0, if adapter.abilities.names_senders { WC_WITH_SGID } else { 0 }];
             Owned::new(
-                (verbs.efadv_create_cq)(context.0, &mut init, &mut efa, 16),
+                (verbs.efadv_create_cq)(context, &mut init, &mut efa, 16),
                 verbs.ibv_destroy_cq,
             )
         };
-        Owned::new((verbs.ibv_create_comp_channel)(context.0), verbs.ibv_destroy_comp_channel)
-            .and_then(|channel| create(channel.0).map(|cq| (Some(channel), cq)))
-            .or_else(|_| Ok((None, create(ptr::null_mut())?)))
+        let channel =
+            Owned::new((verbs.ibv_create_comp_channel)(context), verbs.ibv_destroy_comp_channel)?;
+        match create(channel.pointer) {
+            Ok(cq) => Ok((Some((not_inherited((*channel.pointer).fd), channel)), cq)),
+            Err(_) => Ok((None, create(ptr::null_mut())?)),
+        }
     }
 }
 
-/// A descriptor of our own for `channel`, which then no longer blocks.
-fn wake_descriptor(channel: &Owned<Channel>) -> io::Result<Fd> {
-    // SAFETY: the channel is valid, and keeps its descriptor open.
-    let wake = unsafe { BorrowedFd::borrow_raw((*channel.0).fd) }.try_clone_to_owned()?;
+/// A descriptor of our own for a channel, which then no longer blocks.
+fn wake_descriptor(channel: &NotInherited) -> io::Result<Fd> {
+    let wake = Fd::new(channel.as_fd().try_clone_to_owned()?);
     rustix::io::ioctl_fionbio(&wake, true)?;
-    Ok(Fd::new(wake))
+    Ok(wake)
 }
 
 /// A queue pair that has yet to be [started](start_qp).
-fn create_qp(
-    verbs: &Verbs,
-    context: &Owned<Context>,
-    pd: &Owned<c_void>,
-    cq: &Owned<Cq>,
-    sends: u32,
-    receives: u32,
-    reads: bool,
-) -> io::Result<Owned<Qp>> {
+fn create_qp(adapter: &CardAdapter, cq: &Owned<Cq>, depth: usize) -> io::Result<Owned<Qp>> {
+    let (verbs, Abilities { rdma, gathers, inline_size, .. }) = (adapter.verbs, adapter.abilities);
+    let with = |access, flag| if rdma.contains(access) { flag } else { 0 };
     // SAFETY: the attributes are plain data with the sizes given, and each object is valid.
     unsafe {
         let mut init: QpInit = mem::zeroed();
-        (init.send_cq, init.recv_cq, init.cap) = (cq.0, cq.0, [sends, receives, 1, 1, 0]);
-        (init.qp_type, init.sq_sig_all, init.pd) = (QPT_DRIVER, 1, pd.0);
-        init.comp_mask = INIT_PD | INIT_SEND_OPS;
-        init.send_ops_flags = WITH_SEND | if reads { WITH_RDMA_READ } else { 0 };
-        let plain = (verbs.efadv_create_qp_ex)(context.0, &mut init, &mut [0; 2], 16);
+        init.cap =
+            [depth, 2 * depth, 1 + usize::from(gathers), 1, inline_size].map(|cap| cap as u32);
+        (init.send_cq, init.recv_cq, init.pd) = (cq.pointer, cq.pointer, adapter.pd.pointer);
+        (init.qp_type, init.sq_sig_all, init.comp_mask) = (QPT_DRIVER, 1, INIT_PD | INIT_SEND_OPS);
+        init.send_ops_flags =
+            WITH_SEND | with(Access::READ, WITH_RDMA_READ) | with(Access::WRITE, WITH_RDMA_WRITE);
+        let plain = (verbs.efadv_create_qp_ex)(adapter.context.pointer, &mut init, &mut [0; 2], 16);
         let qp = if plain.is_null() { ptr::null_mut() } else { (verbs.ibv_qp_to_qp_ex)(plain) };
         Owned::new(qp, verbs.ibv_destroy_qp)
     }
 }
 
 /// Takes a new queue pair through its states until it is ready to send. Returns its number.
-fn start_qp(verbs: &Verbs, qp: &Owned<Qp>, qkey: u32, limits_retries: bool) -> io::Result<u16> {
+fn start_qp(adapter: &CardAdapter, qp: &Owned<Qp>, qkey: u32) -> io::Result<u16> {
+    let retries = if adapter.abilities.limits_retries { QP_RNR_RETRY } else { 0 };
     // SAFETY: the attributes are plain data, and the queue pair is valid.
     unsafe {
         let mut attr: QpAttr = mem::zeroed();
@@ -206,188 +376,11 @@ fn start_qp(verbs: &Verbs, qp: &Owned<Qp>, qkey: u32, limits_retries: bool) -> i
         for (state, mask) in [
             (STATE_INIT, QP_PKEY_INDEX | QP_PORT | QP_QKEY),
             (STATE_READY_TO_RECEIVE, 0),
-            (STATE_READY_TO_SEND, QP_SQ_PSN | if limits_retries { QP_RNR_RETRY } else { 0 }),
+            (STATE_READY_TO_SEND, QP_SQ_PSN | retries),
         ] {
             attr.qp_state = state;
-            check((verbs.ibv_modify_qp)(qp.0, &mut attr, QP_STATE | mask))?;
+            check((adapter.verbs.ibv_modify_qp)(qp.pointer, &mut attr, QP_STATE | mask))?;
         }
-        Ok((*qp.0).qp_num as u16)
-    }
-}
-
-impl Queue {
-    /// A queue pair on the first card, ready to send, or `None` if there is no card.
-    pub fn open() -> io::Result<Option<Self>> {
-        let Some((verbs, context, efa)) = find_card() else { return Ok(None) };
-        let can = |ability| efa.device_caps & ability != 0;
-        let (reads, names_senders) = (can(CAN_READ), can(CAN_NAME_SENDERS));
-        let (sends, receives) = (SEND_DEPTH.min(efa.max_sq_wr), RECEIVE_DEPTH.min(efa.max_rq_wr));
-        let qkey = u32::from_ne_bytes(weft_os::random()?) >> 1;
-        // SAFETY: the context is valid, and each output is plain data with room for the answer.
-        let (version, mtu, gid) = unsafe {
-            let (mut device, mut port, mut gid): (DeviceAttr, PortAttr, Gid) = mem::zeroed();
-            check((verbs.ibv_query_device)(context.0, &mut device))?;
-            check((verbs.ibv_query_port)(context.0, PORT, &mut port))?;
-            check((verbs.ibv_query_gid)(context.0, PORT, 0, &mut gid))?;
-            (device.vendor_part_id, port.max_msg_sz as usize, gid.0)
-        };
-        // SAFETY: the context is valid.
-        let pd = Owned::new(unsafe { (verbs.ibv_alloc_pd)(context.0) }, verbs.ibv_dealloc_pd)?;
-        let (channel, cq) = create_cq(verbs, &context, sends + receives, names_senders)?;
-        let wake = channel.as_ref().map(wake_descriptor).transpose()?;
-
-        let slots = (sends + receives) as usize;
-        let memory = Mapping::private(slots * mtu)?;
-        let access = LOCAL_WRITE | if reads { REMOTE_READ } else { 0 };
-        let buffers =
-            register(verbs, &pd, memory.as_ptr().expose_provenance(), slots * mtu, access)?;
-
-        let qp = create_qp(verbs, &context, &pd, &cq, sends, receives, reads)?;
-        let qpn = start_qp(verbs, &qp, qkey, can(CAN_LIMIT_RETRIES))?;
-        let abilities = Abilities {
-            address: RawAddress { qp: QpAddress { gid, qpn }, connid: qkey },
-            version,
-            mtu,
-            longest_read: if reads { efa.max_rdma_size as usize } else { 0 },
-            send_slots: sends as usize,
-            slots,
-        };
-        Ok(Some(Self {
-            qp,
-            handles: HashMap::default(),
-            gids: HashMap::default(),
-            buffers,
-            memory,
-            cq,
-            wake,
-            channel,
-            pd,
-            context,
-            verbs,
-            names_senders,
-            abilities,
-        }))
-    }
-
-    /// Makes the card with `gid` reachable. One handle serves all its queue pairs.
-    pub fn learn(&mut self, gid: [u8; 16]) -> io::Result<()> {
-        if !self.handles.contains_key(&gid) {
-            // SAFETY: the attributes are plain data, with the size given.
-            unsafe {
-                let (mut attr, mut efa): (AhAttr, EfaAhAttr) = mem::zeroed();
-                (attr.dgid, attr.is_global, attr.port_num) = (Gid(gid), 1, PORT);
-                let handle = Owned::new(
-                    (self.verbs.ibv_create_ah)(self.pd.0, &mut attr),
-                    self.verbs.ibv_destroy_ah,
-                )?;
-                check((self.verbs.efadv_query_ah)(
-                    handle.0,
-                    &mut efa,
-                    size_of::<EfaAhAttr>() as u32,
-                ))?;
-                self.gids.insert(efa.ahn, gid);
-                self.handles.insert(gid, handle);
-            }
-        }
-        Ok(())
-    }
-
-    /// Lets peers read the memory, or lets this card write it.
-    pub fn register(&self, address: usize, len: usize, access: Access) -> io::Result<Region> {
-        let access = if access == Access::READ { REMOTE_READ } else { LOCAL_WRITE };
-        register(self.verbs, &self.pd, address, len, access)
-    }
-
-    /// The buffer of a slot for which nothing is posted.
-    pub fn slot(&mut self, slot: usize) -> &mut [u8] {
-        assert!(slot < self.abilities.slots);
-        let mtu = self.abilities.mtu;
-        // SAFETY: the range is within the mapping, and the card is not using it.
-        unsafe { std::slice::from_raw_parts_mut(self.memory.as_ptr().add(slot * mtu), mtu) }
-    }
-
-    /// The first `len` bytes of a slot as the card names them.
-    pub fn iov(&self, slot: usize, len: usize) -> Sge {
-        let address = (self.buffers.address + slot * self.abilities.mtu) as u64;
-        Sge { address, len: len as u32, lkey: self.buffers.lkey }
-    }
-
-    /// A slot as the source of a read.
-    pub fn remote(&self, slot: usize) -> Remote {
-        Remote { key: self.buffers.rkey, address: self.iov(slot, 0).address }
-    }
-
-    pub fn post_receive(&mut self, slot: usize) -> io::Result<()> {
-        let iov = self.iov(slot, self.abilities.mtu);
-        let mut request =
-            RecvWr { wr_id: slot as u64, next: ptr::null_mut(), sg_list: &iov, num_sge: 1 };
-        // SAFETY: the request is read only during the call.
-        check(unsafe {
-            ((*self.context.0).post_recv)(self.qp.0, &mut request, &mut ptr::null_mut())
-        })
-    }
-
-    /// Sends `local` to a card that has been [learnt](Self::learn) or, given `remote`, reads
-    /// into it from there. The card checks both against their registrations.
-    pub fn post(
-        &mut self,
-        slot: usize,
-        to: RawAddress,
-        local: Sge,
-        remote: Option<Remote>,
-    ) -> io::Result<()> {
-        let (qp, handle) =
-            (self.qp.0, self.handles.get(&to.qp.gid).ok_or(io::ErrorKind::NotFound)?);
-        // SAFETY: this is the sequence of ibv_wr_post(3), on valid objects.
-        unsafe {
-            ((*qp).start)(qp);
-            ((*qp).wr_id, (*qp).wr_flags) = (slot as u64, 0);
-            match remote {
-                Some(Remote { key, address }) => ((*qp).rdma_read)(qp, key, address),
-                None => ((*qp).send)(qp),
-            }
-            ((*qp).set_sge_list)(qp, 1, &local);
-            ((*qp).set_ud_addr)(qp, handle.0, to.qp.qpn.into(), to.connid);
-            check(((*qp).complete)(qp))
-        }
-    }
-
-    pub fn poll(&mut self) -> Option<Completion> {
-        let cq = self.cq.0;
-        // SAFETY: an entry is read only between a successful start and the end of a poll.
-        unsafe {
-            check(((*cq).start_poll)(cq, &mut 0)).ok()?;
-            let outcome = if (*cq).status == 0 { Ok(()) } else { Err(((*cq).read_vendor_err)(cq)) };
-            let mut completion =
-                Completion { slot: (*cq).wr_id as usize, outcome, len: 0, from: None };
-            if outcome.is_ok() && completion.slot >= self.abilities.send_slots {
-                completion.len = self.abilities.mtu.min(((*cq).read_byte_len)(cq) as usize);
-                let gid = self.gids.get(&(((*cq).read_slid)(cq) as u16)).copied().or_else(|| {
-                    let (efa, mut gid) = ((self.verbs.efadv_cq_from_ibv_cq_ex)(cq), Gid::default());
-                    (self.names_senders && ((*efa).read_sgid)(efa, &mut gid) == 0).then_some(gid.0)
-                });
-                completion.from =
-                    gid.map(|gid| QpAddress { gid, qpn: ((*cq).read_src_qp)(cq) as u16 });
-            }
-            ((*cq).end_poll)(cq);
-            Some(completion)
-        }
-    }
-
-    /// Has the next completion make [`Self::wake`] readable.
-    pub fn arm(&mut self) {
-        let Some(channel) = &self.channel else { return };
-        // SAFETY: the objects are valid, and the channel does not block.
-        unsafe {
-            while (self.verbs.ibv_get_cq_event)(
-                channel.0,
-                &mut ptr::null_mut(),
-                &mut ptr::null_mut(),
-            ) == 0
-            {
-                (self.verbs.ibv_ack_cq_events)(self.cq.0, 1);
-            }
-            ((*self.context.0).req_notify_cq)(self.cq.0, 0);
-        }
+        Ok((*qp.pointer).qp_num as u16)
     }
 }

@@ -1,147 +1,185 @@
-//! The send queue: which work gets a slot, and what its completion means.
-
-use std::time::Instant;
+//! The send queue: which work gets a slot, and when the card hears of it.
 
 use weft_fabric::Cause;
 use weft_fabric::transport::Core;
 
-use super::queue::Remote;
-use super::verbs::Sge;
-use super::work::Work;
-use super::{Card, SLOTS_PER_LINK, TIMEOUT};
-use crate::address::RawAddress;
-use crate::device::Event;
+use super::queue::{Operation, Request, Target};
+use super::state::{Card, Link};
+use super::work::{Posted, Waiting, Work};
+use crate::device::{Destination, Event, Outgoing};
 
-/// The card's numbers for failures.
-const BAD_REMOTE_KEY: u32 = 7;
-const NO_SUCH_QUEUE_PAIR: u32 = 9;
-const NOT_READY: u32 = 10;
-const WENT_SILENT: u32 = 13;
+/// One link takes at most this part of the slots, so that a peer that is not ready stalls no other.
+const LINK_SHARE: usize = 4;
 
 impl Card {
-    pub(super) fn enqueue(&mut self, index: u32, work: Work) {
-        if let Some(link) = self.links.get_mut(&index) {
-            if !std::mem::replace(&mut link.is_active, true) {
-                self.active.push_back(index);
-            }
-            if link.waiting.is_empty() {
-                link.counts.sent = link.counts.queued;
-            }
-            link.counts.queued += 1;
-            link.waiting_bytes += work.len();
-            link.waiting.push_back(work);
+    /// How many more requests `link` may post.
+    #[inline]
+    pub(super) fn room_for(&self, link: &Link) -> usize {
+        let share = self.posted.len() / LINK_SHARE;
+        if link.target.is_none() {
+            0
+        } else {
+            self.free.len().min(share.saturating_sub(link.posted))
         }
     }
 
-    /// Posts what waits for a link, as far as there are slots. Without `core`, zero-copy
-    /// packets are dropped.
-    pub(super) fn post_waiting(&mut self, core: Option<&Core>, index: u32) -> bool {
-        let mut worked = false;
-        while let Some(link) =
-            self.links.get_mut(&index).filter(|link| link.posted < SLOTS_PER_LINK)
-            && let Some(&slot) = self.free.last()
+    /// Copies a packet straight into a slot if it is its turn, and otherwise has it wait.
+    #[inline]
+    pub(super) fn send_packet(&mut self, index: u32, mut packet: Outgoing, payload: &[u8]) {
+        let Some(link) = self.links.get(&index) else { return };
+        if link.waiting.is_empty() && self.room_for(link) > 0 && packet.zero_copy.is_none() {
+            self.count_queued(index).map(|link| link.counts.sent += 1);
+            self.add_packet(index, packet, payload);
+        } else {
+            packet.bytes.extend_from_slice(payload);
+            self.enqueue(index, Waiting::Packet(packet));
+        }
+    }
+
+    fn count_queued(&mut self, index: u32) -> Option<&mut Link> {
+        let link = self.links.get_mut(&index)?;
+        // Work can be dropped as well as posted.
+        if link.waiting.is_empty() {
+            link.counts.sent = link.counts.queued;
+        }
+        link.counts.queued += 1;
+        Some(link)
+    }
+
+    pub(super) fn enqueue(&mut self, index: u32, work: Waiting) {
+        if let Some(link) = self.count_queued(index) {
+            link.waiting_bytes += work.len();
+            link.waiting.push_back(work);
+            if !std::mem::replace(&mut link.is_active, true) {
+                self.active.push_back(index);
+            }
+        }
+    }
+
+    /// Adds what waits for a link to the batch, as far as there are slots. Without `core`, only
+    /// packets that have their own bytes go, and the rest is dropped.
+    pub(super) fn add_waiting(&mut self, core: Option<&Core>, index: u32) {
+        while self.links.get(&index).is_some_and(|link| self.room_for(link) > 0)
+            && let Some(link) = self.links.get_mut(&index)
             && let Some(work) = link.waiting.pop_front()
         {
             link.counts.sent += 1;
             link.waiting_bytes -= work.len();
-            let (local, remote) = match (&work, core) {
-                (&Work::Read { local, remote, .. }, Some(_)) => (local, Some(remote)),
-                (Work::Send(packet), _) if core.is_some() || packet.zero_copy.is_none() => {
-                    let (own, lent) =
-                        self.queue.slot(slot)[..packet.len()].split_at_mut(packet.bytes.len());
-                    own.copy_from_slice(&packet.bytes);
-                    lent.copy_from_slice(
-                        packet
-                            .zero_copy
-                            .zip(core)
-                            .map_or(&[], |(zero_copy, core)| zero_copy.bytes(core)),
-                    );
-                    (self.queue.iov(slot, packet.len()), None)
+            match (work, core) {
+                (Waiting::Packet(packet @ Outgoing { zero_copy: None, .. }), _) => {
+                    self.add_packet(index, packet, &[])
                 }
-                _ => continue,
-            };
-            let to = link.address;
-            self.post(index, to, local, remote, work);
-            worked = true;
+                (Waiting::Packet(packet), Some(core)) => self.add_borrowing(core, index, packet),
+                (Waiting::Rdma(operation, of), Some(_)) => {
+                    let is_read = matches!(operation, Operation::Read(..));
+                    self.add(
+                        index,
+                        None,
+                        operation,
+                        Work::Rdma { flow_id: of.flow_id, is_read },
+                        Some(of),
+                    );
+                }
+                (_, None) => {}
+            }
         }
-        worked
     }
 
-    /// Posts `work` in the next free slot.
-    pub(super) fn post(
+    /// The slot that the next request will take. There must be one.
+    pub(super) fn next_slot(&mut self) -> &mut [u8] {
+        self.queue.slot(self.free[self.free.len() - 1])
+    }
+
+    #[inline]
+    fn add_packet(&mut self, index: u32, packet: Outgoing, payload: &[u8]) {
+        let len = packet.bytes.len() + payload.len();
+        let (own, rest) = self.next_slot()[..len].split_at_mut(packet.bytes.len());
+        own.copy_from_slice(&packet.bytes);
+        rest.copy_from_slice(payload);
+        let work = Work::Packet { packet, copied: payload.len() };
+        self.add(index, None, Operation::Send { len, gathered: None }, work, None);
+    }
+
+    /// The card gathers a payload that it reaches. Any other is copied, and then borrowed no more.
+    fn add_borrowing(&mut self, core: &Core, index: u32, mut packet: Outgoing) {
+        let Some(payload) = packet.zero_copy else { return };
+        let reached =
+            self.reached.get(&payload.transfer).filter(|_| self.queue.abilities().gathers);
+        let gathered = reached.and_then(|reached| reached.iov(payload.offset, payload.len));
+        if gathered.is_none() {
+            packet.zero_copy = None;
+            return self.add_packet(index, packet, payload.bytes(core));
+        }
+        let len = packet.bytes.len();
+        self.next_slot()[..len].copy_from_slice(&packet.bytes);
+        self.counters.gathered += 1;
+        let of = Destination { transfer: payload.transfer, offset: payload.offset, flow_id: 0 };
+        let work = Work::Packet { packet, copied: 0 };
+        self.add(index, None, Operation::Send { len, gathered }, work, Some(of));
+    }
+
+    /// Gives the next slot to a request, which goes to the link's peer unless `to` says otherwise.
+    #[inline]
+    pub(super) fn add(
         &mut self,
         index: u32,
-        to: RawAddress,
-        local: Sge,
-        remote: Option<Remote>,
+        to: Option<Target>,
+        operation: Operation,
         work: Work,
+        of: Option<Destination>,
     ) {
-        let (Some(&slot), Some(link)) = (self.free.last(), self.links.get_mut(&index)) else {
+        let Some(link) = self.links.get_mut(&index) else { return };
+        let (Some(to), Some(slot)) = (to.or(link.target), self.free.last().copied()) else {
             return;
         };
-        if let Err(error) = self.queue.post(slot, to, local, remote) {
-            log::warn!("the EFA card refused a request: {error}");
-            return self.events.push_back(Event::Failed { link: index, cause: Cause::Resources });
-        }
+        let transfer = of.map(|of| of.transfer);
+        let pin = transfer.and_then(|transfer| {
+            let reached = self.reached.get_mut(&transfer)?;
+            reached.posted += 1;
+            reached.pin_of(match operation {
+                Operation::Send { gathered, .. } => gathered?,
+                Operation::Read(local, _) | Operation::Write(local, _) => local,
+            })
+        });
         link.posted += 1;
         self.free.pop();
-        self.posted[slot] = Some((index, work));
+        self.posted[slot] = Some(Posted { link: Some(index), work, transfer, pin });
+        self.batch.push(Request { slot, to, operation });
     }
 
-    /// Takes one completion from the card. False if it has none.
-    pub(super) fn reap(&mut self) -> bool {
-        let Some(completion) = self.queue.poll() else { return false };
-        if let Some(posted) = self.posted.get_mut(completion.slot) {
-            self.free.push(completion.slot);
-            let event = posted
-                .take()
-                .and_then(|(link, work)| self.complete(link, work, completion.outcome));
-            self.events.extend(event);
-        } else {
-            self.arrived.push_back(completion);
+    /// Hands the batch to the card. False if it was empty.
+    #[inline]
+    pub(super) fn ring(&mut self) -> bool {
+        if self.batch.is_empty() {
+            return false;
         }
+        self.counters.requests += self.batch.len() as u64;
+        self.counters.batches += 1;
+        if let Err(error) = self.queue.post(&self.batch) {
+            log::warn!("EFA card {} refused requests: {error}", self.queue.adapter.card.name);
+            for Request { slot, .. } in std::mem::take(&mut self.batch) {
+                if let Some(Posted { link: Some(link), .. }) = self.vacate(slot) {
+                    self.events.push_back(Event::Failed { link, cause: Cause::Resources });
+                }
+            }
+        }
+        self.batch.clear();
         true
     }
 
-    fn complete(&mut self, link: u32, work: Work, status: Result<(), u32>) -> Option<Event> {
-        let state = self.links.get_mut(&link)?;
-        state.posted -= 1;
-        let outcome = status.map_err(|code| match code {
-            BAD_REMOTE_KEY => Cause::Denied,
-            NO_SUCH_QUEUE_PAIR => Cause::Disconnected,
-            WENT_SILENT => Cause::TimedOut,
-            _ => Cause::Unreachable,
-        });
-        Some(match (work, outcome) {
-            (Work::Send(packet), Ok(())) => Event::Sent { link, packet },
-            (Work::Send(packet), _) if status == Err(NOT_READY) => Event::NotReady { link, packet },
-            // A peer that has closed says so on its control connection, after what it forwards.
-            (Work::Send(_), Err(Cause::Disconnected)) if state.has_control => return None,
-            (Work::Send(_), Err(cause)) => Event::Failed { link, cause },
-            (Work::LocalRead(into), _) => {
-                Event::Read { link, flow_id: into.flow_id, outcome: outcome.or(Err(Cause::Device)) }
-            }
-            (Work::Read { into, .. }, _) => {
-                let buffer = self.registered.get_mut(&into.transfer)?;
-                (buffer.parts, buffer.outcome) = (buffer.parts - 1, buffer.outcome.and(outcome));
-                (buffer.parts == 0).then_some(Event::Read {
-                    link,
-                    flow_id: into.flow_id,
-                    outcome: buffer.outcome,
-                })?
-            }
-        })
-    }
-
-    /// Waits until the card has finished all that `matters`.
-    pub(super) fn wait_for(&mut self, matters: impl Fn(u32, &Work) -> bool) {
-        let deadline = weft_os::deadline_after(TIMEOUT);
-        while self.posted.iter().flatten().any(|(link, work)| matters(*link, work))
-            && Instant::now() < deadline
-        {
-            if !self.reap() {
-                std::thread::yield_now();
-            }
+    /// Frees a slot, whose bytes stay until the next request. Returns what had it.
+    #[inline]
+    pub(super) fn vacate(&mut self, slot: usize) -> Option<Posted> {
+        let posted = self.posted[slot].take()?;
+        self.free.push(slot);
+        if let Some(link) = posted.link.and_then(|index| self.links.get_mut(&index)) {
+            link.posted -= 1;
+            link.stalled_since = None;
         }
+        if let Some(reached) = posted.transfer.and_then(|transfer| self.reached.get_mut(&transfer))
+        {
+            reached.posted -= 1;
+        }
+        Some(posted)
     }
 }

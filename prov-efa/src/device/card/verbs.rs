@@ -4,22 +4,31 @@
 //! that the libraries allocate are declared only as far as they are used.
 #![allow(unsafe_code)]
 
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
+
+use super::problem::Problem;
 
 pub const CAN_READ: u32 = 1;
 pub const CAN_LIMIT_RETRIES: u32 = 1 << 1;
 pub const CAN_NAME_SENDERS: u32 = 1 << 2;
 
+pub const CAN_WRITE: u32 = 1 << 3;
+
 pub const LOCAL_WRITE: c_int = 1;
+pub const REMOTE_WRITE: c_int = 1 << 1;
 pub const REMOTE_READ: c_int = 1 << 2;
 
 pub const WC_STANDARD_FLAGS: u64 = 0x7f;
 pub const WC_WITH_SGID: u64 = 1;
 
+/// The card's status for work that a failed queue pair gives back.
+pub const FLUSHED: u32 = 1;
+
 pub const QPT_DRIVER: c_uint = 0xff;
 pub const INIT_PD: u32 = 1;
 pub const INIT_SEND_OPS: u32 = 1 << 6;
+pub const WITH_RDMA_WRITE: u64 = 1;
 pub const WITH_SEND: u64 = 1 << 2;
 pub const WITH_RDMA_READ: u64 = 1 << 4;
 
@@ -44,6 +53,9 @@ pub struct Context {
     pub req_notify_cq: unsafe extern "C" fn(*mut Cq, c_int) -> c_int,
     _between: [Opaque; 13],
     pub post_recv: unsafe extern "C" fn(*mut Qp, *mut RecvWr, *mut *mut RecvWr) -> c_int,
+    _after: [Opaque; 5],
+    pub cmd_fd: c_int,
+    pub async_fd: c_int,
 }
 
 /// `ibv_device_attr`, with room for all of it.
@@ -69,7 +81,10 @@ pub struct EfaAttr {
     _comp_mask: u64,
     pub max_sq_wr: u32,
     pub max_rq_wr: u32,
-    _sizes: [u16; 4],
+    pub max_sq_sge: u16,
+    _max_rq_sge: u16,
+    pub inline_buf_size: u16,
+    _inline_buf_size_ex: u16,
     pub device_caps: u32,
     pub max_rdma_size: u32,
 }
@@ -107,7 +122,7 @@ pub struct Cq {
     pub status: c_uint,
     pub wr_id: u64,
     pub start_poll: unsafe extern "C" fn(*mut Cq, *mut u32) -> c_int,
-    _next_poll: Opaque,
+    pub next_poll: unsafe extern "C" fn(*mut Cq) -> c_int,
     pub end_poll: unsafe extern "C" fn(*mut Cq),
     _read_opcode: Opaque,
     pub read_vendor_err: Reader,
@@ -193,11 +208,14 @@ pub struct Qp {
     pub wr_flags: c_uint,
     _before: [Opaque; 4],
     pub rdma_read: unsafe extern "C" fn(*mut Qp, u32, u64),
-    _writes: [Opaque; 2],
+    pub rdma_write: unsafe extern "C" fn(*mut Qp, u32, u64),
+    _rdma_write_imm: Opaque,
     pub send: unsafe extern "C" fn(*mut Qp),
     _other_sends: [Opaque; 3],
     pub set_ud_addr: unsafe extern "C" fn(*mut Qp, Opaque, u32, u32),
-    _other_setters: [Opaque; 4],
+    _set_xrc_srqn: Opaque,
+    pub set_inline_data: unsafe extern "C" fn(*mut Qp, *const u8, usize),
+    _other_setters: [Opaque; 2],
     pub set_sge_list: unsafe extern "C" fn(*mut Qp, usize, *const Sge),
     pub start: unsafe extern "C" fn(*mut Qp),
     pub complete: unsafe extern "C" fn(*mut Qp) -> c_int,
@@ -225,7 +243,7 @@ pub struct Sge {
 #[repr(C)]
 pub struct RecvWr {
     pub wr_id: u64,
-    pub next: Opaque,
+    pub next: *mut RecvWr,
     pub sg_list: *const Sge,
     pub num_sge: c_int,
 }
@@ -237,12 +255,16 @@ macro_rules! library {
             $($(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*)*
         }
 
-        fn open() -> Result<Verbs, libloading::Error> {
+        fn open() -> Result<Verbs, Problem> {
             // SAFETY: the types are those of the headers, and the libraries are never unloaded.
             unsafe {
                 $(
-                    let library = std::mem::ManuallyDrop::new(libloading::Library::new($file)?);
-                    $(let $name = *library.get(stringify!($name))?;)*
+                    let library = libloading::Library::new($file).map_err(Problem::no_library)?;
+                    let library = std::mem::ManuallyDrop::new(library);
+                    $(
+                        let lacks = Problem::OldLibrary { file: $file, symbol: stringify!($name) };
+                        let $name = *library.get(stringify!($name)).or(Err(lacks))?;
+                    )*
                 )*
                 Ok(Verbs { $($($name,)*)* })
             }
@@ -254,6 +276,8 @@ library! {
     "libibverbs.so.1" {
         ibv_get_device_list(*mut c_int) -> *mut Opaque;
         ibv_free_device_list(*mut Opaque);
+        ibv_get_device_name(Opaque) -> *const c_char;
+        ibv_fork_init() -> c_int;
         ibv_open_device(Opaque) -> *mut Context;
         ibv_close_device(*mut Context) -> c_int;
         ibv_query_device(*mut Context, *mut DeviceAttr) -> c_int;
@@ -261,7 +285,8 @@ library! {
         ibv_query_gid(*mut Context, u8, c_int, *mut Gid) -> c_int;
         ibv_alloc_pd(*mut Context) -> Opaque;
         ibv_dealloc_pd(Opaque) -> c_int;
-        ibv_reg_mr(Opaque, usize, usize, c_int) -> *mut Mr;
+        ibv_reg_mr_iova(Opaque, usize, usize, u64, c_int) -> *mut Mr;
+        ibv_reg_dmabuf_mr(Opaque, u64, usize, u64, c_int, c_int) -> *mut Mr;
         ibv_dereg_mr(*mut Mr) -> c_int;
         ibv_create_ah(Opaque, *mut AhAttr) -> Opaque;
         ibv_destroy_ah(Opaque) -> c_int;
@@ -283,10 +308,11 @@ library! {
     }
 }
 
-/// The libraries, if both are installed.
-pub fn load() -> Option<&'static Verbs> {
-    static VERBS: OnceLock<Option<Verbs>> = OnceLock::new();
-    VERBS
-        .get_or_init(|| open().inspect_err(|error| log::debug!("no EFA libraries: {error}")).ok())
-        .as_ref()
+/// The libraries. A failure may be for want of a descriptor, so it is not remembered.
+pub fn load() -> Result<&'static Verbs, Problem> {
+    static VERBS: OnceLock<Verbs> = OnceLock::new();
+    match VERBS.get() {
+        Some(verbs) => Ok(verbs),
+        None => open().map(|verbs| VERBS.get_or_init(|| verbs)),
+    }
 }

@@ -1,34 +1,57 @@
 //! What the card is asked to do.
 
+use std::sync::Arc;
+
+use weft_fabric::pinning::Pin;
 use weft_fabric::transport::TransferId;
 
-use super::queue::Remote;
-use super::verbs::Sge;
+use super::queue::Operation;
+use crate::device::lent::Lent;
 use crate::device::{Destination, Outgoing};
 
-/// What takes a place in the send queue.
-pub enum Work {
-    Send(Outgoing),
-    /// One part of a read.
-    Read {
-        local: Sge,
-        remote: Remote,
-        into: Destination,
-    },
-    /// A read from the slot itself.
-    LocalRead(Destination),
+/// What waits for a place in the send queue.
+pub enum Waiting {
+    Packet(Outgoing),
+    /// One part of a read or a write.
+    Rdma(Operation, Destination),
 }
 
-impl Work {
+impl Waiting {
     pub fn len(&self) -> usize {
-        if let Self::Send(packet) = self { packet.len() } else { 0 }
-    }
-
-    pub fn fills(&self, transfer: TransferId) -> bool {
-        matches!(self, Self::Read { into, .. } | Self::LocalRead(into) if into.transfer == transfer)
+        if let Self::Packet(packet) = self { packet.len() } else { 0 }
     }
 
     pub fn needs(&self, transfer: TransferId) -> bool {
-        self.fills(transfer) || matches!(self, Self::Send(packet) if packet.borrows(transfer))
+        match self {
+            Self::Packet(packet) => packet.borrows(transfer),
+            Self::Rdma(_, of) => of.transfer == transfer,
+        }
+    }
+}
+
+/// What has a place in the send queue.
+pub struct Posted {
+    /// `None` once the link is gone.
+    pub link: Option<u32>,
+    pub work: Work,
+    /// The transfer whose buffer the card uses, until that is released.
+    pub transfer: Option<TransferId>,
+    /// Keeps that buffer registered for as long as the card may touch it.
+    pub pin: Option<Arc<Pin>>,
+}
+
+pub enum Work {
+    /// The slot has the packet's own bytes, and after them `copied` of payload.
+    Packet { packet: Outgoing, copied: usize },
+    /// One part of a read or a write.
+    Rdma { flow_id: u32, is_read: bool },
+    /// A read from the request's own slot, or from that of a packet.
+    LocalRead { flow_id: u32, _source: Option<Lent> },
+}
+
+impl Work {
+    /// Whether the card writes to the application's memory for it.
+    pub fn fills(&self) -> bool {
+        matches!(self, Self::Rdma { is_read: true, .. } | Self::LocalRead { .. })
     }
 }
