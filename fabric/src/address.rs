@@ -1,7 +1,7 @@
 //! How an endpoint is named.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::num::NonZeroU64;
 use std::str::FromStr;
 
@@ -25,6 +25,8 @@ pub struct Address {
     scope_id: u32,
     /// Whether an IPv4 host was given in the form of an IPv6 address.
     is_mapped: bool,
+    /// Further hosts at which an IPv4 endpoint has the same port. Those not used are zero.
+    alternates: [Ipv4Addr; 2],
     instance_id: Option<InstanceId>,
     token: [u8; 16],
 }
@@ -45,6 +47,10 @@ const VERSION: u8 = 1;
 /// The version of an address in `fe80::/64` that has its scope in the zero bytes [`SCOPE`].
 const SCOPED_VERSION: u8 = 2;
 const SCOPE: std::ops::Range<usize> = 4..8;
+/// The version of an IPv4 address that has further hosts in the zero bytes [`ALTERNATES`].
+const ALTERNATES_VERSION: u8 = 3;
+const ALTERNATES: std::ops::Range<usize> = 0..8;
+const NO_ALTERNATES: [Ipv4Addr; 2] = [Ipv4Addr::UNSPECIFIED; 2];
 const SCHEME: &str = "weft://";
 
 impl Address {
@@ -64,6 +70,7 @@ impl Address {
             port: socket_addr.port(),
             scope_id,
             is_mapped,
+            alternates: NO_ALTERNATES,
             instance_id: None,
             token: [0; 16],
         }
@@ -72,6 +79,23 @@ impl Address {
     /// The address of one instance at `socket_addr`.
     pub fn full(socket_addr: SocketAddr, instance_id: InstanceId, token: [u8; 16]) -> Self {
         Self { instance_id: Some(instance_id), token, ..Self::plain(socket_addr) }
+    }
+
+    /// The same, naming as many of the endpoint's further `hosts` as there is room for.
+    pub fn with_alternates(mut self, hosts: impl IntoIterator<Item = IpAddr>) -> Self {
+        if self.socket_addr().is_ipv4() {
+            let hosts = hosts.into_iter().filter_map(|host| match host {
+                IpAddr::V4(host) => Some(host),
+                IpAddr::V6(_) => None,
+            });
+            self.alternates.iter_mut().zip(hosts).for_each(|(slot, host)| *slot = host);
+        }
+        self
+    }
+
+    /// The hosts to try if the first does not answer.
+    pub fn alternates(&self) -> impl Iterator<Item = IpAddr> + use<> {
+        self.alternates.into_iter().filter(|host| !host.is_unspecified()).map(IpAddr::from)
     }
 
     /// The host, its scope and the port. An IPv4 host is in that family, however it was given.
@@ -109,13 +133,16 @@ impl Address {
 
     /// What all spellings of this name have in common.
     pub(crate) fn canonical(&self) -> Self {
-        Self { is_mapped: false, ..self.without_token() }
+        Self { is_mapped: false, alternates: NO_ALTERNATES, ..self.without_token() }
     }
 
     /// The text that [`FromStr`] reads. Unlike the `Display` form, it has the token.
     pub fn to_text(&self) -> String {
         match self.instance_id {
-            Some(_) => format!("{self}/{:032x}", u128::from_be_bytes(self.token)),
+            Some(_) => {
+                let alternates: String = self.alternates().map(|host| format!("/{host}")).collect();
+                format!("{self}/{:032x}{alternates}", u128::from_be_bytes(self.token))
+            }
             None => self.to_string(),
         }
     }
@@ -126,6 +153,11 @@ impl Address {
         if self.scope_id != 0 && ip[SCOPE] == [0; 4] {
             version = SCOPED_VERSION;
             ip[SCOPE].copy_from_slice(&self.scope_id.to_le_bytes());
+        }
+        if self.alternates != NO_ALTERNATES {
+            version = ALTERNATES_VERSION;
+            ip[ALTERNATES]
+                .copy_from_slice(self.alternates.map(|host| host.octets()).as_flattened());
         }
         zerocopy::transmute!(Encoded {
             magic: MAGIC,
@@ -140,10 +172,14 @@ impl Address {
     /// Reads what [`Self::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         match Encoded::ref_from_bytes(bytes) {
-            Ok(encoded @ Encoded { magic: MAGIC, version: VERSION | SCOPED_VERSION, .. }) => {
+            Ok(encoded @ Encoded { magic: MAGIC, version: VERSION..=ALTERNATES_VERSION, .. }) => {
                 let (mut ip, mut scope_id) = (encoded.ip, [0; 4]);
                 if encoded.version == SCOPED_VERSION {
                     ip[SCOPE].swap_with_slice(&mut scope_id);
+                }
+                let mut alternates = [[0; 4]; 2];
+                if encoded.version == ALTERNATES_VERSION {
+                    ip[ALTERNATES].swap_with_slice(alternates.as_flattened_mut());
                 }
                 let (port, scope_id) = (encoded.port.get(), u32::from_le_bytes(scope_id));
                 Ok(Self {
@@ -151,7 +187,8 @@ impl Address {
                     instance_id: InstanceId::new(encoded.instance_id.get()),
                     token: encoded.token,
                     ..Self::plain(SocketAddrV6::new(ip.into(), port, 0, scope_id).into())
-                })
+                }
+                .with_alternates(alternates.map(IpAddr::from)))
             }
             Ok(Encoded { magic: MAGIC, .. }) => {
                 Err(Error::Invalid("the address comes from an incompatible version of Weft"))
@@ -161,7 +198,8 @@ impl Address {
     }
 }
 
-/// Reads `weft://HOST:PORT`, which is plain, or `weft://HOST:PORT/INSTANCE/TOKEN`.
+/// Reads `weft://HOST:PORT`, which is plain, or `weft://HOST:PORT/INSTANCE/TOKEN`, which may be
+/// followed by `/HOST` for each alternate.
 impl FromStr for Address {
     type Err = Error;
 
@@ -171,10 +209,13 @@ impl FromStr for Address {
             let socket_addr = fields[0].parse().ok()?;
             match fields[1..] {
                 [] => Some(Self::plain(socket_addr)),
-                [instance_id, token] if token.len() == 32 => {
+                [instance_id, token, ref alternates @ ..] if token.len() == 32 => {
+                    let alternates = alternates.iter().map(|host| host.parse().ok());
+                    let alternates: Vec<IpAddr> = alternates.collect::<Option<_>>()?;
                     let instance_id = InstanceId::new(u64::from_str_radix(instance_id, 16).ok()?)?;
                     let token = u128::from_str_radix(token, 16).ok()?;
-                    Some(Self::full(socket_addr, instance_id, token.to_be_bytes()))
+                    let address = Self::full(socket_addr, instance_id, token.to_be_bytes());
+                    Some(address.with_alternates(alternates))
                 }
                 _ => None,
             }
@@ -215,6 +256,21 @@ mod tests {
     }
 
     #[test]
+    fn two_further_hosts_survive_bytes_and_text() {
+        let hosts = [[10, 1, 0, 1], [10, 2, 0, 1], [10, 3, 0, 1]].map(IpAddr::from);
+        let alone = Address::full("10.0.0.1:80".parse().unwrap(), InstanceId::MAX, [7; 16]);
+        let address = alone.with_alternates(hosts);
+        assert!(address.alternates().eq(hosts.into_iter().take(2)));
+        assert_eq!(
+            address.to_bytes()[5..24],
+            *b"\x03P\0\n\x01\0\x01\n\x02\0\x01\0\0\xff\xff\n\0\0\x01"
+        );
+        assert_eq!(Address::from_bytes(&address.to_bytes()).unwrap(), address);
+        assert_eq!(address.to_text().parse::<Address>().unwrap(), address);
+        assert_eq!(address.canonical(), alone.canonical());
+    }
+
+    #[test]
     fn text_that_lacks_some_of_the_token_is_refused() {
         let address = Address::full("127.0.0.1:80".parse().unwrap(), InstanceId::MAX, [7; 16]);
         let text = address.to_text();
@@ -226,7 +282,7 @@ mod tests {
     fn foreign_bytes_are_refused() {
         let mut bytes = Address::plain("127.0.0.1:80".parse().unwrap()).to_bytes();
         assert!(Address::from_bytes(&bytes[1..]).is_err());
-        bytes[5] = SCOPED_VERSION + 1;
+        bytes[5] = ALTERNATES_VERSION + 1;
         assert!(Address::from_bytes(&bytes).unwrap_err().to_string().contains("version"));
     }
 }

@@ -101,7 +101,9 @@ pub enum Cause {
     #[error("not admitted: the address token, the job key or the user differs")]
     Rejected,
     /// The peer speaks another version of the wire format.
-    #[error("the peer runs an incompatible version of Weft")]
+    #[error(
+        "the peer runs an incompatible version of Weft: this is wire version 2, which refuses version 1 and any other"
+    )]
     Version,
     /// The peer sent something that the protocol does not allow.
     #[error("the peer broke the protocol")]
@@ -115,6 +117,9 @@ pub enum Cause {
     /// The receive's message may be queued behind others, for which there is no room.
     #[error("messages without a receive have reached FI_WEFT_UNEXPECTED_HARD_LIMIT")]
     UnexpectedLimit,
+    /// One side encrypts, and the other does not.
+    #[error("only one side encrypts: FI_WEFT_ENCRYPT must be the same on both")]
+    Encryption,
     /// An EFA card failed a request.
     #[error("{0}")]
     Card(CardStatus),

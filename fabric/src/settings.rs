@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::{Error, Result};
@@ -65,6 +66,14 @@ macro_rules! settings {
 settings! {
     /// Network interfaces to use: a list of names, patterns, addresses and subnets, in which ^ excludes all that follow it. Unset, the one with the default route
     iface: Option<String> = "", text;
+    /// Range such as 50000-50100 from which each endpoint takes one port, for both TCP and UDP. Unset, any free port
+    ports: Option<RangeInclusive<u16>> = "", ports;
+    /// Encrypt all that goes over the network with TLS 1.3, and refuse peers that do not. The EFA protocol cannot, and then does not open
+    encrypt: bool = "no", switch;
+    /// Extra TCP connections on each interface, for a peer with bulk traffic. Unset, 4 to another host and 1 within this one, and at least one for each thread
+    tcp_lanes: Option<usize> = "", optional_count;
+    /// Threads for each endpoint that move bulk TCP traffic. They start with the first such traffic
+    tcp_threads: usize = "0", count;
     /// What weft uses for peers on other hosts: tcp or efa
     net: Network = "tcp", network;
     /// What carries the EFA protocol: card, udp, or auto for the card where there is one
@@ -287,6 +296,25 @@ fn text(value: &str) -> Result<Option<String>, Expected> {
     Ok((!value.is_empty()).then(|| value.to_owned()))
 }
 
+fn ports(value: &str) -> Result<Option<RangeInclusive<u16>>, Expected> {
+    if value.is_empty() {
+        return Ok(None);
+    }
+    let (first, last) = value.split_once(['-', ':']).unwrap_or((value, value));
+    match (first.trim().parse(), last.trim().parse()) {
+        (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Some(first..=last)),
+        _ => Err("a range of ports such as 50000-50100"),
+    }
+}
+
+fn count(value: &str) -> Result<usize, Expected> {
+    value.parse().ok().filter(|&count| count <= 32).ok_or("a number from 0 to 32")
+}
+
+fn optional_count(value: &str) -> Result<Option<usize>, Expected> {
+    (!value.is_empty()).then(|| count(value)).transpose()
+}
+
 fn network(value: &str) -> Result<Network, Expected> {
     match value.to_lowercase().as_str() {
         "tcp" => Ok(Network::Tcp),
@@ -436,6 +464,10 @@ mod tests {
             ("FI_WEFT_TIMEOUT", "2d"),
             ("FI_WEFT_TIMEOUT", "nan"),
             ("FI_WEFT_NET", "udp"),
+            ("FI_WEFT_PORTS", "9-8"),
+            ("FI_WEFT_PORTS", "0-8"),
+            ("FI_WEFT_PORTS", "60000-70000"),
+            ("FI_WEFT_TCP_THREADS", "33"),
         ] {
             let message = with(variable, value).err().unwrap().to_string();
             assert!(message.contains(variable) && message.contains(value), "{message}");

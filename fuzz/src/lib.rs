@@ -10,8 +10,8 @@ use weft_prov_util::auth::Identity;
 #[derive(Arbitrary, Debug)]
 pub enum Tampering {
     None,
-    Flip { at: u8, bits: u8 },
-    Truncate(u8),
+    Flip { at: u16, bits: u8 },
+    Truncate(u16),
     Append(Vec<u8>),
     Replace(Vec<u8>),
 }

@@ -27,6 +27,9 @@ pub trait Wire: Send + 'static {
     fn serve(&mut self, core: &mut Core) -> Result<(), Cause>;
     /// The endpoint has seen the peer hang up.
     fn hung_up(&mut self) {}
+    fn close(&mut self, core: &mut Core, cause: Cause) {
+        self.channel().close(core, cause);
+    }
 
     fn forge(&mut self, frame: Frame, payload: &[u8]);
     fn misbehave(&mut self, mischief: &Self::Mischief);
@@ -75,7 +78,7 @@ impl<W: Wire> Transport for OneLink<W> {
             let hang_up = if *hanging_up { Err(Cause::Disconnected) } else { Ok(()) };
             if let Err(cause) = wire.serve(core).and(hang_up) {
                 wire.hung_up();
-                wire.channel().close(core, cause);
+                wire.close(core, cause);
                 *slot = None;
             }
         }

@@ -72,6 +72,12 @@ impl Poller {
         watch(&self.control, &socket, token, interest(false, false))
     }
 
+    /// Watches a socket only for room to send, because nothing can be read from it for now.
+    pub fn watch_room(&self, socket: impl AsFd, token: u64) -> io::Result<()> {
+        let _ = epoll::delete(&self.control, &socket);
+        watch(&self.all, &socket, token, EventFlags::OUT)
+    }
+
     /// Stops watching a socket that stays open.
     pub fn ignore(&self, socket: impl AsFd) {
         let _ = epoll::delete(&self.all, &socket);

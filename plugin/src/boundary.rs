@@ -101,7 +101,7 @@ impl From<io::Error> for Errno {
 }
 
 /// Each cause has a number of its own, so the number alone tells `fi_cq_strerror` the cause.
-const CAUSES: [(Cause, c_int); 13] = [
+const CAUSES: [(Cause, c_int); 14] = [
     (Cause::Truncated, FI_ETRUNC),
     (Cause::Canceled, FI_ECANCELED),
     (Cause::NoMessage, FI_ENOMSG),
@@ -115,6 +115,7 @@ const CAUSES: [(Cause, c_int); 13] = [
     (Cause::Device, FI_EFAULT),
     (Cause::Resources, FI_EMFILE),
     (Cause::UnexpectedLimit, FI_ENOSPC),
+    (Cause::Encryption, FI_ENOKEY),
 ];
 
 pub fn errno_of(cause: Cause) -> c_int {

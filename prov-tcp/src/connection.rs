@@ -1,223 +1,222 @@
-//! An open connection: cutting its stream into frames, and deciding when a batch leaves.
+//! Sending on one connection: the session's stream if it is the main one, and a chunk at a time.
 
-use std::io::IoSliceMut;
-use std::time::Instant;
+use std::io::IoSlice;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use arrayvec::ArrayVec;
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags};
-use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Link, PeerId, Progress};
-use weft_os::Fd;
-use weft_prov_util::batch::Burst;
-use weft_prov_util::channel::{Channel, Frame, Kind, Pipe, REQUEST_LIMIT};
-use weft_prov_util::stream::bytes_read;
-use zerocopy::FromBytes;
+use weft_prov_util::session::Replay;
+use weft_prov_util::stream::Wire;
+use zerocopy::IntoBytes;
 
-use crate::tx::{COPY_LIMIT, TxHalf, WireFrame};
+use crate::load::Load;
+use crate::memory::Payload;
+use crate::record::{ChunkHead, Head};
+use crate::threads::{Helper, Job};
 
-/// The longest payload of any frame but [`Kind::Data`].
-const PAYLOAD_LIMIT: usize = TxHalf::LIMITS.eager + REQUEST_LIMIT;
-
-/// The size of the buffer that all connections read into.
-pub const SCRATCH: usize = 64 << 10;
-
-/// Read along with a payload that is received in place: the next header, and little enough
-/// beyond it that the next payload is not copied twice.
-const LOOKAHEAD: usize = 256;
+/// Less than this is not worth handing to a thread.
+pub const SHORTEST_JOB: usize = 32 << 10;
 
 pub struct Connection {
-    pub channel: Channel<TxHalf>,
-    /// The start of a frame whose end has not come.
-    partial: Vec<u8>,
-    /// What is still to come of a [`Kind::Data`] frame.
-    streaming: Option<Frame>,
-    /// Whether the last payload was worth receiving in place, as the next may be.
-    was_long: bool,
-    burst: Burst,
-    /// Whether it is on the transport's list of those to advance.
-    pub is_active: bool,
-    /// Whether the poller wakes when the socket is writable.
-    pub watches_writable: bool,
+    pub wire: Arc<dyn Wire>,
+    pub load: Load,
+    pub helper: Option<Helper>,
+    /// The flow whose bytes a thread is receiving, and its job.
+    pub receiving: Option<(u64, Job)>,
+    /// What the wire has yet to take of the record with which a main connection begins.
+    resume: ArrayVec<u8, { Head::LEN }>,
+    sending: Option<Sending>,
+    /// Whether the wire has not taken all that it was last given.
+    is_blocked: bool,
+    /// Since when the kernel has refused every send for lack of memory.
+    refused_since: Option<Instant>,
+    /// Whether nothing more can be sent. Reading then ends too, after what has arrived.
+    pub has_failed: bool,
 }
 
-/// What one read found.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Read {
-    Nothing,
-    All,
-    /// The buffer was filled, so there may be more.
-    Some,
+/// The chunk that the wire has not taken all of.
+struct Sending {
+    head: ChunkHead,
+    payload: Payload,
+    /// On the main connection: the position in the stream at which it goes.
+    position: u64,
+    /// How much of the head and the payload the wire has taken.
+    taken: usize,
+    job: Option<Job>,
+}
+
+impl Sending {
+    fn rest(&self) -> [&[u8]; 2] {
+        let in_head = self.taken.min(ChunkHead::LEN);
+        [&self.head.as_bytes()[in_head..], &self.payload.bytes()[self.taken - in_head..]]
+    }
 }
 
 impl Connection {
-    pub fn new(socket: Fd, peer: PeerId, link: Link) -> Self {
-        let channel = Channel::new(TxHalf::new(socket), peer, link);
+    /// `is_alike` if it is no lane, or all lanes share a path.
+    pub fn new(wire: Arc<dyn Wire>, is_alike: bool, helper: Option<Helper>) -> Self {
         Self {
-            channel,
-            partial: Vec::new(),
-            streaming: None,
-            was_long: false,
-            // The sending half cuts batches by their length in bytes.
-            burst: Burst::new(u32::MAX),
-            is_active: false,
-            watches_writable: false,
+            wire,
+            load: Load::new(is_alike, Instant::now()),
+            helper,
+            receiving: None,
+            resume: ArrayVec::new(),
+            sending: None,
+            is_blocked: false,
+            refused_since: None,
+            has_failed: false,
         }
     }
 
-    /// Runs a call that posts something. A lone post is sent at once, and one in a burst is held.
+    /// Makes it a main connection, which carries the stream from `position`.
+    pub fn resume_at(&mut self, position: u64) {
+        self.resume.extend(Head::resume(position).as_bytes().iter().copied());
+    }
+
+    /// Whether it waits for room in its socket.
     #[inline]
-    pub fn post(
-        &mut self,
-        core: &mut Core,
-        has_completion: bool,
-        call: impl FnOnce(&mut Channel<TxHalf>, &mut Core) -> bool,
-    ) -> bool {
-        let sends = self.channel.pipe.sends;
-        if !call(&mut self.channel, core) {
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
+    /// Whether it has bytes to send besides the stream's.
+    #[inline]
+    pub fn has_pending(&self) -> bool {
+        !self.has_failed && (self.is_blocked || self.sending.is_some())
+    }
+
+    /// Whether it can be given a chunk.
+    pub fn has_room(&self) -> bool {
+        !self.has_failed && !self.has_pending()
+    }
+
+    /// For how long the kernel has had no memory for a send. The socket stays writable meanwhile,
+    /// so only trying again shows when that is over.
+    pub fn refused_for(&self) -> Option<Duration> {
+        self.refused_since.map(|since| since.elapsed())
+    }
+
+    /// The number of the chunk that the wire has not taken all of, and whether that is on loan.
+    pub fn sending(&self) -> Option<(u64, bool)> {
+        self.sending.as_ref().map(|sending| (sending.head.number(), sending.payload.is_lent()))
+    }
+
+    /// Takes a chunk, which on the main connection goes at `position`. [`Self::flush`] must follow.
+    pub fn begin(&mut self, head: ChunkHead, payload: Payload, position: u64) {
+        let helper = self.helper.as_ref().filter(|_| payload.bytes().len() >= SHORTEST_JOB);
+        let job = helper.map(|helper| helper.send(head, payload.clone()));
+        self.sending = Some(Sending { head, payload, position, taken: 0, job });
+    }
+
+    /// Takes the present chunk back from its thread.
+    pub fn stop_sending_job(&mut self) {
+        let Some(sending) = &mut self.sending else { return };
+        let Some(outcome) = sending.job.take().map(|job| job.stop()) else { return };
+        sending.taken = outcome.moved;
+        if sending.rest() == [&[], &[]] {
+            self.sending = None;
+        }
+        self.is_blocked = self.wire.holds_back();
+        // Any other failure happens again in the next flush.
+        if outcome
+            .error
+            .is_some_and(|errno| !matches!(errno, Errno::FAULT | Errno::NOBUFS | Errno::NOMEM))
+        {
+            self.fail();
+        }
+    }
+
+    /// Gives up the present chunk, if none of it has been sent. True if it has.
+    pub fn give_up_chunk(&mut self) -> bool {
+        self.stop_sending_job();
+        self.sending.take_if(|sending| sending.taken == 0).is_some()
+    }
+
+    /// Ends the loan of the present chunk, of which the rest must still be sent.
+    pub fn copy_chunk(&mut self) {
+        self.stop_sending_job();
+        self.sending.iter_mut().for_each(|sending| sending.payload.copy());
+    }
+
+    fn fail(&mut self) {
+        (self.has_failed, self.is_blocked, self.sending) = (true, false, None);
+        self.wire.shut_down();
+    }
+
+    /// Sends what the wire takes, with the `stream` if this is the main connection. True if anything
+    /// has moved.
+    pub fn flush(&mut self, mut stream: Option<&mut Replay>) -> bool {
+        let mut moved = false;
+        if let Some(Sending { job: Some(job), .. }) = &self.sending {
+            if !job.is_over() {
+                return false;
+            }
+            self.stop_sending_job();
+            moved = true;
+        }
+        while !self.has_failed {
+            let had_chunk = self.sending.is_some();
+            moved |= self.send(stream.as_deref_mut());
+            // What was written behind a chunk has had to wait for it.
+            if self.is_blocked || !had_chunk {
+                break;
+            }
+        }
+        moved
+    }
+
+    #[inline]
+    fn send(&mut self, stream: Option<&mut Replay>) -> bool {
+        let frames = stream.as_deref().map_or([&[][..]; 2], |stream| {
+            stream.unsent(self.sending.as_ref().map_or(stream.end(), |sending| sending.position))
+        });
+        let chunk = self.sending.as_ref().map_or([&[][..]; 2], Sending::rest);
+        let mut parts = ArrayVec::<_, 5>::new();
+        for part in [&self.resume[..], frames[0], frames[1], chunk[0], chunk[1]] {
+            if !part.is_empty() {
+                parts.push(IoSlice::new(part));
+            }
+        }
+        if parts.is_empty() && !self.is_blocked {
             return false;
         }
-        let tx = &mut self.channel.pipe;
-        if !self.burst.holds(Instant::now(), has_completion) {
-            tx.flush();
-        }
-        if tx.sends != sends {
-            self.burst.flushed(Instant::now());
-            tx.complete_sent(core);
-        }
-        if tx.has_pending() || tx.awaits_socket() || self.channel.has_tx_pending() {
-            core.schedule_progress();
-        }
-        true
-    }
+        let (frames_len, chunk_len) =
+            (frames[0].len() + frames[1].len(), chunk[0].len() + chunk[1].len());
+        let result = self.wire.send(&parts);
+        drop(parts);
 
-    pub fn has_work(&self) -> bool {
-        let tx = &self.channel.pipe;
-        self.channel.has_work() || tx.has_pending() || tx.awaits_socket() || self.burst.is_on()
-    }
-
-    /// Sends all that is waiting, as far as the socket takes it.
-    pub fn advance(&mut self, core: &mut Core) -> Progress {
-        self.burst.end();
-        let mut flushed = self.channel.pipe.is_blocked() && self.channel.pipe.flush();
-        let mut progress =
-            if self.channel.has_work() { self.channel.advance(core) } else { Progress::empty() };
-        flushed |= !self.channel.pipe.is_blocked() && self.channel.pipe.flush();
-        flushed |= self.channel.pipe.complete_sent(core);
-        if flushed {
-            progress |= Progress::WORKED;
-        }
-        if self.channel.pipe.has_pending() {
-            progress |= Progress::TX_PENDING;
-        }
-        progress
-    }
-
-    /// Fails every operation and tells the core that the link is gone.
-    pub fn close(&mut self, core: &mut Core, cause: Cause) {
-        self.channel.pipe.close(core, cause);
-        self.channel.close(core, cause);
-    }
-
-    /// Makes one system call, and acts on the frames that it brings.
-    pub fn read(&mut self, core: &mut Core, scratch: &mut [u8]) -> Result<Read, Cause> {
-        if let Some(read) = self.read_in_place(core, scratch)? {
-            return Ok(read);
-        }
-        let kept = self.partial.len();
-        let scratch = if self.was_long { &mut scratch[..kept + LOOKAHEAD] } else { scratch };
-        let received =
-            net::recv(&self.channel.pipe.socket, &mut scratch[kept..], RecvFlags::empty());
-        let Some(len) = bytes_read(received.map(|(len, _)| len))? else { return Ok(Read::Nothing) };
-        self.was_long = false;
-        scratch[..kept].copy_from_slice(&self.partial);
-        self.parse(core, &scratch[..kept + len])?;
-        Ok(if kept + len == scratch.len() { Read::Some } else { Read::All })
-    }
-
-    /// `None` unless the next bytes are payload that has a place to go.
-    fn read_in_place(
-        &mut self,
-        core: &mut Core,
-        scratch: &mut [u8],
-    ) -> Result<Option<Read>, Cause> {
-        let Some(frame) = self.streaming else { return Ok(None) };
-        let Some((transfer, offset)) = self.channel.place(frame)? else { return Ok(None) };
-        let (mut received, mut room) = (Ok(0), 0);
-        let placed = core.fill(transfer, offset, frame.payload_len(), |window| {
-            room = window.len();
-            let mut parts = [IoSliceMut::new(window), IoSliceMut::new(&mut scratch[..LOOKAHEAD])];
-            received = rustix::io::readv(&self.channel.pipe.socket, &mut parts);
-            received.map_or(0, |len| len.min(room))
-        });
-        // A buffer that cannot be written is not the link's fault. The copy that follows faults on it.
-        let Some(placed) = placed.filter(|_| received != Err(Errno::FAULT)) else {
-            return Ok(None);
-        };
-        let Some(len) = bytes_read(received)? else { return Ok(Some(Read::Nothing)) };
-        let done = self.cut_streaming(frame, placed);
-        self.channel.placed(core, done);
-        self.parse(core, &scratch[..len - placed])?;
-        Ok(Some(if len == room + LOOKAHEAD { Read::Some } else { Read::All }))
-    }
-
-    /// The first `len` bytes of `frame` as a frame of their own. The rest is still to come.
-    fn cut_streaming(&mut self, frame: Frame, len: usize) -> Frame {
-        let (first, rest) = frame.split_at(len);
-        self.streaming = (rest.payload_len() > 0).then_some(rest);
-        first
-    }
-
-    fn parse(&mut self, core: &mut Core, mut bytes: &[u8]) -> Result<(), Cause> {
-        while !bytes.is_empty() {
-            let (frame, rest) = match self.streaming {
-                Some(frame) => {
-                    (self.cut_streaming(frame, frame.payload_len().min(bytes.len())), bytes)
-                }
-                None => {
-                    let Ok((wire, rest)) = WireFrame::read_from_prefix(bytes) else { break };
-                    let frame = Frame::from(wire);
-                    if frame.is(Kind::Data) && frame.payload_len() > rest.len() {
-                        (self.streaming, bytes) = (Some(frame), rest);
-                        self.was_long = frame.payload_len() > COPY_LIMIT;
-                        continue;
-                    }
-                    if !frame.is(Kind::Data) && frame.payload_len() > PAYLOAD_LIMIT {
-                        return Err(Cause::Protocol);
-                    }
-                    (frame, rest)
-                }
-            };
-            let Some((payload, rest)) = rest.split_at_checked(frame.payload_len()) else { break };
-            self.channel.receive(core, frame, payload)?;
-            bytes = rest;
-        }
-        self.partial.clear();
-        self.partial.extend_from_slice(bytes);
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use weft_fabric::Header;
-    use weft_prov_util::channel::Fields;
-
-    use super::*;
-    use crate::with_core::with_core;
-
-    /// The rest of a longer one would not fit the buffer that it is read into.
-    #[test]
-    fn only_a_data_frame_may_be_longer_than_the_limit() {
-        with_core(|core, peer, _| {
-            for (len, expected) in
-                [(PAYLOAD_LIMIT, Ok(())), (PAYLOAD_LIMIT + 1, Err(Cause::Protocol))]
-            {
-                let socket = Fd::new(std::os::unix::net::UnixStream::pair().unwrap().0.into());
-                let mut connection = Connection::new(socket, peer, Link::network(0));
-                let frame = Frame::new(Fields::Eager(Header::default()), len);
-                let head = [&frame.descriptor.to_le_bytes()[..], &[0; 16]].concat();
-                assert_eq!(connection.parse(core, &head), expected);
+        self.refused_since = matches!(result, Err(Errno::NOBUFS | Errno::NOMEM))
+            .then(|| self.refused_since.unwrap_or_else(Instant::now));
+        let taken = match result {
+            Ok(taken) => taken,
+            Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => 0,
+            // A buffer that cannot be read is not the link's fault. The copy faults on it, as that of
+            // a small message does.
+            Err(Errno::FAULT) if self.sending().is_some_and(|(_, is_lent)| is_lent) => {
+                self.copy_chunk();
+                return self.send(stream);
             }
-        });
+            Err(_) => {
+                self.fail();
+                return true;
+            }
+        };
+
+        self.is_blocked =
+            taken < self.resume.len() + frames_len + chunk_len || self.wire.holds_back();
+        let mut left = taken;
+        if !self.resume.is_empty() {
+            left -= self.resume.drain(..left.min(self.resume.len())).len();
+        }
+        stream.into_iter().for_each(|stream| stream.advance(left.min(frames_len)));
+        if let Some(sending) = &mut self.sending {
+            let of_chunk = left.saturating_sub(frames_len);
+            sending.taken += of_chunk;
+            if of_chunk == chunk_len {
+                self.sending = None;
+            }
+        }
+        taken > 0
     }
 }

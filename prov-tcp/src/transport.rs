@@ -1,59 +1,58 @@
-//! The transport: its links, which of them are polled, and what happens when both sides connect.
+//! The transport: its links, and which of them are polled.
 
-use std::io;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use slab::Slab;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, SmallRma,
+    self, Busy, Cancel, Core, Descriptors, Origin, PeerId, Progress, SendReceipt, SmallRma,
     TransferId, Transport,
 };
-use weft_fabric::{Cause, Header};
-use weft_os::{Fd, PollInterval, Poller};
+use weft_fabric::{Cause, Header, Result};
+use weft_os::{PollInterval, Poller, Readiness};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::batch::HeldSend;
 use weft_prov_util::channel::{Channel, Traffic};
 use weft_prov_util::release;
-use weft_prov_util::stream::{self, ACCEPTOR, Accepted, Acceptor, Connector, Protocol, linger};
+use weft_prov_util::session::linger::{self, Linger};
+use weft_prov_util::stream::{
+    self, ACCEPTOR, Accepted, Acceptor, Connector, Established, LinkState, Service,
+};
 
-use crate::connection::{Connection, Read, SCRATCH};
-use crate::tx::TxHalf;
+use crate::lanes::Budget;
+use crate::link::{self, CONNECTOR, FAILOVER_PERIOD, Link, Reads, Shared, THREADS};
+use crate::pipe::{MAIN, SessionPipe, Totals};
+use crate::reader::SCRATCH;
 
-/// Names the layout of every frame.
-const PROTOCOL: Protocol = *b"weft tcp v2\0";
+/// Names the layout of every record.
+const SERVICE: Service = Service::Data(*b"weft tcp v2\0");
 
-/// Reads in a row that one connection gets from a poll, and from a full poll.
-const READS_PER_POLL: usize = 16;
-const READS_PER_FULL_POLL: usize = 256;
-
-/// Polls that read only the hot socket, between those that ask epoll: with other links, and without.
+/// Polls that read only the hot socket, between those that ask epoll: with other sockets, and without.
 const EPOLL_SKIP: u32 = 3;
 const EPOLL_SKIP_ALONE: u32 = 64;
 
 enum Slot {
-    Connecting(Box<Connector>),
-    Open(Box<Connection>),
+    Connecting(PeerId, Box<Connector>),
+    Open(Box<Link>),
 }
 
 /// TCP, for peers anywhere.
 pub struct Tcp {
     links: Slab<Slot>,
-    /// The connection that spoke last. Reading it directly saves the call to epoll.
+    /// The link whose main connection spoke last. Reading that directly saves the call to epoll.
     hot: Option<u32>,
     epoll: PollInterval,
-    /// The connections that have something to send.
+    /// The links that have something to send.
     active: Vec<u32>,
-    scratch: Box<[u8]>,
-    poller: Poller,
+    shared: Shared,
     acceptor: Acceptor,
-    identity: Identity,
-    timeout: Duration,
+    /// When all links are checked next, and when those that can fail over.
     next_keepalive: Instant,
+    next_failover: Instant,
     release_timer: release::Timer,
-    /// The traffic of closed connections.
-    closed_traffic: Traffic,
+    /// The traffic of closed links.
+    closed_traffic: (Traffic, Totals),
 }
 
 impl Tcp {
@@ -63,63 +62,90 @@ impl Tcp {
         identity: &mut Identity,
         socket_addr: SocketAddr,
         settings: &Settings,
-    ) -> io::Result<Box<Self>> {
+    ) -> Result<Box<Self>> {
         let poller = Poller::new()?;
-        let (mut acceptor, port) =
-            Acceptor::open(PROTOCOL, socket_addr, &poller, settings.timeout)?;
-        acceptor.hold_udp_port()?;
-        identity.set_port(port);
+        let acceptor = Acceptor::open(SERVICE, identity, socket_addr, settings, &poller)?;
+        let shared = Shared {
+            poller,
+            config: acceptor.config.clone(),
+            scratch: vec![0; SCRATCH].into(),
+            budget: Budget::new(),
+            wanted_threads: settings.tcp_threads,
+            threads: None,
+            lanes_opened: 0,
+        };
         Ok(Box::new(Self {
             links: Slab::new(),
             hot: None,
             epoll: PollInterval::default(),
             active: Vec::new(),
-            scratch: vec![0; SCRATCH].into(),
-            poller,
+            shared,
             acceptor,
-            identity: identity.clone(),
-            timeout: settings.timeout,
             next_keepalive: Instant::now(),
+            next_failover: Instant::now(),
             release_timer: release::Timer::default(),
-            closed_traffic: Traffic::default(),
+            closed_traffic: Default::default(),
         }))
     }
 
-    fn connections(&mut self) -> impl Iterator<Item = (u32, &mut Connection)> {
-        self.links.iter_mut().filter_map(|(index, slot)| match slot {
-            Slot::Open(connection) => Some((index as u32, &mut **connection)),
-            Slot::Connecting(_) => None,
-        })
-    }
-
-    /// Runs a call on an open connection, and sees to it that what the call wrote leaves.
+    /// Runs a call on an open link, and sees to it that what the call wrote leaves.
     #[inline]
     fn post(
         &mut self,
         core: &mut Core,
-        link: Link,
+        transport::Link { index, .. }: transport::Link,
         has_completion: bool,
-        call: impl FnOnce(&mut Channel<TxHalf>, &mut Core) -> bool,
+        call: impl FnOnce(&mut Channel<SessionPipe>, &mut Core) -> bool,
     ) -> bool {
-        let Slot::Open(connection) = &mut self.links[link.index as usize] else { return false };
-        let accepted = connection.post(core, has_completion, call);
-        if !std::mem::replace(&mut connection.is_active, true) {
-            self.active.push(link.index);
+        let Slot::Open(link) = &mut self.links[index as usize] else { return false };
+        let accepted = link.protocol.post(core, has_completion, call);
+        if !std::mem::replace(&mut link.is_active, true) {
+            self.active.push(index);
         }
         accepted
     }
 
-    fn open_connection(&mut self, core: &mut Core, index: u32, socket: Fd, peer: PeerId) {
-        let watched = self.poller.watch_traffic(&socket, index.into(), false);
-        let slot = Slot::Open(Box::new(Connection::new(socket, peer, Link::network(index))));
-        match self.links.get_mut(index as usize) {
-            Some(connecting) => *connecting = slot,
-            None => drop(self.links.insert(slot)),
+    /// Runs a step of a link that is open, and closes the link if that fails. Returns whether
+    /// anything has happened.
+    #[inline]
+    fn with_link(
+        &mut self,
+        core: &mut Core,
+        index: u32,
+        step: impl FnOnce(&mut Link, &mut Core, &mut Shared) -> Result<bool, Cause>,
+    ) -> bool {
+        let Some(Slot::Open(link)) = self.links.get_mut(index as usize) else { return false };
+        match step(link, core, &mut self.shared) {
+            Ok(false) => return false,
+            Ok(true) if link.is_active || !link.has_work() => {}
+            Ok(true) => {
+                link.is_active = true;
+                self.active.push(index);
+            }
+            Err(cause) => self.disconnect(core, index, cause),
         }
-        self.poller.set_alarm(stream::keepalive_period(self.timeout));
-        if watched.is_err() {
-            self.disconnect(core, index, Cause::Resources);
+        true
+    }
+
+    /// Gives a connection to its link, which it opens if that is new or is still connecting.
+    fn attach(&mut self, core: &mut Core, index: u32, peer: PeerId, established: Box<Established>) {
+        if !matches!(self.links.get(index as usize), Some(Slot::Open(_))) {
+            let open = Slot::Open(Link::new(&established, peer, index, &self.shared.config));
+            match self.links.get_mut(index as usize) {
+                Some(slot) => {
+                    if let Slot::Connecting(_, connector) = std::mem::replace(slot, open) {
+                        self.acceptor.forget(connector.ticket());
+                    }
+                }
+                None => drop(self.links.insert(open)),
+            }
+            self.acceptor.remember(&established.ticket, index);
+            let period = stream::keepalive_period(self.shared.config.timeout);
+            self.shared.poller.set_alarm(period.min(FAILOVER_PERIOD));
         }
+        self.with_link(core, index, |link, core, shared| {
+            link.attach(core, shared, established).map(|()| true)
+        });
     }
 
     #[cold]
@@ -127,170 +153,200 @@ impl Tcp {
         self.hot.take_if(|hot| *hot == index);
         self.active.retain(|&other| other != index);
         match self.links.remove(index as usize) {
-            Slot::Connecting(connector) => {
-                core.link_closed(connector.peer, Link::network(index), cause)
+            Slot::Connecting(peer, connector) => {
+                self.acceptor.forget(connector.ticket());
+                core.link_closed(peer, transport::Link::network(index), cause)
             }
-            Slot::Open(mut connection) => {
-                self.poller.ignore(&connection.channel.pipe.socket);
-                connection.close(core, cause);
-                self.closed_traffic += connection.channel.traffic;
+            Slot::Open(mut link) => {
+                self.acceptor.forget(link.session.ticket());
+                link.close(core, &mut self.shared, cause);
+                self.closed_traffic.0 += link.protocol.channel.traffic;
+                self.closed_traffic.1 += link.protocol.channel.pipe.totals;
             }
         }
     }
 
-    fn advance_connector(&mut self, core: &mut Core, index: u32) {
-        let Some(Slot::Connecting(connector)) = self.links.get_mut(index as usize) else { return };
-        let peer = connector.peer;
-        match connector.advance(&mut self.poller, &self.identity) {
-            Ok(Some((socket, instance_id))) => {
-                core.identify(peer, instance_id);
-                self.open_connection(core, index, socket, peer);
+    /// Goes on with the first connection of a link. False if the link is past that.
+    fn advance_connector(&mut self, core: &mut Core, index: u32) -> bool {
+        let Some(&mut Slot::Connecting(peer, ref mut connector)) =
+            self.links.get_mut(index as usize)
+        else {
+            return false;
+        };
+        match connector.advance(Some(&mut self.shared.poller), &self.shared.config) {
+            Ok(Some(established)) => {
+                established
+                    .peer
+                    .instance_id()
+                    .inspect(|&instance_id| core.identify(peer, instance_id));
+                self.attach(core, index, peer, established);
             }
             Ok(None) => {}
             Err(cause) => self.disconnect(core, index, cause),
         }
+        true
     }
 
     fn accept_next(&mut self, core: &mut Core) -> Option<Accepted> {
-        let connector_at = |index| match &self.links[index as usize] {
-            Slot::Connecting(connector) => Some(&**connector),
-            Slot::Open(_) => None,
+        let state_of = |index| match &self.links[index as usize] {
+            &Slot::Connecting(peer, ref connector) => {
+                LinkState::Connecting { peer, may_be_accepted: connector.may_be_accepted() }
+            }
+            Slot::Open(link) => LinkState::Open {
+                peer: link.protocol.channel.peer(),
+                rank: link.session.rank(),
+                takes_lanes: self.shared.budget.has_room() && link.session.lane_plan().1 > 0,
+            },
         };
-        self.acceptor.accept_authenticated(
-            core,
-            &self.identity,
-            connector_at,
-            self.links.vacant_key() as u32,
-        )
+        self.acceptor.accept_authenticated(core, state_of, self.links.vacant_key() as u32)
     }
 
+    #[inline(never)]
     fn on_alarm(&mut self, core: &mut Core) {
-        self.acceptor.expire(&mut self.poller, &self.identity);
+        self.acceptor.expire(&mut self.shared.poller);
         let now = Instant::now();
-        let is_keepalive = now >= self.next_keepalive;
-        if is_keepalive {
-            self.next_keepalive = now + stream::keepalive_period(self.timeout);
-        }
+        let is_due = |next: &mut Instant, period| {
+            let is_due = now >= *next;
+            *next = if is_due { now + period } else { *next };
+            is_due
+        };
+        let is_keepalive =
+            is_due(&mut self.next_keepalive, stream::keepalive_period(self.shared.config.timeout));
+        let is_failover = is_due(&mut self.next_failover, FAILOVER_PERIOD);
+        let mut next = self.next_keepalive;
         for index in self.links.iter().map(|(index, _)| index as u32).collect::<Vec<_>>() {
-            match &mut self.links[index as usize] {
-                Slot::Connecting(_) => self.advance_connector(core, index),
-                Slot::Open(connection) if is_keepalive => {
-                    let tx = &mut connection.channel.pipe;
-                    tx.trim();
-                    if tx.refused_for().is_some_and(|time| time > self.timeout) {
-                        self.disconnect(core, index, Cause::Resources);
-                    } else if stream::has_timed_out(&tx.socket, self.timeout) {
-                        self.disconnect(core, index, Cause::TimedOut);
-                    }
-                }
-                Slot::Open(_) => {}
+            if self.advance_connector(core, index) {
+                continue;
             }
+            let next_failover = self.next_failover;
+            self.with_link(core, index, |link, core, shared| {
+                link.on_alarm(core, shared, is_keepalive || (is_failover && link.can_fail_over()))?;
+                next = if link.can_fail_over() { next.min(next_failover) } else { next };
+                Ok(true)
+            });
         }
         if !self.links.is_empty() {
-            self.poller.set_alarm(self.next_keepalive - now);
+            self.shared.poller.set_alarm(next - now);
         }
-        if self.release_timer.is_due(&mut self.poller) {
+        if self.release_timer.is_due(&mut self.shared.poller) {
             self.on_release_timer(core);
         }
     }
 
     fn on_release_timer(&mut self, core: &mut Core) {
+        let (timer, poller) = (&mut self.release_timer, &mut self.shared.poller);
         for (index, slot) in &mut self.links {
             match slot {
-                Slot::Connecting(connector) if core.is_removed(connector.peer) => {
-                    self.release_timer.start(&mut self.poller)
-                }
-                Slot::Connecting(_) => {}
-                Slot::Open(connection) => {
-                    let Connection { channel, is_active, .. } = &mut **connection;
-                    if channel.on_release_timer(core, &mut self.release_timer, &mut self.poller) {
-                        channel.pipe.flush();
-                        if !std::mem::replace(is_active, true) {
-                            self.active.push(index as u32);
-                        }
+                &mut Slot::Connecting(peer, _) if core.is_removed(peer) => timer.start(poller),
+                Slot::Connecting(..) => {}
+                Slot::Open(link) => {
+                    if link.protocol.channel.on_release_timer(core, timer, poller)
+                        && !std::mem::replace(&mut link.is_active, true)
+                    {
+                        self.active.push(index as u32);
                     }
                 }
             }
         }
     }
 
-    /// Reads a connection until it is empty, at most `reads` times. True if anything came.
+    /// True if anything came.
     #[inline]
-    fn read(&mut self, core: &mut Core, index: u32, reads: usize) -> bool {
-        let Some(Slot::Open(connection)) = self.links.get_mut(index as usize) else { return false };
-        let mut worked = false;
-        for _ in 0..reads {
-            match connection.read(core, &mut self.scratch) {
-                Ok(Read::Nothing) => break,
-                Ok(read) => {
-                    worked = true;
-                    if read == Read::All && reads <= READS_PER_POLL {
-                        break;
-                    }
-                }
-                Err(cause) => {
-                    let cause = connection.channel.pipe.failure.unwrap_or(cause);
-                    self.disconnect(core, index, cause);
-                    return true;
-                }
-            }
-        }
-        if worked {
+    fn read(&mut self, core: &mut Core, index: u32, slot: usize, reads: Reads) -> bool {
+        let worked =
+            self.with_link(core, index, |link, core, shared| link.read(core, shared, slot, reads));
+        if worked && slot == MAIN {
             self.hot = Some(index);
-            if connection.has_work() && !std::mem::replace(&mut connection.is_active, true) {
-                self.active.push(index);
-            }
+        } else if worked {
+            self.epoll.skip(0);
         }
         worked
     }
 
-    fn poll_descriptors(&mut self, core: &mut Core, reads: usize) -> bool {
-        let is_alone = self.links.len() == 1 && !self.acceptor.has_pending();
+    /// Acts on a socket of a link. True if anything has happened.
+    fn serve(
+        &mut self,
+        core: &mut Core,
+        Readiness { token, hung_up }: Readiness,
+        is_full: bool,
+    ) -> bool {
+        let (index, slot) = link::split_token(token);
+        if slot == CONNECTOR && self.advance_connector(core, index) {
+            return true;
+        }
+        if slot != MAIN
+            && self.with_link(core, index, |link, core, shared| {
+                link.advance_connector(core, shared, slot)
+            })
+        {
+            return true;
+        }
+        let reads = if is_full || hung_up { Reads::IN_FULL_POLL } else { Reads::in_poll(slot) };
+        let worked = self.read(core, index, slot, reads);
+        if hung_up {
+            self.with_link(core, index, |link, _, shared| {
+                link.note_hang_up(shared, slot).map(|()| true)
+            });
+        }
+        worked
+    }
+
+    fn poll_descriptors(&mut self, core: &mut Core, is_full: bool) -> bool {
+        let is_alone = self.links.len() == 1
+            && !self.acceptor.has_pending()
+            && matches!(self.hot.and_then(|hot| self.links.get(hot as usize)),
+                Some(Slot::Open(link)) if !link.has_lanes() && !link.session.is_interrupted());
         self.epoll.skip(if is_alone { EPOLL_SKIP_ALONE } else { EPOLL_SKIP });
-        let (ready, alarmed) = self.poller.poll();
-        let before = self.links.len();
-        let mut worked = false;
-        for ready in ready {
-            let index = ready.token as u32;
-            match self.links.get(index as usize) {
-                _ if ready.token >= ACCEPTOR => {
-                    self.acceptor.serve(ready.token, &mut self.poller, &self.identity)
+        let (ready, alarmed) = self.shared.poller.poll();
+        let (before, mut worked) = (self.links.len(), false);
+        for &ready in &ready {
+            match ready.token {
+                THREADS => {}
+                ACCEPTOR.. => {
+                    self.acceptor.serve(ready.token, &mut self.shared.poller);
+                    worked = true;
                 }
-                Some(Slot::Connecting(_)) => self.advance_connector(core, index),
-                _ => {
-                    worked |= self.read(
-                        core,
-                        index,
-                        if ready.hung_up { READS_PER_FULL_POLL } else { reads },
-                    );
-                    continue;
-                }
+                _ => worked |= self.serve(core, ready, is_full),
             }
-            worked = true;
         }
         if alarmed {
             self.on_alarm(core);
         }
-        while let Some(Accepted { index, peer, socket }) = self.accept_next(core) {
-            self.open_connection(core, index, socket, peer);
+        while self.acceptor.has_pending()
+            && let Some(Accepted { index, peer, established }) = self.accept_next(core)
+        {
+            self.attach(core, index, peer, established);
+            worked = true;
+        }
+        // An alarm may have left work, which is found here without counting as any.
+        if alarmed {
+            worked |= self.advance_active(core).contains(Progress::WORKED);
         }
         worked || self.links.len() != before
     }
 
     #[inline]
     fn advance_active(&mut self, core: &mut Core) -> Progress {
-        let mut progress = Progress::empty();
-        self.active.retain(|&index| {
-            let Slot::Open(connection) = &mut self.links[index as usize] else { return false };
-            progress |= connection.advance(core);
-            if connection.watches_writable && !connection.channel.pipe.awaits_socket() {
-                connection.watches_writable = false;
-                let _ =
-                    self.poller.watch_traffic(&connection.channel.pipe.socket, index.into(), false);
+        let (mut progress, mut position) = (Progress::empty(), 0);
+        while let Some(&index) = self.active.get(position) {
+            let Slot::Open(link) = &mut self.links[index as usize] else {
+                unreachable!("only open links are active")
+            };
+            match link.advance(core, &mut self.shared) {
+                Ok(advanced) => {
+                    progress |= advanced;
+                    link.is_active = link.has_work();
+                    match link.is_active {
+                        true => position += 1,
+                        false => _ = self.active.swap_remove(position),
+                    }
+                }
+                Err(cause) => {
+                    self.disconnect(core, index, cause);
+                    progress |= Progress::WORKED;
+                }
             }
-            connection.is_active = connection.has_work();
-            connection.is_active
-        });
+        }
         progress
     }
 
@@ -308,26 +364,33 @@ impl Tcp {
 }
 
 impl Transport for Tcp {
-    fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<Link, Cause> {
-        let index = self.links.vacant_key() as u32;
+    fn connect(&mut self, core: &mut Core, peer: PeerId) -> Result<transport::Link, Cause> {
+        let (index, Shared { config, poller, .. }) =
+            (self.links.vacant_key() as u32, &mut self.shared);
         let mut connector =
-            Connector::new(PROTOCOL, peer, core.address(peer), index.into(), self.timeout);
-        // A first step cannot be the last: it neither succeeds nor gives up.
-        connector.advance(&mut self.poller, &self.identity)?;
-        self.links.insert(Slot::Connecting(Box::new(connector)));
+            Connector::open(config, core.address(peer), link::token(index, CONNECTOR))?;
+        connector.advance(Some(poller), config)?;
+        self.acceptor.remember(connector.ticket(), index);
+        self.links.insert(Slot::Connecting(peer, connector));
         self.epoll.skip(0);
-        Ok(Link::network(index))
+        Ok(transport::Link::network(index))
     }
 
     #[inline]
-    fn inject(&mut self, core: &mut Core, link: Link, &header: &Header, payload: &[u8]) -> bool {
+    fn inject(
+        &mut self,
+        core: &mut Core,
+        link: transport::Link,
+        &header: &Header,
+        payload: &[u8],
+    ) -> bool {
         self.post(core, link, false, |channel, _| channel.inject(header, payload))
     }
 
     fn send(
         &mut self,
         core: &mut Core,
-        link: Link,
+        link: transport::Link,
         &header: &Header,
         payload: &[u8],
         receipt: SendReceipt,
@@ -343,12 +406,17 @@ impl Transport for Tcp {
         })
     }
 
-    fn start_small(&mut self, core: &mut Core, link: Link, rma: SmallRma) -> bool {
+    fn start_small(&mut self, core: &mut Core, link: transport::Link, rma: SmallRma) -> bool {
         let is_observed = core.is_rma_observed(&rma.receipt);
         self.post(core, link, is_observed, |channel, _| channel.start_small(rma))
     }
 
-    fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
+    fn start(
+        &mut self,
+        core: &mut Core,
+        link: transport::Link,
+        transfer: TransferId,
+    ) -> Result<(), Busy> {
         let is_observed = core.is_transfer_observed(transfer);
         let started = self
             .post(core, link, is_observed, |channel, core| channel.start(core, transfer).is_ok());
@@ -374,64 +442,68 @@ impl Transport for Tcp {
     }
 
     fn release_links(&mut self) {
-        self.release_timer.start(&mut self.poller);
+        self.release_timer.start(&mut self.shared.poller);
     }
 
     fn progress(&mut self, core: &mut Core) -> Progress {
         self.progress_with(core, |tcp, core| match tcp.hot {
-            Some(hot) if !tcp.epoll.is_due() => tcp.read(core, hot, READS_PER_POLL),
-            _ => tcp.poll_descriptors(core, READS_PER_POLL),
+            Some(hot) if !tcp.epoll.is_due() => tcp.read(core, hot, MAIN, Reads::in_poll(MAIN)),
+            _ => tcp.poll_descriptors(core, false),
         })
     }
 
     fn full_poll(&mut self, core: &mut Core) -> Progress {
-        self.progress_with(core, |tcp, core| tcp.poll_descriptors(core, READS_PER_FULL_POLL))
+        self.progress_with(core, |tcp, core| tcp.poll_descriptors(core, true))
     }
 
     fn arm(&mut self, _core: &mut Core) -> bool {
         self.epoll.skip(0);
+        self.shared.threads.iter().for_each(|threads| threads.finished.arm());
         self.active.iter().all(|&index| match &mut self.links[index as usize] {
-            Slot::Open(connection) if connection.channel.pipe.refused_for().is_some() => {
-                connection.watches_writable = false;
-                self.poller
-                    .watch_traffic(&connection.channel.pipe.socket, index.into(), false)
-                    .is_ok()
-            }
-            Slot::Open(connection) if connection.channel.pipe.awaits_socket() => {
-                connection.watches_writable = true;
-                let tx = &mut connection.channel.pipe;
-                tx.arm().and(self.poller.watch_traffic(&tx.socket, index.into(), true)).is_ok()
-            }
-            _ => true,
+            Slot::Open(link) => link.arm(&self.shared),
+            Slot::Connecting(..) => true,
         })
     }
 
     fn descriptors(&self) -> Descriptors {
-        self.poller.descriptors()
+        self.shared.poller.descriptors()
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        let mut traffic = self.closed_traffic;
+        let (mut traffic, mut totals) = self.closed_traffic;
         for (_, slot) in &self.links {
-            if let Slot::Open(connection) = slot {
-                traffic += connection.channel.traffic;
+            if let Slot::Open(link) = slot {
+                traffic += link.protocol.channel.traffic;
+                totals += link.protocol.channel.pipe.totals;
             }
         }
         report("tcp_operations", traffic.operations);
         report("tcp_bytes_sent", traffic.bytes_sent);
         report("tcp_bytes_received", traffic.bytes_received);
+        report("tcp_lanes_opened", self.shared.lanes_opened);
+        report("tcp_bytes_on_lanes", totals.on_lanes);
+        report("tcp_bytes_by_threads", totals.by_threads);
     }
 
     fn flush_at_exit(&mut self) -> bool {
-        linger::flush(self.connections().map(|(_, connection)| &mut connection.channel.pipe))
+        let mut is_done = true;
+        for (index, slot) in &mut self.links {
+            let Slot::Open(link) = slot else { continue };
+            is_done &= link.deliver(&self.shared.config);
+            if !std::mem::replace(&mut link.is_active, true) {
+                self.active.push(index as u32);
+            }
+        }
+        is_done
     }
 
     fn close(&mut self, _core: &mut Core) {
-        self.connections().for_each(|(_, connection)| connection.channel.say_closing());
-        let buffers = self.links.drain().filter_map(|slot| match slot {
-            Slot::Open(connection) => Some(connection.channel.pipe),
-            Slot::Connecting(_) => None,
+        let open = self.links.drain().filter_map(|slot| match slot {
+            Slot::Open(link) => Some(link),
+            Slot::Connecting(..) => None,
         });
-        linger::close(buffers.collect(), self.timeout);
+        let mut links: Vec<_> = open.collect();
+        links.iter_mut().for_each(|link| link.protocol.say_closing());
+        linger::close(links, &mut self.acceptor);
     }
 }

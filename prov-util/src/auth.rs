@@ -1,7 +1,7 @@
 //! Who may talk to an endpoint: whoever can prove the token in its address, and the job key.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use weft_fabric::address::{Address, InstanceId};
 use weft_os::random;
@@ -45,6 +45,16 @@ impl Identity {
         self.set_socket_addr(socket_addr);
     }
 
+    /// Records the further hosts at which a transport listens.
+    pub fn set_alternates(&mut self, hosts: impl IntoIterator<Item = IpAddr>) {
+        self.address = self.address.with_alternates(hosts);
+    }
+
+    /// Whether anyone who can connect is admitted.
+    pub fn admits_anyone(&self) -> bool {
+        self.public && self.job_key.is_empty()
+    }
+
     /// The endpoint's full address.
     pub fn address(&self) -> &Address {
         &self.address
@@ -80,6 +90,13 @@ impl Identity {
 #[derive(Clone)]
 pub struct Secret([u8; 32]);
 
+/// In constant time.
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        blake3::Hash::from(self.0) == other.0
+    }
+}
+
 impl Secret {
     /// A proof of knowing the secret, good only for this `transcript`.
     pub fn prove(&self, transcript: &[&[u8]]) -> [u8; 32] {
@@ -88,6 +105,11 @@ impl Secret {
             hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
         }
         hasher.finalize().into()
+    }
+
+    /// A secret of its own for the session with this number.
+    pub fn for_session(&self, number: u64) -> Self {
+        Self(self.prove(&[b"session", &number.to_le_bytes()]))
     }
 
     /// Checks a proof, in constant time.

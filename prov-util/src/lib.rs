@@ -5,10 +5,11 @@
 //! | [`channel`] | Eager and rendezvous messages, RMA and atomics over an ordered pipe |
 //! | [`batch`] | Shares system calls between sends, and completes a send once it has left |
 //! | [`credit`] | Bounds the memory of unexpected messages |
-//! | [`stream`] | Makes, checks and ends TCP connections between endpoints that belong together |
+//! | [`session`] | Keeps a link to a living peer open across its connections |
+//! | [`stream`] | Makes, checks and encrypts TCP connections between endpoints that belong together |
 //! | [`release`] | Closes a link by agreement, once its peer's address has been removed |
 //! | [`auth`] | Proves that two endpoints belong together |
-//! | [`interface`] | Chooses the address that an endpoint gives out |
+//! | [`interface`] | Chooses the addresses that an endpoint uses |
 
 #![deny(unsafe_code)]
 #![cfg_attr(fuzzing, allow(missing_docs, reason = "the fuzzers reach private items"))]
@@ -19,4 +20,5 @@ pub mod channel;
 pub mod credit;
 pub mod interface;
 pub mod release;
+pub mod session;
 pub mod stream;

@@ -84,6 +84,7 @@ impl Error {
             Cause::Unreachable => Self::Unreachable,
             Cause::TimedOut => Self::TimedOut,
             Cause::Rejected => Self::Rejected,
+            Cause::Encryption => Self::Invalid(cause.to_string()),
             Cause::Version | Cause::Protocol => Self::Incompatible,
             Cause::Device => Self::Gpu(cause.to_string()),
             Cause::Resources | Cause::UnexpectedLimit => Self::Resources,

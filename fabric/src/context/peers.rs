@@ -41,6 +41,8 @@ pub struct Peer {
     pub is_awaited: bool,
     /// Why the link that an inject waited for failed, until the next inject has been told.
     pub connect_error: Option<Cause>,
+    /// How often a link to it has gone on over a new connection.
+    pub reconnections: u32,
     /// Address vector entries, transfers and waiting messages that name it.
     holds: u32,
     /// The memory that its unexpected messages take up.
@@ -71,6 +73,8 @@ pub struct Peers {
     by_socket_addr: HashMap<SocketAddr, PeerId>,
     /// Open links, to all peers together.
     pub links: usize,
+    /// The reconnections to all peers, including those that have been forgotten.
+    pub reconnections: u64,
     /// The peers to connect to after the next full poll.
     pub deferred: Vec<PeerId>,
     /// Whether two peers, one of them behind NAT, have ever claimed one host and port.
@@ -177,6 +181,7 @@ impl Peers {
             has_closed: false,
             is_awaited: false,
             connect_error: None,
+            reconnections: 0,
             holds: 0,
             unexpected_bytes: 0,
             backlog: Backlog::default(),

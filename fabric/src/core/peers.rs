@@ -87,6 +87,19 @@ impl Core<'_> {
         peer
     }
 
+    /// A link to `peer` goes on over a new connection, and has lost nothing.
+    pub fn link_reconnected(&mut self, peer: PeerId) {
+        log::info!("{}: reconnected", self.address(peer));
+        self.endpoint.peers.reconnections += 1;
+        let count = &mut self.endpoint.peers[peer].reconnections;
+        *count = count.saturating_add(1);
+    }
+
+    /// How often that has happened with `peer`.
+    pub fn reconnections(&self, peer: PeerId) -> u32 {
+        self.endpoint.peers[peer].reconnections
+    }
+
     /// `peer` has said that its endpoint is closing, so the end of its links is not its death.
     pub fn peer_is_closing(&mut self, peer: PeerId) {
         self.endpoint.peers[peer].has_closed = true;

@@ -127,18 +127,25 @@ impl Core<'_> {
         len: usize,
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> Option<usize> {
+        if let Some(window) = self.window(id, offset, len) {
+            return Some(write(window));
+        }
+        let len = Some(self.buffer(id).device_len(offset, len)).filter(|&len| len > 0)?;
+        Some(self.fill_device(id, offset, len, write))
+    }
+
+    /// The host memory for up to `len` bytes at `offset`, if they need no staging. It stays where it
+    /// is until the transfer is [finished](Self::finish).
+    #[inline]
+    pub fn window(&mut self, id: TransferId, offset: usize, len: usize) -> Option<&mut [u8]> {
         let transfer = self.transfer(id);
         if let Role::Message(Incoming { eager, .. }) = &mut transfer.role
             && let Some(rest @ [_, ..]) = eager.get_mut(offset..)
         {
             let len = len.min(rest.len());
-            return Some(write(&mut rest[..len]));
+            return Some(&mut rest[..len]);
         }
-        if let Some(window) = transfer.buffer.bytes_at_mut(offset, len) {
-            return Some(write(window));
-        }
-        let len = Some(transfer.buffer.device_len(offset, len)).filter(|&len| len > 0)?;
-        Some(self.fill_device(id, offset, len, write))
+        transfer.buffer.bytes_at_mut(offset, len)
     }
 
     /// The outcome so far, or `None` while stored bytes are still on their way to the GPU.

@@ -43,6 +43,7 @@ impl<T: Transport> Endpoint<T> {
         self.transport.counters(&mut |name, value| counters.push((name, value)));
         counters.extend(self.state.staging.counters());
         counters.extend(self.state.fallbacks.clone());
+        counters.push(("reconnections", self.state.peers.reconnections));
         counters.push(("unexpected_peak", self.state.rx.unexpected_peak as u64));
         counters
     }

@@ -1,27 +1,25 @@
 //! The TCP side of an endpoint: its listener, and a [`ControlConnection`] for each link.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use foldhash::HashMap;
 use weft_fabric::address::Address;
+use weft_fabric::settings::Settings;
 use weft_fabric::transport::PeerId;
 use weft_fabric::{Cause, Result};
 use weft_os::Poller;
 use weft_prov_util::auth::Identity;
-use weft_prov_util::stream::linger::{self, TxBuffer};
-use weft_prov_util::stream::{Acceptor, Connector};
+use weft_prov_util::session::linger::{self, Linger};
+use weft_prov_util::stream::{Acceptor, Connector, Service};
 
 use crate::control::{ControlConnection, ControlMessage, PROTOCOL};
 use crate::device::Device;
 
-/// Its tables are indexed by link.
+/// Its tables are indexed by link, which is also the token of the link's sockets.
 pub struct ControlPlane {
     pub acceptor: Acceptor,
-    pub identity: Identity,
-    timeout: Duration,
-    pub connectors: HashMap<u32, Connector>,
-    pub controls: HashMap<u32, ControlConnection>,
+    pub connectors: HashMap<u32, (PeerId, Box<Connector>)>,
+    pub controls: HashMap<u32, (PeerId, Box<ControlConnection>)>,
 }
 
 impl ControlPlane {
@@ -29,15 +27,14 @@ impl ControlPlane {
         identity: &mut Identity,
         socket_addr: SocketAddr,
         poller: &Poller,
-        timeout: Duration,
+        settings: &Settings,
     ) -> Result<Self> {
-        let (acceptor, port) = Acceptor::open(PROTOCOL, socket_addr, poller, timeout)?;
-        identity.set_port(port);
-        let (connectors, controls) = Default::default();
-        Ok(Self { acceptor, identity: identity.clone(), timeout, connectors, controls })
+        let acceptor =
+            Acceptor::open(Service::Control(PROTOCOL), identity, socket_addr, settings, poller)?;
+        Ok(Self { acceptor, connectors: HashMap::default(), controls: HashMap::default() })
     }
 
-    /// Whether no connection is being made.
+    /// Whether no first connection is being made.
     pub fn is_idle(&self) -> bool {
         self.connectors.is_empty() && !self.acceptor.has_pending()
     }
@@ -49,35 +46,41 @@ impl ControlPlane {
         address: Address,
         poller: &mut Poller,
     ) -> Result<(), Cause> {
-        let mut connector = Connector::new(PROTOCOL, peer, address, index.into(), self.timeout);
-        // A first step cannot be the last: it neither succeeds nor gives up.
-        connector.advance(poller, &self.identity)?;
-        self.connectors.insert(index, connector);
+        let mut connector = Connector::open(&self.acceptor.config, address, index.into())?;
+        connector.advance(Some(poller), &self.acceptor.config)?;
+        self.acceptor.remember(connector.ticket(), index);
+        self.connectors.insert(index, (peer, connector));
         Ok(())
     }
 
     pub fn forget(&mut self, index: u32, poller: &Poller) {
-        self.connectors.remove(&index);
-        if let Some(control) = self.controls.remove(&index) {
-            poller.ignore(control.socket());
+        if let Some((_, connector)) = self.connectors.remove(&index) {
+            self.acceptor.forget(connector.ticket());
+        }
+        if let Some((_, control)) = self.controls.remove(&index) {
+            self.acceptor.forget(control.session.ticket());
+            control.session.stream().inspect(|stream| poller.ignore(stream.socket()));
         }
     }
 
     pub fn forward_unacknowledged(&mut self, device: &mut dyn Device) {
-        for (&index, control) in &mut self.controls {
+        for (&index, (_, control)) in &mut self.controls {
             device.unacknowledged(index, &mut |bytes| {
                 control.queue(ControlMessage::Forwarded, bytes)
             });
         }
     }
 
-    /// See [`linger::flush`].
+    /// See [`Linger::deliver`].
     pub fn flush(&mut self) -> bool {
-        linger::flush(self.controls.values_mut())
+        let controls = self.controls.values_mut();
+        controls.fold(true, |all, (_, control)| control.deliver(&self.acceptor.config) & all)
     }
 
     pub fn close(mut self) {
-        self.controls.values_mut().for_each(|control| control.queue(ControlMessage::Closing, &[]));
-        linger::close(self.controls.into_values().collect(), self.timeout);
+        let mut controls: Vec<_> =
+            self.controls.into_values().map(|(_, control)| control).collect();
+        controls.iter_mut().for_each(|control| control.queue(ControlMessage::Closing, &[]));
+        linger::close(controls, &mut self.acceptor);
     }
 }

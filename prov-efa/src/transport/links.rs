@@ -3,11 +3,9 @@
 use std::time::Instant;
 
 use weft_fabric::Cause;
-use weft_fabric::transport::Core;
-use weft_os::Fd;
+use weft_fabric::transport::{Core, PeerId};
 use weft_prov_util::release::Step;
-use weft_prov_util::stream::linger::TxBuffer;
-use weft_prov_util::stream::{self, ACCEPTOR, Accepted};
+use weft_prov_util::stream::{ACCEPTOR, Accepted, Established, LinkState};
 
 use super::control_plane::ControlPlane;
 use super::{DRAIN_LIMIT, Efa};
@@ -18,42 +16,49 @@ const MESSAGES_PER_POLL: usize = 4096;
 
 impl Efa {
     fn control(&mut self, index: u32) -> Option<&mut ControlConnection> {
-        self.control_plane.as_mut()?.controls.get_mut(&index)
+        Some(&mut self.control_plane.as_mut()?.controls.get_mut(&index)?.1)
     }
 
     /// Acts on a ready token.
     pub(super) fn serve(&mut self, core: &mut Core, token: u64) {
         let Some(control_plane) = &mut self.control_plane else { return };
         if token >= ACCEPTOR {
-            control_plane.acceptor.serve(token, &mut self.poller, &control_plane.identity);
+            control_plane.acceptor.serve(token, &mut self.poller);
         } else if control_plane.connectors.contains_key(&(token as u32)) {
             self.advance_connector(core, token as u32);
-        } else if let Err(cause) = self.receive_control(core, token as u32) {
-            // What has arrived from the peer is still received.
-            self.drain(core, DRAIN_LIMIT);
-            if self.control(token as u32).is_some() {
-                self.disconnect(core, token as u32, cause);
-            }
+        } else {
+            self.advance_control(core, token as u32);
         }
     }
 
     /// Acts on the deadlines of connections being made. True if one of our attempts has ended.
     pub(super) fn advance_connections(&mut self, core: &mut Core) -> bool {
-        let Some(control_plane) = &mut self.control_plane else { return false };
-        control_plane.acceptor.expire(&mut self.poller, &control_plane.identity);
-        let connectors: Vec<u32> = control_plane.connectors.keys().copied().collect();
-        connectors.into_iter().filter(|&index| self.advance_connector(core, index)).count() > 0
+        let Some(ControlPlane { acceptor, connectors, controls }) = &mut self.control_plane else {
+            return false;
+        };
+        acceptor.expire(&mut self.poller);
+        let connecting: Vec<u32> = connectors.keys().copied().collect();
+        let interrupted =
+            controls.iter().filter(|(_, (_, control))| control.session.is_interrupted());
+        let interrupted: Vec<u32> = interrupted.map(|(&index, _)| index).collect();
+        let opened =
+            connecting.into_iter().filter(|&index| self.advance_connector(core, index)).count();
+        interrupted.into_iter().filter(|&index| self.advance_control(core, index)).count() + opened
+            > 0
     }
 
     fn advance_connector(&mut self, core: &mut Core, index: u32) -> bool {
-        let Some(ControlPlane { connectors, identity, .. }) = &mut self.control_plane else {
+        let Some(ControlPlane { connectors, acceptor, .. }) = &mut self.control_plane else {
             return false;
         };
-        let Some(connector) = connectors.get_mut(&index) else { return false };
-        match connector.advance(&mut self.poller, identity) {
-            Ok(Some((socket, instance_id))) => {
-                core.identify(connector.peer, instance_id);
-                self.open_control(core, index, socket);
+        let Some(&mut (peer, ref mut connector)) = connectors.get_mut(&index) else { return false };
+        match connector.advance(Some(&mut self.poller), &acceptor.config) {
+            Ok(Some(established)) => {
+                established
+                    .peer
+                    .instance_id()
+                    .inspect(|&instance_id| core.identify(peer, instance_id));
+                self.attach(core, index, peer, established);
             }
             Ok(None) => return false,
             Err(cause) => self.disconnect(core, index, cause),
@@ -61,61 +66,111 @@ impl Efa {
         true
     }
 
+    /// Reads a control connection, and replaces it if there is need. True if the link has ended.
+    fn advance_control(&mut self, core: &mut Core, index: u32) -> bool {
+        let advanced = self.receive_control(core, index).and_then(|()| {
+            let Some(ControlPlane { controls, acceptor, .. }) = &mut self.control_plane else {
+                return Ok(());
+            };
+            let Some(&mut (peer, ref mut control)) = controls.get_mut(&index) else {
+                return Ok(());
+            };
+            if let Some(established) =
+                control.session.advance(Some(&mut self.poller), &acceptor.config)?
+            {
+                self.attach(core, index, peer, established);
+            }
+            Ok(())
+        });
+        advanced.inspect_err(|&cause| self.end_link(core, index, cause)).is_err()
+    }
+
+    fn end_link(&mut self, core: &mut Core, index: u32, cause: Cause) {
+        // What has arrived from the peer is still received.
+        self.drain(core, DRAIN_LIMIT);
+        if self.control(index).is_some() {
+            self.disconnect(core, index, cause);
+        }
+    }
+
     pub(super) fn accept_pending(&mut self, core: &mut Core) -> bool {
         let (mut authenticated, mut vacant) = (false, self.protocol.vacant());
-        while let Some(ControlPlane { acceptor, identity, connectors, .. }) =
-            &mut self.control_plane
-            && let Some(Accepted { index, peer, socket }) = acceptor.accept_authenticated(
-                core,
-                identity,
-                |index| connectors.get(&index),
-                vacant,
-            )
-        {
+        while let Some(ControlPlane { acceptor, connectors, controls }) = &mut self.control_plane {
+            let state_of = |index| match (connectors.get(&index), controls.get(&index)) {
+                (Some(&(peer, ref connector)), _) => {
+                    LinkState::Connecting { peer, may_be_accepted: connector.may_be_accepted() }
+                }
+                (_, Some(&(peer, ref control))) => {
+                    LinkState::Open { peer, rank: control.session.rank(), takes_lanes: false }
+                }
+                (None, None) => unreachable!("each link has a connector or a control connection"),
+            };
+            let Some(Accepted { index, peer, established }) =
+                acceptor.accept_authenticated(core, state_of, vacant)
+            else {
+                break;
+            };
             if index == vacant {
                 self.protocol.add(peer);
             }
-            self.open_control(core, index, socket);
+            self.attach(core, index, peer, established);
             (authenticated, vacant) = (true, self.protocol.vacant());
         }
         authenticated
     }
 
-    fn open_control(&mut self, core: &mut Core, index: u32, socket: Fd) {
+    /// Gives a connection to its link, for which it may be the first.
+    fn attach(&mut self, core: &mut Core, index: u32, peer: PeerId, established: Box<Established>) {
         self.poller.set_alarm(self.keepalive_period());
-        if let Err(cause) = self.introduce(index, socket) {
-            self.disconnect(core, index, cause);
+        if self.control(index).is_none() {
+            if let Err(cause) = self.introduce(index, peer, &established) {
+                return self.disconnect(core, index, cause);
+            }
+        } else {
+            core.link_reconnected(peer);
+            // The peer may end before it has sent those again.
+            if let Err(cause) = self.receive_control(core, index) {
+                return self.end_link(core, index, cause);
+            }
+        }
+        if self.poller.watch_setup(established.stream.socket(), index.into(), false).is_err() {
+            return self.end_link(core, index, Cause::Resources);
+        }
+        if let Some(control) = self.control(index) {
+            control.adopt(*established);
         }
     }
 
-    fn introduce(&mut self, index: u32, socket: Fd) -> Result<(), Cause> {
-        self.poller
-            .watch_setup(&socket, index.into(), false)
-            .map_err(|error| Cause::of_io(&error))?;
+    fn introduce(&mut self, index: u32, peer: PeerId, first: &Established) -> Result<(), Cause> {
+        let Some(control_plane) = &mut self.control_plane else { return Err(Cause::Unreachable) };
         let connid = weft_os::random().map_err(|_| Cause::Resources)?;
-        let mut control = ControlConnection::new(socket, u32::from_le_bytes(connid))?;
-        control.send(
-            ControlMessage::Introduction,
-            &[&connid[..], &self.device.introduce(index, control.route)?].concat(),
-        );
-        if let Some(control_plane) = &mut self.control_plane {
-            control_plane.connectors.remove(&index);
-            control_plane.controls.insert(index, control);
-        }
+        let config = &control_plane.acceptor.config;
+        let mut control = Box::new(ControlConnection::new(
+            first,
+            config,
+            index.into(),
+            u32::from_le_bytes(connid),
+        ));
+        let introduction = self.device.introduce(index, control.route)?;
+        control.queue(ControlMessage::Introduction, &[&connid[..], &introduction].concat());
+        control_plane.forget(index, &self.poller);
+        control_plane.acceptor.remember(&first.ticket, index);
+        control_plane.controls.insert(index, (peer, control));
         Ok(())
     }
 
     /// Acts on the messages that have come on a control connection.
     fn receive_control(&mut self, core: &mut Core, index: u32) -> Result<(), Cause> {
-        for _ in 0..MESSAGES_PER_POLL {
-            let Some(control) = self
+        for count in 0.. {
+            let Some((_, control)) = self
                 .control_plane
                 .as_mut()
                 .and_then(|control_plane| control_plane.controls.get_mut(&index))
             else {
                 break;
             };
-            let Some((message, body)) = control.receive()? else { break };
+            let may_read = count < MESSAGES_PER_POLL;
+            let Some((message, body)) = control.receive(may_read)? else { break };
             match (message, control.is_introduced) {
                 (ControlMessage::Introduction, false) => {
                     let (&connid, introduction) =
@@ -134,7 +189,7 @@ impl Efa {
                     control.send(ControlMessage::Ready, &[]);
                 }
                 (ControlMessage::Ready, true) => self.with(core, index, |peer, _| peer.begin(true)),
-                (ControlMessage::Ping, true) if control.has_pending() => {}
+                (ControlMessage::Ping, true) if control.is_backed_up() => {}
                 (ControlMessage::Ping, true) => {
                     control.send(ControlMessage::Pong, &[]);
                     self.device.probe(index);
@@ -153,7 +208,7 @@ impl Efa {
                         self.handle(core, event);
                     }
                 }
-                (ControlMessage::Release, true) if body.len() == 1 && !control.has_pending() => {
+                (ControlMessage::Release, true) if body.len() == 1 && !control.is_backed_up() => {
                     let step = Step::from_number(body[0].into()).ok_or(Cause::Protocol)?;
                     self.receive_release(core, index, step)?;
                 }
@@ -192,15 +247,17 @@ impl Efa {
         }
     }
 
-    /// Closes the link if the peer's host is silent. Pings the peer if only its device is.
+    /// Connects again if the peer's host is silent. Pings the peer if only its device is.
     pub(super) fn check_control(&mut self, core: &mut Core, index: u32, now: Instant) {
-        let (period, timeout) = (self.keepalive_period(), self.timeout);
+        let period = self.keepalive_period();
         let is_unanswered =
             self.device.unanswered_since(index).is_some_and(|since| since + period <= now);
-        let Some(control) = self.control(index) else { return };
-        control.try_flush();
-        if stream::has_timed_out(control.socket(), timeout) {
-            self.disconnect(core, index, Cause::TimedOut);
+        let Some(ControlPlane { controls, acceptor, .. }) = &mut self.control_plane else { return };
+        let Some((_, control)) = controls.get_mut(&index) else { return };
+        control.flush();
+        control.session.check(&acceptor.config);
+        if control.session.is_interrupted() {
+            self.advance_control(core, index);
         } else if is_unanswered {
             control.ping();
         }

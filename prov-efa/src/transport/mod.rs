@@ -106,14 +106,12 @@ impl Efa {
         settings: &Settings,
     ) -> Result<Box<Self>> {
         let poller = Poller::new()?;
-        let mut control_plane =
-            ControlPlane::open(identity, socket_addr, &poller, settings.timeout)?;
+        let mut control_plane = ControlPlane::open(identity, socket_addr, &poller, settings)?;
         socket_addr.set_port(identity.address().socket_addr().port());
         let device: Box<dyn Device> = match card {
             Some(card) => card,
-            None => Box::new(Udp::open(socket_addr)?),
+            None => Box::new(control_plane.acceptor.lend_udp_port(|| Udp::open(socket_addr))?),
         };
-        control_plane.acceptor.hold_udp_port()?;
         if let Some(socket) = device.descriptor() {
             weft_prov_util::stream::set_dscp(socket, identity.dscp);
         }
@@ -124,6 +122,9 @@ impl Efa {
     /// Opens an endpoint that is named by its card's raw address, as those of libfabric's `efa`
     /// are. It reaches only such endpoints, and accepts whoever has its address.
     pub fn open_raw(settings: &Settings) -> Result<(Box<Self>, Address)> {
+        if settings.encrypt {
+            return Err(stream::Config::cannot_encrypt());
+        }
         let card = Card::open(settings)?.ok_or(NO_CARD)?;
         let (address, seed) = (card.profile().address, u64::from_ne_bytes(weft_os::random()?));
         Ok((

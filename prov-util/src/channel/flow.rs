@@ -25,8 +25,10 @@ pub(super) enum End {
 pub(super) struct Source {
     /// Bytes written to the pipe or staged.
     pub issued: usize,
-    /// Bytes written to the pipe.
+    /// Bytes written or lent to the pipe.
     pub written: usize,
+    /// Those of them that the pipe has yet to return.
+    pub on_loan: usize,
     /// How far the sink expects bytes.
     pub goal: usize,
     pub awaits_fin: bool,
@@ -36,7 +38,7 @@ pub(super) struct Source {
 
 impl Source {
     pub fn new(written: usize, goal: usize, awaits_fin: bool, exposed: bool) -> Self {
-        Self { issued: written, written, goal, awaits_fin, exposed }
+        Self { issued: written, written, on_loan: 0, goal, awaits_fin, exposed }
     }
 }
 
@@ -45,8 +47,10 @@ pub(super) struct Chunk {
     pub key: u64,
     pub offset: usize,
     pub len: usize,
-    /// Bytes of it that are written to the pipe.
+    /// Bytes of it that are written or lent to the pipe.
     pub written: usize,
+    /// Those of them that the pipe has yet to return.
+    pub on_loan: usize,
     pub staged: Staged,
 }
 

@@ -37,6 +37,6 @@ mod source;
 mod state;
 
 pub use frame::{Fields, Frame, Kind};
-pub use pipe::{GetRequest, Limits, Pipe, RemoteDescriptor};
+pub use pipe::{GetRequest, Limits, Loan, Pipe, RemoteDescriptor};
 pub use request::{DESCRIPTOR_LIMIT, REQUEST_LIMIT};
 pub use state::{Channel, Traffic};

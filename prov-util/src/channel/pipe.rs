@@ -23,6 +23,19 @@ pub struct GetRequest<'a> {
     pub is_mutual: bool,
 }
 
+/// Bytes of a flow that a pipe may send from where they lie.
+pub struct Loan<'a> {
+    /// Their flow.
+    pub key: u64,
+    /// Where in it they begin.
+    pub offset: usize,
+    /// Those that the pipe takes stay valid and unchanged until it has
+    /// [returned](super::Channel::loan_returned) them, or they are [recalled](Pipe::recall).
+    pub bytes: &'a [u8],
+    /// Whether the operation completes once they are returned, without waiting for the peer.
+    pub completes: bool,
+}
+
 /// The sizes at which a pipe works best.
 pub struct Limits {
     /// The longest message, or start of one, in a single frame. At least 8 KiB, at most 32 KiB.
@@ -43,9 +56,22 @@ pub trait Pipe {
     /// Its sizes.
     const LIMITS: Limits;
 
+    /// More bytes of a flow than this are [lent](Self::lend) to it, and not written.
+    const COPY_LIMIT: usize = usize::MAX;
+
     /// Takes a frame whose payload is the two `parts`, or refuses it for lack of room.
     /// Data frames should leave room for the other kinds.
     fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool;
+
+    /// Takes the first bytes of `loan`, and returns how many. They may reach the peer's channel after
+    /// later frames, but not before earlier ones.
+    fn lend(&mut self, _loan: Loan) -> usize {
+        0
+    }
+
+    /// A flow is ending. On return the pipe must have let go of its memory, and returns none of it.
+    #[inline]
+    fn recall(&mut self, _key: u64) {}
 
     /// The last frame of a send has been written. Finishes the send once that frame would outlive this
     /// process.

@@ -56,6 +56,7 @@ impl<P: Pipe> Channel<P> {
             }
             Fields::Applied { count, next } => self.receive_applied(core, count, next, payload),
             Fields::Closing => {
+                self.has_peer_closed = true;
                 core.peer_is_closing(self.peer);
                 Ok(())
             }
@@ -156,6 +157,18 @@ impl<P: Pipe> Channel<P> {
     /// Tells the peer that this endpoint is closing. If the pipe is full, the peer takes it for dead.
     pub fn say_closing(&mut self) {
         self.pipe.write(Frame::new(Fields::Closing, 0), [&[], &[]]);
+    }
+
+    /// Whether the peer has [said that it is closing](Self::say_closing). No frame follows that.
+    pub fn has_peer_closed(&self) -> bool {
+        self.has_peer_closed
+    }
+
+    /// Whether the peer is to send more bytes of any flow.
+    pub fn awaits_bytes(&self) -> bool {
+        self.flows
+            .values()
+            .any(|it| matches!(&it.end, End::Sink(sink) if sink.received < sink.goal))
     }
 
     /// Fails every operation and tells the core that the link is gone.

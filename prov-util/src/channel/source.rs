@@ -5,7 +5,7 @@ use weft_fabric::transport::{Core, TransferId};
 
 use super::flow::{Chunk, End, Flow, Source};
 use super::frame::{Fields, Frame};
-use super::pipe::Pipe;
+use super::pipe::{Loan, Pipe};
 use super::state::Channel;
 
 /// GPU memory is staged in chunks of this size, so that copying and sending overlap.
@@ -13,6 +13,9 @@ const STAGED_CHUNK: usize = 512 << 10;
 
 /// The most staged bytes that one channel holds.
 const STAGED_LIMIT: usize = 2 << 20;
+
+/// The most that it holds besides, because its pipe has not returned them.
+const LENT_LIMIT: usize = 4 << 20;
 
 impl<P: Pipe> Channel<P> {
     /// The transfer whose buffer was exposed under `key`, if that flow is still open.
@@ -95,13 +98,14 @@ impl<P: Pipe> Channel<P> {
     ) -> bool {
         let (issued, written) = match core.buffer(transfer).bytes_at(offset, left) {
             Some(bytes) => {
-                let written = self.write_data(key, offset, bytes);
+                let (written, _) = self.write_data(key, offset, bytes);
                 (written, written)
             }
             None if self.staged_bytes >= STAGED_LIMIT => (0, 0),
+            None if self.lent.iter().map(|chunk| chunk.len).sum::<usize>() >= LENT_LIMIT => (0, 0),
             None => {
                 let (staged, len) = core.stage(transfer, offset, left.min(STAGED_CHUNK));
-                self.staged.push_back(Chunk { key, offset, len, written: 0, staged });
+                self.staged.push_back(Chunk { key, offset, len, written: 0, on_loan: 0, staged });
                 self.staged_bytes += len;
                 (len, 0)
             }
@@ -113,11 +117,35 @@ impl<P: Pipe> Channel<P> {
         issued > 0
     }
 
-    /// Writes one frame's worth of `bytes`, and returns how many that was.
-    fn write_data(&mut self, key: u64, offset: usize, bytes: &[u8]) -> usize {
+    /// Gives the pipe one frame's worth of `bytes`. Returns how many that was, and how many of them
+    /// are on loan.
+    fn write_data(&mut self, key: u64, offset: usize, bytes: &[u8]) -> (usize, usize) {
         let bytes = &bytes[..bytes.len().min(P::LIMITS.chunk)];
+        if bytes.len() > P::COPY_LIMIT
+            && let Some(Flow { one_sided, end: End::Source(source), .. }) = self.flows.get_mut(&key)
+        {
+            let completes = !*one_sided && !source.awaits_fin;
+            let lent = self.pipe.lend(Loan { key, offset, bytes, completes });
+            source.on_loan += lent;
+            return (lent, lent);
+        }
         let frame = Frame::new(Fields::Data { key, offset: offset as u64 }, bytes.len());
-        if self.pipe.write(frame, [&[], bytes]) { bytes.len() } else { 0 }
+        (if self.pipe.write(frame, [&[], bytes]) { bytes.len() } else { 0 }, 0)
+    }
+
+    /// The pipe no longer needs the `len` bytes at `offset` that it took of a [`Loan`].
+    pub fn loan_returned(&mut self, core: &mut Core, key: u64, offset: usize, len: usize) {
+        let Some((_, source)) = self.source(key) else { return };
+        source.on_loan -= len;
+        let holds = |chunk: &&mut Chunk| {
+            chunk.key == key && (chunk.offset..chunk.offset + chunk.len).contains(&offset)
+        };
+        if let Some(chunk) = self.lent.iter_mut().chain(self.staged.front_mut()).find(holds) {
+            chunk.on_loan -= len;
+            let returned = self.lent.extract_if(.., |chunk| chunk.on_loan == 0);
+            returned.for_each(|chunk| core.unstage(chunk.staged));
+        }
+        self.count_written(core, key, 0);
     }
 
     /// Moves the oldest staged chunk along. False if it cannot move.
@@ -127,7 +155,10 @@ impl<P: Pipe> Channel<P> {
             _ if !self.flows.contains_key(&chunk.key) => chunk.len - chunk.written,
             None => 0,
             Some(Ok(bytes)) => {
-                self.write_data(chunk.key, chunk.offset + chunk.written, &bytes[chunk.written..])
+                let (offset, rest) = (chunk.offset + chunk.written, &bytes[chunk.written..]);
+                let (written, lent) = self.write_data(chunk.key, offset, rest);
+                chunk.on_loan += lent;
+                written
             }
             Some(Err(cause)) => {
                 self.abort(core, chunk.key, cause);
@@ -138,6 +169,9 @@ impl<P: Pipe> Channel<P> {
         chunk.written += written;
         self.staged_bytes -= written;
         match chunk.written == chunk.len {
+            true if chunk.on_loan > 0 && self.flows.contains_key(&chunk.key) => {
+                self.lent.push(chunk)
+            }
             true => core.unstage(chunk.staged),
             false => self.staged.push_front(chunk),
         }
@@ -147,7 +181,7 @@ impl<P: Pipe> Channel<P> {
     fn count_written(&mut self, core: &mut Core, key: u64, len: usize) {
         let Some((_, source)) = self.source(key) else { return };
         source.written += len;
-        if source.written == source.goal && !source.awaits_fin {
+        if source.written == source.goal && source.on_loan == 0 && !source.awaits_fin {
             self.end_flow(core, key, Ok(()));
         }
     }

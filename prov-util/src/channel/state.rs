@@ -68,6 +68,10 @@ pub struct Channel<P> {
     pub(super) staged: VecDeque<Chunk>,
     /// The bytes of them that are not written yet.
     pub(super) staged_bytes: usize,
+    /// Chunks that are all in the pipe, which has yet to return some of their bytes.
+    pub(super) lent: Vec<Chunk>,
+    /// Whether the peer has said that its endpoint is closing.
+    pub(super) has_peer_closed: bool,
     /// Sinks whose last bytes are on their way into GPU memory.
     pub(super) device_copies: Vec<u64>,
     pub(super) release: Release,
@@ -122,6 +126,8 @@ impl<P: Pipe> Channel<P> {
             send_queue: VecDeque::new(),
             staged: VecDeque::new(),
             staged_bytes: 0,
+            lent: Vec::new(),
+            has_peer_closed: false,
             device_copies: Vec::new(),
             release: Release::new(peer, link),
         }
@@ -167,6 +173,11 @@ impl<P: Pipe> Channel<P> {
         let Some(flow) = self.flows.remove(&key) else { return };
         *self.one_sided_count(key) -= usize::from(flow.one_sided);
         self.exposed_sources -= usize::from(flow.is_exposed());
+        self.pipe.recall(key);
+        if !self.lent.is_empty() {
+            let recalled = self.lent.extract_if(.., |chunk| chunk.key == key);
+            recalled.for_each(|chunk| core.unstage(chunk.staged));
+        }
         let is_shared = match &flow.end {
             End::Source(source) => source.exposed && status.is_err(),
             End::Sink(sink) => matches!(sink.phase, Phase::Getting(_)),

@@ -11,6 +11,7 @@ use ipnet::IpNet;
 use weft_fabric::{Error, Result};
 
 use filter::Filter;
+pub(crate) use routes::source_for;
 
 const LOOPBACK: &str = "lo";
 

@@ -1,22 +1,28 @@
-//! Incoming connections, until they have proved that they belong. They get a few hundred bytes
-//! and a deadline, and nothing on their own word.
+//! Incoming connections, until they have proved that they belong. They get a little memory and a
+//! deadline, and nothing on their own word.
 
-use std::io;
 use std::net::SocketAddr;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use slab::Slab;
-
-use super::connector::Connector;
-use super::handshake::{HandshakeSocket, Protocol, ServerHandshake};
-use super::{probe, socket};
-use crate::auth::Identity;
-use weft_fabric::Cause;
+use weft_fabric::settings::Settings;
 use weft_fabric::transport::{Core, Link, PeerId, Reach};
-use weft_os::{Fd, Listener, Poller};
+use weft_fabric::{Cause, Result};
+use weft_os::{Fd, Poller};
 
-/// The listener's token. Pending connections have the ones above it.
-pub const ACCEPTOR: u64 = 1 << 32;
+use super::config::{Config, Service};
+use super::handshake::{
+    Client, Established, HandshakeSocket, Purpose, ServerHandshake, Ticket, Verdict,
+};
+use super::ports::{Opener, Port};
+use super::probe::Responder;
+use super::{health, socket};
+use crate::auth::Identity;
+
+/// The token of the listeners. Pending connections have the ones above it.
+pub const ACCEPTOR: u64 = 1 << 62;
 
 /// The longest that a pending connection may take over its handshake.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -25,106 +31,159 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const PENDING_LIMIT: usize = 256;
 
 struct PendingConnection {
-    stream: HandshakeSocket,
+    socket: HandshakeSocket,
     handshake: ServerHandshake,
     deadline: Instant,
 }
 
-impl PendingConnection {
-    fn remote_addr(&self) -> Option<SocketAddr> {
-        socket2::SockRef::from(&self.stream.socket).peer_addr().ok()?.as_socket()
-    }
+/// What the acceptor must know of one of the transport's links.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "each variant describes its fields")]
+pub enum LinkState {
+    /// Our own first connection to `peer` is being made, and [may be accepted](super::Connector::may_be_accepted).
+    Connecting { peer: PeerId, may_be_accepted: bool },
+    /// Its session with `peer` is open. `rank` is the highest so far.
+    Open { peer: PeerId, rank: u64, takes_lanes: bool },
 }
 
 /// A connection that has been authenticated and accepted.
 pub struct Accepted {
-    /// Its link: that of our own connection attempt, which this replaces, or else the vacant one.
+    /// Its link: an open one, one whose own attempt to connect this replaces, or else the vacant one.
     pub index: u32,
     /// Who it is.
     pub peer: PeerId,
-    /// Its connection.
-    pub socket: Fd,
+    /// The connection.
+    pub established: Box<Established>,
 }
 
-/// A listener, and the connections that it has not accepted yet.
+/// An endpoint's listeners, the connections that they have not accepted yet, and its sessions.
 pub struct Acceptor {
-    listener: Listener,
-    protocol: Protocol,
-    socket_addr: SocketAddr,
-    /// Holds the UDP port. It is also the spare descriptor with which clients are turned away.
-    udp_port: Option<Fd>,
+    /// What all of the endpoint's connections have in common.
+    pub config: Arc<Config>,
+    ports: Vec<Port>,
+    /// Whether another socket of the endpoint has the UDP port.
+    has_lent_udp_port: bool,
+    /// Stands in for the UDP socket as the spare descriptor with which clients are turned away.
+    spare: Option<Fd>,
     /// Since when no connection could be accepted.
     starved_since: Option<Instant>,
-    pending: Slab<PendingConnection>,
-    timeout: Duration,
+    pending: Slab<Box<PendingConnection>>,
+    /// Each session and its link, by this end's number for it.
+    sessions: HashMap<u64, (Ticket, u32)>,
 }
 
 impl Acceptor {
-    /// Listens at `socket_addr`. Returns the port too.
+    /// Listens at `socket_addr` and on any further interfaces, and gives `identity` the port.
+    #[inline(never)]
     pub fn open(
-        protocol: Protocol,
-        mut socket_addr: SocketAddr,
+        service: Service,
+        identity: &mut Identity,
+        socket_addr: SocketAddr,
+        settings: &Settings,
         poller: &Poller,
-        timeout: Duration,
-    ) -> io::Result<(Self, u16)> {
-        let (socket, port) = socket::bind(socket_addr)?;
-        let listener = Listener::new(socket, poller, ACCEPTOR)?;
-        socket_addr.set_port(port);
-        let (udp_port, starved_since, pending) = Default::default();
-        Ok((
-            Self { listener, protocol, socket_addr, udp_port, starved_since, pending, timeout },
-            port,
-        ))
+    ) -> Result<Self> {
+        let mut config = Config::new(service, identity, settings)?;
+        let further = config.rails[1..].iter().map(|rail| rail.source);
+        let hosts: Vec<_> = [socket_addr].into_iter().chain(further).collect();
+        let opener = Opener { poller, token: ACCEPTOR, instance_id: identity.instance_id() };
+        let ports = opener.open(&hosts, settings.ports.as_ref())?;
+        identity.set_port(ports[0].socket_addr.port());
+        identity.set_alternates(hosts[1..].iter().map(SocketAddr::ip));
+        config.identity.clone_from(identity);
+        Ok(Self {
+            config: Arc::new(config),
+            ports,
+            has_lent_udp_port: false,
+            spare: None,
+            starved_since: None,
+            pending: Slab::new(),
+            sessions: HashMap::default(),
+        })
     }
 
-    /// Holds the listener's port number for UDP too, by which peers tell that this process lives
-    /// while it is stopped. Call it after opening any UDP socket that wants that port.
-    pub fn hold_udp_port(&mut self) -> io::Result<()> {
-        self.udp_port = Some(probe::hold_port(self.socket_addr)?);
-        Ok(())
+    /// Leaves the UDP port to a socket that `open` makes.
+    pub fn lend_udp_port<T>(&mut self, open: impl FnOnce() -> std::io::Result<T>) -> Result<T> {
+        (self.ports[0].responder, self.has_lent_udp_port) = (None, true);
+        let opened = open()?;
+        self.spare = Some(self.open_spare()?);
+        Ok(opened)
+    }
+
+    fn open_spare(&self) -> std::io::Result<Fd> {
+        let socket = socket::open(self.ports[0].socket_addr, socket2::Type::DGRAM)?;
+        Ok(Fd::new(socket.into()))
+    }
+
+    /// Gives up the UDP sockets, for an endpoint that is closing.
+    pub fn take_responders(&mut self) -> Vec<Responder> {
+        self.ports.iter_mut().filter_map(|port| port.responder.take()).collect()
+    }
+
+    /// Admits further connections of a session, for the link `index`.
+    pub fn remember(&mut self, ticket: &Ticket, index: u32) {
+        self.sessions.insert(ticket.key, (ticket.clone(), index));
+    }
+
+    /// Undoes [`Self::remember`]. The peer is told that the session is over if it calls.
+    pub fn forget(&mut self, ticket: &Ticket) {
+        self.sessions.remove(&ticket.key);
     }
 
     /// Acts on a ready token.
-    pub fn serve(&mut self, token: u64, poller: &mut Poller, identity: &Identity) {
+    pub fn serve(&mut self, token: u64, poller: &mut Poller) {
         match (token - ACCEPTOR).checked_sub(1) {
-            Some(index) => self.advance(index as usize, identity),
-            None => self.accept(poller, identity),
+            Some(index) => self.advance(index as usize),
+            None => {
+                let responders = self.ports.iter().filter_map(|port| port.responder.as_ref());
+                responders.for_each(|responder| responder.answer(true));
+                self.accept(poller);
+            }
         }
     }
 
     /// Call it at every alarm.
-    pub fn expire(&mut self, poller: &mut Poller, identity: &Identity) {
+    pub fn expire(&mut self, poller: &mut Poller) {
         let now = Instant::now();
         let keys: Vec<usize> = self.pending.iter().map(|(key, _)| key).collect();
         for key in keys {
             // It is not the peer's fault if we were the one that was stopped.
-            self.advance(key, identity);
+            self.advance(key);
             match self.pending.get(key) {
-                Some(pending) if pending.handshake.peer_name.is_some() => {}
+                Some(pending) if pending.handshake.client.is_some() => {}
                 Some(pending) if now < pending.deadline => poller.set_alarm(pending.deadline - now),
                 Some(_) => self.reject(key, Cause::TimedOut),
                 None => {}
             }
         }
-        self.accept(poller, identity);
-        self.starved_since = self.listener.is_resting().then(|| self.starved_since.unwrap_or(now));
-        if self.starved_since.is_some_and(|since| now - since > self.timeout) {
+        self.accept(poller);
+        let is_starved = self.ports.iter().any(|port| port.listener.is_resting());
+        self.starved_since = is_starved.then(|| self.starved_since.unwrap_or(now));
+        if self.starved_since.is_some_and(|since| now - since > self.config.timeout) {
             self.refuse_waiting(poller);
         }
+        self.regain_udp_ports(poller);
     }
 
     /// Turns away the clients that have waited for a descriptor, so that their operations fail.
     fn refuse_waiting(&mut self, poller: &mut Poller) {
-        self.udp_port = None;
-        for _ in 0..PENDING_LIMIT {
-            let Some(socket) = self.listener.accept(poller) else {
-                self.starved_since = None;
-                break;
-            };
-            HandshakeSocket::new(socket, self.protocol).refuse_for_lack_of_descriptors();
+        (self.ports[0].responder, self.spare, self.starved_since) = (None, None, None);
+        for port in &mut self.ports {
+            for socket in std::iter::from_fn(|| port.listener.accept(poller)).take(PENDING_LIMIT) {
+                HandshakeSocket::new(socket, self.config.protocol).refuse_for_lack_of_descriptors();
+            }
         }
-        if let Err(error) = self.hold_udp_port() {
-            log::warn!("the UDP port of the listener is lost: {error}");
+    }
+
+    /// An earlier endpoint at the same port may have kept them for a while.
+    fn regain_udp_ports(&mut self, poller: &Poller) {
+        if self.has_lent_udp_port {
+            self.spare = self.spare.take().or_else(|| self.open_spare().ok());
+            return;
+        }
+        let instance_id = self.config.identity.instance_id();
+        for port in self.ports.iter_mut().filter(|port| port.responder.is_none()) {
+            let opener = Opener { poller, token: ACCEPTOR, instance_id };
+            port.responder = opener.respond_at(port.socket_addr).ok();
         }
     }
 
@@ -133,96 +192,151 @@ impl Acceptor {
         !self.pending.is_empty()
     }
 
-    /// Replies to authenticated connections, until one is accepted. `connector_at` finds our own
-    /// connection attempts by their link, and `vacant` is the link for a new peer.
-    ///
-    /// If both sides connect at once, the connection from the lower instance id is kept. The other
-    /// side waits for the reply on that one before it sends its own.
-    pub fn accept_authenticated<'a>(
+    /// Replies to authenticated connections, until one is accepted. `state_of` describes the
+    /// transport's links, and `vacant` is the link for a new peer.
+    pub fn accept_authenticated(
         &mut self,
         core: &mut Core,
-        identity: &Identity,
-        connector_at: impl Fn(u32) -> Option<&'a Connector>,
+        state_of: impl Fn(u32) -> LinkState,
         vacant: u32,
     ) -> Option<Accepted> {
         let pending = self.pending.iter();
         let authenticated: Vec<_> =
-            pending.filter_map(|(key, c)| Some((key, c.handshake.peer_name?))).collect();
-        for (key, name) in authenticated {
-            let ours = Some(identity.instance_id());
-            let from = self.pending[key].remote_addr().map(|from| from.ip().to_canonical());
-            let seen_at = from.filter(|&from| from != name.socket_addr().ip());
-            let peer = core.peer_named(&name).filter(|&peer| core.may_be(peer, &name, seen_at));
-            let route = peer.and_then(|peer| core.route(peer));
-            let connector = route
-                .filter(|route| route.reach == Reach::Network && ours != name.instance_id())
-                .and_then(|route| Some((route.index, connector_at(route.index)?)));
-            let is_simultaneous = connector.is_some_and(|(_, connector)| connector.awaits_reply());
-            if is_simultaneous && ours > name.instance_id() {
-                continue;
-            }
-            let pending = self.pending.remove(key);
-            if pending.handshake.reply(&pending.stream, identity, !is_simultaneous).is_err()
-                || is_simultaneous
-            {
-                continue;
-            }
-            let (index, peer) = match (connector, name.instance_id()) {
-                (Some((index, connector)), Some(instance_id)) => {
-                    core.identify_at(connector.peer, instance_id, seen_at);
-                    (index, connector.peer)
+            pending.filter_map(|(key, it)| Some((key, it.handshake.client?))).collect();
+        authenticated.into_iter().find_map(|(key, client)| {
+            // A client whose first connection broke before the reply opens the same session again.
+            match self.sessions.get(&client.key) {
+                Some(&(_, index)) => self.join_session(core, key, &client, index, state_of(index)),
+                None if client.purpose == Purpose::Open => {
+                    self.open_session(core, key, &client, &state_of, vacant)
                 }
-                _ => (vacant, core.link_opened_from(name, seen_at, Link::network(vacant))),
-            };
-            socket::set_dscp(&pending.stream.socket, identity.dscp);
-            return Some(Accepted { index, peer, socket: pending.stream.socket });
-        }
-        None
+                None => {
+                    self.pending.remove(key);
+                    None
+                }
+            }
+        })
     }
 
-    fn accept(&mut self, poller: &mut Poller, identity: &Identity) {
-        let timeout = HANDSHAKE_TIMEOUT.min(self.timeout);
-        // A few at a time, so that genuine peers authenticate before the limit drops them.
-        for _ in 0..16 {
-            let Some(socket) = self.listener.accept(poller) else { return };
-            let unauthenticated =
-                self.pending.iter().filter(|(_, pending)| pending.handshake.peer_name.is_none());
-            if self.pending.len() >= PENDING_LIMIT
-                && let Some((oldest, _)) =
-                    unauthenticated.min_by_key(|(_, pending)| pending.deadline)
-            {
-                self.reject(oldest, Cause::Resources);
+    fn join_session(
+        &mut self,
+        core: &mut Core,
+        key: usize,
+        client: &Client,
+        index: u32,
+        state: LinkState,
+    ) -> Option<Accepted> {
+        let (peer, rank, takes_lanes) = match state {
+            LinkState::Connecting { peer, .. } => (peer, 0, false),
+            LinkState::Open { peer, rank, takes_lanes } => (peer, rank, takes_lanes),
+        };
+        if matches!(client.purpose, Purpose::Lane(_)) && !takes_lanes {
+            self.pending.remove(key);
+            return None;
+        }
+        // The two ends never give the same rank, even if each accepts a connection at once.
+        let rank = (rank.max(client.rank) | 1).saturating_add(1 + client.key % 2);
+        let established = self.reply(key, Verdict::Accepted { rank })?;
+        if let (LinkState::Connecting { .. }, Some(instance_id)) =
+            (state, client.name.instance_id())
+        {
+            core.identify(peer, instance_id);
+        }
+        Some(Accepted { index, peer, established })
+    }
+
+    /// If both sides connect at once, the connection from the lower instance id is kept. The other
+    /// side waits for the reply on that one before it sends its own.
+    fn open_session(
+        &mut self,
+        core: &mut Core,
+        key: usize,
+        &Client { name, seen_at, .. }: &Client,
+        state_of: impl Fn(u32) -> LinkState,
+        vacant: u32,
+    ) -> Option<Accepted> {
+        let (ours, theirs) = (self.config.identity.instance_id(), name.instance_id()?);
+        let peer = core.peer_named(&name).filter(|&peer| core.may_be(peer, &name, seen_at));
+        let route = peer.and_then(|peer| core.route(peer));
+        let route = route.filter(|route| route.reach == Reach::Network && ours != theirs);
+        match route.map(|route| (route.index, state_of(route.index))) {
+            Some((_, LinkState::Connecting { may_be_accepted: true, .. })) => {
+                if ours < theirs {
+                    self.reply(key, Verdict::LostTieBreak);
+                }
+                None
             }
-            let token = ACCEPTOR + 1 + self.pending.vacant_key() as u64;
-            if socket::configure(&socket, self.timeout)
-                .and(poller.watch_setup(&socket, token, false))
-                .is_ok()
-            {
-                let (stream, deadline) =
-                    (HandshakeSocket::new(socket, self.protocol), Instant::now() + timeout);
-                let key = self.pending.insert(PendingConnection {
-                    stream,
-                    handshake: ServerHandshake::default(),
-                    deadline,
-                });
-                poller.set_alarm(timeout);
-                self.advance(key, identity);
+            Some((index, LinkState::Connecting { peer, .. })) => {
+                let established = self.reply(key, Verdict::Accepted { rank: 0 })?;
+                core.identify_at(peer, theirs, seen_at);
+                Some(Accepted { index, peer, established })
+            }
+            _ => {
+                let established = self.reply(key, Verdict::Accepted { rank: 0 })?;
+                let peer = core.link_opened_from(name, seen_at, Link::network(vacant));
+                Some(Accepted { index: vacant, peer, established })
             }
         }
     }
 
-    fn advance(&mut self, key: usize, identity: &Identity) {
+    #[inline(never)]
+    fn reply(&mut self, key: usize, verdict: Verdict) -> Option<Box<Established>> {
+        let PendingConnection { socket, handshake, .. } = *self.pending.remove(key);
+        socket::set_dscp(socket.stream.socket(), self.config.identity.dscp);
+        socket::stop_pacing_within_host(socket.stream.socket());
+        handshake.reply(socket, &self.config, verdict).map(Box::new)
+    }
+
+    fn accept(&mut self, poller: &mut Poller) {
+        for port in 0..self.ports.len() {
+            // A few at a time, so that genuine peers authenticate before the limit drops them.
+            for _ in 0..16 {
+                let Some(socket) = self.ports[port].listener.accept(poller) else { break };
+                self.add_pending(socket, poller);
+            }
+        }
+    }
+
+    fn add_pending(&mut self, socket: Fd, poller: &mut Poller) {
+        let unauthenticated = self.pending.iter().filter(|(_, it)| it.handshake.client.is_none());
+        if self.pending.len() >= PENDING_LIMIT
+            && let Some((oldest, _)) = unauthenticated.min_by_key(|(_, pending)| pending.deadline)
+        {
+            self.reject(oldest, Cause::Resources);
+        }
+        let token = ACCEPTOR + 1 + self.pending.vacant_key() as u64;
+        let configured = socket::configure(&socket, health::probe_interval(self.config.timeout));
+        if configured.and(poller.watch_setup(&socket, token, false)).is_ok() {
+            let timeout = HANDSHAKE_TIMEOUT.min(self.config.timeout);
+            let key = self.pending.insert(Box::new(PendingConnection {
+                socket: HandshakeSocket::new(socket, self.config.protocol),
+                handshake: ServerHandshake::default(),
+                deadline: Instant::now() + timeout,
+            }));
+            poller.set_alarm(timeout);
+            self.advance(key);
+        }
+    }
+
+    fn advance(&mut self, key: usize) {
+        let ticket_of = |key| self.sessions.get(&key).map(|(ticket, _)| ticket);
         if let Some(pending) = self.pending.get_mut(key)
-            && let Err(cause) = pending.handshake.advance(&mut pending.stream, identity)
+            && let Err(cause) =
+                pending.handshake.advance(&mut pending.socket, &self.config, ticket_of)
         {
             self.reject(key, cause);
         }
     }
 
     fn reject(&mut self, key: usize, cause: Cause) {
-        let from = self.pending.remove(key).remote_addr();
-        if let Some(from) = from.filter(|_| cause != Cause::Disconnected) {
-            log::warn!("dropped a caller from {from}: {cause}");
+        let pending = self.pending.remove(key);
+        let ends = socket::ends(pending.socket.stream.socket());
+        let Some((_, from)) = ends.filter(|_| cause != Cause::Disconnected) else { return };
+        log::warn!("dropped a caller from {from}: {cause}");
+        // The job is set up wrongly, and no operation of this side's would say so.
+        if matches!(cause, Cause::Version | Cause::Encryption) {
+            static ONCE: Once = Once::new();
+            ONCE.call_once(|| weft_os::announce(format_args!("refused {from}: {cause}")));
         }
     }
 }

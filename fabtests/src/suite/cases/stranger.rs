@@ -172,7 +172,7 @@ fn impostor_answers(rank: Rank) {
         (|_| Vec::new(), "did not answer"),
         (|_| b"HTTP/1.1 400 Bad Request\r\n\r\n".into(), "protocol"),
         (|hello| [&hello[..10], b"9\0", &[0; 100]].concat(), "version"),
-        (|hello| [&hello[..12], &[0; 18], &[1; 40]].concat(), "not admitted"),
+        (|hello| [&hello[..12], &[0; 18], &[1; 400]].concat(), "not admitted"),
     ];
     for (reply, why) in replies {
         let (node, listener) = (rank.open(FI_TAGGED), TcpListener::bind("127.0.0.1:0").unwrap());
