@@ -3,13 +3,15 @@
 //! Each changes only the calling process, or namespaces that it has made.
 
 mod conditions;
+mod connections;
 mod network;
 mod page_trap;
 mod process;
 mod slow_page;
 
 pub use conditions::*;
-pub use network::{Host, INTERFACE, Network, enter_empty_network, ip, translate_source};
+pub use connections::{Relay, reset_connections};
+pub use network::*;
 pub use page_trap::PageTrap;
 pub use process::*;
 pub use slow_page::SlowPage;

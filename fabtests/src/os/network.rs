@@ -15,6 +15,9 @@ use super::process::{set_variable, unshare};
 /// The name of each host's interface.
 pub const INTERFACE: &str = "weft0";
 
+/// The name of the interface that [`Network::add_cable`] adds.
+pub const SECOND_INTERFACE: &str = "weft1";
+
 /// The interface index of the first host's port on the switch.
 const FIRST_PORT: usize = 100;
 
@@ -73,6 +76,19 @@ impl Network {
         Host(format!("/proc/{}/fd/{}", std::process::id(), self.hosts[index].as_raw_fd()))
     }
 
+    /// Joins the first two hosts directly too, in a subnet of their own.
+    pub fn add_cable(&self) -> io::Result<()> {
+        let (Host(path), name) = (self.host(1), SECOND_INTERFACE);
+        ip_in(
+            &self.hosts[0],
+            &[&format!("link add {name} type veth peer name {name} netns {path}")],
+        )?;
+        (0..2).try_for_each(|index| {
+            let address = format!("address add 203.0.113.{}/24 dev {name}", index + 1);
+            ip_in(&self.hosts[index], &[&address, &format!("link set {name} up")])
+        })
+    }
+
     /// Drops every packet to and from a host, and tells nobody.
     pub fn cut(&self, index: usize) {
         self.change_port(index, SIOCBRDELIF);
@@ -113,6 +129,22 @@ pub fn translate_source(address: &str) -> io::Result<()> {
     let chain = "add chain ip nat leaving { type nat hook postrouting priority srcnat ; }";
     let rule = format!("add rule ip nat leaving oifname {INTERFACE} snat to {address}");
     ["add table ip nat", chain, &rule].into_iter().try_for_each(|command| run("nft", command))
+}
+
+/// Replaces the rules for what arrives at the [`Host`] that this thread has entered.
+pub fn filter_input(rules: &[&str]) -> io::Result<()> {
+    let chain = "add chain ip wall arriving { type filter hook input priority 0 ; }";
+    let rules: String =
+        rules.iter().map(|rule| format!(" ; add rule ip wall arriving {rule}")).collect();
+    run("nft", &format!("add table ip wall ; {chain} ; flush chain ip wall arriving{rules}"))
+}
+
+/// How many bytes have left by an interface of the [`Host`] that this thread has entered.
+pub fn bytes_sent(interface: &str) -> usize {
+    let table = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
+    let row =
+        table.lines().find_map(|row| row.trim_start().strip_prefix(interface)?.strip_prefix(':'));
+    row.unwrap().split_whitespace().nth(8).unwrap().parse().unwrap()
 }
 
 fn run(program: &str, command: &str) -> io::Result<()> {

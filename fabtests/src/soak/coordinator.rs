@@ -17,8 +17,8 @@ const LAST_SURVIVOR: usize = 2;
 /// What rings and socket buffers may still add once the first rounds are over.
 const MEMORY_SLACK: usize = 8 * MIB;
 
-/// Two sides that connect to each other at once may keep a connection each.
-const DESCRIPTOR_SLACK: usize = 8;
+/// Two sides that connect to each other at once may keep a connection each, and lanes come and go.
+const DESCRIPTOR_SLACK: usize = 8 + 2 * (RANKS - 2);
 
 /// What a soak did.
 #[derive(Default, Serialize, Deserialize)]
@@ -134,6 +134,7 @@ impl Coordinator {
             total.operations += totals.operations;
             total.failures += totals.failures;
             total.cancels += totals.cancels;
+            total.resets += totals.resets;
             total.later_endpoints += totals.later_endpoints;
             total.bytes += totals.bytes;
             usage.extend((worker <= LAST_SURVIVOR).then_some(totals));
@@ -187,7 +188,7 @@ impl fmt::Display for Summary {
             Some(why) => writeln!(f, "no cuts ({why})")?,
             None => writeln!(f, "{cuts} cuts")?,
         }
-        let Totals { operations, failures, cancels, later_endpoints, bytes, .. } = total;
+        let Totals { operations, failures, cancels, resets, later_endpoints, bytes, .. } = total;
         let moved = bytes / MIB as u64;
         writeln!(
             f,
@@ -195,7 +196,7 @@ impl fmt::Display for Summary {
         )?;
         writeln!(
             f,
-            "  {cancels} sends cancelled; {later_endpoints} endpoints opened under a sleeper"
+            "  {resets} connections reset; {cancels} sends cancelled; {later_endpoints} endpoints opened under a sleeper"
         )?;
         let ([early, late], [few, many]) =
             (memory.map(|bytes| bytes as f64 / MIB as f64), descriptors);

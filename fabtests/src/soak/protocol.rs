@@ -22,8 +22,11 @@ pub const ROUND_TIMEOUT: Duration = Duration::from_secs(120);
 pub const TIMEOUT: Duration = Duration::from_secs(6);
 
 /// The limit is low enough to be met now and then.
-pub const ENVIRONMENT: [(&str, &str); 2] =
-    [("FI_WEFT_TIMEOUT", "6"), ("FI_WEFT_UNEXPECTED_LIMIT", "4M")];
+pub const ENVIRONMENT: [(&str, &str); 3] =
+    [("FI_WEFT_TIMEOUT", "6"), ("FI_WEFT_UNEXPECTED_LIMIT", "4M"), ("FI_WEFT_TCP_LANES", "2")];
+
+/// How often each worker resets all of its connections.
+pub const RESET_PERIOD: Duration = Duration::from_secs(1);
 
 pub fn host_of(worker: usize) -> usize {
     (worker - 1) % HOSTS
@@ -88,6 +91,7 @@ pub struct Totals {
     pub operations: u64,
     pub failures: u64,
     pub cancels: u64,
+    pub resets: u64,
     pub later_endpoints: u64,
     pub bytes: u64,
     pub memory: usize,

@@ -66,6 +66,7 @@ struct Worker {
     pending: Vec<Pending>,
     /// Peeks that found nothing, to be repeated after a sleep.
     missed: Vec<(usize, Step)>,
+    last_reset: Instant,
     totals: Totals,
 }
 
@@ -77,6 +78,9 @@ pub(super) fn work(rank: Rank) {
     // Once the provider is loaded, since its files may be for root alone.
     rank.provider();
     _ = os::become_nobody();
+    if rank.index() % 3 == 0 {
+        os::set_variable("FI_WEFT_TCP_THREADS", "1");
+    }
     let caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE;
     let progress = [FI_PROGRESS_MANUAL, FI_PROGRESS_AUTO][rank.index() % 2];
     let threading = [FI_THREAD_DOMAIN, FI_THREAD_SAFE][rank.index() / 2 % 2];
@@ -87,8 +91,8 @@ pub(super) fn work(rank: Rank) {
     rank.tell(0, Status::Started(PeerInfo { name: node.ep.name(), window: region.window }));
 
     let peers = (0..RANKS).map(|_| None).collect();
-    let mut worker =
-        Worker { node, peers, pending: Vec::new(), missed: Vec::new(), totals: Totals::default() };
+    let (pending, missed, totals) = Default::default();
+    let mut worker = Worker { node, peers, pending, missed, last_reset: Instant::now(), totals };
     let mut last: Option<Round> = None;
     while let Some(round) = await_message::<Option<Round>>(rank, 0, || worker.sleep()) {
         for _ in each([(round.number, round.fault, last.as_ref().map(|last| last.fault))]) {
@@ -172,6 +176,16 @@ impl Worker {
         queues
     }
 
+    /// What a reset drops is lost if its sender calls `_exit` before sending it again.
+    fn reset_if_due(&mut self, round: &Round) {
+        if self.last_reset.elapsed() >= RESET_PERIOD
+            && !matches!(round.fault, InjectedFault::Exit(_))
+        {
+            self.totals.resets += os::reset_connections() as u64;
+            self.last_reset = Instant::now();
+        }
+    }
+
     fn run_round(&mut self, round: &Round) -> Totals {
         let (own, start) = (self.node.rank.index(), Instant::now());
         let mut random = round.random(own, own);
@@ -183,6 +197,7 @@ impl Worker {
                 None => drop(queues.swap_remove(position)),
             }
             if random.u8(..16) == 0 {
+                self.reset_if_due(round);
                 self.node.poll();
             }
         }
@@ -193,6 +208,7 @@ impl Worker {
             }
         }
         while self.handle_completions(round) {
+            self.reset_if_due(round);
             let is_sending =
                 self.pending.iter().any(|pending| matches!(pending.step, Step::Send(_)));
             if matches!(round.fault, InjectedFault::Exit(victim) if victim == own) && !is_sending {

@@ -39,6 +39,27 @@ pub fn permitted<T>(rank: Rank, step: std::result::Result<T, impl Display>) -> T
     step.unwrap_or_else(|why| rank.skip(format_args!("needs root: {why}")))
 }
 
+/// Moves each rank to a host of its own. The network lasts as long as the result.
+pub fn spread_over_hosts(rank: Rank) -> Option<os::Network> {
+    let ranks = rank.job().ranks;
+    let network = rank.is(0).then(|| permitted(rank, os::Network::new(ranks)));
+    let hosts =
+        network.as_ref().map(|network| Vec::from_iter((0..ranks).map(|at| network.host(at))));
+    rank.exchange(hosts)[0].as_ref().unwrap()[rank.index()].enter();
+    network
+}
+
+/// Skips a case unless the provider reaches other hosts by TCP.
+pub fn require_tcp(rank: Rank) {
+    let is_set_to_efa =
+        std::env::var("FI_WEFT_NET").is_ok_and(|net| net.eq_ignore_ascii_case("efa"));
+    match rank.job().provider.as_str() {
+        "weft_tcp" => {}
+        "weft" if !is_set_to_efa => {}
+        _ => rank.skip("it is about TCP"),
+    }
+}
+
 /// Sends 8 bytes for [`Node::take`], and returns the completion that says whether they were delivered.
 #[track_caller]
 pub fn send_delivered(node: &Node, peer: fi_addr_t, tag: u64) -> Completion {

@@ -35,16 +35,6 @@ fn no_network(rank: Rank) {
     other.take(8, 1);
 }
 
-/// Moves each rank to a host of its own. The network lasts as long as the result.
-fn spread_over_hosts(rank: Rank) -> Option<os::Network> {
-    let ranks = rank.job().ranks;
-    let network = rank.is(0).then(|| permitted(rank, os::Network::new(ranks)));
-    let hosts =
-        network.as_ref().map(|network| Vec::from_iter((0..ranks).map(|at| network.host(at))));
-    rank.exchange(hosts)[0].as_ref().unwrap()[rank.index()].enter();
-    network
-}
-
 /// Each host has one address, which is `prefix` and a number, and no setting names it.
 fn with_only(rank: Rank, prefix: &str) {
     let _network = spread_over_hosts(rank);

@@ -13,6 +13,7 @@ mod completion;
 mod counter;
 mod delivery;
 mod domains;
+mod encryption;
 mod endpoint;
 mod event;
 mod fault;
@@ -23,6 +24,8 @@ mod gpu_lifetime;
 mod guest;
 mod host;
 mod inline;
+mod interface;
+mod lane;
 mod leaving;
 mod lifetime;
 mod matching;
@@ -39,6 +42,7 @@ mod removal;
 mod rma;
 mod route;
 mod scale;
+mod session;
 mod shared_domain;
 mod shm;
 mod silent;
@@ -85,6 +89,10 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         leaving::CASES,
         delivery::CASES,
         peer_loss::CASES,
+        session::CASES,
+        interface::CASES,
+        lane::CASES,
+        encryption::CASES,
         flood::CASES,
         stranger::CASES,
         guest::CASES,

@@ -267,9 +267,7 @@ fn restart_at_one_address(rank: Rank) {
 /// that is still to be made.
 fn cut_link(rank: Rank) {
     const TIMEOUT: Duration = Duration::from_secs(3);
-    let network = rank.is(0).then(|| permitted(rank, os::Network::new(2)));
-    let hosts = rank.exchange(network.as_ref().map(|network| [0, 1].map(|at| network.host(at))));
-    hosts[0].as_ref().unwrap()[rank.index()].enter();
+    let network = spread_over_hosts(rank);
     let [idle, busy, fresh] = [(); 3].map(|()| rank.join(EVERYTHING));
     let far = [&idle, &busy, &fresh].map(|node| addresses(node)[rank.next()]);
     idle.trade(8, 1);
