@@ -10,7 +10,7 @@ export FI_PROVIDER=weft PYTHONDONTWRITEBYTECODE=1
 cd "$root/benchmarks"
 
 warnings=(-O2 -Wall -Wextra -Werror)
-for program in all_to_all_memory instructions ping_pong; do
+for program in all_to_all_memory instructions ping_pong stream; do
     cc "${warnings[@]}" -o "$scratch/$program" "$program.c" -lfabric
 done
 mpicc.openmpi "${warnings[@]}" -o "$scratch/mpi" mpi.c
@@ -27,6 +27,7 @@ expect() {
 ratio='[0-9] to [0-9]'
 once=(--rounds 1 --time 2)
 expect "instructions" 0 . "$scratch/instructions" safe host
+expect "stream" 3 '^(rate|longest gap|round trip) [0-9]' "$scratch/stream" 100000 0.2 ping
 expect "all-to-all memory" 1 '[1-9][0-9]* MiB after' "$scratch/all_to_all_memory" 4 8192 0.01
 expect "Open MPI 4" 5 "$ratio" ./compare_mpi.py "$bin" "${once[@]}" --mpirun mpirun.openmpi --vs ob1 \
     latency:8 rate:100000 barrier allreduce:64 alltoall:1000
