@@ -181,6 +181,11 @@ unsafe extern "C" fn regattr(
 
         let base_mr = (!attr.base_mr.is_null()).then(|| expect::<Mr, _>(attr.base_mr.cast_mut()));
         let base_mr = base_mr.transpose()?;
+        require(
+            base_mr.is_none() || dma_bufs.is_none(),
+            FI_EINVAL,
+            "a dma-buf cannot have a base_mr",
+        )?;
         let segments = ranges.iter().enumerate().map(|(index, range)| match &base_mr {
             Some((base_mr, _)) => {
                 parent.require_same(&base_mr.parent).and_then(|()| base_mr.part(range))
@@ -300,7 +305,10 @@ fn segment(
     };
     let memory = Registration::new(address, len, iface, &domain.core.settings().hmem());
     let mut memory = memory.map_err(weft_fabric::Error::from)?;
-    if let Some(dma_buf) = dma_buf.filter(|_| !memory.is_host()) {
+    // Only a card needs the descriptor, and for CUDA memory Weft can make a dma-buf at any time.
+    let is_needed =
+        memory.iface() == Iface::Rocr && domain.provider.uses_efa(domain.core.settings());
+    if let Some(dma_buf) = dma_buf.filter(|_| is_needed) {
         // SAFETY: the number is not negative, and the kernel checks the rest.
         let copy = unsafe { BorrowedFd::borrow_raw(dma_buf.fd) }.try_clone_to_owned();
         let copy =

@@ -35,7 +35,7 @@ pairings() {
 }
 
 paths_and_lifetimes() {
-    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share batch/k completion/delivery_waits host/containers
+    run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share batch/k batch/a_ batch/each completion/delivery_waits host/containers
     run rocm --memory rocm -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share
     run cuda --memory cuda -p weft_tcp -p weft_efa batch/as_many batch/queued_blocks_share gpu/long_transfers_in
     run cuda --memory cuda -p weft -p weft_efa registration/

@@ -94,12 +94,14 @@ impl Provider {
         self != Self::Shm
     }
 
+    /// Whether its network is EFA.
+    pub fn uses_efa(self, settings: &Settings) -> bool {
+        matches!((self, settings.net), (Self::Efa, _) | (Self::Weft, Network::Efa))
+    }
+
     /// The most remote ranges in one operation.
     pub fn rma_iov_limit(self, settings: &Settings) -> usize {
-        match (self, settings.net) {
-            (Self::Efa, _) | (Self::Weft, Network::Efa) => weft_efa::RMA_IOV_LIMIT,
-            _ => weft_fabric::IOV_LIMIT,
-        }
+        if self.uses_efa(settings) { weft_efa::RMA_IOV_LIMIT } else { weft_fabric::IOV_LIMIT }
     }
 
     /// The host address that its endpoints give out unless they are told another.

@@ -76,7 +76,8 @@ impl Core<'_> {
         let written = write(block.bytes()).min(len);
         block.len = written;
         // A socket hands over a long transfer in pieces that are too short for a batch each.
-        let is_last = offset + written >= self.transfer(id).expected_len();
+        let transfer = self.transfer(id);
+        let is_last = transfer.finished || offset + written >= transfer.expected_len();
         self.copy_block(key, offset, Direction::ToDevice, !is_last);
         written
     }

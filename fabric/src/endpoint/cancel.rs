@@ -46,6 +46,7 @@ impl Core<'_> {
     /// Each operation is tried once: what cannot be cancelled now never can be.
     fn take_cancellable(&mut self, context: usize) -> Option<TransferId> {
         if self.endpoint.tx.cancellable.is_none() {
+            self.split_waiting_groups();
             self.endpoint.tx.cancellable = Some(Default::default());
             let open: Vec<_> = self.endpoint.transfers.iter().map(|(index, _)| index).collect();
             open.into_iter().for_each(|index| self.list_cancellable(TransferId::new(index)));

@@ -4,12 +4,14 @@
 //! processes. So while others are under way, such an operation waits in the backlog until the next
 //! poll, and those that follow it join it there. Each keeps its own completion, at both ends.
 
+use std::collections::VecDeque;
+
 use crate::context::transfer::Role;
 use crate::context::tx::{Class, MergedOperation};
 use crate::core::Core;
 use crate::link::{Link, PeerId, Reach, TransferId};
 use crate::transport::Transport;
-use crate::{Action, Buffer, IOV_LIMIT, Iov, OpFlags};
+use crate::{Action, Buffer, Cause, IOV_LIMIT, Iov, OpFlags};
 
 /// With this many reads and writes under way, the next one is in no hurry.
 const QUEUE_DEPTH: u32 = 8;
@@ -17,12 +19,23 @@ const QUEUE_DEPTH: u32 = 8;
 /// The bytes of a longer operation take more time than its transfer.
 const LEN_LIMIT: usize = 256 << 10;
 
-/// The data of a write, or `None` for a read.
-fn data_of(action: &Action) -> Option<Option<u64>> {
+/// The data of a write.
+fn data_of(action: &Action) -> Option<u64> {
     match action {
-        Action::Write { data, .. } => Some(*data),
+        Action::Write { data, .. } => *data,
         _ => None,
     }
+}
+
+/// What the operations of a group have in common: whether they write, whether they have data, and
+/// their region, whose closing ends them all.
+fn form_of(action: &Action) -> Option<(bool, bool, u64)> {
+    let (Action::Write { rma_iovs, .. } | Action::Read { rma_iovs }) = action else { return None };
+    Some((
+        matches!(action, Action::Write { .. }),
+        data_of(action).is_some(),
+        rma_iovs.first()?.key.get(),
+    ))
 }
 
 impl Core<'_> {
@@ -44,8 +57,9 @@ impl Core<'_> {
             && link != Link::DEFERRED
             && (OpFlags::REPORT | OpFlags::MORE).contains(flags)
             && !self.endpoint.tx.strict_order
-            // An operation that has been merged cannot be cancelled.
+            // A cancel looks for single operations, and the backlog's limit counts transfers.
             && self.endpoint.tx.cancellable.is_none()
+            && self.endpoint.peers[peer].backlog.len() < Class::OneSided.backlog_limit() / IOV_LIMIT
             && (flags.contains(OpFlags::MORE) || self.is_deep(peer) || self.open_group(peer, action).is_some())
     }
 
@@ -61,10 +75,10 @@ impl Core<'_> {
         else {
             return None;
         };
-        let form = |action| data_of(action).map(|data| data.is_some());
+
         let fits = flags.contains(OpFlags::MERGED)
             && self.endpoint.tx.merged[*context].len() < IOV_LIMIT
-            && form(first) == form(action);
+            && form_of(first) == form_of(action);
         fits.then_some(id)
     }
 
@@ -76,7 +90,7 @@ impl Core<'_> {
         context: usize,
         flags: OpFlags,
     ) {
-        let operation = MergedOperation { context, flags, data: data_of(&action).flatten() };
+        let operation = MergedOperation { context, flags, data: data_of(&action) };
         let count = match self.open_group(peer, &action) {
             Some(id) => self.join_group(id, action, buffer, operation),
             None => {
@@ -90,6 +104,19 @@ impl Core<'_> {
         };
         if count == IOV_LIMIT || !(flags.contains(OpFlags::MORE) || self.is_deep(peer)) {
             while self.start_ready(transport, peer) {}
+        }
+    }
+
+    /// Gives each merged operation that has not started a transfer of its own.
+    #[cold]
+    pub(super) fn split_waiting_groups(&mut self) {
+        for peer in self.endpoint.tx.backlogged.clone() {
+            let queue = std::mem::take(&mut self.endpoint.peers[peer].backlog.queues().one_sided);
+            let is_group = |id: &TransferId| self.merged_data(*id).is_some();
+            let (groups, others): (VecDeque<_>, _) = queue.into_iter().partition(is_group);
+            self.endpoint.peers[peer].backlog.queues().one_sided = others;
+            // The operations of a group that is refused are queued one by one.
+            groups.into_iter().for_each(|id| self.finish(id, Err(Cause::Denied)));
         }
     }
 

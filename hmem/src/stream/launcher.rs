@@ -18,8 +18,9 @@ use crate::driver::cuda::kernel::KernelStream;
 use crate::error::{Error, Result, log_failure};
 use crate::host_memory::HostMemory;
 
-// The states of a launch. Between the first two it is running.
+// The states of a launch.
 const QUEUED: u32 = 0;
+const RUNNING: u32 = 1;
 const DONE: u32 = 2;
 const SKIPPED: u32 = 3;
 
@@ -168,8 +169,7 @@ impl Launcher {
         if self.state(oldest).load(Relaxed) != DONE && now >= self.last_query + QUERY_INTERVAL {
             self.last_query = now;
             if let Err(error) = self.context.with(|_| self.stream().is_idle()) {
-                self.launches.clear();
-                return Some(Outcome::Failed(error));
+                return Some(self.fail(error));
             }
         }
 
@@ -201,11 +201,26 @@ impl Launcher {
 
     fn revoke_if_overdue(&mut self, wait: Duration) {
         if wait > LEAST_TIMEOUT && wait > self.launches.iter().map(|launch| launch.cost).sum() {
-            // The newest first, so that none runs after an earlier one was skipped.
-            self.launches.iter().rev().for_each(|launch| self.revocation(launch).store(1, SeqCst));
-            self.is_revoked = true;
+            self.revoke();
             self.record_wait(wait);
         }
+    }
+
+    fn revoke(&mut self) {
+        // The newest first, so that none runs after an earlier one was skipped.
+        self.launches.iter().rev().for_each(|launch| self.revocation(launch).store(1, SeqCst));
+        self.is_revoked = true;
+    }
+
+    /// The error may have been the call's alone, with the stream going on.
+    #[cold]
+    fn fail(&mut self, error: Error) -> Outcome {
+        self.revoke();
+        if self.launches.iter().any(|launch| self.state(launch).load(SeqCst) == RUNNING) {
+            log_failure(self.context.with(|_| self.stream().synchronize()));
+        }
+        self.launches.clear();
+        Outcome::Failed(error)
     }
 }
 

@@ -217,6 +217,11 @@ impl CopyStream {
                 Step::CallThroughHost => {
                     // SAFETY: promised to `push`.
                     unsafe { self.calls.issue_through_host(&mut self.entries[self.issued]) };
+                    if self.counters.bounced == 0 {
+                        log::warn!(
+                            "IPC copies go through the host while the GPU is too busy for the copy kernel"
+                        );
+                    }
                     self.counters.bounced += 1;
                     self.issued += 1;
                 }

@@ -248,6 +248,21 @@ fn copy_calls_serve_where_the_kernel_is_off_or_refused() {
 }
 
 #[test]
+fn a_launch_that_is_reported_as_failed_copies_nothing_afterwards() {
+    simulated(&[StandIn::Cuda], |iface| {
+        Exporter::beside(iface, |peer| {
+            let (memory, mut copier) = (target(iface, BufferKind::Device), copier());
+            let (import, _) = source(peer, &mut copier, BufferKind::Device, &memory);
+            fail("cuStreamQuery", 0, 1, FAILURE);
+            fetch_block(&mut copier, &import, &memory, [0, 0, 100]);
+            assert_eq!(outcomes(&mut copier), [(0, false)]);
+            drop((import, copier));
+            assert_eq!(memory.buffer.read(0, 100).unwrap(), [0; 100]);
+        });
+    });
+}
+
+#[test]
 fn of_short_uploads_to_one_place_only_the_last_is_made() {
     simulated(&[StandIn::Cuda], |iface| {
         let (memory, mut copier) = (target(iface, BufferKind::Device), copier());

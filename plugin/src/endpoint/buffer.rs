@@ -90,7 +90,10 @@ impl Memory {
                     Descriptor::device_of(descriptor, address, len, self.is_described())?
                 };
             }
-            if len > UNCHECKED_LIMIT && descriptor.is_null() && self != Self::Detected {
+            // Of many short pieces, the one that takes the buffer over the limit stands for all.
+            let is_due = total > UNCHECKED_LIMIT
+                && (len > UNCHECKED_LIMIT || total - len <= UNCHECKED_LIMIT);
+            if is_due && descriptor.is_null() && self != Self::Detected {
                 self.check_host(address)?;
             }
             iovs.push(Iov { address, len, device });

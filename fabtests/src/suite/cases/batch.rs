@@ -8,6 +8,7 @@ pub const CASES: &[Case] = &[
     case!(queued_blocks_of_any_alignment).any_memory(),
     case!(each_queued_write_is_reported).any_memory(),
     case!(a_refused_block_fails_alone).any_memory().weft_only(),
+    case!(a_block_that_waits_is_cancelled).gpu_only().one_host(),
     case!(queued_blocks_share_launches).gpu_only().one_host(),
     case!(kernel_turned_off)
         .gpu_only()
@@ -119,7 +120,7 @@ fn each_queued_write_is_reported(rank: Rank) {
     rank.barrier();
 }
 
-/// One is outside its region, and two are for a region that may be used once.
+/// Two are outside their region, or are for a region that may be used once.
 fn a_refused_block_fails_alone(rank: Rank) {
     const LEN: usize = 100;
     let node = rank.join(FI_TAGGED | FI_RMA);
@@ -148,6 +149,23 @@ fn a_refused_block_fails_alone(rank: Rank) {
         target.buffer.poison();
         rank.barrier();
     }
+}
+
+fn a_block_that_waits_is_cancelled(rank: Rank) {
+    let node = rank.open(FI_TAGGED | FI_RMA);
+    node.exchange_addresses();
+    node.trade(8, 1);
+    let (source, target) = (node.filled(100, 1), node.expose(node.buffer(100)));
+    let block =
+        |index| write(&source.slice(index, 1), target.remote.slice(index, 1)).flags(FI_MORE);
+    let ops: Vec<_> = (0..20).map(|index| node.post(block(index))).collect();
+    // Where the blocks are not merged they have started, and it is too late.
+    let is_cancelled = node.ep.cancel(&ops[19]).is_ok();
+    assert!(is_cancelled || !has_ipc(rank));
+    node.wait_all(&ops[..19]);
+    assert_eq!(node.outcome(&ops[19]).err, if is_cancelled { FI_ECANCELED } else { FI_SUCCESS });
+    rank.barrier();
+    target.buffer.check_bytes(&pattern(1, 100)[..20 - usize::from(is_cancelled)]);
 }
 
 fn queued_blocks_share_launches(rank: Rank) {

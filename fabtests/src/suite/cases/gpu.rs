@@ -272,7 +272,8 @@ fn without_hmem_is_refused(rank: Rank) {
     let registered = node.domain.register(&buffer, FI_REMOTE_WRITE);
     assert_eq!(code(registered), if is_closed { FI_ENOSYS } else { FI_SUCCESS });
     if is_closed {
-        for transfer in [send(&buffer), recv(&buffer)] {
+        let pieces: Buffer = (0..32).map(|index| buffer.slice(index * 32 * KIB, 4 * KIB)).collect();
+        for transfer in [send(&pieces), send(&buffer), recv(&buffer)] {
             assert_eq!(code(node.try_post(transfer.tag(1))), FI_EINVAL);
         }
     }

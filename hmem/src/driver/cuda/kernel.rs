@@ -134,7 +134,7 @@ impl KernelStream {
         }
     }
 
-    /// Whether the stream has passed every launch. An error means that none is running.
+    /// Whether the stream has passed every launch.
     pub fn is_idle(&self) -> Result<bool> {
         // SAFETY: the stream is live.
         match unsafe { cu!(cuStreamQuery(self.raw as _)) } {
@@ -143,13 +143,16 @@ impl KernelStream {
         }
     }
 
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { cu!(cuStreamSynchronize(self.raw as _)) }
+    }
+
     /// Waits for the launches, and destroys the stream.
     pub fn destroy(self) -> Result<()> {
+        log_failure(self.synchronize());
         // SAFETY: the stream is live.
-        unsafe {
-            log_failure(cu!(cuStreamSynchronize(self.raw as _)));
-            cu!(cuStreamDestroy_v2(self.raw as _))?;
-        }
+        unsafe { cu!(cuStreamDestroy_v2(self.raw as _)) }?;
         if let Some(Program::Loaded { free_numbers, .. }) = programs().get_mut(&context_id()?) {
             free_numbers.push(self.number);
         }
