@@ -39,6 +39,8 @@ pub enum PinError {
 
 /// A network adapter, which the endpoints of a process may share.
 pub trait Adapter: Send + Sync {
+    /// What the operating system calls it.
+    fn name(&self) -> &str;
     /// Lets the adapter reach `memory`.
     fn pin(&self, memory: &Iov, usage: PinUse) -> Result<Pin, PinError>;
 }
@@ -277,6 +279,9 @@ mod tests {
     struct Counting(AtomicU32);
 
     impl Adapter for Counting {
+        fn name(&self) -> &str {
+            "counting"
+        }
         fn pin(&self, memory: &Iov, _: PinUse) -> Result<Pin, PinError> {
             let key = self.0.fetch_add(1, Relaxed) + 1;
             if memory.address == 0 {

@@ -110,6 +110,10 @@ choice_of_card() {
     shows '^0 4 4 0$'
     DOMAIN=efa_3 run --cards 4 "$on_card" four_ranks
     shows '^0 0 0 8$'
+    run --cards 2 "$bin/weft" run --stats --as efa -- "$bin/weft" test -p efa alias/its_hints getinfo/old_api
+    shows 'provider=weft as=efa card=efa_[01]$' '^2 passed'
+    run --cards 2 "$bin/weft" run --as efa -- fi_info -t FI_EP_RDM
+    shows 'domain: efa_0' 'domain: efa_1'
     echo "ok  ranks spread over the nearest cards, or take those that are named"
 }
 

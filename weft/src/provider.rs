@@ -145,19 +145,21 @@ impl Provider {
         };
         let wants_shm = matches!(self, Self::Weft | Self::Shm) && bind_config.shared_memory;
         let (router, address) = route(network, wants_shm, &mut identity, settings)?;
-        self.print_opening_line(&address, settings);
+        self.print_opening_line(&router, &address, settings);
         Ok((router, address))
     }
 
     /// Says, if that is wanted, what carries the traffic of the endpoint at `address`.
     #[inline(never)]
-    pub fn print_opening_line(self, address: &Address, settings: &Settings) {
+    pub fn print_opening_line(self, router: &Router, address: &Address, settings: &Settings) {
         let Some(stats) = Stats::wanted(settings) else { return };
         let mut line = format!("provider={}", self.name());
         if let Some(alias) = settings.alias {
             line += &format!(" as={}", alias.name());
         }
-        if self.has_network()
+        if let Some(card) = router.adapter() {
+            line += &format!(" card={}", card.name());
+        } else if self.has_network()
             && let Some(holder) = interface::holder(address.socket_addr().ip())
         {
             line += &format!(" interface={holder}");

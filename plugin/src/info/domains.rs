@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use weft::Provider;
 use weft_efa::CardInfo;
-use weft_fabric::settings::{EfaDevice, Network, Settings};
+use weft_fabric::settings::{Alias, EfaDevice, Network, Settings};
 use weft_fabric::stats;
 use weft_os::{Nic, PciAddress};
 use weft_prov_util::interface::{self, Interface};
@@ -154,9 +154,22 @@ fn cards(provider: Provider, settings: &Settings) -> Vec<CardInfo> {
     if may_use_card { weft_efa::usable_cards(settings) } else { Vec::new() }
 }
 
-/// The settings of a domain that is opened by the name `domain`.
-pub fn settings_of(name: ProviderName, mut settings: Settings, domain: &str) -> Result<Settings> {
+/// The settings of all domains under `name`.
+pub fn settings_under(name: ProviderName, mut settings: Settings) -> Settings {
     settings.alias = name.alias;
+    // Whoever asks for `efa` means the cards, if there are any.
+    if name.alias == Some(Alias::Efa)
+        && name.provider == Provider::Weft
+        && !cards(Provider::Efa, &settings).is_empty()
+    {
+        settings.net = Network::Efa;
+    }
+    settings
+}
+
+/// The settings of a domain that is opened by the name `domain`.
+pub fn settings_of(name: ProviderName, settings: Settings, domain: &str) -> Result<Settings> {
+    let mut settings = settings_under(name, settings);
     if is_unpinned(name, domain) {
         return Ok(settings);
     }

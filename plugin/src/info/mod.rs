@@ -105,6 +105,7 @@ pub unsafe fn get(
     // SAFETY: the caller vouches for it.
     let hints = unsafe { Attributes::read(hints, version) }?;
     let settings = settings::read().map_err(|_| Errno(FI_ENODATA))?;
+    let settings = domains::settings_under(name, settings);
     // SAFETY: likewise.
     match unsafe { answers(name, version, &settings, node_and_service, flags, &hints) } {
         // SAFETY: likewise.

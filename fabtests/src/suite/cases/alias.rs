@@ -27,7 +27,8 @@ fn its_hints_are_accepted(rank: Rank) {
     assert_eq!((node.info.ep().protocol, node.info.addr_format), (protocol, format));
     assert_eq!(node.ep.name().len(), len);
     trade_few_sizes(&node);
-    assert!(statistic(&node, "shm_operations") > 0, "Weft did not carry it");
+    let carried = statistic(&node, "shm_operations") + statistic(&node, "efa_operations");
+    assert!(carried > 0, "Weft did not carry it");
 
     let other = setup.hint(|hints| hints.ep.protocol = FI_PROTO_RXM);
     assert_eq!(code(other.info(rank)), FI_ENODATA);

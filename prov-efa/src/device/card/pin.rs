@@ -14,6 +14,9 @@ use super::problem::locked_memory_limit;
 use super::verbs::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
 
 impl Adapter for CardAdapter {
+    fn name(&self) -> &str {
+        &self.card.name
+    }
     fn pin(&self, memory: &Iov, usage: PinUse) -> Result<Pin, PinError> {
         let (access, region) = match usage {
             // Read-only pages can still be sent from.
