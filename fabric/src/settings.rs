@@ -72,8 +72,8 @@ settings! {
     encrypt: bool = "no", switch;
     /// Extra TCP connections on each interface, for a peer with bulk traffic. Unset, 4 to another host and 1 within this one, and at least one for each thread
     tcp_lanes: Option<usize> = "", optional_count;
-    /// Threads for each endpoint that move bulk TCP traffic. They start with the first such traffic
-    tcp_threads: usize = "0", count;
+    /// Threads for each endpoint that move bulk TCP traffic. They start with the first such traffic. Unset, none, but up to 4 for NCCL's plugin on 8 cores or more
+    tcp_threads: Option<usize> = "", optional_count;
     /// What weft uses for peers on other hosts: tcp or efa
     net: Network = "tcp", network;
     /// What carries the EFA protocol: card, udp, or auto for the card where there is one

@@ -70,7 +70,7 @@ impl Tcp {
             config: acceptor.config.clone(),
             scratch: vec![0; SCRATCH].into(),
             budget: Budget::new(),
-            wanted_threads: settings.tcp_threads,
+            wanted_threads: settings.tcp_threads.unwrap_or(0),
             threads: None,
             lanes_opened: 0,
         };

@@ -141,7 +141,8 @@ impl Provider {
             (Self::Efa, _) | (Self::Weft, Network::Efa) => {
                 Some(Efa::open(&mut identity, bound, settings)?)
             }
-            _ => Some(Tcp::open(&mut identity, bound, settings)?),
+            _ if bind_config.shared_memory => Some(Tcp::open(&mut identity, bound, settings)?),
+            _ => Some(Tcp::open(&mut identity, bound, &with_spare_threads(settings))?),
         };
         let wants_shm = matches!(self, Self::Weft | Self::Shm) && bind_config.shared_memory;
         let (router, address) = route(network, wants_shm, &mut identity, settings)?;
@@ -166,6 +167,16 @@ impl Provider {
         }
         stats.opened(line);
     }
+}
+
+/// The settings for an endpoint that forbids shared memory. That is the mark of NCCL's plugin, whose
+/// one thread cannot keep up with a GPU, and whose ranks leave most cores idle. No MPI library does it.
+#[inline(never)]
+fn with_spare_threads(settings: &Settings) -> Box<Settings> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut settings = Box::new(settings.clone());
+    settings.tcp_threads.get_or_insert(if cores < 8 { 0 } else { (cores / 4).min(4) });
+    settings
 }
 
 /// Opens shared memory beside `network`. It is apart so that their frames do not share a small stack.

@@ -83,7 +83,7 @@ impl Config {
             tls: settings.encrypt.then(Terms::new).transpose()?,
             binds_source: wanted.is_some() || default().is_ok_and(|it| it.ip != first.ip()),
             lanes: if carries_data { settings.tcp_lanes } else { Some(0) },
-            threads: settings.tcp_threads,
+            threads: settings.tcp_threads.unwrap_or(0),
         })
     }
 

@@ -18,6 +18,8 @@ pub const CASES: &[Case] = &[
         .environment(|rank| vec![("FI_WEFT_TCP_LANES", ["3", "0"][rank])]),
     on_tcp(case!(idle_lanes_close)).slow(30),
     on_tcp(case!(threads_move_bulk)).any_memory().environment(threads),
+    on_tcp(case!(threads_are_the_default_on_many_cores))
+        .environment(|_| vec![("FI_WEFT_TCP_THREADS", "")]),
     on_tcp(case!(threads_wake_a_sleeper)).environment(threads),
     on_tcp(case!(threads_let_go_of_a_closed_region)).environment(threads),
     on_tcp(case!(hosts_either_link_may_fail_and_return)),
@@ -53,6 +55,18 @@ fn only_bulk_opens_lanes(rank: Rank) {
     assert_eq!(statistic(&node, "tcp_bytes_by_threads"), 0);
     assert!(usage::threads() == threads || rank.job().placement.uses_devices());
     work_under_resets(&node, 5);
+}
+
+/// That holds only for an endpoint that forbids shared memory.
+fn threads_are_the_default_on_many_cores(rank: Rank) {
+    let has_many = std::thread::available_parallelism().unwrap().get() >= 8;
+    let forbidding = join(rank, EVERYTHING);
+    trade_until(&forbidding, || statistic(&forbidding, "tcp_bytes_on_lanes") > 4 * MIB);
+    assert_eq!(statistic(&forbidding, "tcp_bytes_by_threads") > 0, has_many);
+
+    let usual = rank.join(EVERYTHING);
+    (0..6).for_each(|_| usual.trade(2 * MIB, 1));
+    assert_eq!(statistic(&usual, "tcp_bytes_by_threads"), 0);
 }
 
 fn either_side_can_forbid_lanes(rank: Rank) {
