@@ -39,6 +39,9 @@ pub const COPY_AFTER: Duration = Duration::from_millis(20);
 const SHORT_PAYLOAD: usize = 128 << 10;
 const LONGEST_DELAY: f64 = 2e-3;
 
+/// In a burst, the requests of short payloads that take lanes are sent after so many bytes of those.
+const REQUEST_BATCH: usize = 512 << 10;
+
 /// The most bytes of chunks outstanding on the main connection while lanes are expected.
 const BEFORE_LANES: usize = 1 << 20;
 
@@ -66,6 +69,8 @@ pub struct SessionPipe {
     pub is_closing: bool,
     /// A count of the flushes of the main connection, which wraps.
     pub flushes: u32,
+    /// The bytes that lanes have been given since the last of them.
+    pub unannounced: usize,
     pub totals: Totals,
 }
 
@@ -104,6 +109,7 @@ impl Default for SessionPipe {
             expects_lanes: false,
             is_closing: false,
             flushes: 0,
+            unannounced: 0,
             totals: Totals::default(),
         }
     }
@@ -199,7 +205,7 @@ impl SessionPipe {
     #[inline]
     pub fn flush(&mut self) -> bool {
         let Some(main) = &mut self.connections[MAIN] else { return false };
-        self.flushes = self.flushes.wrapping_add(1);
+        (self.flushes, self.unannounced) = (self.flushes.wrapping_add(1), 0);
         let moved = main.flush(Some(&mut self.stream));
         self.is_stuck = main.is_blocked() || main.has_failed;
         moved
@@ -334,9 +340,15 @@ impl SessionPipe {
     }
 
     fn send_chunk(&mut self, number: u64, slot: usize, now: Instant) {
-        if slot != MAIN {
+        if let Some(&mut Chunk { offset, len, .. }) =
+            self.chunks.get(number).filter(|_| slot != MAIN)
+        {
             // The peer cannot take the chunk before the request that it belongs to.
-            self.flush_new();
+            if offset + len > SHORT_PAYLOAD || self.unannounced >= REQUEST_BATCH {
+                self.flush_new();
+            } else {
+                self.unannounced += len;
+            }
         }
         let (Some(chunk), Some(connection)) =
             (self.chunks.get(number), &mut self.connections[slot])

@@ -62,12 +62,15 @@ impl Protocol {
         has_completion: bool,
         call: impl FnOnce(&mut Channel<SessionPipe>, &mut Core) -> bool,
     ) -> bool {
-        let flushes = self.channel.pipe.flushes;
+        let SessionPipe { flushes, unannounced, .. } = self.channel.pipe;
         if !call(&mut self.channel, core) {
             return false;
         }
         let pipe = &mut self.channel.pipe;
-        if !self.burst.holds(Instant::now(), has_completion) && pipe.has_unsent() {
+        if pipe.unannounced > unannounced && self.burst.is_on() {
+            // The time went into a lane's system call, and was no gap between posts.
+            self.burst.flushed(Instant::now());
+        } else if !self.burst.holds(Instant::now(), has_completion) && pipe.has_unsent() {
             pipe.flush();
         }
         if pipe.flushes != flushes {
