@@ -84,7 +84,14 @@ fn settings(report: &mut Report) -> Option<Settings> {
     } else {
         report.works("interface", name(&chosen));
     }
-    let others: Vec<_> = all.iter().filter(|&other| *other != chosen).map(name).collect();
+    let rails =
+        weft_prov_util::interface::rails(settings.iface.as_deref(), chosen.ip).unwrap_or_default();
+    if let [_, further @ ..] = &rails[..]
+        && !further.is_empty()
+    {
+        report.works("lanes also on", further.iter().map(name).collect::<Vec<_>>().join(", "));
+    }
+    let others: Vec<_> = all.iter().filter(|&other| !rails.contains(other)).map(name).collect();
     if !others.is_empty() {
         report.line("other interfaces", "", others.join(", "));
     }
