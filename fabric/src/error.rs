@@ -36,6 +36,12 @@ pub enum Error {
     /// A signal handler has run during a blocking call.
     #[error("interrupted by a signal")]
     Interrupted,
+    /// A connected endpoint has no peer yet, or has lost it.
+    #[error("the endpoint is not connected")]
+    NotConnected,
+    /// The object cannot be closed yet.
+    #[error("still in use: {0}")]
+    InUse(&'static str),
     /// No such operation is waiting.
     #[error("no such operation is waiting")]
     NotFound,
@@ -123,6 +129,9 @@ pub enum Cause {
     /// An EFA card failed a request.
     #[error("{0}")]
     Card(CardStatus),
+    /// The operation has succeeded, but its peer is not in the address vector.
+    #[error("the sender is not in the address vector")]
+    UnknownSource,
 }
 
 impl Cause {

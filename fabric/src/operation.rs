@@ -83,6 +83,11 @@ impl Action {
         !matches!(self, Self::Send { .. })
     }
 
+    /// When it completes, if it is a send.
+    pub(crate) fn level(&self) -> Option<CompletionLevel> {
+        if let Self::Send { level, .. } = self { Some(*level) } else { None }
+    }
+
     #[inline]
     pub(crate) fn completion_flags(&self) -> CompletionFlags {
         use CompletionFlags as Flags;
@@ -103,6 +108,9 @@ bitflags::bitflags! {
         const MULTI = 1 << 16;
         /// Further operations follow at once, so its GPU copies may wait to share their batch.
         const MORE = 1 << 18;
+        /// It is deferred work, or the core's own, and is not reported as other operations are.
+        /// Only the core sets it.
+        const DEFERRED = 1 << 20;
         /// Starts only after all earlier operations to the same peer have completed.
         const FENCE = 1 << 21;
         /// Success yields a completion. Failure always does.

@@ -34,6 +34,8 @@ pub struct ProgressState {
     pub was_announced: AtomicBool,
     /// Whether the thread takes over when the application makes no calls.
     pub is_automatic: bool,
+    /// Whether the thread answers all traffic for now, as it must while a connection is being made.
+    is_attended: AtomicBool,
     /// With automatic progress it replaces the ticks. Ticks that short would cost a busy host a
     /// third of a core.
     pub watchdog: Option<Watchdog>,
@@ -45,7 +47,9 @@ impl ProgressState {
     pub fn new(descriptors: Descriptors, is_automatic: bool, waker: Arc<Waker>) -> Result<Self> {
         let (need, was_announced) = (AtomicU8::new(Need::None as u8), AtomicBool::new(false));
         let watchdog = is_automatic.then(|| Watchdog::new(TAKEOVER)).transpose()?;
-        let state = Self { need, was_announced, is_automatic, watchdog, descriptors, waker };
+        let is_attended = AtomicBool::new(false);
+        let state =
+            Self { need, was_announced, is_automatic, is_attended, watchdog, descriptors, waker };
         state.schedule_progress();
         Ok(state)
     }
@@ -65,6 +69,18 @@ impl ProgressState {
     #[inline]
     pub fn set_need(&self, need: Need) {
         self.need.store(need as u8, Relaxed);
+    }
+
+    /// Whether the thread sleeps on all traffic while the application makes no calls.
+    pub fn is_served(&self) -> bool {
+        self.is_automatic || self.is_attended.load(Relaxed)
+    }
+
+    /// Call it under the worker's lock.
+    pub fn set_attended(&self, is_attended: bool) {
+        if !self.is_attended.swap(is_attended, Relaxed) && is_attended {
+            self.announce(Need::Busy);
+        }
     }
 
     /// Whether the progress thread must count ticks for it.

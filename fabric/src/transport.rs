@@ -53,7 +53,8 @@ pub trait Transport: Send + 'static {
 
     /// Sends a small read, write or atomic at once, and later calls [`Core::complete_small`]. If it
     /// declines, the operation comes again through [`Self::start`]. On a [local](Reach::Local) link
-    /// this is part of the inline path, and must leave the transport no work.
+    /// this is part of the inline path, and must leave the transport no work. The operation must take
+    /// effect at the target before whatever starts on the link after it.
     fn start_small(&mut self, _core: &mut Core, _link: Link, _rma: SmallRma) -> bool {
         false
     }
@@ -110,7 +111,8 @@ pub trait Transport: Send + 'static {
     }
 
     /// Lets go of every buffer, and sees to it that what was reported sent still arrives.
-    /// Transfers need not be finished, and no other call follows.
+    /// Transfers need not be finished, but [small](Self::start_small) operations are to end as
+    /// cancelled. No other call follows.
     fn close(&mut self, core: &mut Core);
 
     /// How to reach `link` on the inline path.

@@ -16,6 +16,7 @@ mod poller;
 mod pool;
 mod process;
 mod raw_bytes;
+mod shared_log;
 mod signals;
 mod vec;
 mod waker;
@@ -36,6 +37,7 @@ pub use process::{
     random, spawn, wait_at_exit,
 };
 pub use raw_bytes::RawBytes;
+pub use shared_log::SharedLog;
 pub use signals::DeferredSignals;
 pub use vec::{forget_all, push_within_capacity};
 pub use waker::{Waker, wait_readable};

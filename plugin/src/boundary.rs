@@ -85,6 +85,8 @@ impl From<Error> for Errno {
             Error::KeyInUse => FI_ENOKEY,
 
             Error::NotFound => FI_ENOENT,
+            Error::NotConnected => FI_ENOTCONN,
+            Error::InUse(_) => FI_EBUSY,
             Error::Failed(cause) => errno_of(cause),
             Error::Memory(error) if error.is_unsupported() => FI_ENOSYS,
             Error::Memory(_) => FI_EFAULT,
@@ -101,7 +103,7 @@ impl From<io::Error> for Errno {
 }
 
 /// Each cause has a number of its own, so the number alone tells `fi_cq_strerror` the cause.
-const CAUSES: [(Cause, c_int); 14] = [
+const CAUSES: [(Cause, c_int); 15] = [
     (Cause::Truncated, FI_ETRUNC),
     (Cause::Canceled, FI_ECANCELED),
     (Cause::NoMessage, FI_ENOMSG),
@@ -116,6 +118,7 @@ const CAUSES: [(Cause, c_int); 14] = [
     (Cause::Resources, FI_EMFILE),
     (Cause::UnexpectedLimit, FI_ENOSPC),
     (Cause::Encryption, FI_ENOKEY),
+    (Cause::UnknownSource, FI_EADDRNOTAVAIL),
 ];
 
 pub fn errno_of(cause: Cause) -> c_int {
@@ -194,6 +197,18 @@ pub unsafe fn put_bytes(bytes: &[u8], out: *mut c_void, len: *mut usize) -> Resu
         put(len, bytes.len())?;
         if room < bytes.len() { Err(Errno(FI_ETOOSMALL)) } else { Ok(()) }
     }
+}
+
+/// Copies as much of `bytes` as fits, and returns how much that was.
+///
+/// # Safety
+///
+/// `out` must be null or valid for `room` bytes.
+pub unsafe fn put_start(bytes: &[u8], out: *mut c_void, room: usize) -> usize {
+    let len = if out.is_null() { 0 } else { room.min(bytes.len()) };
+    // SAFETY: the caller vouches for the room.
+    unsafe { ptr::copy(bytes.as_ptr(), out.cast(), len) };
+    len
 }
 
 /// Writes as much of `text` as fits, always terminated. Returns the bytes written.

@@ -4,19 +4,24 @@ use std::ffi::{c_int, c_void};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use libfabric_sys::*;
+use parking_lot::Mutex;
 use weft::Router;
 use weft_fabric::Count;
 use weft_fabric::handle::CounterHandle;
 
 use crate::boundary::{Errno, Result, forbid_flags, given, put, require, status};
 use crate::domain::Parent;
-use crate::object::{self, Class, body, fid_of, table};
-use crate::wait::{self, Wait};
+use crate::object::{self, Class, body, fid_of, handle_of, table};
+use crate::wait::{self, Readiness, Wait, Waitable};
+use crate::wait_set::Membership;
 
 pub struct Cntr {
     pub parent: Parent,
     pub counter: CounterHandle<Router>,
     wait: Wait,
+    set: Membership,
+    /// Its values at the last `fi_poll`, or as the application has changed them since.
+    polled: Mutex<Count>,
     /// The values that the application knows of. Anything else is news, and must not be slept on.
     seen_successes: AtomicU64,
     seen_errors: AtomicU64,
@@ -27,7 +32,12 @@ impl Class for Cntr {
     const CLASS: usize = FI_CLASS_CNTR;
 
     fn close(&self) -> Result {
-        self.parent.close_with(|_| self.counter.close())
+        self.parent.close_with(|_| {
+            self.counter.close_after(|| {
+                self.parent.domain.forget_trigger(handle_of(self));
+                self.set.leave(self);
+            })
+        })
     }
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
@@ -46,12 +56,20 @@ impl Class for Cntr {
 }
 
 impl Cntr {
-    pub fn may_sleep(&self) -> Result<bool> {
+    /// Makes progress, and says whether `fi_poll` is to list it.
+    pub fn has_changed_since_polled(&self) -> Result<bool> {
+        let count = self.counter.read()?;
+        Ok(std::mem::replace(&mut *self.polled.lock(), count) != count)
+    }
+}
+
+impl Waitable for Cntr {
+    fn prepare_sleep(&self) -> Result<Readiness> {
         let may_sleep = self.counter.try_wait(self.wait.object()?)?;
         let Count { successes, errors } = self.counter.read()?;
         let seen =
             (self.seen_successes.swap(successes, Relaxed), self.seen_errors.swap(errors, Relaxed));
-        Ok(may_sleep && seen == (successes, errors))
+        Ok(Readiness::new(may_sleep, seen != (successes, errors)))
     }
 }
 
@@ -81,9 +99,18 @@ pub unsafe extern "C" fn open(
         require(attr.events == FI_CNTR_EVENTS_COMP, FI_ENOSYS, counts_bytes)?;
         forbid_flags(attr.flags, FI_ENOSYS, "fi_cntr_open", &[])?;
         let wait = Wait::new(attr.wait_obj)?;
-        let counter = CounterHandle::open();
-        let cntr = Cntr { parent, counter, wait, seen_successes: 0.into(), seen_errors: 0.into() };
-        object::open(out, fid_cntr { fid: fid_of::<Cntr>(context), ops: table(&OPS) }, cntr)
+        let cntr = Cntr {
+            parent,
+            set: Membership::new(attr.wait_obj, attr.wait_set)?,
+            counter: CounterHandle::open(),
+            wait,
+            polled: Mutex::default(),
+            seen_successes: 0.into(),
+            seen_errors: 0.into(),
+        };
+        object::open(out, fid_cntr { fid: fid_of::<Cntr>(context), ops: table(&OPS) }, cntr)?;
+        let cntr: &Cntr = body(*out);
+        cntr.set.join(cntr, cntr.wait.fd()).inspect_err(|_| object::free::<Cntr>(*out))
     })
 }
 
@@ -117,7 +144,10 @@ unsafe fn change(cntr: *mut fid_cntr, change: impl FnOnce(&Cntr, &mut Count)) ->
     status(|| {
         // SAFETY: the caller vouches for it.
         let cntr: &Cntr = unsafe { body(cntr) };
-        Ok(cntr.counter.change(|count| change(cntr, count))?)
+        Ok(cntr.counter.change(|count| {
+            change(cntr, count);
+            *cntr.polled.lock() = *count;
+        })?)
     })
 }
 

@@ -14,20 +14,22 @@ use weft_fabric::handle::{InlineRead, QueueHandle, ReadStart};
 use weft_fabric::{Cause, Completion, Error, Polled};
 
 use crate::boundary::{
-    Errno, Result, attempt, cause_of, counted, errno_of, forbid_flags, given, put_text, refuse,
-    require, status, string,
+    Errno, Result, attempt, cause_of, counted, errno_of, forbid_flags, given, put_start, put_text,
+    refuse, require, status, string,
 };
 use crate::domain::Parent;
 use crate::info::ERROR_TEXT_LIMIT;
 use crate::names::{CAPABILITIES, OPERATION_FLAGS};
 use crate::object::{self, Class, body, fid_of, table};
-use crate::wait::{self, Wait};
+use crate::wait::{self, Readiness, Wait, Waitable};
+use crate::wait_set::Membership;
 
 pub struct Cq {
     pub parent: Parent,
     pub queue: QueueHandle<Router>,
     api_version: u32,
     wait: Wait,
+    set: Membership,
     /// The calls of `fi_cq_signal` so far, and how many of them a sleeper has answered.
     signals: AtomicU64,
     answered_signals: AtomicU64,
@@ -40,7 +42,10 @@ impl Class for Cq {
     const CLASS: usize = FI_CLASS_CQ;
 
     fn close(&self) -> Result {
-        self.parent.close_with(|_| self.queue.close())
+        self.parent.close_with(|_| {
+            self.set.leave(self);
+            self.queue.close()
+        })
     }
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
@@ -49,12 +54,16 @@ impl Class for Cq {
     }
 }
 
-impl Cq {
-    pub fn may_sleep(&self) -> Result<bool> {
+impl Waitable for Cq {
+    fn prepare_sleep(&self) -> Result<Readiness> {
         let was_signalled = self.watch_signals();
-        Ok(self.queue.try_wait(self.wait.object()?)? && !was_signalled())
+        let may_sleep = self.queue.try_wait(self.wait.object()?)?;
+        let has_news = if may_sleep { was_signalled() } else { self.queue.has_entries()? };
+        Ok(Readiness::new(may_sleep, has_news))
     }
+}
 
+impl Cq {
     /// What a read of up to `most` entries returns.
     #[inline(always)]
     fn outcome(&self, polled: Polled, most: usize) -> Result<usize> {
@@ -264,17 +273,20 @@ pub unsafe extern "C" fn open(
             queue: QueueHandle::open(),
             api_version: domain.api_version,
             wait: Wait::new(attr.wait_obj)?,
+            set: Membership::new(attr.wait_obj, attr.wait_set)?,
             signals: AtomicU64::new(0),
             answered_signals: AtomicU64::new(0),
             error_text: Mutex::new([0; _]),
         };
-        object::open(out, fid_cq { fid: fid_of::<Cq>(context), ops }, cq)
+        object::open(out, fid_cq { fid: fid_of::<Cq>(context), ops }, cq)?;
+        let cq: &Cq = body(*out);
+        cq.set.join(cq, cq.wait.fd()).inspect_err(|_| object::free::<Cq>(*out))
     })
 }
 
-/// Programs meet the other three in their normal course, some with an uninitialised entry.
+/// Programs meet the others in their normal course, some with an uninitialised entry.
 fn has_text(cause: Cause) -> bool {
-    !matches!(cause, Cause::Truncated | Cause::Canceled | Cause::NoMessage)
+    !matches!(cause, Cause::Truncated | Cause::Canceled | Cause::NoMessage | Cause::UnknownSource)
 }
 
 unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, flags: u64) -> isize {
@@ -315,7 +327,8 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, flags: 
         if has_buffer {
             entry.err_data = (*out).err_data;
         }
-        if has_text(error.cause) {
+        let source = error.peer.filter(|_| error.cause == Cause::UnknownSource);
+        if has_text(error.cause) || source.is_some() {
             let mut text = cq.error_text.lock();
             let ours = text.as_mut_ptr().cast();
             let room = if has_buffer && entry.err_data != ours {
@@ -324,7 +337,12 @@ unsafe extern "C" fn readerr(cq: *mut fid_cq, out: *mut fi_cq_err_entry, flags: 
                 ERROR_TEXT_LIMIT
             };
             entry.err_data = if has_buffer { entry.err_data } else { ours };
-            entry.err_data_size = put_text(&error.to_string(), entry.err_data.cast(), room);
+            entry.err_data_size = match source {
+                Some(source) => {
+                    put_start(&cq.parent.domain.config.format.encode(&source), entry.err_data, room)
+                }
+                None => put_text(&error.to_string(), entry.err_data.cast(), room),
+            };
         }
         ptr::copy((&raw const entry).cast::<u8>(), out.cast(), entry_len);
         Ok(1)

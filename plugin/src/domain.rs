@@ -1,16 +1,18 @@
 //! `fid_domain`.
 
+use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use libfabric_sys::*;
 use parking_lot::Mutex;
 use weft::{Provider, Router};
+use weft_fabric::handle::CounterHandle;
 
 use crate::boundary::{Result, array, forbid_flags, given, put, refuse, require};
 use crate::eq::Eq;
 use crate::names::names;
-use crate::object::{Class, Use, bind_once, expect, unknown_command};
+use crate::object::{Class, Held, Use, bind_once, expect, unknown_command};
 use crate::opened::DomainConfig;
 
 pub type CoreDomain = weft_fabric::domain::Domain<Router>;
@@ -21,14 +23,26 @@ pub struct Domain {
     /// The version that the application was written for, which fixes the size of its structs.
     pub api_version: u32,
     pub config: DomainConfig,
-    pub eq: Mutex<Option<Use>>,
+    pub eq: Mutex<Option<Held<Eq>>>,
+    /// The open counters for which deferred work has been queued, by their handles.
+    pub triggers: Mutex<BTreeMap<usize, CounterHandle<Router>>>,
+    /// Answers the commands for deferred work, which concern objects that are opened from this one.
+    pub control_work: unsafe fn(&Self, c_int, *mut c_void) -> Result,
     pub _fabric: Use,
 }
 
 /// What an object keeps of the domain it was opened from.
+#[derive(Clone)]
 pub struct Parent {
     pub core: Arc<CoreDomain>,
-    _domain: Use,
+    pub domain: Held<Domain>,
+}
+
+impl Domain {
+    /// Call it when a counter closes.
+    pub fn forget_trigger(&self, counter: *mut fid_cntr) {
+        self.triggers.lock().remove(&counter.addr());
+    }
 }
 
 impl Parent {
@@ -40,7 +54,7 @@ impl Parent {
         let (domain, in_use) = unsafe { expect::<Domain, _>(handle) }?;
         weft_os::require_memory()?;
         domain.core.require_own()?;
-        Ok((domain, Self { core: domain.core.clone(), _domain: in_use }))
+        Ok((domain, Self { core: domain.core.clone(), domain: Held::new((domain, in_use)) }))
     }
 
     pub fn require_same(&self, other: &Self) -> Result {
@@ -63,7 +77,7 @@ impl Class for Domain {
 
     unsafe fn bind(&self, other: fid_t, flags: u64) -> Result {
         // SAFETY: the caller vouches for it.
-        let (_, in_use) = unsafe { expect::<Eq, _>(other) }?;
+        let in_use = unsafe { Held::<Eq>::expect(other) }?;
         forbid_flags(flags, FI_ENOSYS, "fi_domain_bind", names!(FI_REG_MR))?;
         self.core.require_own()?;
         bind_once(&mut self.eq.lock(), in_use, "the domain has an event queue already")
@@ -71,7 +85,14 @@ impl Class for Domain {
 
     unsafe fn control(&self, command: c_int, argument: *mut c_void) -> Result {
         // SAFETY: the caller vouches for it.
-        unsafe { control_raw_key(command, argument) }
+        unsafe {
+            match command {
+                FI_QUEUE_WORK | FI_CANCEL_WORK | FI_FLUSH_WORK => {
+                    (self.control_work)(self, command, argument)
+                }
+                _ => control_raw_key(command, argument),
+            }
+        }
     }
 }
 

@@ -16,6 +16,8 @@ use crate::boundary::{Result, array, given, refuse, require};
 pub enum Format {
     /// Opaque, and complete with instance and token.
     Native,
+    /// The same as a C string.
+    Text,
     /// A plain host and port, of either family.
     Socket,
     SocketV4,
@@ -28,7 +30,8 @@ pub enum Format {
 
 const EFA_SCHEME: &str = "fi_addr_efa";
 
-const NUMBERS: [(u32, Format); 6] = [
+const NUMBERS: [(u32, Format); 7] = [
+    (FI_ADDR_STR, Format::Text),
     (FI_FORMAT_UNSPEC, Format::Native),
     (FI_SOCKADDR, Format::Socket),
     (FI_SOCKADDR_IP, Format::Socket),
@@ -47,6 +50,11 @@ impl Format {
         self == other || (self.is_socket() && other.is_socket())
     }
 
+    /// Whether an address in it can be a full one.
+    pub fn holds_token(self) -> bool {
+        matches!(self, Self::Native | Self::Text)
+    }
+
     fn is_socket(self) -> bool {
         matches!(self, Self::Socket | Self::SocketV4 | Self::SocketV6)
     }
@@ -58,6 +66,7 @@ impl Format {
     pub fn encode(self, address: &Address) -> Vec<u8> {
         let socket = match self {
             Self::Native => return address.to_bytes().to_vec(),
+            Self::Text => return (self.to_text(address) + "\0").into_bytes(),
             Self::Efa => return RawAddress::of(address).unwrap_or_default().to_bytes().to_vec(),
             Self::SocketAsEfa => return as_efa(address.socket_addr_v6()),
             Self::Socket => SockAddr::from(address.socket_addr_as_given()),
@@ -75,14 +84,16 @@ impl Format {
     ///
     /// `start` must be null or an address of this format.
     pub unsafe fn bytes_at<'a>(self, start: *const c_void) -> Result<&'a [u8]> {
-        // SAFETY: the caller vouches for it, and every format has at least these two bytes.
+        // SAFETY: the caller vouches for it, and every socket address starts with its family.
         unsafe {
-            let family = c_int::from(u16::from_ne_bytes(*given(start.cast())?));
+            let family =
+                || given(start.cast()).map(|&family| c_int::from(u16::from_ne_bytes(family)));
             let len = match self {
                 Self::Native => Address::LEN,
+                Self::Text => CStr::from_ptr(given(start.cast())?).count_bytes() + 1,
                 Self::Efa | Self::SocketAsEfa => RawAddress::LEN,
                 Self::SocketV6 => size_of::<libc::sockaddr_in6>(),
-                Self::Socket if family == libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
+                Self::Socket if family()? == libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
                 Self::Socket | Self::SocketV4 => size_of::<libc::sockaddr_in>(),
             };
             array(start.cast(), len)
@@ -91,6 +102,13 @@ impl Format {
 
     /// Reads an address. One of another format is taken too, if this format can say the same.
     pub fn decode(self, bytes: &[u8]) -> Result<Address> {
+        if self == Self::Text {
+            let text = CString::new(bytes.split(|&byte| byte == 0).next().unwrap_or_default());
+            let text = text.ok().filter(|text| text.to_string_lossy().contains("://"));
+            let text =
+                text.ok_or_else(|| refuse(FI_EINVAL, "an address is not of the addr_format"))?;
+            return self.resolve(Some(&text), None, 0);
+        }
         let family = bytes.first_chunk().map(|&family| c_int::from(u16::from_ne_bytes(family)));
         let address = match family {
             _ if self == Self::Efa => RawAddress::from_bytes(bytes).map(Address::from),
@@ -130,7 +148,7 @@ impl Format {
     /// The text that [`Self::resolve`] reads. For libfabric's own formats it is libfabric's.
     pub fn to_text(self, address: &Address) -> String {
         let socket_addr = match self {
-            Self::Native => return address.to_text(),
+            Self::Native | Self::Text => return address.to_text(),
             Self::Efa => {
                 return format!("{EFA_SCHEME}://{}", RawAddress::of(address).unwrap_or_default());
             }

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::marker::PhantomData;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use libfabric_sys::*;
@@ -14,6 +15,11 @@ pub trait Class: Sized + 'static {
     /// The struct that C sees, which starts with a `fid`.
     type Head;
     const CLASS: usize;
+
+    /// Whether a handle with this `fclass` is one of these.
+    fn is_class(class: usize) -> bool {
+        class == Self::CLASS
+    }
 
     /// Undoes the opening. The object is freed if that succeeds.
     fn close(&self) -> Result {
@@ -58,8 +64,70 @@ impl PartialEq for Use {
     }
 }
 
+/// A reference to an object, which refuses to close while this exists.
+pub struct Held<T: Class> {
+    body: *const T,
+    _in_use: Use,
+}
+
+impl<T: Class> Held<T> {
+    /// # Safety
+    ///
+    /// As for [`downcast`].
+    pub unsafe fn expect<H>(handle: *mut H) -> Result<Self> {
+        // SAFETY: the caller vouches for it.
+        unsafe { expect::<T, H>(handle) }.map(Self::new)
+    }
+
+    /// Takes what [`downcast`] has found.
+    pub fn new((body, _in_use): (&T, Use)) -> Self {
+        Self { body, _in_use }
+    }
+}
+
+impl<T: Class> Deref for Held<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the object stays open.
+        unsafe { &*self.body }
+    }
+}
+
+impl<T: Class> Clone for Held<T> {
+    fn clone(&self) -> Self {
+        Self { body: self.body, _in_use: self._in_use.clone() }
+    }
+}
+
+impl<T: Class> PartialEq for Held<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.body == other.body
+    }
+}
+
+/// The handle by which C knows the object with this `body`.
+pub fn handle_of<T: Class>(body: &T) -> *mut T::Head {
+    let address = std::ptr::from_ref(body).addr() - std::mem::offset_of!(Object<T>, body);
+    std::ptr::with_exposed_provenance_mut(address)
+}
+
+/// Frees an object that C does not close.
+///
+/// # Safety
+///
+/// `handle` must be an open object of class `T`, which is not used again.
+pub unsafe fn free<T: Class>(handle: *mut T::Head) {
+    // SAFETY: the caller vouches for it.
+    drop(unsafe { Box::from_raw(handle.cast::<Object<T>>()) });
+}
+
 /// Fills a place that takes one object. Binding the same object again changes nothing.
-pub fn bind_once(place: &mut Option<Use>, in_use: Use, otherwise: &'static str) -> Result {
+pub fn bind_once<U: Clone + PartialEq>(
+    place: &mut Option<U>,
+    in_use: U,
+    otherwise: &'static str,
+) -> Result {
     require(*place.get_or_insert_with(|| in_use.clone()) == in_use, FI_EINVAL, otherwise)
 }
 
@@ -84,6 +152,7 @@ pub unsafe fn open<T: Class>(out: *mut *mut T::Head, head: T::Head, body: T) -> 
         return Err(refuse(FI_EINVAL, "the place for the new object is NULL"));
     }
     let object = Box::into_raw(Box::new(Object { head, body, users: Arc::new(()) }));
+    object.expose_provenance();
     // SAFETY: the caller vouches for `out`.
     unsafe { put(out, object.cast()) }
 }
@@ -109,7 +178,8 @@ pub unsafe fn downcast<'a, T: Class>(handle: fid_t) -> Option<(&'a T, Use)> {
         let tostr = fid.ops.as_ref().filter(|ops| ops.size == size_of::<fi_ops>())?.tostr?;
         let is_ours = std::ptr::fn_addr_eq(tostr, describe as unsafe extern "C" fn(_, _, _) -> _);
         let object = handle.cast::<Object<T>>();
-        (is_ours && fid.fclass == T::CLASS).then(|| (&(*object).body, Use((*object).users.clone())))
+        (is_ours && T::is_class(fid.fclass))
+            .then(|| (&(*object).body, Use((*object).users.clone())))
     }
 }
 

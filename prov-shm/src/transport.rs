@@ -380,9 +380,10 @@ impl Transport for Shm {
         true
     }
 
-    fn close(&mut self, _core: &mut Core) {
+    fn close(&mut self, core: &mut Core) {
         for connection in self.connections.iter_mut() {
             connection.invalidate_all();
+            connection.channel.cancel_short(core);
             connection.channel.say_closing();
         }
     }

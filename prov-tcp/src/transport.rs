@@ -497,13 +497,17 @@ impl Transport for Tcp {
         is_done
     }
 
-    fn close(&mut self, _core: &mut Core) {
+    fn close(&mut self, core: &mut Core) {
         let open = self.links.drain().filter_map(|slot| match slot {
             Slot::Open(link) => Some(link),
             Slot::Connecting(..) => None,
         });
         let mut links: Vec<_> = open.collect();
-        links.iter_mut().for_each(|link| link.protocol.say_closing());
+        for link in &mut links {
+            link.protocol.channel.pipe.fail_held(core, Cause::Canceled);
+            link.protocol.channel.cancel_short(core);
+            link.protocol.say_closing();
+        }
         linger::close(links, &mut self.acceptor);
     }
 }

@@ -15,6 +15,9 @@ pub struct Identity {
     job_key: Vec<u8>,
     /// The traffic class that its IP packets are marked with.
     pub dscp: u8,
+    /// Whether it is for connections. Those have other secrets than connectionless endpoints, so
+    /// that neither takes the other's messages for its own.
+    pub is_connected: bool,
 }
 
 impl Identity {
@@ -22,7 +25,7 @@ impl Identity {
     pub fn new(socket_addr: SocketAddr, public: bool, job_key: Vec<u8>) -> io::Result<Self> {
         let instance_id = InstanceId::MIN | u64::from_ne_bytes(random()?);
         let address = Address::full(socket_addr, instance_id, random()?);
-        Ok(Self { address, instance_id, public, job_key, dscp: 0 })
+        Ok(Self { address, instance_id, public, job_key, dscp: 0, is_connected: false })
     }
 
     /// Takes the instance and the token of an earlier endpoint's address, if that is full.
@@ -72,7 +75,9 @@ impl Identity {
 
     /// What this endpoint must prove to authenticate at `peer`.
     pub fn secret_for(&self, peer: &Address) -> Secret {
-        let mut hasher = blake3::Hasher::new_derive_key("weft 1 admission secret");
+        let purpose =
+            if self.is_connected { "weft 1 connection secret" } else { "weft 1 admission secret" };
+        let mut hasher = blake3::Hasher::new_derive_key(purpose);
         Secret(hasher.update(peer.token()).update(&self.job_key).finalize().into())
     }
 

@@ -45,6 +45,8 @@ pub struct BindConfig {
     pub earlier: Option<Address>,
     /// The traffic class that its IP packets are marked with.
     pub dscp: u8,
+    /// Whether it is for connections. Those and connectionless endpoints do not admit each other.
+    pub is_connected: bool,
 }
 
 impl BindConfig {
@@ -57,6 +59,7 @@ impl BindConfig {
             shared_memory: true,
             earlier: None,
             dscp: 0,
+            is_connected: false,
         }
     }
 
@@ -132,6 +135,7 @@ impl Provider {
         let job_key = bind_config.job_key(settings).unwrap_or_default();
         let mut identity = Identity::new(advertised, bind_config.public, job_key)?;
         identity.dscp = bind_config.dscp;
+        identity.is_connected = bind_config.is_connected;
         if let Some(earlier) = &bind_config.earlier {
             identity.take_over(earlier);
         }

@@ -6,8 +6,10 @@ use std::sync::Arc;
 use slab::Slab;
 use weft_os::{Key, Pool};
 
+use super::addr_map::Addressing;
+use super::connection::{Connection, OnEvent, Phase};
 use super::peers::Peers;
-use super::rx::RxContext;
+use super::rx::{Envelope, RxContext, SharedRx};
 use super::staging::Staging;
 use super::transfer::Transfer;
 use super::tx::TxContext;
@@ -21,10 +23,46 @@ use crate::settings::Settings;
 use crate::sleepers::Sleepers;
 use crate::stats::Stats;
 
+/// The most bytes in one operation of a datagram endpoint, whose sends never wait for a receive.
+pub const DATAGRAM_LIMIT: usize = Envelope::BUFFERED_LIMIT;
+
+/// What an endpoint promises, and to whom it talks.
+#[derive(Clone)]
+pub enum EndpointKind {
+    /// It reaches every peer in its address vector, or reports that it could not.
+    Reliable,
+    /// The same, but a message to a peer that is not there is dropped in silence.
+    Datagram,
+    /// It connects to one peer. Its address vector stays empty.
+    Connected(OnEvent),
+    /// It only takes requests to connect, and rejects any beyond this many that have no answer.
+    Listening(OnEvent, usize),
+}
+
+/// One of an endpoint's two contexts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// What it initiates.
+    Transmit,
+    /// What its peers initiate.
+    Receive,
+}
+
+/// Deferred work that has started. Its operation has the key of this as its context.
+pub struct DeferredWork {
+    /// The context that its caller gave.
+    pub context: usize,
+    pub counter: Option<Key<Counter>>,
+}
+
 /// How an endpoint behaves.
 #[derive(Clone)]
 pub struct EndpointSpec {
-    /// Every operation waits for the earlier reads, writes and atomics to its peer.
+    /// Its kind.
+    pub kind: EndpointKind,
+    /// What comes from a peer that is not in the address vector ends in an error entry.
+    pub reports_strangers: bool,
+    /// No operation overtakes an earlier read, write or atomic to its peer.
     pub strict_order: bool,
     /// A multi-receive buffer is released once it has fewer bytes left than this.
     pub min_multi_receive: usize,
@@ -41,6 +79,8 @@ pub struct EndpointSpec {
 impl Default for EndpointSpec {
     fn default() -> Self {
         Self {
+            kind: EndpointKind::Reliable,
+            reports_strangers: false,
             strict_order: false,
             min_multi_receive: 64,
             gpu_calls: true,
@@ -60,6 +100,12 @@ pub struct EndpointState {
     pub transfers_opened: u64,
     pub staging: Staging,
     pub av: Arc<AddressVector>,
+    /// How many changes of a shared address vector it has followed.
+    pub av_changes: usize,
+    pub connection: Option<Box<Connection>>,
+    /// Whether the connection has something to do on the next poll.
+    pub is_connection_due: bool,
+    pub deferred_work: BTreeMap<usize, DeferredWork>,
     pub regions: RegionCache,
     pub progress_state: Arc<ProgressState>,
     /// How often each slower path was taken.
@@ -73,10 +119,13 @@ pub struct EndpointState {
 pub struct Reports {
     pub queues: Pool<CompletionQueue>,
     pub counters: Pool<Counter>,
+    pub shared_rx: Pool<SharedRx>,
     /// Threads that rely on every transport of the worker staying armed.
     pub sleepers: Sleepers,
     /// A transport holds bytes back, which must leave before completions are handed out.
     pub is_flush_due: bool,
+    /// An endpoint whose connection has ended may have receives to cancel.
+    pub is_cancel_due: bool,
 }
 
 impl EndpointState {
@@ -87,10 +136,33 @@ impl EndpointState {
         regions: RegionCache,
         progress_state: Arc<ProgressState>,
     ) -> Self {
+        let is_datagram = matches!(spec.kind, EndpointKind::Datagram);
+        let mut rx = RxContext::new(settings, spec.min_multi_receive);
+        rx.reports_strangers = spec.reports_strangers;
+        let connection = match spec.kind {
+            EndpointKind::Reliable | EndpointKind::Datagram => None,
+            EndpointKind::Connected(on_event) => Some((on_event, Phase::Idle)),
+            EndpointKind::Listening(on_event, backlog) => Some((
+                on_event,
+                Phase::Listening { requests: BTreeMap::new(), next_id: 0, backlog },
+            )),
+        };
+        let connection = connection.map(|(on_event, phase)| {
+            Box::new(Connection { phase, on_event, outbox: Vec::new(), timeout: settings.timeout })
+        });
+        let addressing = match connection {
+            Some(_) => Addressing::Connected,
+            None => Addressing::Numbered(av.context_bits()),
+        };
+        rx.set_blocked(connection.is_some());
         Self {
-            tx: TxContext { strict_order: spec.strict_order, ..Default::default() },
-            rx: RxContext::new(settings, spec.min_multi_receive),
-            peers: Peers::default(),
+            tx: TxContext { strict_order: spec.strict_order, is_datagram, ..Default::default() },
+            rx,
+            peers: Peers::new(addressing),
+            av_changes: 0,
+            connection,
+            is_connection_due: false,
+            deferred_work: BTreeMap::new(),
             transfers: Slab::new(),
             transfers_opened: 0,
             staging: Staging::new(settings, spec.gpu_calls, spec.peer_to_peer),
@@ -99,6 +171,15 @@ impl EndpointState {
             progress_state,
             fallbacks: BTreeMap::new(),
             stats: Stats::wanted(settings),
+        }
+    }
+
+    /// Has `side` report to no queue and no counter.
+    pub fn unbind(&mut self, side: Side) {
+        let is_transmit = side == Side::Transmit;
+        *if is_transmit { &mut self.tx.queue } else { &mut self.rx.queue } = None;
+        for (event, _) in Event::ALL {
+            self.counter(event).take_if(|_| event.is_initiated_here() == is_transmit);
         }
     }
 

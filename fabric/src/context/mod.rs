@@ -1,5 +1,7 @@
 //! The state of one endpoint, apart from its transport.
 
+mod addr_map;
+pub mod connection;
 mod endpoint;
 pub mod peers;
 pub mod rx;
@@ -7,7 +9,9 @@ pub mod staging;
 pub mod transfer;
 pub mod tx;
 
-pub use endpoint::{EndpointSpec, EndpointState, Reports};
+pub use endpoint::{
+    DATAGRAM_LIMIT, DeferredWork, EndpointKind, EndpointSpec, EndpointState, Reports, Side,
+};
 pub use rx::Envelope;
 pub use staging::Arena;
 pub use tx::BACKLOG_LIMIT;

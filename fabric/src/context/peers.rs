@@ -7,9 +7,10 @@ use std::time::Instant;
 use foldhash::HashMap;
 use slab::Slab;
 
+use super::addr_map::{AddrMap, Addressing};
 use super::tx::Backlog;
 use crate::address::{Address, InstanceId};
-use crate::inline::InlineLink;
+use crate::inline::{InlineLink, SendForm};
 use crate::link::{Link, PeerId};
 use crate::{Addr, Cause};
 
@@ -22,6 +23,13 @@ pub struct Peer {
     pub seen_at: Option<IpAddr>,
     /// Its number in the address vector.
     pub source: Addr,
+    /// What completions call it.
+    reported: Addr,
+    /// The peer that receives name for its messages: itself, or for a context of a scalable
+    /// endpoint, context 0.
+    pub sender: PeerId,
+    /// The other peers whose sender it is. Each holds it.
+    contexts: Box<[PeerId]>,
     /// The link that carries all that is initiated here, which keeps messages in order. Only
     /// [`Peers::clear_route`] takes it away.
     pub route: Option<Link>,
@@ -50,25 +58,11 @@ pub struct Peer {
     pub backlog: Backlog,
 }
 
-impl Peer {
-    /// Why nothing more can come from it.
-    pub fn silenced(&self) -> Option<Cause> {
-        self.failure.filter(|_| self.links == 0)
-    }
-
-    /// Whether a link is needed to learn of its death. Behind a plain address there may be
-    /// nobody yet.
-    pub fn is_unwatched(&self) -> bool {
-        self.links == 0 && self.address.instance_id().is_some()
-    }
-}
-
-#[derive(Default)]
 pub struct Peers {
     entries: Slab<Peer>,
-    by_addr: Vec<Option<PeerId>>,
+    by_addr: AddrMap<Option<PeerId>>,
     /// For each peer's [`source`](Peer::source): its route, while a send need not wait for anything.
-    inline_links: Vec<InlineLink>,
+    inline_links: AddrMap<InlineLink>,
     by_instance_id: HashMap<InstanceId, PeerId>,
     by_socket_addr: HashMap<SocketAddr, PeerId>,
     /// Open links, to all peers together.
@@ -98,21 +92,94 @@ impl IndexMut<PeerId> for Peers {
 }
 
 impl Peers {
-    #[inline]
-    pub fn known(&self, addr: Addr) -> Option<PeerId> {
-        *self.by_addr.get(addr.0 as usize)?
+    pub fn new(addressing: Addressing) -> Self {
+        Self {
+            entries: Slab::new(),
+            by_addr: AddrMap::new(addressing, None),
+            inline_links: AddrMap::new(addressing, InlineLink::NONE),
+            by_instance_id: HashMap::default(),
+            by_socket_addr: HashMap::default(),
+            links: 0,
+            deferred: Vec::new(),
+            has_namesakes: false,
+            reconnections: 0,
+        }
     }
 
     #[inline(always)]
-    pub fn inline_link(&self, addr: Addr) -> Option<InlineLink> {
-        self.inline_links.get(addr.0 as usize).copied()
+    pub fn known(&self, addr: Addr) -> Option<PeerId> {
+        self.by_addr.get(addr)
+    }
+
+    /// The peer at `addr`, if it is its own [sender](Peer::sender) and there is a route by which
+    /// its death would be noticed.
+    #[inline(always)]
+    pub fn watched_sender(&self, addr: Addr) -> Option<PeerId> {
+        self.by_addr.at_index(addr)?.filter(|&id| self.has_route(id))
+    }
+
+    #[inline(always)]
+    pub fn sender(&self, id: PeerId) -> PeerId {
+        self.entries.get(id.index()).map_or(id, |peer| peer.sender)
+    }
+
+    /// Makes `id` a context of the scalable endpoint `sender`, unless it is one already.
+    pub fn add_context(&mut self, sender: PeerId, id: PeerId) {
+        if self[id].sender == id && self[sender].sender == sender && id != sender {
+            (self[id].sender, self[id].reported) = (sender, self[sender].reported);
+            self[sender].contexts = [&self[sender].contexts[..], &[id]].concat().into();
+            self.hold(sender);
+        }
+    }
+
+    /// The context of `sender` that the application has named last, and that is thus known to be in use.
+    pub fn named_context(&self, sender: PeerId) -> PeerId {
+        let mut contexts = self[sender].contexts.iter().copied();
+        contexts.rfind(|&id| self[id].source != Addr::UNSPECIFIED).unwrap_or(sender)
+    }
+
+    /// Whether any context of `sender` has a link.
+    pub fn is_linked(&self, sender: PeerId) -> bool {
+        self[sender].links > 0 || self[sender].contexts.iter().any(|&id| self[id].links > 0)
+    }
+
+    /// Why nothing more can come from `sender`.
+    pub fn silenced(&self, sender: PeerId) -> Option<Cause> {
+        self[sender].failure.filter(|_| !self.is_linked(sender))
+    }
+
+    /// Whether a link is needed to learn of the death of `sender`. Behind a plain address there may
+    /// be nobody yet.
+    pub fn is_unwatched(&self, sender: PeerId) -> bool {
+        !self.is_linked(sender) && self[sender].address.instance_id().is_some()
+    }
+
+    /// Whether the endpoint that `peer` belongs to is missing from the address vector.
+    pub fn is_stranger(&self, peer: &Peer) -> bool {
+        self[peer.sender].source == Addr::UNSPECIFIED
+    }
+
+    /// Sets what completions call `sender` and its contexts.
+    pub fn set_reported(&mut self, sender: PeerId, reported: Addr) {
+        for id in self[sender].contexts.clone().into_iter().chain([sender]) {
+            self[id].reported = reported;
+        }
+    }
+
+    /// The small form takes only an index: even a search that never ran would cost it registers.
+    #[inline(always)]
+    pub fn inline_link(&self, form: SendForm, addr: Addr) -> Option<InlineLink> {
+        match form {
+            SendForm::Small => self.inline_links.at_index(addr),
+            SendForm::Eager => Some(self.inline_links.get(addr)),
+        }
     }
 
     /// Lets sends to the peer take the inline path. The caller has seen that none would wait.
     #[inline(always)]
     pub fn set_inline_link(&mut self, id: PeerId, link: InlineLink) {
         let source = self[id].source;
-        if let Some(slot) = self.inline_links.get_mut(source.0 as usize) {
+        if let Some(slot) = self.inline_links.get_mut(source) {
             *slot = link;
         }
     }
@@ -122,13 +189,13 @@ impl Peers {
     }
 
     pub fn forbid_all_inline(&mut self) {
-        self.inline_links.fill(InlineLink::NONE);
+        self.inline_links.clear();
     }
 
-    /// The peer's number in the address vector.
+    /// What completions call the peer.
     #[inline(always)]
     pub fn source(&self, id: PeerId) -> Addr {
-        self.entries.get(id.index()).map_or(Addr::UNSPECIFIED, |peer| peer.source)
+        self.entries.get(id.index()).map_or(Addr::UNSPECIFIED, |peer| peer.reported)
     }
 
     #[inline(always)]
@@ -167,11 +234,15 @@ impl Peers {
     }
 
     pub fn add(&mut self, address: Address) -> PeerId {
-        let id = PeerId::new(self.entries.insert(Peer {
+        let id = PeerId::new(self.entries.vacant_key());
+        self.entries.insert(Peer {
             address,
             instance_id: None,
             seen_at: None,
             source: Addr::UNSPECIFIED,
+            reported: Addr::UNSPECIFIED,
+            sender: id,
+            contexts: Box::default(),
             route: None,
             links: 0,
             suspended: None,
@@ -185,7 +256,7 @@ impl Peers {
             holds: 0,
             unexpected_bytes: 0,
             backlog: Backlog::default(),
-        }));
+        });
         self.set_instance_id(id, address.instance_id());
         // A plain address keeps its place, so that whoever listens there next is the same entry.
         if self.plain_at(address.socket_addr()).is_none() {
@@ -197,7 +268,13 @@ impl Peers {
     #[cold]
     pub fn remove(&mut self, id: PeerId) {
         self.set_instance_id(id, None);
-        let socket_addr = self.entries.remove(id.index()).address.socket_addr();
+        let Peer { address, sender, .. } = self.entries.remove(id.index());
+        if sender != id {
+            let others = self[sender].contexts.iter().copied().filter(|&context| context != id);
+            self[sender].contexts = others.collect();
+            self.release(sender);
+        }
+        let socket_addr = address.socket_addr();
         if self.by_socket_addr.get(&socket_addr) == Some(&id) {
             self.by_socket_addr.remove(&socket_addr);
         }
@@ -231,8 +308,8 @@ impl Peers {
 
     /// Takes its number from the peer that has it. The caller must release that peer.
     pub fn unbind(&mut self, addr: Addr) -> Option<PeerId> {
-        *self.inline_links.get_mut(addr.0 as usize)? = InlineLink::NONE;
-        self.by_addr[addr.0 as usize].take()
+        *self.inline_links.get_mut(addr)? = InlineLink::NONE;
+        self.by_addr.get_mut(addr)?.take()
     }
 
     pub fn bind(&mut self, addr: Addr, address: Address) -> PeerId {
@@ -246,10 +323,8 @@ impl Peers {
                 peer.address = address;
             }
         }
-        let index = addr.0 as usize;
-        self.by_addr.resize(self.by_addr.len().max(index + 1), None);
-        self.inline_links.resize(self.by_addr.len(), InlineLink::NONE);
-        self.by_addr[index] = Some(id);
+        self.by_addr.set(addr, Some(id));
+        self.inline_links.set(addr, InlineLink::NONE);
         self.hold(id);
         id
     }

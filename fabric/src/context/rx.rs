@@ -13,7 +13,7 @@ use crate::cq::CompletionQueue;
 use crate::link::{Origin, PeerId, TransferId};
 use crate::matcher::{Label, Posted, Unexpected};
 use crate::settings::Settings;
-use crate::{Buffer, ErrorEntry, Header, OpFlags, Receive};
+use crate::{Addr, Buffer, ErrorEntry, Header, OpFlags, Receive};
 
 /// All of a message but its bytes.
 #[derive(Clone, Copy, Debug)]
@@ -53,6 +53,14 @@ pub struct RxContext {
     pub remote_write_counter: Option<Key<Counter>>,
     tagged: MatchQueues,
     untagged: MatchQueues,
+    /// Where its receives are posted, if not here.
+    pub shared: Option<Key<SharedRx>>,
+    /// What it adds to the flags of those receives.
+    pub shared_flags: OpFlags,
+    /// Whether what comes from a peer that is not in the address vector ends in an error entry.
+    pub reports_strangers: bool,
+    /// Whether it does that, and has a link to such a peer.
+    pub has_strangers: bool,
     /// Messages that a probe has set aside, by the probe's context.
     pub claimed: HashMap<usize, UnexpectedMessage>,
     pub multi_receives: Slab<MultiReceive>,
@@ -159,6 +167,10 @@ impl RxContext {
             remote_write_counter: None,
             tagged: MatchQueues::default(),
             untagged: MatchQueues::default(),
+            shared: None,
+            shared_flags: OpFlags::empty(),
+            reports_strangers: false,
+            has_strangers: false,
             claimed: HashMap::default(),
             multi_receives: Slab::new(),
             min_multi_receive,
@@ -173,6 +185,12 @@ impl RxContext {
             stall_warning_after: Some(settings.timeout),
             unexpected_peak: 0,
         }
+    }
+
+    /// While it is blocked, no message takes the oldest receive without further questions.
+    pub fn set_blocked(&mut self, is_blocked: bool) {
+        self.tagged.posted.queue.set_blocked(is_blocked);
+        self.untagged.posted.queue.set_blocked(is_blocked);
     }
 
     #[inline(always)]
@@ -190,7 +208,20 @@ impl PostedReceive {
     /// Whether a message of `len` bytes needs no more than one copy into it.
     #[inline(always)]
     pub fn can_copy_in(&self, len: usize) -> bool {
-        self.buffer.can_copy_in(len) && !self.request.flags.contains(OpFlags::MULTI)
+        self.buffer.can_copy_in(len)
+            && !self.request.flags.intersects(OpFlags::MULTI | OpFlags::DEFERRED)
+    }
+
+    /// `receive` as it is posted. A multi-receive leaves its buffer in `multi_receives`.
+    #[inline(always)]
+    pub fn new(receive: Receive, multi_receives: &mut Slab<MultiReceive>) -> Self {
+        let Self { mut buffer, mut request } = receive.into();
+        if request.flags.contains(OpFlags::MULTI) {
+            let buffer = std::mem::take(&mut buffer);
+            let multi = MultiReceive { buffer, used: 0, parts: 0, retired: false, failure: None };
+            request.multi = multi_receives.insert(multi) as u32;
+        }
+        Self { buffer, request }
     }
 }
 
@@ -214,5 +245,33 @@ impl Incoming {
     pub fn cost(&self) -> usize {
         let bounce = if let Bounce::Started(_) = self.bounce { self.envelope.len } else { 0 };
         Envelope::RTS_OVERHEAD + self.eager.len() + bounce
+    }
+}
+
+/// A receive context that several endpoints take their receives from. Unexpected messages stay
+/// with the endpoint that got them, and count against its limit.
+pub struct SharedRx {
+    /// Their patterns name a sender by [`Self::sender`].
+    tagged: Posted<PostedReceive>,
+    untagged: Posted<PostedReceive>,
+    pub multi_receives: Slab<MultiReceive>,
+    pub min_multi_receive: usize,
+    /// Which endpoint is the first to be asked for an unexpected message. They take turns.
+    pub turn: usize,
+}
+
+impl SharedRx {
+    pub fn new(min_multi_receive: usize) -> Self {
+        let (tagged, untagged, multi_receives) = Default::default();
+        Self { tagged, untagged, multi_receives, min_multi_receive, turn: 0 }
+    }
+
+    pub fn posted(&mut self, is_tagged: bool) -> &mut Posted<PostedReceive> {
+        if is_tagged { &mut self.tagged } else { &mut self.untagged }
+    }
+
+    /// Each endpoint has its own ids for peers, but all have the same address vector.
+    pub fn sender(addr: Addr) -> PeerId {
+        PeerId::new(addr.0 as u32 as usize)
     }
 }

@@ -16,6 +16,8 @@ pub struct Transfer {
     pub outcome: Result<(), Cause>,
     /// Whether the transport has given it back.
     pub finished: bool,
+    /// Whether it counts as [overtakable](super::tx::Backlog::overtakable).
+    pub is_overtakable: bool,
     /// How many transfers the endpoint opened before it.
     pub sequence: u64,
     /// For a send that its transport can still take back: the transport's name for it.

@@ -20,8 +20,9 @@ pub struct TxContext {
     pub send_counter: Option<Key<Counter>>,
     pub read_counter: Option<Key<Counter>>,
     pub write_counter: Option<Key<Counter>>,
-    /// Every operation waits for the earlier reads, writes and atomics to its peer.
+    /// No operation overtakes an earlier read, write or atomic to its peer.
     pub strict_order: bool,
+    pub is_datagram: bool,
     /// The peers that have operations waiting to start.
     pub backlogged: Vec<PeerId>,
     /// The operations that a cancel may find, by context and sequence number. Few programs cancel
@@ -75,6 +76,8 @@ pub struct Backlog {
     messages: u32,
     /// The same for reads, writes and atomics.
     one_sided: u32,
+    /// Under strict order: those of them that a later operation could overtake.
+    pub overtakable: u32,
     pub queues: Option<Box<Queues>>,
     /// Whether the peer is in [`TxContext::backlogged`].
     pub is_listed: bool,
@@ -112,14 +115,19 @@ impl Backlog {
         self.queues.as_ref().map_or(0, |q| q.fenced.len() + q.messages.len() + q.one_sided.len())
     }
 
+    /// Whether every operation to the peer has completed.
+    pub fn is_idle(&self) -> bool {
+        self.messages + self.one_sided == 0 && self.len() == 0
+    }
+
     pub fn queues(&mut self) -> &mut Queues {
         self.queues.get_or_insert_default()
     }
 
     /// Whether ordering keeps an operation from starting before the earlier ones have completed.
     #[inline]
-    pub fn must_wait(&self, flags: OpFlags, strict_order: bool) -> bool {
-        (strict_order && self.one_sided > 0)
+    pub fn must_wait(&self, flags: OpFlags) -> bool {
+        self.overtakable > 0
             || (flags.contains(OpFlags::FENCE) && self.messages + self.one_sided > 0)
     }
 

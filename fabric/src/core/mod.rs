@@ -4,15 +4,18 @@
 
 mod adapter;
 mod block_list;
+mod connection;
 mod merged;
 mod multi;
 mod namesakes;
 mod order;
 mod peers;
+mod posted;
 mod receive;
 mod report;
 mod routes;
 mod sharing;
+mod sources;
 mod staging;
 mod stall;
 mod state;

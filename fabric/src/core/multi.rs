@@ -12,11 +12,10 @@ impl Core<'_> {
         envelope: &Envelope,
         position: usize,
     ) -> Option<PostedReceive> {
-        let posted = &mut self.endpoint.rx.queues(envelope.is_tagged()).posted;
-        let request = posted.queue.get_mut(position).1.request;
+        let request = self.posted(envelope.is_tagged()).queue.get_mut(position).1.request;
         let (part, retired) = self.carve(request, envelope.len);
         if retired {
-            self.endpoint.rx.queues(envelope.is_tagged()).posted.queue.take(position);
+            self.posted(envelope.is_tagged()).queue.take(position);
         }
         part.or_else(|| self.take_receive(envelope))
     }
@@ -28,7 +27,8 @@ impl Core<'_> {
         request: ReceiveRequest,
         len: usize,
     ) -> (Option<PostedReceive>, bool) {
-        let multi = &mut self.endpoint.rx.multi_receives[request.multi as usize];
+        let (multis, least_room) = self.multi_receives();
+        let multi = &mut multis[request.multi as usize];
         let left = multi.buffer.len() - multi.used;
         if len > left && multi.used > 0 {
             if self.retire_multi(request).is_some() {
@@ -41,7 +41,7 @@ impl Core<'_> {
         let buffer = multi.buffer.part(multi.used, len);
         multi.used += len;
         multi.parts += 1;
-        multi.retired = left - len < self.endpoint.rx.min_multi_receive.max(1);
+        multi.retired = left - len < least_room.max(1);
         (Some(PostedReceive { buffer, request }), multi.retired)
     }
 
@@ -51,9 +51,7 @@ impl Core<'_> {
         entry.completion.flags |= CompletionFlags::MULTI_RECV;
         match self.retire_multi(request) {
             Some(_) => self.report_error(entry),
-            None => {
-                self.endpoint.rx.multi_receives[request.multi as usize].failure = Some(entry.into())
-            }
+            None => self.multi_receives().0[request.multi as usize].failure = Some(entry.into()),
         }
     }
 
@@ -72,7 +70,7 @@ impl Core<'_> {
         request: ReceiveRequest,
         change: impl FnOnce(&mut MultiReceive),
     ) -> Option<MultiReceive> {
-        let multis = &mut self.endpoint.rx.multi_receives;
+        let (multis, _) = self.multi_receives();
         let multi = &mut multis[request.multi as usize];
         change(multi);
         (multi.retired && multi.parts == 0).then(|| multis.remove(request.multi as usize))

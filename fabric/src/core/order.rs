@@ -6,6 +6,7 @@
 
 use super::Core;
 use crate::OpFlags;
+use crate::context::connection::Phase;
 use crate::context::rx::{Incoming, MatchState};
 use crate::context::transfer::Role;
 use crate::link::{PeerId, TransferId};
@@ -45,7 +46,7 @@ impl Core<'_> {
             self.endpoint.rx.ordered.remove(&(peer.index(), sequence));
             self.complete(first);
         }
-        self.block_while_ordered();
+        self.update_blocking();
     }
 
     #[cold]
@@ -53,15 +54,14 @@ impl Core<'_> {
         let transfer = self.transfer(id);
         let place = (transfer.peer.index(), transfer.sequence);
         self.endpoint.rx.ordered.insert(place, id);
-        self.block_while_ordered();
+        self.update_blocking();
     }
 
-    /// The usual case of an eager message completes it without looking at the order.
-    fn block_while_ordered(&mut self) {
+    /// The usual case of an eager message completes it without looking at the order, at its sender
+    /// or at the state of a connection.
+    pub(crate) fn update_blocking(&mut self) {
+        let expects_control = self.phase().is_some_and(Phase::expects_control);
         let rx = &mut self.endpoint.rx;
-        let is_blocked = !rx.ordered.is_empty();
-        for is_tagged in [false, true] {
-            rx.queues(is_tagged).posted.queue.set_blocked(is_blocked);
-        }
+        rx.set_blocked(!rx.ordered.is_empty() || rx.has_strangers || expects_control);
     }
 }

@@ -5,8 +5,9 @@ use std::time::Instant;
 
 use super::Core;
 use crate::address::{Address, InstanceId};
+use crate::context::rx::SharedRx;
 use crate::link::{Link, PeerId};
-use crate::{Addr, Cause, Result};
+use crate::{Addr, Cause, Error, Result};
 
 impl Core<'_> {
     #[inline]
@@ -16,8 +17,10 @@ impl Core<'_> {
 
     #[cold]
     fn meet(&mut self, addr: Addr) -> Result<PeerId> {
-        let address = self.endpoint.av.get(addr)?;
-        Ok(self.endpoint.peers.bind(addr, address))
+        if self.endpoint.connection.is_some() {
+            return Err(Error::NotConnected);
+        }
+        self.bind_peer(addr, self.endpoint.av.get(addr)?)
     }
 
     /// The address at which to reach `peer`.
@@ -65,11 +68,8 @@ impl Core<'_> {
         seen_at: Option<IpAddr>,
         link: Link,
     ) -> PeerId {
-        let av = &self.endpoint.av;
         let plain = Address::plain(name.socket_addr());
-        let inserted = av.find(&name).or_else(|| av.find(&plain));
-        let inserted = inserted.and_then(|addr| self.peer_at(addr).ok());
-        let mut known = inserted.into_iter().chain(self.peer_named(&name));
+        let mut known = self.inserted_as(&name).into_iter().chain(self.peer_named(&name));
         let peer = known.find(|&peer| self.succeeds(peer, &name, seen_at));
         let peers = &mut self.endpoint.peers;
         if let (None, Some(namesake)) = (peer, peers.behind(&plain)) {
@@ -84,6 +84,7 @@ impl Core<'_> {
         }
         peers.set_instance_id(peer, name.instance_id());
         peers.add_link(peer, link);
+        self.note_caller(peer, &name);
         peer
     }
 
@@ -115,7 +116,7 @@ impl Core<'_> {
         self.endpoint.peers.links -= 1;
         let entry = &mut self.endpoint.peers[peer];
         entry.links -= 1;
-        let (was_last, was_route) = (entry.links == 0, entry.route == Some(link));
+        let (sender, was_route) = (entry.sender, entry.route == Some(link));
         if was_route {
             self.endpoint.peers.clear_route(peer);
             let entry = &mut self.endpoint.peers[peer];
@@ -126,8 +127,9 @@ impl Core<'_> {
             self.fail_backlog(peer, cause);
         }
         self.drop_broken_messages(peer);
-        if was_last || cause != Cause::Disconnected {
-            self.fail_directed_receives(peer, cause);
+        if !self.endpoint.peers.is_linked(sender) || cause != Cause::Disconnected {
+            self.fail_directed_receives(sender, cause);
+            self.note_loss(peer, cause);
         }
         self.endpoint.peers.release(peer);
     }
@@ -138,11 +140,23 @@ impl Core<'_> {
         if peers.known(addr).is_none() && peers.behind(&address).is_some() {
             peers.bind(addr, address);
         }
+        if let Some(peer) = peers.known(addr) {
+            self.refresh_source(peer);
+        }
     }
 
     /// Work in flight carries on, but whoever gets the number next inherits nothing. True if that
     /// leaves a link to release.
     pub(crate) fn address_removed(&mut self, addr: Addr) -> bool {
+        if self.endpoint.rx.shared.is_some() {
+            let sender = Some(SharedRx::sender(addr));
+            self.fail_posted(Cause::Canceled, |pattern| pattern.peer == sender);
+        }
+        let addrs = self.context_addrs(addr).chain([addr]);
+        addrs.fold(false, |has_link, addr| self.unbind_peer(addr) | has_link)
+    }
+
+    fn unbind_peer(&mut self, addr: Addr) -> bool {
         let Some(peer) = self.endpoint.peers.unbind(addr) else { return false };
         // A peer that had two numbers may have lost the one that it is known by already.
         if [addr, Addr::UNSPECIFIED].contains(&self.endpoint.peers[peer].source) {
@@ -150,6 +164,7 @@ impl Core<'_> {
             let entry = &mut self.endpoint.peers[peer];
             (entry.source, entry.failure, entry.connect_error) = (Addr::UNSPECIFIED, None, None);
             entry.removed_at = (entry.links > 0 || entry.is_deferred).then(Instant::now);
+            self.refresh_source(peer);
         }
         let is_removed = self.is_removed(peer);
         self.endpoint.peers.release(peer);

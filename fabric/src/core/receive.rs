@@ -6,14 +6,15 @@
 use weft_os::RawBytes;
 
 use super::Core;
+use crate::context::connection::Phase;
 use crate::context::rx::{
     Body, Envelope, Incoming, MatchState, MultiReceive, PostedReceive, ReceiveRequest,
     UnexpectedMessage,
 };
 use crate::context::transfer::Role;
 use crate::link::{Origin, PeerId, TransferId};
-use crate::matcher::Pattern;
-use crate::{Addr, Buffer, Cause, Completion, CompletionFlags, Event, Header, OpFlags};
+use crate::matcher::{Label, Pattern};
+use crate::{Addr, Buffer, Cause, Completion, CompletionFlags, ErrorEntry, Event, Header, OpFlags};
 
 /// What became of a rendezvous message.
 #[derive(Clone, Copy, Debug)]
@@ -55,7 +56,13 @@ impl Core<'_> {
     ) -> Option<R> {
         let envelope = Envelope { peer, header, len: payload.len() };
         let (pattern, receive) = self.endpoint.rx.posted(envelope.is_tagged()).queue.oldest()?;
-        if !pattern.accepts(envelope.label())
+        // A peer is its own sender, unless it is a context of a scalable endpoint. The shortest read,
+        // which alone requires flags, has no register to spare for asking, and leaves that to the next.
+        let is_accepted = pattern.accepts(envelope.label()) || {
+            std::hint::cold_path();
+            required.is_empty() && pattern.accepts(self.label(&envelope))
+        };
+        if !is_accepted
             || !receive.can_copy_in(payload.len())
             || !receive.request.flags.contains(required)
         {
@@ -71,6 +78,9 @@ impl Core<'_> {
 
     #[inline(never)]
     fn match_eager(&mut self, peer: PeerId, header: Header, payload: RawBytes) {
+        if self.phase().is_some_and(Phase::expects_control) {
+            return self.receive_control(peer, header, &payload.to_smallvec::<64>());
+        }
         let envelope = Envelope { peer, header, len: payload.len() };
         match self.take_receive(&envelope) {
             Some(receive) => self.deliver_eager(&envelope, receive, payload),
@@ -103,12 +113,17 @@ impl Core<'_> {
 
     #[inline(always)]
     pub(crate) fn take_receive(&mut self, envelope: &Envelope) -> Option<PostedReceive> {
-        let posted = &mut self.endpoint.rx.queues(envelope.is_tagged()).posted;
-        let position = posted.find(envelope.label())?;
-        if posted.queue.get_mut(position).1.request.flags.contains(OpFlags::MULTI) {
-            return self.take_from_multi(envelope, position);
-        }
-        Some(posted.queue.take(position).1)
+        let label = Label { peer: self.posted_sender(envelope.peer), ..envelope.label() };
+        let posted = self.posted(envelope.is_tagged());
+        let position = posted.find(label)?;
+        let mut receive = if posted.queue.get_mut(position).1.request.flags.contains(OpFlags::MULTI)
+        {
+            self.take_from_multi(envelope, position)?
+        } else {
+            posted.queue.take(position).1
+        };
+        receive.request.flags |= self.endpoint.rx.shared_flags;
+        Some(receive)
     }
 
     #[inline(always)]
@@ -118,7 +133,10 @@ impl Core<'_> {
         receive: PostedReceive,
         payload: RawBytes,
     ) {
-        if receive.can_copy_in(payload.len()) && self.first_ordered(envelope.peer).is_none() {
+        if receive.can_copy_in(payload.len())
+            && self.first_ordered(envelope.peer).is_none()
+            && !self.is_reported_stranger(envelope.peer)
+        {
             receive.buffer.copy_in(payload);
             self.succeed(
                 self.describe_in(envelope, &receive),
@@ -186,11 +204,22 @@ impl Core<'_> {
             // fi_msg(3): the release is reported even where completions are suppressed.
             request.flags |= OpFlags::REPORT;
         }
-        let peer = Some(envelope.peer);
-        match (outcome, envelope.len - completion.len) {
-            (Ok(()), 0) => self.succeed(completion, Event::Receive, request.flags),
-            (Ok(()), excess) => self.fail_with_excess(completion, Cause::Truncated, peer, excess),
-            (Err(cause), _) => self.fail(Completion { len: 0, ..completion }, cause, peer),
+        let excess = if outcome.is_ok() { envelope.len - completion.len } else { 0 };
+        let outcome = match outcome {
+            Ok(()) if excess > 0 => Err(Cause::Truncated),
+            Ok(()) if self.is_reported_stranger(envelope.peer) => Err(Cause::UnknownSource),
+            Ok(()) => Ok(()),
+            Err(cause) => {
+                completion.len = 0;
+                Err(cause)
+            }
+        };
+        match outcome {
+            Ok(()) => self.report_success(completion, request.flags),
+            Err(cause) => {
+                let entry = self.error_entry(completion, cause, Some(envelope.peer));
+                self.report_failure(ErrorEntry { excess, ..entry }, request.flags)
+            }
         }
         if let Some(Some(MultiReceive { failure: Some(entry), .. })) = released {
             self.report_error(*entry);
@@ -198,11 +227,9 @@ impl Core<'_> {
     }
 
     pub(crate) fn fail_directed_receives(&mut self, peer: PeerId, cause: Cause) {
-        for is_tagged in [false, true] {
-            let queue = &mut self.endpoint.rx.queues(is_tagged).posted.queue;
-            for (pattern, receive) in queue.take_all(|(pattern, _)| pattern.peer == Some(peer)) {
-                self.fail_unmatched(is_tagged, pattern, receive.request, cause);
-            }
+        // What is posted to a shared context may yet be sent to another of its endpoints.
+        if self.endpoint.rx.shared.is_none() {
+            self.fail_posted(cause, |pattern| pattern.peer == Some(peer));
         }
     }
 
@@ -216,13 +243,13 @@ impl Core<'_> {
         cause: Cause,
     ) {
         let flags = CompletionFlags::RECV | CompletionFlags::of_message(is_tagged);
-        let source = pattern.peer.map_or(Addr::UNSPECIFIED, |id| self.endpoint.peers[id].source);
+        let source = pattern.peer.map_or(Addr::UNSPECIFIED, |id| self.endpoint.peers.source(id));
         let completion =
             Completion { tag: pattern.tag, source, ..Completion::new(request.context, flags) };
         let entry = self.error_entry(completion, cause, pattern.peer);
         match request.flags.contains(OpFlags::MULTI) {
             true => self.fail_multi(request, entry),
-            false => self.report_error(entry),
+            false => self.report_failure(entry, request.flags),
         }
     }
 }

@@ -87,10 +87,11 @@ impl Core<'_> {
 
     /// Whether an operation waits for a link, or a receive relies on one to learn of a death.
     fn needs_link(&mut self, peer: PeerId) -> bool {
+        let sender = self.endpoint.peers.sender(peer);
         self.endpoint.peers[peer].backlog.len() > 0
             || [false, true].into_iter().any(|is_tagged| {
                 let queue = &self.endpoint.rx.queues(is_tagged).posted.queue;
-                queue.position(|(pattern, _)| pattern.peer == Some(peer)).is_some()
+                queue.position(|(pattern, _)| pattern.peer == Some(sender)).is_some()
             })
     }
 

@@ -58,12 +58,8 @@ impl Core<'_> {
         if time < FAILS_AFTER {
             return Stall::AskAgain;
         }
-        for is_tagged in [false, true] {
-            let queue = &mut self.endpoint.rx.queues(is_tagged).posted.queue;
-            for (pattern, receive) in queue.take_all(|(pattern, _)| allows(pattern, peer)) {
-                self.fail_unmatched(is_tagged, pattern, receive.request, Cause::UnexpectedLimit);
-            }
-        }
+        let sender = self.posted_sender(peer);
+        self.fail_posted(Cause::UnexpectedLimit, |pattern| allows(pattern, sender));
         Stall::AskAgain
     }
 
@@ -81,11 +77,11 @@ impl Core<'_> {
 
     /// Whether a receive or a probe may be waiting for a message from `peer`.
     fn awaits(&mut self, peer: PeerId) -> bool {
-        let rx = &mut self.endpoint.rx;
-        rx.has_missed_probe
+        let sender = self.posted_sender(peer);
+        self.endpoint.rx.has_missed_probe
             || [false, true].into_iter().any(|is_tagged| {
-                let queue = &rx.queues(is_tagged).posted.queue;
-                queue.position(|(pattern, _)| allows(pattern, peer)).is_some()
+                let queue = &self.posted(is_tagged).queue;
+                queue.position(|(pattern, _)| allows(pattern, sender)).is_some()
             })
     }
 

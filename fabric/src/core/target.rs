@@ -154,9 +154,12 @@ impl Core<'_> {
             len,
             buffer: address,
             data: record.data.unwrap_or(0),
-            source: self.endpoint.peers[peer].source,
+            source: self.endpoint.peers.source(peer),
             ..Completion::new(0, record.flags)
         };
+        if record.data.is_some() && self.is_reported_stranger(peer) {
+            return self.fail(completion, Cause::UnknownSource, Some(peer));
+        }
         let flags = if record.data.is_some() { OpFlags::REPORT } else { OpFlags::empty() };
         self.succeed(completion, record.event, flags);
     }

@@ -10,7 +10,7 @@ use crate::context::tx::{Class, Queues};
 use crate::link::{Origin, PeerId, TransferId};
 use crate::operation::SendReceipt;
 use crate::small_rma::RmaReceipt;
-use crate::{Action, Buffer, Cause, Completion, CompletionFlags, Event, OpFlags};
+use crate::{Action, Buffer, Cause, Completion, CompletionFlags, CompletionLevel, Event, OpFlags};
 
 /// Names one transfer for good, unlike its id, which a later one gets too.
 #[derive(Clone, Copy, Debug)]
@@ -38,6 +38,7 @@ impl Core<'_> {
             copies: 0,
             outcome: Ok(()),
             finished: false,
+            is_overtakable: false,
             sequence,
             cancel_handle: None,
         }));
@@ -70,6 +71,33 @@ impl Core<'_> {
     #[inline]
     pub fn forbid_cancel(&mut self, id: TransferId) {
         self.transfer(id).cancel_handle = None;
+    }
+
+    /// Whether later operations must not overtake reads, writes and atomics.
+    #[inline]
+    pub fn has_strict_order(&self) -> bool {
+        self.endpoint.tx.strict_order
+    }
+
+    /// The transfer has started, and takes effect before whatever starts after it. So under strict
+    /// order, later operations need not wait for it to complete.
+    #[inline]
+    pub fn keeps_order(&mut self, id: TransferId) {
+        let transfer = &mut self.endpoint.transfers[id.index()];
+        if std::mem::take(&mut transfer.is_overtakable) {
+            self.endpoint.peers[transfer.peer].backlog.overtakable -= 1;
+        }
+    }
+
+    /// Counts an operation that is past any fence.
+    #[inline]
+    pub(crate) fn release_operation(&mut self, id: TransferId, peer: PeerId, class: Class) {
+        *self.endpoint.peers[peer].backlog.released(class) += 1;
+        if self.has_strict_order() && class == Class::OneSided {
+            self.transfer(id).is_overtakable = true;
+            self.endpoint.peers[peer].backlog.overtakable += 1;
+            self.endpoint.peers.forbid_inline(peer);
+        }
     }
 
     pub(crate) fn forget_transfer(&mut self, id: TransferId) {
@@ -195,7 +223,7 @@ impl Core<'_> {
 
     #[inline]
     fn is_observed_as<T>(&self, flags: OpFlags, counter: &Option<T>) -> bool {
-        flags.contains(OpFlags::REPORT) || counter.is_some()
+        flags.intersects(OpFlags::REPORT | OpFlags::DEFERRED) || counter.is_some()
     }
 
     /// Keeps fenced operations to `peer` from starting until [`Self::release_fences`]. It is for a
@@ -229,7 +257,10 @@ impl Core<'_> {
         let completion = Completion::of_send(receipt.context, receipt.is_tagged);
         match outcome {
             Ok(()) => self.succeed(completion, Event::Send, receipt.flags),
-            Err(cause) => self.fail(completion, cause, Some(receipt.peer)),
+            Err(cause) => {
+                let terms = (receipt.flags, Some(CompletionLevel::Inject));
+                self.fail_operation(completion, terms, cause, Some(receipt.peer))
+            }
         }
     }
 
@@ -324,6 +355,7 @@ impl Core<'_> {
 
     #[inline]
     pub(crate) fn complete(&mut self, id: TransferId) {
+        self.keeps_order(id);
         let Transfer { peer, buffer, role, outcome, sequence, .. } =
             self.endpoint.transfers.remove(id.index());
         match role {
@@ -340,8 +372,10 @@ impl Core<'_> {
                     _ if flags.contains(OpFlags::LISTED) => {
                         self.complete_listed(context, peer, outcome)
                     }
-                    Ok(()) => self.succeed(completion, Event::of(completion.flags), flags),
-                    Err(cause) => self.fail(completion, cause, Some(peer)),
+                    Ok(()) => self.report_success(completion, flags),
+                    Err(cause) => {
+                        self.fail_operation(completion, (flags, action.level()), cause, Some(peer))
+                    }
                 }
             }
             Role::Message(incoming) => self.complete_message(incoming, &buffer, outcome),

@@ -88,8 +88,8 @@ impl Core<'_> {
         let envelope = message.envelope;
         self.endpoint.peers.hold(envelope.peer);
         self.charge(envelope.peer, self.cost(&message));
-        let unexpected = &mut self.endpoint.rx.queues(envelope.is_tagged()).unexpected;
-        unexpected.queue.push((envelope.label(), message));
+        let label = self.label(&envelope);
+        self.endpoint.rx.queues(envelope.is_tagged()).unexpected.queue.push((label, message));
     }
 
     /// Hands a message that has waited to its receive, or with `None` drops it. Returns its

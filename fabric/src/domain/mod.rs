@@ -6,6 +6,7 @@
 
 mod exit;
 mod progress_thread;
+mod sides;
 mod tables;
 
 use std::collections::BTreeMap;
@@ -17,14 +18,14 @@ use progress_thread::ProgressThread;
 use weft_os::LockError;
 
 use crate::context::{EndpointSpec, EndpointState};
-use crate::endpoint::Endpoint;
-use crate::handle::{CounterHandle, EndpointHandle, Handle, QueueHandle, Wakers};
+use crate::endpoint::{Endpoint, Unfinished};
+use crate::handle::{CounterHandle, EndpointHandle, Handle, QueueHandle, SharedRxHandle, Wakers};
 use crate::link::EndpointId;
 use crate::region::{RegionCache, RegionTable};
 use crate::settings::Settings;
 use crate::transport::Transport;
 use crate::worker::{Worker, WorkerLock};
-use crate::{AddressVector, Event, Result};
+use crate::{AddressVector, Event, OpFlags, Result};
 
 /// Endpoints on transports of type `T`, and the address vectors and regions that they share.
 pub struct Domain<T: Transport> {
@@ -55,13 +56,25 @@ pub struct Bindings<T> {
     pub rx_queue: Option<QueueHandle<T>>,
     /// Its counters, each with what it counts.
     pub counters: Vec<(Event, CounterHandle<T>)>,
+    /// The context that it takes its receives from, with the flags that it adds to theirs.
+    pub shared_rx: Option<(SharedRxHandle<T>, OpFlags)>,
 }
 
 impl<T> Bindings<T> {
     /// One queue for both directions, and no counter.
     pub fn new(av: &Arc<AddressVector>, queue: &QueueHandle<T>) -> Self {
-        let (tx_queue, rx_queue) = (Some(queue.clone()), Some(queue.clone()));
-        Self { av: av.clone(), tx_queue, rx_queue, counters: Vec::new() }
+        Self { tx_queue: Some(queue.clone()), rx_queue: Some(queue.clone()), ..Self::only(av) }
+    }
+
+    /// No queue and no counter.
+    pub fn only(av: &Arc<AddressVector>) -> Self {
+        Self {
+            av: av.clone(),
+            tx_queue: None,
+            rx_queue: None,
+            counters: Vec::new(),
+            shared_rx: None,
+        }
     }
 }
 
@@ -111,7 +124,7 @@ impl<T: Transport> Domain<T> {
     pub fn open_endpoint(
         &self,
         spec: EndpointSpec,
-        Bindings { av, tx_queue, rx_queue, counters }: Bindings<T>,
+        Bindings { av, tx_queue, rx_queue, counters, shared_rx }: Bindings<T>,
         transport: T,
     ) -> Result<EndpointHandle<T>> {
         let mut members = self.members()?;
@@ -125,8 +138,11 @@ impl<T: Transport> Domain<T> {
         };
 
         let queues = tx_queue.iter().chain(&rx_queue).map(|queue| &queue.worker);
-        let mut workers =
-            queues.chain(counters.iter().map(|(_, counter)| &counter.worker)).chain(&*sole_worker);
+        let shared = shared_rx.iter().map(|(shared, _)| &shared.worker);
+        let mut workers = queues
+            .chain(shared)
+            .chain(counters.iter().map(|(_, counter)| &counter.worker))
+            .chain(&*sole_worker);
         let worker = workers.next().cloned().unwrap_or_else(|| WorkerLock::new(Worker::default()));
         workers.try_for_each(|other| worker.join(other))?;
 
@@ -140,6 +156,9 @@ impl<T: Transport> Domain<T> {
             EndpointState::new(spec, &self.settings, av.clone(), regions, progress.clone());
         state.tx.queue = tx_queue.map(|queue| queue.key);
         state.rx.queue = rx_queue.map(|queue| queue.key);
+        if let Some((shared, flags)) = shared_rx {
+            (state.rx.shared, state.rx.shared_flags) = (Some(shared.key), flags);
+        }
         for (event, counter) in counters {
             *state.counter(event) = Some(counter.key);
         }
@@ -152,8 +171,17 @@ impl<T: Transport> Domain<T> {
 
     /// Closes an endpoint. Its unfinished operations end without completions.
     pub fn close_endpoint(&self, endpoint: &EndpointHandle<T>) -> Result<()> {
+        self.remove_endpoint(endpoint, Unfinished::Discard)
+    }
+
+    /// Closes an endpoint. Its unfinished operations end as cancelled, and its connection in an event.
+    pub fn shut_down(&self, endpoint: &EndpointHandle<T>) -> Result<()> {
+        self.remove_endpoint(endpoint, Unfinished::Cancel)
+    }
+
+    fn remove_endpoint(&self, endpoint: &EndpointHandle<T>, unfinished: Unfinished) -> Result<()> {
         // It stays listed until this is done, so that closing a region waits for its last access.
-        endpoint.worker.lock_unbiased(None)?.close_endpoint(&endpoint.key);
+        endpoint.worker.lock_unbiased(None)?.close_endpoint(&endpoint.key, unfinished);
         let mut members = self.members()?;
         members.endpoints.retain(|_, (open, _)| open.key != endpoint.key);
         members.progress_thread.iter().for_each(|thread| thread.unwatch(endpoint));

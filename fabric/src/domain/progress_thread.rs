@@ -148,7 +148,7 @@ impl<T: Transport> Shared<T> {
         let mut sources = Vec::new();
         for (position, Watched { state, .. }) in endpoints.iter().map(Arc::as_ref).enumerate() {
             let is_taken_over =
-                state.is_automatic && matches!(state.need(), Need::None | Need::Blocked);
+                state.is_served() && matches!(state.need(), Need::None | Need::Blocked);
             let Descriptors { control, wake } = &state.descriptors;
             let fds = if is_taken_over { wake } else { control };
             sources.extend(fds.iter().map(|fd| (position, fd.as_fd(), false)));
@@ -179,7 +179,7 @@ impl<T: Transport> Watched<T> {
             if !application_is_polling {
                 let tx_pending = progress.contains(Progress::TX_PENDING);
                 state.set_need(if tx_pending { Need::Blocked } else { Need::None });
-                if state.is_automatic && !endpoint.arm(reports) {
+                if state.is_served() && !endpoint.arm(reports) {
                     state.set_need(Need::Busy);
                 }
             }

@@ -18,6 +18,16 @@ impl<T: Transport> Domain<T> {
         av: &Arc<AddressVector>,
         addresses: &[Address],
     ) -> Result<Vec<Addr>> {
+        self.insert_with_user_ids(av, addresses, &[])
+    }
+
+    /// The same, and has completions call each by its entry in `user_ids`, if it has one.
+    pub fn insert_with_user_ids(
+        &self,
+        av: &Arc<AddressVector>,
+        addresses: &[Address],
+        user_ids: &[Addr],
+    ) -> Result<Vec<Addr>> {
         let members = self.members()?;
         let mut addresses = addresses.to_vec();
         if addresses.iter().any(|address| address.instance_id().is_none()) {
@@ -29,7 +39,8 @@ impl<T: Transport> Domain<T> {
                 addresses = resolved.transpose()?.unwrap_or(addresses);
             }
         }
-        let addrs: Vec<Addr> = addresses.iter().map(|&address| av.insert(address)).collect();
+        let insert = |(index, &address)| av.insert(address, user_ids.get::<usize>(index).copied());
+        let addrs: Vec<Addr> = addresses.iter().enumerate().map(insert).collect::<Result<_>>()?;
         for endpoint in members.bound_to(av) {
             endpoint.visit(|endpoint, reports| {
                 let (mut core, _) = endpoint.split(reports);
@@ -44,6 +55,19 @@ impl<T: Transport> Domain<T> {
     /// [`Self::insert_addresses`] for one address.
     pub fn insert_address(&self, av: &Arc<AddressVector>, address: Address) -> Result<Addr> {
         Ok(self.insert_addresses(av, &[address])?[0])
+    }
+
+    /// Has completions call the peer at `addr` by `user_id`.
+    pub fn set_user_id(&self, av: &Arc<AddressVector>, addr: Addr, user_id: Addr) -> Result<()> {
+        let members = self.members()?;
+        av.set_user_id(addr, user_id)?;
+        let address = av.get(addr)?;
+        for endpoint in members.bound_to(av) {
+            endpoint.visit(|endpoint, reports| {
+                endpoint.split(reports).0.address_inserted(addr, address)
+            })?;
+        }
+        Ok(())
     }
 
     /// Undoes one insertion. After the last, receives directed at the address are cancelled, and

@@ -19,6 +19,9 @@ const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 impl Core<'_> {
     /// Cancels one operation with `context`: a receive if there is one, and the oldest that can be.
     pub(crate) fn cancel(&mut self, transport: &mut dyn Transport, context: usize) -> Result<()> {
+        let mut work = self.endpoint.deferred_work.iter();
+        let context =
+            work.rfind(|(_, work)| work.context == context).map_or(context, |(&id, _)| id);
         if self.cancel_receive(context) {
             return Ok(());
         }
@@ -31,12 +34,12 @@ impl Core<'_> {
         Err(Error::NotFound)
     }
 
-    fn cancel_receive(&mut self, context: usize) -> bool {
+    pub(crate) fn cancel_receive(&mut self, context: usize) -> bool {
         for is_tagged in [false, true] {
-            let queue = &mut self.endpoint.rx.queues(is_tagged).posted.queue;
+            let queue = &mut self.posted(is_tagged).queue;
             let found = queue.find_by_id(context, |(_, posted)| Some(posted.request.context));
             if let Some((pattern, receive)) = found.map(|position| queue.take(position)) {
-                self.fail_unmatched(is_tagged, pattern, receive.request, Cause::Canceled);
+                self.fail_taken(is_tagged, pattern, receive, Cause::Canceled);
                 return true;
             }
         }
@@ -78,7 +81,7 @@ impl Core<'_> {
         removed.contains(&true)
     }
 
-    fn cancel_started(&mut self, transport: &mut dyn Transport, id: TransferId) -> bool {
+    pub(crate) fn cancel_started(&mut self, transport: &mut dyn Transport, id: TransferId) -> bool {
         let &mut Transfer { cancel_handle, sequence, .. } = self.transfer(id);
         let is_asked =
             cancel_handle.is_some_and(|handle| transport.cancel(self, handle, Cancel::Ask));

@@ -5,10 +5,10 @@ use weft_os as os;
 
 use super::Endpoint;
 use crate::atomic::{ATOMIC_LIMIT, Atomic};
-use crate::context::Reports;
 use crate::context::peers::Peer;
 use crate::context::transfer::Role;
 use crate::context::tx::Class;
+use crate::context::{DATAGRAM_LIMIT, Reports};
 use crate::core::Core;
 use crate::link::{Link, PeerId, Progress, Reach, TransferId};
 use crate::operation::SendReceipt;
@@ -35,7 +35,7 @@ impl<T: Transport> Endpoint<T> {
         let id = self.state.peers.known(to)?;
         let Peer { route, backlog, .. } = &self.state.peers[id];
         let in_the_way = backlog.is_listed
-            || backlog.must_wait(flags, self.state.tx.strict_order)
+            || backlog.must_wait(flags)
             || (flags.contains(OpFlags::REPORT) && os::memory_was_short());
         route.filter(|_| !in_the_way).map(|link| (id, link))
     }
@@ -78,7 +78,7 @@ impl<T: Transport> Endpoint<T> {
         let (mut core, transport) = self.split(reports);
         let receipt = SendReceipt { peer, context, flags, is_tagged: header.tag.is_some() };
         let sent = transport.send(&mut core, link, header, payload, receipt);
-        if sent && !self.state.tx.strict_order && self.state.tx.send_counter.is_none() {
+        if sent && self.state.tx.send_counter.is_none() {
             self.state.peers.set_inline_link(peer, self.transport.inline_link(link));
         }
         sent
@@ -195,22 +195,48 @@ impl Core<'_> {
         progress
     }
 
-    fn post(&mut self, transport: &mut dyn Transport, operation: Operation) -> Result<()> {
-        validate(&operation, transport.rma_iov_limit())?;
+    /// The peer of an operation that makes sense.
+    pub(crate) fn admit(
+        &mut self,
+        transport: &dyn Transport,
+        operation: &Operation,
+    ) -> Result<PeerId> {
+        validate(operation, transport.rma_iov_limit())?;
+        if self.endpoint.tx.is_datagram && operation.buffer.len() > DATAGRAM_LIMIT {
+            return Err(Error::TooLong(DATAGRAM_LIMIT));
+        }
         os::require_memory()?;
-        let Operation { to, action, mut buffer, context, flags } = operation;
-        let peer = self.peer_at(to)?;
+        self.peer_at(operation.to)
+    }
+
+    pub(crate) fn post(
+        &mut self,
+        transport: &mut dyn Transport,
+        operation: Operation,
+    ) -> Result<()> {
+        let peer = self.admit(transport, &operation)?;
+        self.post_to(transport, peer, operation)
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_to(
+        &mut self,
+        transport: &mut dyn Transport,
+        peer: PeerId,
+        Operation { action, mut buffer, context, flags, .. }: Operation,
+    ) -> Result<()> {
         // Its caller may make no further call, so it must not be left in the backlog.
         let now_or_never = flags.contains(OpFlags::INJECT) && !flags.contains(OpFlags::REPORT);
         // Calling again in silence would answer an inject's every retry with `Again`.
-        if now_or_never && let Some(cause) = self.endpoint.peers[peer].connect_error.take() {
-            return Err(cause.into());
-        }
-        let link = match self.route_to(transport, peer) {
+        let failure = self.endpoint.peers[peer].connect_error.take_if(|_| now_or_never);
+        let link = match failure.map_or_else(|| self.route_to(transport, peer), Err) {
             Ok(link) => link,
-            Err(cause) if now_or_never => return Err(cause.into()),
+            Err(cause) if now_or_never && !self.drops_silently(action.level(), cause) => {
+                return Err(cause.into());
+            }
             Err(cause) => {
-                self.fail(Completion::new(context, action.completion_flags()), cause, Some(peer));
+                let completion = Completion::new(context, action.completion_flags());
+                self.fail_operation(completion, (flags, action.level()), cause, Some(peer));
                 return Ok(());
             }
         };
@@ -228,10 +254,7 @@ impl Core<'_> {
             return Ok(());
         }
         if flags.contains(OpFlags::INJECT) && is_source(&action) {
-            let mut copy = Buffer::owned(buffer.len());
-            let bytes = copy.bytes_at_mut(0, buffer.len()).unwrap_or_default();
-            buffer.copy_now(&mut self.endpoint.staging.copier, Direction::FromDevice, 0, bytes)?;
-            buffer = copy;
+            buffer = self.copy_of(&buffer)?;
         }
         let id = self.open_transfer(peer, buffer, Role::Initiator { action, context, flags });
         if self.try_start(transport, link, id, turn) {
@@ -268,7 +291,7 @@ impl Core<'_> {
     fn turn(&mut self, peer: PeerId, class: Class, flags: OpFlags) -> Turn {
         let backlog = &mut self.endpoint.peers[peer].backlog;
         if backlog.queues.as_ref().is_some_and(|queues| !queues.fenced.is_empty())
-            || backlog.must_wait(flags, self.endpoint.tx.strict_order)
+            || backlog.must_wait(flags)
         {
             Turn::BehindFence
         } else if backlog.queues.as_mut().is_some_and(|queues| !queues.ready(class).is_empty()) {
@@ -286,12 +309,24 @@ impl Core<'_> {
         id: TransferId,
         turn: Turn,
     ) -> bool {
+        if turn != Turn::Now || link == Link::DEFERRED {
+            return false;
+        }
         let (peer, class) = (self.transfer(id).peer, Class::of(self.action(id)));
-        *self.endpoint.peers[peer].backlog.released(class) += 1;
-        let is_started =
-            turn == Turn::Now && link != Link::DEFERRED && transport.start(self, link, id).is_ok();
-        *self.endpoint.peers[peer].backlog.released(class) -= u32::from(!is_started);
+        self.release_operation(id, peer, class);
+        let is_started = transport.start(self, link, id).is_ok();
+        if !is_started {
+            *self.endpoint.peers[peer].backlog.released(class) -= 1;
+            self.keeps_order(id);
+        }
         is_started
+    }
+
+    pub(crate) fn copy_of(&mut self, buffer: &Buffer) -> Result<Buffer> {
+        let mut copy = Buffer::owned(buffer.len());
+        let bytes = copy.bytes_at_mut(0, buffer.len()).unwrap_or_default();
+        buffer.copy_now(&mut self.endpoint.staging.copier, Direction::FromDevice, 0, bytes)?;
+        Ok(copy)
     }
 
     fn hold_back(&mut self, id: TransferId, turn: Turn) {
@@ -299,7 +334,7 @@ impl Core<'_> {
         if turn == Turn::BehindFence {
             self.backlog_of(peer).fenced.push_back(id);
         } else {
-            *self.endpoint.peers[peer].backlog.released(class) += 1;
+            self.release_operation(id, peer, class);
             self.backlog_of(peer).ready(class).push_back(id);
         }
     }
@@ -333,13 +368,13 @@ impl Core<'_> {
         else {
             unreachable!("only operations are queued");
         };
-        if backlog.must_wait(*flags, self.endpoint.tx.strict_order) {
+        if backlog.must_wait(*flags) {
             return false;
         }
         let class = Class::of(action);
-        *backlog.released(class) += 1;
         backlog.queues().fenced.pop_front();
         backlog.queues().ready(class).push_back(id);
+        self.release_operation(id, peer, class);
         true
     }
 

@@ -21,7 +21,7 @@ impl<T: Transport> Endpoint<T> {
         payload: &[u8],
         report_as: Option<usize>,
     ) -> bool {
-        let Some(link) = self.state.peers.inline_link(to) else { return false };
+        let Some(link) = self.state.peers.inline_link(form, to) else { return false };
         let Some(context) = report_as else {
             return self.transport.inject_inline(form, link, header, payload);
         };
@@ -45,6 +45,10 @@ impl<T: Transport> Endpoint<T> {
     pub fn inline_grant(&mut self, reports: &mut Reports) -> Option<InlineGrant> {
         // These wait for the poll that follows a tick, and an empty inline poll reads no clock.
         if !self.state.tx.cancelling.is_empty() || !self.state.peers.deferred.is_empty() {
+            return None;
+        }
+        // An arrival would leave a control message to be sent.
+        if self.state.connection.as_ref().is_some_and(|it| it.phase.expects_control()) {
             return None;
         }
         let (core, transport) = self.split(reports);

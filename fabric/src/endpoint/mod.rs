@@ -2,11 +2,16 @@
 
 mod block_list;
 mod cancel;
+mod close;
+mod connection;
 mod initiate;
 mod inline;
 mod merge;
 mod progress;
 mod receive;
+mod task;
+
+pub use close::Unfinished;
 
 use crate::context::{EndpointState, Reports};
 use crate::core::Core;
@@ -53,13 +58,5 @@ impl<T: Transport> Endpoint<T> {
         if let Some(stats) = self.state.stats.take() {
             stats.closed(&self.counters());
         }
-    }
-
-    /// Drops all work in flight without completions, as fi_endpoint(3) asks.
-    pub fn close(&mut self, reports: &mut Reports) {
-        self.print_closing_line();
-        let (mut core, transport) = self.split(reports);
-        core.endpoint.staging.copier.drain(|_, _| {});
-        transport.close(&mut core);
     }
 }

@@ -50,6 +50,9 @@ impl<T: Transport> Endpoint<T> {
         let mut progress = self.poll_with(reports, |transport, core| {
             transport.full_poll(core) | core.connect_deferred(transport) | core.watch_fetches()
         });
+        if self.state.av.is_shared() && self.split(reports).0.follow_shared_av() {
+            self.transport.release_links();
+        }
         if !self.state.tx.cancelling.is_empty() {
             let (mut core, transport) = self.split(reports);
             progress |= core.expire_cancels(transport);
@@ -68,6 +71,9 @@ impl<T: Transport> Endpoint<T> {
         progress |= poll(transport, &mut core);
         if !core.endpoint.tx.backlogged.is_empty() {
             progress |= core.start_backlogged(transport);
+        }
+        if core.endpoint.is_connection_due {
+            progress |= core.advance_connection(transport);
         }
         if !core.endpoint.rx.to_fetch.is_empty() && core.is_fetch_due(progress.is_empty()) {
             progress |= core.fetch_unmatched(transport);

@@ -3,12 +3,13 @@
 use weft_os as os;
 
 use super::Endpoint;
-use crate::context::rx::{MultiReceive, PostedReceive, ReceiveRequest, UnexpectedMessage};
+use crate::context::connection::Phase;
+use crate::context::rx::{PostedReceive, ReceiveRequest, UnexpectedMessage};
 use crate::core::Core;
 use crate::link::PeerId;
 use crate::matcher::Pattern;
 use crate::transport::Transport;
-use crate::{Addr, Buffer, Cause, Error, Event, OpFlags, Probe, Receive, Result, Selector};
+use crate::{Addr, Cause, Error, Event, OpFlags, Probe, Receive, Result, Selector};
 
 impl<T: Transport> Endpoint<T> {
     /// Posts a plain receive, if no message waits and its peer is watched. Otherwise hands it back.
@@ -17,9 +18,9 @@ impl<T: Transport> Endpoint<T> {
         let peers = &self.state.peers;
         let peer = match selector.from {
             Addr::UNSPECIFIED => None,
-            from => match peers.known(from) {
-                Some(peer) if peers.has_route(peer) => Some(peer),
-                _ => return Some(receive),
+            from => match peers.watched_sender(from) {
+                None => return Some(receive),
+                sender => sender,
             },
         };
         let queues = self.state.rx.queues(selector.is_tagged());
@@ -42,20 +43,50 @@ impl Core<'_> {
         selector: Selector,
         receive: Receive,
     ) -> Result<()> {
+        if self.endpoint.rx.shared.is_some() {
+            return Err(Error::Unsupported(
+                "a receive on an endpoint with a shared receive context",
+            ));
+        }
         let (is_tagged, pattern) = (selector.is_tagged(), self.pattern(&selector)?);
-        let receive = PostedReceive::from(receive);
-        let unexpected = &mut self.endpoint.rx.queues(is_tagged).unexpected;
-        if receive.request.flags.contains(OpFlags::MULTI) {
+        let is_multi = receive.flags.contains(OpFlags::MULTI);
+        if is_multi {
             os::require_memory()?;
-            self.post_multi(transport, is_tagged, pattern, receive);
-        } else if let Some(position) = unexpected.find(pattern) {
-            let (_, message) = unexpected.queue.take(position);
-            self.hand_over(transport, message, Some(receive));
-        } else {
-            os::require_memory()?;
+        }
+        let receive = PostedReceive::new(receive, &mut self.endpoint.rx.multi_receives);
+        if let Some(receive) = self.match_unexpected(transport, is_tagged, pattern, receive) {
+            if !is_multi {
+                os::require_memory()?;
+            }
             self.await_message(transport, is_tagged, pattern, receive);
         }
         Ok(())
+    }
+
+    /// Gives `receive` the messages that wait for it. Hands it back if it wants more.
+    #[inline(always)]
+    pub(crate) fn match_unexpected(
+        &mut self,
+        transport: &mut dyn Transport,
+        is_tagged: bool,
+        pattern: Pattern,
+        receive: PostedReceive,
+    ) -> Option<PostedReceive> {
+        if receive.request.flags.contains(OpFlags::MULTI) {
+            let is_full = self.fill_multi(transport, is_tagged, pattern, receive.request);
+            return (!is_full).then_some(receive);
+        }
+        let unexpected = &mut self.endpoint.rx.queues(is_tagged).unexpected;
+        let Some(position) = unexpected.find(pattern) else { return Some(receive) };
+        let (_, message) = unexpected.queue.take(position);
+        self.hand_over(transport, message, Some(receive));
+        None
+    }
+
+    /// Whether a probe would find a message.
+    pub(crate) fn has_message(&mut self, selector: &Selector) -> bool {
+        let Ok(pattern) = self.pattern(selector) else { return false };
+        self.endpoint.rx.queues(selector.is_tagged()).unexpected.find(pattern).is_some()
     }
 
     pub(crate) fn probe(
@@ -114,16 +145,15 @@ impl Core<'_> {
         Ok(())
     }
 
+    /// True if the buffer takes no more.
     #[inline(never)]
-    fn post_multi(
+    fn fill_multi(
         &mut self,
         transport: &mut dyn Transport,
         is_tagged: bool,
         pattern: Pattern,
-        PostedReceive { buffer, mut request }: PostedReceive,
-    ) {
-        let multi = MultiReceive { buffer, used: 0, parts: 0, retired: false, failure: None };
-        request.multi = self.endpoint.rx.multi_receives.insert(multi) as u32;
+        request: ReceiveRequest,
+    ) -> bool {
         while let unexpected = &mut self.endpoint.rx.queues(is_tagged).unexpected
             && let Some(position) = unexpected.find(pattern)
         {
@@ -135,11 +165,10 @@ impl Core<'_> {
                 self.hand_over(transport, message, part);
             }
             if retired {
-                return;
+                return true;
             }
         }
-        let receive = PostedReceive { buffer: Buffer::default(), request };
-        self.await_message(transport, is_tagged, pattern, receive);
+        false
     }
 
     fn take_claimed(&mut self, context: usize) -> Result<UnexpectedMessage> {
@@ -152,8 +181,11 @@ impl Core<'_> {
         &mut self,
         transport: &mut dyn Transport,
         message: UnexpectedMessage,
-        receive: Option<PostedReceive>,
+        mut receive: Option<PostedReceive>,
     ) {
+        if let Some(receive) = &mut receive {
+            receive.request.flags |= self.endpoint.rx.shared_flags;
+        }
         if let Some(origin) = self.consume(message, receive) {
             transport.resume(self, origin);
         }
@@ -161,9 +193,10 @@ impl Core<'_> {
     }
 
     #[inline(always)]
-    fn pattern(&mut self, selector: &Selector) -> Result<Pattern> {
+    pub(crate) fn pattern(&mut self, selector: &Selector) -> Result<Pattern> {
         let from = Some(selector.from).filter(|&from| from != Addr::UNSPECIFIED);
-        Ok(Pattern::of(selector, from.map(|from| self.peer_at(from)).transpose()?))
+        let peer = from.map(|from| self.peer_at(from)).transpose()?;
+        Ok(Pattern::of(selector, peer.map(|peer| self.endpoint.peers.sender(peer))))
     }
 
     #[inline(always)]
@@ -180,16 +213,22 @@ impl Core<'_> {
         {
             return self.fail_unmatched(is_tagged, pattern, receive.request, cause);
         }
+        if let Some(Phase::Ended) = self.phase() {
+            self.cancel_receives_later();
+        }
         self.endpoint.rx.queues(is_tagged).posted.queue.push((pattern, receive));
     }
 
     /// Makes sure that the death of `peer` will be noticed. Fails if it has been.
     #[cold]
     fn watch_peer(&mut self, transport: &mut dyn Transport, peer: PeerId) -> Result<(), Cause> {
-        let entry = &self.endpoint.peers[peer];
-        match entry.silenced() {
+        let peers = &self.endpoint.peers;
+        match peers.silenced(peer) {
             Some(cause) => Err(cause),
-            None if entry.is_unwatched() => self.route_to(transport, peer).map(drop),
+            None if peers.is_unwatched(peer) => {
+                let named = peers.named_context(peer);
+                self.route_to(transport, named).map(drop)
+            }
             None => Ok(()),
         }
     }

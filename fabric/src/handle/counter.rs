@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::member::{Handle, closed};
 use super::wait::{self, Wakers};
 use super::wait_object::WaitObject;
-use crate::Result;
 use crate::counter::{Count, Counter};
 use crate::link::Progress;
 use crate::transport::Transport;
 use crate::worker::{Worker, WorkerLock};
+use crate::{Error, Result};
 
 /// A counter of completed operations.
 pub type CounterHandle<T> = Handle<T, Counter>;
@@ -24,6 +24,17 @@ impl<T: Transport> CounterHandle<T> {
 
     /// Frees a counter to which no endpoint or region is bound.
     pub fn close(&self) -> Result<()> {
+        self.close_after(|| {})
+    }
+
+    /// The same, with a `last_use` once it is clear that it can be closed.
+    pub fn close_after(&self, last_use: impl FnOnce()) -> Result<()> {
+        if self.worker.lock()?.triggers.needs(&self.key) {
+            return Err(Error::InUse(
+                "a triggered operation waits for the counter, or will change it",
+            ));
+        }
+        last_use();
         self.worker.lock()?.reports.counters.remove(&self.key);
         Ok(())
     }
@@ -52,6 +63,7 @@ impl<T: Transport> CounterHandle<T> {
     pub fn change(&self, change: impl FnOnce(&mut Count)) -> Result<()> {
         let mut worker = self.worker.lock()?;
         worker.reports.counters.get_mut(&self.key).ok_or_else(closed)?.change(change);
+        worker.fire_triggers();
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use crate::core::Core;
 use crate::endpoint::Endpoint;
 use crate::transport::{SmallRma, Transport};
 use crate::worker::Worker;
+use crate::worker::triggers::Job;
 use crate::{
     Action, Addr, BlockList, Buffer, CompletionLevel, Error, Header, INJECT_LIMIT, OpFlags,
     Operation, Probe, Receive, Result, Selector, SendForm,
@@ -131,7 +132,24 @@ impl<T: Transport> EndpointHandle<T> {
     /// Cancels an operation that has neither been matched nor left. It ends in an error entry,
     /// unless it is a send that turns out to have been matched.
     pub fn cancel(&self, context: usize) -> Result<()> {
+        if self.cancel_triggered(context)? {
+            return Ok(());
+        }
         self.call_core(|core, transport| core.cancel(transport, context))
+    }
+
+    fn cancel_triggered(&self, context: usize) -> Result<bool> {
+        let mut guard = self.worker.lock()?;
+        let Worker { endpoints, reports, triggers, .. } = &mut *guard;
+        let mut jobs = triggers.take(1, |_, waiting| match &mut waiting.job {
+            Job::Start(key, task, None) => {
+                *key == self.key && *task.context_and_flags().0 == context
+            }
+            _ => false,
+        });
+        let Some(Job::Start(_, task, _)) = jobs.pop() else { return Ok(false) };
+        endpoints.get_mut(&self.key).ok_or_else(closed)?.cancel_task(reports, task);
+        Ok(true)
     }
 
     /// Has multi-receive buffers released once they have fewer than `len` bytes left.
@@ -160,10 +178,14 @@ impl<T: Transport> EndpointHandle<T> {
     }
 
     #[inline(always)]
-    fn call<R>(&self, call: impl FnOnce(&mut Endpoint<T>, &mut Reports) -> Result<R>) -> Result<R> {
+    pub(super) fn call<R>(
+        &self,
+        call: impl FnOnce(&mut Endpoint<T>, &mut Reports) -> Result<R>,
+    ) -> Result<R> {
         let mut guard = self.worker.lock()?;
         let Worker { endpoints, reports, .. } = &mut *guard;
         let result = call(endpoints.get_mut(&self.key).ok_or_else(closed)?, reports);
+        guard.fire_triggers();
         if matches!(result, Err(Error::Again)) {
             // A caller that is told to try again is as good as polling.
             self.worker.end_poll(guard, true);
@@ -171,7 +193,10 @@ impl<T: Transport> EndpointHandle<T> {
         result
     }
 
-    fn call_core(&self, call: impl FnOnce(&mut Core, &mut T) -> Result<()>) -> Result<()> {
+    pub(super) fn call_core(
+        &self,
+        call: impl FnOnce(&mut Core, &mut T) -> Result<()>,
+    ) -> Result<()> {
         self.call(|endpoint, reports| {
             let (mut core, transport) = endpoint.split(reports);
             call(&mut core, transport)
@@ -186,6 +211,8 @@ impl<T: Transport> EndpointHandle<T> {
     ) -> Result<Option<R>> {
         let mut guard = self.worker.lock_unbiased(None)?;
         let Worker { endpoints, reports, .. } = &mut *guard;
-        Ok(endpoints.get_mut(&self.key).map(|endpoint| call(endpoint, reports)))
+        let result = endpoints.get_mut(&self.key).map(|endpoint| call(endpoint, reports));
+        guard.fire_triggers();
+        Ok(result)
     }
 }

@@ -26,7 +26,13 @@ impl WaitObject {
         Ok(object)
     }
 
-    fn add(&self, fd: impl AsFd) -> Result<()> {
+    /// What makes it readable from another thread.
+    pub fn waker(&self) -> &Waker {
+        &self.waker
+    }
+
+    /// Has it be readable whenever `fd` is, until that is closed.
+    pub fn add(&self, fd: impl AsFd) -> Result<()> {
         Ok(epoll::add(&self.set, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?)
     }
 

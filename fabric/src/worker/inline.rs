@@ -67,7 +67,7 @@ impl<T: Transport> Worker<T> {
     /// How many polls may be inline, with which duties, and the queue that messages may bypass.
     #[inline(always)]
     fn inline_terms(&mut self) -> Option<(u32, Duties, KeyId)> {
-        if !self.is_idle() {
+        if !self.is_idle() || !self.triggers.is_empty() {
             return None;
         }
         let (mut polls, mut duties, mut queue) = (u32::MAX, Duties::COMPLETIONS, None);

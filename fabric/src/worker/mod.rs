@@ -6,7 +6,9 @@
 mod inline;
 mod inline_polls;
 mod lock;
+mod shared_rx;
 mod state;
+pub mod triggers;
 mod yield_backoff;
 
 pub use inline::FirstLook;

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use weft_os::{CoarseClock, Fd, Key, Pool, Waker};
 
 use super::inline_polls::InlinePolls;
+use super::triggers::{Job, Triggers};
 use super::yield_backoff::YieldBackoff;
-use crate::context::Reports;
-use crate::endpoint::Endpoint;
+use crate::context::{Reports, Side};
+use crate::endpoint::{Endpoint, Unfinished};
 use crate::link::Progress;
 use crate::transport::Transport;
+use crate::trigger::Task;
 
 /// A reader that finds enough completions makes no progress, but at most this often in a row.
 const MOST_SKIPPED_POLLS: u32 = 64;
@@ -22,6 +24,7 @@ const MOST_ROUNDS: u32 = 64;
 pub struct Worker<T> {
     pub endpoints: Pool<Endpoint<T>>,
     pub reports: Reports,
+    pub triggers: Triggers<T>,
     /// Reads in a row that found enough completions waiting, and so made no progress.
     pub(super) skipped_polls: u32,
     pub(super) inline_polls: InlinePolls,
@@ -36,6 +39,7 @@ impl<T> Default for Worker<T> {
         Self {
             endpoints: Pool::default(),
             reports: Reports::default(),
+            triggers: Triggers::default(),
             skipped_polls: 0,
             inline_polls: InlinePolls::default(),
             clock: CoarseClock::default(),
@@ -51,9 +55,12 @@ impl<T: Transport> Worker<T> {
         self.reports.sleepers.wake();
         other.reports.sleepers.wake();
         self.reports.is_flush_due |= other.reports.is_flush_due;
+        self.reports.is_cancel_due |= other.reports.is_cancel_due;
         self.endpoints.merge(other.endpoints);
         self.reports.queues.merge(other.reports.queues);
         self.reports.counters.merge(other.reports.counters);
+        self.reports.shared_rx.merge(other.reports.shared_rx);
+        self.triggers.absorb(other.triggers);
     }
 
     pub fn add_endpoint(&mut self, endpoint: Endpoint<T>) -> Key<Endpoint<T>> {
@@ -62,9 +69,32 @@ impl<T: Transport> Worker<T> {
         self.endpoints.insert(endpoint)
     }
 
-    pub fn close_endpoint(&mut self, key: &Key<Endpoint<T>>) {
+    /// Takes out the tasks that wait to start on these `sides` of an endpoint.
+    pub fn take_tasks(&mut self, key: &Key<Endpoint<T>>, sides: &[Side]) -> Vec<Job<T>> {
+        self.triggers.take(usize::MAX, |_, waiting| match &waiting.job {
+            Job::Start(endpoint, Task::Receive(..), _) => {
+                endpoint == key && sides.contains(&Side::Receive)
+            }
+            Job::Start(endpoint, ..) => endpoint == key && sides.contains(&Side::Transmit),
+            Job::Count(..) => false,
+        })
+    }
+
+    /// Starts the triggered operations that are due. True if there were any.
+    #[inline(always)]
+    pub fn fire_triggers(&mut self) -> bool {
+        !self.triggers.is_empty() && self.triggers.fire(&mut self.endpoints, &mut self.reports)
+    }
+
+    pub fn close_endpoint(&mut self, key: &Key<Endpoint<T>>, unfinished: Unfinished) {
+        let jobs = self.take_tasks(key, &[Side::Transmit, Side::Receive]);
         if let Some(endpoint) = self.endpoints.get_mut(key) {
-            endpoint.close(&mut self.reports);
+            for job in jobs.into_iter().filter(|_| unfinished == Unfinished::Cancel) {
+                if let Job::Start(_, task, None) = job {
+                    endpoint.cancel_task(&mut self.reports, task);
+                }
+            }
+            endpoint.close(&mut self.reports, unfinished);
         }
         self.endpoints.remove(key);
         // Each sleeper holds descriptors of the endpoint open.
@@ -111,7 +141,27 @@ impl<T: Transport> Worker<T> {
                 progress |= last;
             }
         }
+        if self.reports.is_cancel_due {
+            progress |= self.cancel_for_ended_connections();
+        }
         (self.skipped_polls, self.reports.is_flush_due) = (0, false);
+        if self.fire_triggers() {
+            progress |= Progress::WORKED;
+        }
+        progress
+    }
+
+    #[cold]
+    fn cancel_for_ended_connections(&mut self) -> Progress {
+        let mut progress = Progress::WORKED;
+        while std::mem::take(&mut self.reports.is_cancel_due) {
+            for endpoint in self.endpoints.iter_mut() {
+                progress |= endpoint.full_poll(&mut self.reports);
+            }
+        }
+        for endpoint in self.endpoints.iter_mut() {
+            endpoint.split(&mut self.reports).0.cancel_receives_if_ended();
+        }
         progress
     }
 
@@ -135,6 +185,10 @@ impl<T: Transport> Worker<T> {
     /// Has any traffic raise one of the descriptors returned, and any other change raise `waker`,
     /// which is armed. `None` if there may be work already.
     pub fn arm(&mut self, waker: &Arc<Waker>) -> Option<Vec<Arc<Fd>>> {
+        if self.reports.is_cancel_due {
+            self.progress();
+            return None;
+        }
         let mut descriptors = Vec::new();
         for endpoint in self.endpoints.iter_mut() {
             if !endpoint.arm(&mut self.reports) {

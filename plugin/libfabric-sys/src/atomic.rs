@@ -13,6 +13,12 @@ structs! {
     /// The most elements in one operation, and the size of each.
     struct fi_atomic_attr { count: usize, size: usize, }
 
+    /// Where the results of a deferred atomic go.
+    struct fi_msg_fetch { msg_iov: *mut fi_ioc, desc: *mut *mut c_void, iov_count: usize, }
+
+    /// What it compares with.
+    struct fi_msg_compare { msg_iov: *const fi_ioc, desc: *mut *mut c_void, iov_count: usize, }
+
     /// An atomic operation, in full.
     struct fi_msg_atomic {
         msg_iov: *const fi_ioc, desc: *mut *mut c_void, iov_count: usize, addr: fi_addr_t,

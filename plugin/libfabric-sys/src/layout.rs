@@ -15,7 +15,7 @@ pub(crate) struct Struct {
 }
 
 const HEADERS: &str = "fabric fi_atomic fi_cm fi_collective fi_domain fi_endpoint fi_eq fi_errno \
-    fi_rma fi_tagged providers/fi_log providers/fi_prov";
+    fi_rma fi_tagged fi_trigger providers/fi_log providers/fi_prov";
 
 /// What 1.17 lacks or numbers differently. Only headers of 2.6 or later are asked about these.
 const NEWER: &str = "FI_RESCAN FI_FIREWALL_ADDR FI_TAGGED_DIRECTED_RECV FI_TAGGED_MULTI_RECV \
@@ -63,12 +63,13 @@ fn declarations_agree_with_the_headers() {
         errno::CONSTANTS,
         fabric::CONSTANTS,
         log::CONSTANTS,
+        trigger::CONSTANTS,
     ];
     #[rustfmt::skip]
     let structs = [
         atomic::STRUCTS, cm::STRUCTS, collective::STRUCTS, domain::STRUCTS, domain::TABLES,
         endpoint::STRUCTS, eq::STRUCTS, eq::TABLES, fabric::STRUCTS, fabric::TABLES,
-        objects::STRUCTS, objects::TABLES, prov::STRUCTS, rma::STRUCTS, tagged::STRUCTS,
+        objects::STRUCTS, objects::TABLES, prov::STRUCTS, rma::STRUCTS, tagged::STRUCTS, trigger::STRUCTS,
     ];
 
     let mut source: String =

@@ -1,4 +1,4 @@
-//! Declarations of libfabric's C ABI, 1.17 to 2.6, for providers and clients of RDM endpoints.
+//! Declarations of libfabric's C ABI, 1.17 to 2.6, for providers and their clients.
 //!
 //! Everything has its C name and its 2.6 layout, and means what libfabric's man pages say. There is
 //! one module per header, and one for the objects that several headers share. All are re-exported
@@ -37,10 +37,11 @@ mod objects;
 mod prov;
 mod rma;
 mod tagged;
+mod trigger;
 
 pub use libc::iovec;
 
 pub use self::{
     atomic::*, cm::*, collective::*, domain::*, endpoint::*, eq::*, errno::*, fabric::*, log::*,
-    objects::*, prov::*, rma::*, tagged::*,
+    objects::*, prov::*, rma::*, tagged::*, trigger::*,
 };

@@ -9,7 +9,7 @@ use arrayvec::ArrayVec;
 use libfabric_sys::*;
 use weft_fabric::atomic::{ATOMIC_LIMIT, Atomic, Datatype, Op};
 use weft_fabric::transport::SmallAction;
-use weft_fabric::{Action, Buffer, RmaIov};
+use weft_fabric::{Action, Addr, AtomicTask, Buffer, RmaIov, Task};
 
 use super::buffer::{Local, Vectored};
 use super::flags::UPDATE;
@@ -76,8 +76,8 @@ impl Endpoint {
         // SAFETY: the caller vouches for it.
         unsafe {
             match self.try_small_atomic(msg, atomic, arrays, flags) {
-                Some(Ok(false)) | None => self.post_atomic(msg, atomic, arrays, flags),
-                Some(posted) => posted.map(drop),
+                Some(true) => Ok(()),
+                _ => self.post_atomic(msg, atomic, arrays, flags),
             }
         }
     }
@@ -94,7 +94,7 @@ impl Endpoint {
         atomic: Atomic,
         [operands, compare, result]: [Option<Elements>; 3],
         flags: u64,
-    ) -> Option<Result<bool>> {
+    ) -> Option<bool> {
         let size = atomic.datatype().size();
         // SAFETY: the caller vouches for the arrays.
         unsafe {
@@ -166,16 +166,31 @@ impl Endpoint {
         let rma_iovs =
             remote.iter().map(|ioc| RmaIov::new(ioc.addr, bytes(ioc.count), ioc.key)).collect();
 
-        let gathered =
-            self.core_for(flags, UPDATE)?.gather_operands(atomic, &operands, &compare)?;
         let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(msg.data);
-        self.post(
-            Action::Atomic { rma_iovs, atomic, operands: gathered, data },
-            result,
-            msg.addr,
-            flags,
-            msg.context,
-        )
+        if flags & FI_TRIGGER != 0 {
+            let to = Addr(msg.addr);
+            let task = |context, flags| {
+                let task = AtomicTask {
+                    to,
+                    rma_iovs,
+                    atomic,
+                    operands,
+                    compare,
+                    result,
+                    data,
+                    context,
+                    flags,
+                };
+                Task::Atomic(task.into())
+            };
+            // SAFETY: the caller vouches for the context.
+            return unsafe { self.defer((flags, UPDATE), msg.context, task) };
+        }
+        let operands =
+            self.core_for(flags, UPDATE)?.gather_operands(atomic, &operands, &compare)?;
+        let action = Action::Atomic { rma_iovs, atomic, operands, data };
+        // SAFETY: the context is not read.
+        unsafe { self.post(action, result, msg.addr, flags, msg.context) }
     }
 
     /// # Safety

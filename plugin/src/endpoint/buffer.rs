@@ -114,6 +114,11 @@ pub trait Local: Copy {
     /// most `limit` bytes.
     unsafe fn host(self, memory: Memory, limit: usize) -> Option<(*const u8, usize)>;
 
+    /// Whether it is given as a single pointer, and that is null.
+    fn is_null(self) -> bool {
+        false
+    }
+
     /// [`Self::buffer`] for the other cases.
     unsafe fn gather(self, memory: Memory) -> Result<Buffer>;
 
@@ -138,6 +143,10 @@ pub struct Contiguous(pub *const c_void, pub usize, pub *mut c_void);
 pub struct Vectored(pub *const iovec, pub *const *mut c_void, pub usize);
 
 impl Local for Contiguous {
+    #[inline(always)]
+    fn is_null(self) -> bool {
+        self.0.is_null()
+    }
     #[inline(always)]
     unsafe fn host(self, memory: Memory, limit: usize) -> Option<(*const u8, usize)> {
         let Self(start, len, descriptor) = self;

@@ -28,6 +28,10 @@ pub const UPDATE: u64 = COMMON | FI_REMOTE_CQ_DATA;
 /// operation's flags, so that the one test of those finds this too.
 pub const UNREPORTED: u64 = 1 << 23;
 
+/// Another such bit. It stands for a default of `FI_MULTI_RECV` that applies to tagged receives too,
+/// and keeps those off the inline path without a test of its own.
+pub const TAGGED_MULTI: u64 = 1 << 22;
+
 /// Why an operation fails that has these flags beyond those that it takes.
 #[cold]
 pub fn refusal(excess: u64) -> Errno {

@@ -110,7 +110,7 @@ const INJECT: Option<u64> = Some(FI_INJECT);
 const READ: Option<u64> = Some(0);
 
 limited! {
-    UNTAGGED: fi_ops_msg = untagged_ops::<false>(), [FI_OPT_MAX_MSG_SIZE, FI_OPT_INJECT_MSG_SIZE];
+    UNTAGGED: fi_ops_msg = untagged_ops::<false, false>(), [FI_OPT_MAX_MSG_SIZE, FI_OPT_INJECT_MSG_SIZE];
     send(start: In, len: usize, desc: Desc, to: fi_addr_t, context: Context) => len, None;
     sendv(iov: Iovs, desc: Descs, count: usize, to: fi_addr_t, context: Context)
         => iov_len(iov, count)?, None;
@@ -123,7 +123,7 @@ limited! {
 }
 
 limited! {
-    TAGGED: fi_ops_tagged = tagged_ops::<false>(),
+    TAGGED: fi_ops_tagged = tagged_ops::<false, false>(),
         [FI_OPT_MAX_TAGGED_SIZE, FI_OPT_INJECT_TAGGED_SIZE];
     send(start: In, len: usize, desc: Desc, to: fi_addr_t, tag: u64, context: Context) => len, None;
     sendv(iov: Iovs, desc: Descs, count: usize, to: fi_addr_t, tag: u64, context: Context)

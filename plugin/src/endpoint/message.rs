@@ -5,14 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use libfabric_sys::*;
 use weft_fabric::{
-    Addr, Buffer, CompletionLevel, Header, Probe, Receive, SMALL_MESSAGE, Selector, SendForm,
+    Action, Addr, Buffer, CompletionLevel, Header, Operation, Probe, Receive, SMALL_MESSAGE,
+    Selector, SendForm, Task,
 };
 
 use super::buffer::{Contiguous, Local, Memory, Vectored};
-use super::flags::{RECEIVE, SEND, UNREPORTED};
-use super::slots::{Context, Desc, In, Out, Post, inline_slots};
-use super::state::{Endpoint, op_flags};
-use crate::boundary::{Result, refuse};
+use super::flags::{self, RECEIVE, SEND, TAGGED_MULTI, UNREPORTED};
+use super::slots::{Context, Desc, In, Known, Out, Post, inline_slots};
+use super::state::{Endpoint, Role, op_flags};
+use crate::boundary::{Result, refuse, require};
 
 const LEVELS: u64 = FI_MATCH_COMPLETE | FI_DELIVERY_COMPLETE | FI_TRANSMIT_COMPLETE;
 const PROBES: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
@@ -40,18 +41,19 @@ struct Recv<L> {
 
 impl<L: Local> Post for Send<L> {
     #[inline(always)]
-    unsafe fn try_inline(self, endpoint: &Endpoint, memory: Memory) -> bool {
+    unsafe fn try_inline(self, endpoint: &Endpoint, known: Known) -> bool {
         let Self { local, to, header, flags, context } = self;
         if flags & (LEVELS | !SEND) == 0
             // SAFETY: the caller vouches for the memory.
-            && let Some((start, len)) = unsafe { local.host(memory, SMALL_MESSAGE) }
+            && let Some((start, len)) = unsafe { local.host(known.memory, SMALL_MESSAGE) }
             && let Some(core) = endpoint.core.get()
         {
             // SAFETY: likewise.
             let payload = unsafe { std::slice::from_raw_parts(start, len) };
             core.send_inline(
                 SendForm::Small,
-                Addr(to),
+                // A connection's one peer has number 0. Any other would take the general path.
+                Addr(if known.is_connected { 0 } else { to }),
                 header,
                 payload,
                 context.expose_provenance(),
@@ -66,16 +68,16 @@ impl<L: Local> Post for Send<L> {
     unsafe fn post(self, endpoint: &Endpoint) -> Result {
         let Self { local, to, header, flags, context } = self;
         // SAFETY: the caller vouches for the memory.
-        endpoint.send(unsafe { local.buffer(endpoint.memory) }?, to, header, flags, context)
+        unsafe { endpoint.send(local.buffer(endpoint.memory)?, to, header, flags, context) }
     }
 }
 
 impl Post for Inject {
     /// An endpoint that counts its sends has no inline path.
     #[inline(always)]
-    unsafe fn try_inline(self, endpoint: &Endpoint, memory: Memory) -> bool {
+    unsafe fn try_inline(self, endpoint: &Endpoint, known: Known) -> bool {
         // SAFETY: the caller vouches for it.
-        unsafe { self.0.try_inline(endpoint, memory) }
+        unsafe { self.0.try_inline(endpoint, known) }
     }
 
     /// The default level applies, but only a counter could tell, so others do not pay for it.
@@ -91,11 +93,11 @@ impl Post for Inject {
 
 impl<L: Local> Post for Recv<L> {
     #[inline(always)]
-    unsafe fn try_inline(self, endpoint: &Endpoint, memory: Memory) -> bool {
+    unsafe fn try_inline(self, endpoint: &Endpoint, known: Known) -> bool {
         let Self { local, selector, flags, context } = self;
         if flags & (PROBES | FI_MATCH_COMPLETE | !RECEIVE) == 0
             // SAFETY: the caller vouches for the memory.
-            && let Some((start, len)) = unsafe { local.host(memory, INLINE_RECEIVE_LIMIT) }
+            && let Some((start, len)) = unsafe { local.host(known.memory, INLINE_RECEIVE_LIMIT) }
             && let Some(core) = endpoint.core.get()
         {
             // SAFETY: likewise.
@@ -112,17 +114,47 @@ impl<L: Local> Post for Recv<L> {
         let Self { local, selector, flags, context } = self;
         // A probe has no buffer, and its caller need not fill in one.
         let buffer = match flags & PROBES {
+            0 if local.is_null() && endpoint.takes_null_receives() => Buffer::default(),
             // SAFETY: the caller vouches for the memory.
             0 | FI_CLAIM => unsafe { local.buffer(endpoint.memory) }?,
             _ => Buffer::default(),
         };
-        endpoint.receive(buffer, selector, flags, context)
+        // SAFETY: the caller vouches for the context.
+        unsafe { endpoint.receive(buffer, selector, flags, context) }
     }
 }
 
+/// Posts a receive or a probe on an endpoint of the core, or on a shared receive context.
+macro_rules! receive_on {
+    ($target:expr, $buffer:expr, $selector:expr, $flags:expr, $context:expr) => {{
+        const PEEK_CLAIM: u64 = FI_PEEK | FI_CLAIM;
+        const PEEK_DISCARD: u64 = FI_PEEK | FI_DISCARD;
+        const CLAIM_DISCARD: u64 = FI_CLAIM | FI_DISCARD;
+        let (target, context) = ($target, $context.expose_provenance());
+        let receive = Receive { buffer: $buffer, context, flags: op_flags($flags) };
+        Ok(match $flags & PROBES {
+            0 => target.receive($selector, receive),
+            FI_PEEK => target.probe($selector, Probe::Peek, context),
+            PEEK_CLAIM => target.probe($selector, Probe::Claim, context),
+            PEEK_DISCARD => target.probe($selector, Probe::Discard, context),
+            FI_CLAIM => target.receive_claimed(receive),
+            CLAIM_DISCARD => target.discard_claimed(context),
+            _ => {
+                return Err(refuse(
+                    FI_EBADFLAGS,
+                    "FI_DISCARD goes with either FI_PEEK or FI_CLAIM",
+                ));
+            }
+        }?)
+    }};
+}
+
 impl Endpoint {
+    /// # Safety
+    ///
+    /// `context` must be valid as [`Self::defer`] says, if `flags` have `FI_TRIGGER`.
     #[inline(never)]
-    fn send(
+    unsafe fn send(
         &self,
         buffer: Buffer,
         to: fi_addr_t,
@@ -136,31 +168,49 @@ impl Endpoint {
             levels if levels & FI_MATCH_COMPLETE == 0 => CompletionLevel::Delivery,
             _ => CompletionLevel::Match,
         };
+        if flags & FI_TRIGGER != 0 {
+            let (to, action) = (Addr(to), Action::Send { header, level });
+            let task =
+                |context, flags| Task::Post(Operation { to, action, buffer, context, flags });
+            // SAFETY: the caller vouches for it.
+            return unsafe { self.defer((flags, SEND), context, task) };
+        }
         let (core, context) = (self.core_for(flags, SEND)?, context.expose_provenance());
         Ok(core.send(Addr(to), header, level, buffer, context, op_flags(flags))?)
     }
 
+    /// # Safety
+    ///
+    /// As for [`Self::send`].
     #[inline(never)]
-    fn receive(&self, buffer: Buffer, selector: Selector, flags: u64, context: Context) -> Result {
-        const PEEK_CLAIM: u64 = FI_PEEK | FI_CLAIM;
-        const PEEK_DISCARD: u64 = FI_PEEK | FI_DISCARD;
-        const CLAIM_DISCARD: u64 = FI_CLAIM | FI_DISCARD;
-        let (core, context) = (self.core_for(flags, RECEIVE)?, context.expose_provenance());
-        let receive = Receive { buffer, context, flags: op_flags(flags) };
-        Ok(match flags & PROBES {
-            0 => core.receive(selector, receive),
-            FI_PEEK => core.probe(selector, Probe::Peek, context),
-            PEEK_CLAIM => core.probe(selector, Probe::Claim, context),
-            PEEK_DISCARD => core.probe(selector, Probe::Discard, context),
-            FI_CLAIM => core.receive_claimed(receive),
-            CLAIM_DISCARD => core.discard_claimed(context),
-            _ => {
-                return Err(refuse(
-                    FI_EBADFLAGS,
-                    "FI_DISCARD goes with either FI_PEEK or FI_CLAIM",
-                ));
+    unsafe fn receive(
+        &self,
+        buffer: Buffer,
+        selector: Selector,
+        flags: u64,
+        context: Context,
+    ) -> Result {
+        let is_multi = flags & TAGGED_MULTI != 0 && self.caps & FI_TAGGED_MULTI_RECV != 0;
+        let flags = if is_multi { flags & !TAGGED_MULTI | FI_MULTI_RECV } else { flags };
+        if flags & FI_TRIGGER != 0 {
+            require(flags & PROBES == 0, FI_ENOSYS, "a peek or a claim cannot be triggered")?;
+            let task = |context, flags| Task::Receive(selector, Receive { buffer, context, flags });
+            // SAFETY: the caller vouches for it.
+            return unsafe { self.defer((flags, RECEIVE), context, task) };
+        }
+        match &self.role {
+            Role::SharedReceive(_) if flags & !RECEIVE != 0 => {
+                Err(flags::refusal(flags & !RECEIVE))
             }
-        }?)
+            Role::SharedReceive(shared) => receive_on!(shared, buffer, selector, flags, context),
+            _ => receive_on!(self.core_for(flags, RECEIVE)?, buffer, selector, flags, context),
+        }
+    }
+
+    /// libfabric's test of shared contexts receives empty messages into a NULL buffer that has a
+    /// length. Such a receive has no room, so any bytes make it fail as truncated.
+    fn takes_null_receives(&self) -> bool {
+        matches!(self.role, Role::Connected | Role::SharedReceive(_))
     }
 
     /// A send by a call that takes no flags.
@@ -172,14 +222,9 @@ impl Endpoint {
     /// A receive by a call that takes no flags.
     #[inline(always)]
     fn plain_recv<L>(&self, local: L, selector: Selector, context: Context) -> Recv<L> {
-        // A default of `FI_MULTI_RECV` is meant for untagged receives.
-        let multi = if selector.tag.is_none() { FI_MULTI_RECV } else { 0 };
-        Recv {
-            local,
-            selector,
-            flags: self.receive.implied() & (FI_COMPLETION | UNREPORTED | multi),
-            context,
-        }
+        let multi = if selector.tag.is_none() { FI_MULTI_RECV } else { TAGGED_MULTI };
+        let flags = self.receive.implied() & (FI_COMPLETION | FI_TRIGGER | UNREPORTED | multi);
+        Recv { local, selector, flags, context }
     }
 
     #[inline(always)]
@@ -205,7 +250,9 @@ impl Endpoint {
 
     #[inline(always)]
     fn selector(&self, from: fi_addr_t, tag: Option<u64>, ignore: u64) -> Selector {
-        Selector { from: Addr(from | self.ignored_source_bits), tag, ignore }
+        let ignored =
+            if tag.is_some() { self.ignored_tagged_source_bits } else { self.ignored_source_bits };
+        Selector { from: Addr(from | ignored), tag, ignore }
     }
 }
 
@@ -220,25 +267,31 @@ fn untagged(&fi_msg { msg_iov, desc, iov_count, addr, context, data }: &fi_msg) 
     fi_msg_tagged { msg_iov, desc, iov_count, addr, context, data, tag: 0, ignore: 0 }
 }
 
-/// The tables of untagged and tagged calls for an endpoint with this kind of memory.
-pub fn tables(memory: Memory) -> &'static (fi_ops_msg, fi_ops_tagged) {
-    static HOST_ONLY: (fi_ops_msg, fi_ops_tagged) = (untagged_ops::<true>(), tagged_ops::<true>());
-    static ANY: (fi_ops_msg, fi_ops_tagged) = (untagged_ops::<false>(), tagged_ops::<false>());
-    if memory.has_devices() { &ANY } else { &HOST_ONLY }
+/// The tables of untagged and tagged calls that suit `endpoint`.
+pub fn tables(endpoint: &Endpoint) -> &'static (fi_ops_msg, fi_ops_tagged) {
+    const fn both<const HOST_ONLY: bool, const CONNECTED: bool>() -> (fi_ops_msg, fi_ops_tagged) {
+        (untagged_ops::<HOST_ONLY, CONNECTED>(), tagged_ops::<HOST_ONLY, CONNECTED>())
+    }
+    static TABLES: [[(fi_ops_msg, fi_ops_tagged); 2]; 2] = [
+        [both::<false, false>(), both::<false, true>()],
+        [both::<true, false>(), both::<true, true>()],
+    ];
+    let is_connected = matches!(endpoint.owner().role, Role::Connected);
+    &TABLES[usize::from(!endpoint.memory.has_devices())][usize::from(is_connected)]
 }
 
-pub const fn untagged_ops<const HOST_ONLY: bool>() -> fi_ops_msg {
+pub const fn untagged_ops<const HOST_ONLY: bool, const CONNECTED: bool>() -> fi_ops_msg {
     fi_ops_msg {
         size: size_of::<fi_ops_msg>(),
-        recv: Some(recv::<HOST_ONLY>),
-        recvv: Some(recvv::<HOST_ONLY>),
-        recvmsg: Some(recvmsg::<HOST_ONLY>),
-        send: Some(send::<HOST_ONLY>),
-        sendv: Some(sendv::<HOST_ONLY>),
-        sendmsg: Some(sendmsg::<HOST_ONLY>),
-        inject: Some(inject::<HOST_ONLY>),
-        senddata: Some(senddata::<HOST_ONLY>),
-        injectdata: Some(injectdata::<HOST_ONLY>),
+        recv: Some(recv::<HOST_ONLY, CONNECTED>),
+        recvv: Some(recvv::<HOST_ONLY, CONNECTED>),
+        recvmsg: Some(recvmsg::<HOST_ONLY, CONNECTED>),
+        send: Some(send::<HOST_ONLY, CONNECTED>),
+        sendv: Some(sendv::<HOST_ONLY, CONNECTED>),
+        sendmsg: Some(sendmsg::<HOST_ONLY, CONNECTED>),
+        inject: Some(inject::<HOST_ONLY, CONNECTED>),
+        senddata: Some(senddata::<HOST_ONLY, CONNECTED>),
+        injectdata: Some(injectdata::<HOST_ONLY, CONNECTED>),
     }
 }
 
@@ -280,18 +333,18 @@ inline_slots! {
     }
 }
 
-pub const fn tagged_ops<const HOST_ONLY: bool>() -> fi_ops_tagged {
+pub const fn tagged_ops<const HOST_ONLY: bool, const CONNECTED: bool>() -> fi_ops_tagged {
     fi_ops_tagged {
         size: size_of::<fi_ops_tagged>(),
-        recv: Some(trecv::<HOST_ONLY>),
-        recvv: Some(trecvv::<HOST_ONLY>),
-        recvmsg: Some(trecvmsg::<HOST_ONLY>),
-        send: Some(tsend::<HOST_ONLY>),
-        sendv: Some(tsendv::<HOST_ONLY>),
-        sendmsg: Some(tsendmsg::<HOST_ONLY>),
-        inject: Some(tinject::<HOST_ONLY>),
-        senddata: Some(tsenddata::<HOST_ONLY>),
-        injectdata: Some(tinjectdata::<HOST_ONLY>),
+        recv: Some(trecv::<HOST_ONLY, CONNECTED>),
+        recvv: Some(trecvv::<HOST_ONLY, CONNECTED>),
+        recvmsg: Some(trecvmsg::<HOST_ONLY, CONNECTED>),
+        send: Some(tsend::<HOST_ONLY, CONNECTED>),
+        sendv: Some(tsendv::<HOST_ONLY, CONNECTED>),
+        sendmsg: Some(tsendmsg::<HOST_ONLY, CONNECTED>),
+        inject: Some(tinject::<HOST_ONLY, CONNECTED>),
+        senddata: Some(tsenddata::<HOST_ONLY, CONNECTED>),
+        injectdata: Some(tinjectdata::<HOST_ONLY, CONNECTED>),
     }
 }
 

@@ -4,16 +4,16 @@ use std::ffi::{c_int, c_void};
 
 use libfabric_sys::*;
 use weft::Provider;
-use weft_fabric::INJECT_LIMIT;
 use weft_fabric::atomic::ATOMIC_LIMIT;
 use weft_fabric::hmem::{self, Iface};
+use weft_fabric::{CONNECTION_DATA_LIMIT, INJECT_LIMIT};
 
-use super::limited;
-use super::state::Endpoint;
+use super::state::{Endpoint, Role};
+use super::{contexts, limited};
 use crate::boundary::{
     Errno, Result, array, posted, put_bytes, refuse, require, status, unsupported,
 };
-use crate::info::MESSAGE_LIMIT;
+
 use crate::names::{self, OPTIONS};
 use crate::object::body;
 
@@ -25,8 +25,8 @@ pub static OPS: fi_ops_ep = fi_ops_ep {
     cancel: Some(cancel),
     getopt: Some(getopt),
     setopt: Some(setopt),
-    tx_ctx: unsupported!(fi_tx_context: A B C D E),
-    rx_ctx: unsupported!(fi_rx_context: A B C D E),
+    tx_ctx: Some(contexts::open_transmit),
+    rx_ctx: Some(contexts::open_receive),
     rx_size_left: unsupported!(fi_rx_size_left: A),
     tx_size_left: unsupported!(fi_tx_size_left: A),
 };
@@ -40,9 +40,11 @@ fn require_level(level: c_int) -> Result {
 }
 
 /// The greatest value of a size option. Any other option is refused.
-fn size_limit(option: c_int) -> Result<usize> {
+fn size_limit(endpoint: &Endpoint, option: c_int) -> Result<usize> {
     match option {
-        FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => Ok(MESSAGE_LIMIT),
+        FI_OPT_MAX_MSG_SIZE | FI_OPT_MAX_TAGGED_SIZE | FI_OPT_MAX_RMA_SIZE => {
+            Ok(endpoint.setup()?.message_limit())
+        }
         FI_OPT_MAX_ATOMIC_SIZE | FI_OPT_INJECT_ATOMIC_SIZE => Ok(ATOMIC_LIMIT),
         FI_OPT_INJECT_MSG_SIZE | FI_OPT_INJECT_TAGGED_SIZE | FI_OPT_INJECT_RMA_SIZE => {
             Ok(INJECT_LIMIT)
@@ -55,11 +57,18 @@ unsafe extern "C" fn cancel(endpoint: fid_t, context: *mut c_void) -> isize {
     posted(|| {
         // SAFETY: by the contract.
         let endpoint: &Endpoint = unsafe { body(endpoint) };
-        let core = endpoint.enabled()?;
+        let shared =
+            if let Role::SharedReceive(shared) = &endpoint.role { Some(shared) } else { None };
+        if shared.is_none() {
+            endpoint.enabled()?;
+        }
         // fi_endpoint(3): an operation that was posted without a context cannot be cancelled.
         require(!context.is_null(), FI_ENOENT, "fi_cancel needs an operation's context")?;
         // With nothing to cancel this is `FI_ENOENT`: after a 0, Open MPI 4.1 waits for the entry.
-        Ok(core.cancel(context.expose_provenance())?)
+        Ok(match shared {
+            Some(shared) => shared.cancel(context.expose_provenance()),
+            None => endpoint.enabled()?.cancel(context.expose_provenance()),
+        }?)
     })
 }
 
@@ -76,24 +85,24 @@ unsafe extern "C" fn getopt(
         require_level(level)?;
         let value = match option {
             FI_OPT_FI_HMEM_P2P if endpoint.parent.core.settings().peer_to_peer => {
-                endpoint.setup()?.p2p.to_ne_bytes().to_vec()
+                endpoint.owner().setup()?.p2p.to_ne_bytes().to_vec()
             }
             FI_OPT_FI_HMEM_P2P => FI_HMEM_P2P_DISABLED.to_ne_bytes().to_vec(),
             FI_OPT_MIN_MULTI_RECV => {
                 endpoint.setup()?.spec.min_multi_receive.to_ne_bytes().to_vec()
             }
-            FI_OPT_CUDA_API_PERMITTED => vec![endpoint.setup()?.spec.gpu_calls.into()],
+            FI_OPT_CUDA_API_PERMITTED => vec![endpoint.owner().setup()?.spec.gpu_calls.into()],
+            FI_OPT_CM_DATA_SIZE if matches!(endpoint.owner().role, Role::Connected) => {
+                CONNECTION_DATA_LIMIT.to_ne_bytes().to_vec()
+            }
             FI_OPT_SHARED_MEMORY_PERMITTED => {
-                vec![endpoint.setup()?.bind_config.shared_memory.into()]
+                vec![endpoint.owner().setup()?.naming()?.bind_config.shared_memory.into()]
             }
             OPT_COUNTERS => (endpoint.enabled()?.counters_text()? + "\0").into_bytes(),
-            _ => endpoint
-                .setup()?
-                .limits
-                .get(&option)
-                .unwrap_or(&size_limit(option)?)
-                .to_ne_bytes()
-                .to_vec(),
+            _ => {
+                let limit = size_limit(endpoint, option)?;
+                endpoint.setup()?.limits.get(&option).unwrap_or(&limit).to_ne_bytes().to_vec()
+            }
         };
         // SAFETY: by the contract.
         unsafe { put_bytes(&value, out, len) }
@@ -119,11 +128,13 @@ unsafe extern "C" fn setopt(
         let switch = || sized(option, value).map(|[byte]| byte != 0);
         match option {
             FI_OPT_MIN_MULTI_RECV => endpoint.set_min_multi_receive(size()?),
-            FI_OPT_CUDA_API_PERMITTED => endpoint.permit_gpu_calls(switch()?),
-            FI_OPT_SHARED_MEMORY_PERMITTED => endpoint.permit_shared_memory(switch()?),
-            FI_OPT_FI_HMEM_P2P => endpoint.set_p2p(c_int::from_ne_bytes(sized(option, value)?)),
+            FI_OPT_CUDA_API_PERMITTED => endpoint.owner().permit_gpu_calls(switch()?),
+            FI_OPT_SHARED_MEMORY_PERMITTED => endpoint.owner().permit_shared_memory(switch()?),
+            FI_OPT_FI_HMEM_P2P => {
+                endpoint.owner().set_p2p(c_int::from_ne_bytes(sized(option, value)?))
+            }
             _ => {
-                let (limit, size) = (size_limit(option)?, size()?);
+                let (limit, size) = (size_limit(endpoint, option)?, size()?);
                 if size > limit {
                     return Err(refuse_option(FI_EINVAL, option, format!("is at most {limit}")));
                 }
@@ -147,7 +158,7 @@ impl Endpoint {
             matches!(mode, FI_HMEM_P2P_ENABLED | FI_HMEM_P2P_PREFERRED | FI_HMEM_P2P_DISABLED);
         require(is_known, FI_EOPNOTSUPP, "no such value of FI_OPT_FI_HMEM_P2P")?;
         let (mut setup, peer_to_peer) = (self.setup()?, mode != FI_HMEM_P2P_DISABLED);
-        let is_in_time = !self.is_enabled() || peer_to_peer == setup.spec.peer_to_peer;
+        let is_in_time = !setup.has_started() || peer_to_peer == setup.spec.peer_to_peer;
         require(is_in_time, FI_EOPBADSTATE, "set FI_OPT_FI_HMEM_P2P before fi_enable")?;
         (setup.p2p, setup.spec.peer_to_peer) = (mode, peer_to_peer);
         Ok(())
@@ -155,13 +166,17 @@ impl Endpoint {
     fn set_min_multi_receive(&self, len: usize) -> Result {
         let mut setup = self.setup()?;
         setup.spec.min_multi_receive = len;
-        Ok(self.core.get().map_or(Ok(()), |core| core.set_min_multi_receive(len))?)
+        if let Role::SharedReceive(shared) = &self.role {
+            shared.set_min_multi_receive(len)?;
+        }
+        let cores = setup.pairs.iter().filter_map(|pair| pair.core.as_ref());
+        Ok(cores.chain(self.core.get()).try_for_each(|core| core.set_min_multi_receive(len))?)
     }
 
     fn permit_gpu_calls(&self, permitted: bool) -> Result {
         let mut setup = self.setup()?;
         require(
-            !self.is_enabled(),
+            !setup.has_started(),
             FI_EOPBADSTATE,
             "set FI_OPT_CUDA_API_PERMITTED before fi_enable",
         )?;
@@ -181,21 +196,21 @@ impl Endpoint {
 
     fn permit_shared_memory(&self, permitted: bool) -> Result {
         let mut setup = self.setup()?;
-        let is_possible = permitted || self.provider != Provider::Shm;
+        let is_possible = permitted || self.parent.domain.provider != Provider::Shm;
         require(is_possible, FI_EOPNOTSUPP, "weft_shm has nothing but shared memory")?;
-        if permitted == setup.bind_config.shared_memory {
+        let naming = setup.naming()?;
+        if permitted == naming.bind_config.shared_memory {
             return Ok(());
         }
         require(
-            !setup.is_announced && !self.is_enabled(),
+            !naming.is_announced && !naming.is_in_use(),
             FI_EOPBADSTATE,
             "set FI_OPT_SHARED_MEMORY_PERMITTED before fi_getname and fi_enable",
         )?;
-        setup.bind_config.shared_memory = permitted;
-        if setup.address.take().is_some() {
-            // `fi_setname` has opened them.
-            setup.transport = None;
-            self.address(&mut setup)?;
+        naming.bind_config.shared_memory = permitted;
+        // `fi_setname` may have opened its transports.
+        if naming.release().is_some() {
+            naming.address(self.parent.core.settings())?;
         }
         Ok(())
     }

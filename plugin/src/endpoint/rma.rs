@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 
 use libfabric_sys::*;
 use weft_fabric::transport::{SmallAction, SmallRma};
-use weft_fabric::{Action, Addr, Buffer, INJECT_LIMIT, Operation, RmaIov, RmaIovs};
+use weft_fabric::{Action, Addr, Buffer, INJECT_LIMIT, Operation, RmaIov, RmaIovs, Task};
 
 use super::buffer::{Contiguous, Local, Vectored};
 use super::flags::{READ, UPDATE};
@@ -13,8 +13,11 @@ use super::state::{Endpoint, op_flags};
 use crate::boundary::{Result, array, given};
 
 impl Endpoint {
+    /// # Safety
+    ///
+    /// `context` must be valid as [`Self::defer`] says, if `flags` have `FI_TRIGGER`.
     #[inline(never)]
-    pub(super) fn post(
+    pub(super) unsafe fn post(
         &self,
         action: Action,
         buffer: Buffer,
@@ -23,6 +26,13 @@ impl Endpoint {
         context: Context,
     ) -> Result {
         let taken = if matches!(action, Action::Read { .. }) { READ } else { UPDATE };
+        if flags & FI_TRIGGER != 0 {
+            let task = |context, flags| {
+                Task::Post(Operation { to: Addr(to), action, buffer, context, flags })
+            };
+            // SAFETY: the caller vouches for it.
+            return unsafe { self.defer((flags, taken), context, task) };
+        }
         let (core, context) = (self.core_for(flags, taken)?, context.expose_provenance());
         Ok(core.post(Operation {
             to: Addr(to),
@@ -42,14 +52,19 @@ impl Endpoint {
         result: Buffer,
         flags: u64,
         context: Context,
-    ) -> Result<bool> {
+    ) -> bool {
         let taken = if matches!(action, SmallAction::Read) { READ } else { UPDATE };
-        let (core, context) = (self.core_for(flags, taken)?, context.expose_provenance());
-        let rma = SmallRma::new(action, rma_iov, result, context, op_flags(flags));
-        Ok(rma.is_some_and(
+        let Some(core) = self.core.get() else { return false };
+        if flags & !taken != 0 {
+            std::hint::cold_path();
+            return false;
+        }
+        let rma =
+            SmallRma::new(action, rma_iov, result, context.expose_provenance(), op_flags(flags));
+        rma.is_some_and(
             #[inline(always)]
             |rma| core.post_inline(Addr(to), rma),
-        ))
+        )
     }
 
     /// # Safety
@@ -75,14 +90,15 @@ impl Endpoint {
                     Buffer::host(start, len),
                     flags,
                     context,
-                )?
+                )
             {
                 return Ok(());
             }
             local.buffer(self.memory)?
         };
         let rma_iovs = RmaIovs::from_buf([RmaIov::new(address, buffer.len(), key)]);
-        self.post(Action::Read { rma_iovs }, buffer, from, flags, context)
+        // SAFETY: the caller vouches for the context.
+        unsafe { self.post(Action::Read { rma_iovs }, buffer, from, flags, context) }
     }
 
     /// # Safety
@@ -103,12 +119,13 @@ impl Endpoint {
         let rma_iov = RmaIov::new(address, buffer.len(), key);
         if let Some(bytes) = buffer.as_bytes()
             && let action = (SmallAction::Write { bytes, data })
-            && self.try_small(action, (to, rma_iov), Buffer::default(), flags, context)?
+            && self.try_small(action, (to, rma_iov), Buffer::default(), flags, context)
         {
             return Ok(());
         }
         let rma_iovs = RmaIovs::from_buf([rma_iov]);
-        self.post(Action::Write { rma_iovs, data }, buffer, to, flags, context)
+        // SAFETY: the caller vouches for the context.
+        unsafe { self.post(Action::Write { rma_iovs, data }, buffer, to, flags, context) }
     }
 
     /// The memory of a message that has one run on each side, if the remote one is long enough.
@@ -158,7 +175,8 @@ impl Endpoint {
             },
             _ => buffer,
         };
-        self.post(action, buffer, msg.addr, self.transmit.given(flags), msg.context)
+        // SAFETY: the caller vouches for the context.
+        unsafe { self.post(action, buffer, msg.addr, self.transmit.given(flags), msg.context) }
     }
 }
 

@@ -7,10 +7,10 @@ use weft::Provider;
 use weft_fabric::BACKLOG_LIMIT;
 use weft_fabric::hmem::{self, Iface};
 use weft_fabric::settings::Settings;
-use weft_fabric::{INJECT_LIMIT, IOV_LIMIT, REGION_IOV_LIMIT};
+use weft_fabric::{CONTEXT_LIMIT, DATAGRAM_LIMIT, INJECT_LIMIT, IOV_LIMIT, REGION_IOV_LIMIT};
 
 use super::memory::Attributes;
-use super::unmet::{Result, Unmet, at_most, offer_if, only_flags, unsupported};
+use super::unmet::{Result, at_most, offer_if, only_flags, unsupported};
 use crate::format::Format;
 use crate::names::{CAPABILITIES, Names, OPERATION_FLAGS, names};
 
@@ -18,6 +18,9 @@ use crate::names::{CAPABILITIES, Names, OPERATION_FLAGS, names};
 const PROTOCOL: u32 = 0x8057_4654;
 
 const ORDERS: Names = names!(FI_ORDER_RAS FI_ORDER_WAS);
+
+/// The types of endpoint, in the order of their answers.
+pub const TYPES: [fi_ep_type; 3] = [FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM];
 
 /// The longest message, read or write.
 pub const MESSAGE_LIMIT: usize = 1 << 62;
@@ -33,10 +36,25 @@ const MESSAGE_SIDES: u64 = FI_SEND | FI_RECV;
 const MEMORY_SIDES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 /// Given only to those who ask, since they change what the application must expect.
 const ON_REQUEST: u64 = FI_DIRECTED_RECV | FI_SOURCE | FI_RMA_EVENT;
+/// Given only to those who name them. MPICH uses all that an answer to no hints lists.
+const BY_NAME: u64 = FI_NAMED_RX_CTX | FI_TRIGGER | FI_SOURCE_ERR | DOMAIN_CAPS | TAGGED_CAPS;
+const DOMAIN_CAPS: u64 = FI_SHARED_AV | FI_AV_USER_ID;
+const TAGGED_CAPS: u64 = FI_TAGGED_DIRECTED_RECV | FI_EXACT_DIRECTED_RECV | FI_TAGGED_MULTI_RECV;
+/// Those that make no sense without an address vector.
+const NEEDS_AV: u64 = FI_NAMED_RX_CTX | FI_SOURCE_ERR;
 const FREE: u64 = FI_MULTI_RECV | FI_FENCE;
-const TRANSMIT_CAPS: u64 = KINDS | FI_HMEM | FI_SEND | FI_READ | FI_WRITE | FI_FENCE;
-const RECEIVE_CAPS: u64 =
-    KINDS | FI_HMEM | FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE | FI_MULTI_RECV | ON_REQUEST;
+const TRANSMIT_CAPS: u64 =
+    KINDS | FI_HMEM | FI_SEND | FI_READ | FI_WRITE | FI_FENCE | FI_NAMED_RX_CTX | FI_TRIGGER;
+const RECEIVE_CAPS: u64 = KINDS
+    | FI_HMEM
+    | FI_RECV
+    | FI_REMOTE_READ
+    | FI_REMOTE_WRITE
+    | FI_MULTI_RECV
+    | ON_REQUEST
+    | FI_TRIGGER
+    | FI_SOURCE_ERR
+    | TAGGED_CAPS;
 
 const NATIVE_ORDERS: u64 = FI_ORDER_SAS
     | FI_ORDER_ATOMIC_RAR
@@ -44,7 +62,7 @@ const NATIVE_ORDERS: u64 = FI_ORDER_SAS
     | FI_ORDER_ATOMIC_WAR
     | FI_ORDER_ATOMIC_WAW;
 
-/// Orders that cost a round trip for each read, write and atomic.
+/// Orders that cost a round trip for each long read or write, and on EFA for each short one too.
 pub const ON_REQUEST_ORDERS: u64 = FI_ORDER_RAR
     | FI_ORDER_RAW
     | FI_ORDER_WAR
@@ -76,20 +94,24 @@ pub fn fit(
     settings: &Settings,
     hints: &Attributes,
 ) -> Result<(Attributes, Format)> {
-    if !matches!(hints.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM) {
-        let types = names!(FI_EP_MSG FI_EP_DGRAM);
-        return Err(unsupported("ep_attr->type", hints.endpoint.type_, types));
+    let type_ = or(hints.endpoint.type_, FI_EP_RDM);
+    if !TYPES.contains(&type_) {
+        return Err(unsupported("ep_attr->type", type_, &[]));
     }
-
-    offer_if(hints.info.handle.is_null(), "a handle is not supported")?;
-
+    offer_if(hints.info.handle.is_null() || type_ == FI_EP_MSG, "a handle needs FI_EP_MSG")?;
     let format = format(provider, hints)?;
+    offer_if(format != Format::Efa || type_ == FI_EP_RDM, "FI_ADDR_EFA needs FI_EP_RDM")?;
+    // The contexts of a scalable endpoint have ports, and a connection has one of each.
+    let contexts = if format == Format::Efa || type_ == FI_EP_MSG { 1 } else { CONTEXT_LIMIT };
     let reach = FI_LOCAL_COMM | if provider.has_network() { FI_REMOTE_COMM } else { 0 };
     let caps = caps(hints, reach)?;
+    if type_ == FI_EP_MSG {
+        only_flags("caps of FI_EP_MSG", caps, !NEEDS_AV, CAPABILITIES)?;
+    }
     let orders = hints.transmit.msg_order | hints.receive.msg_order;
     only_flags("msg_order", orders, NATIVE_ORDERS | ON_REQUEST_ORDERS, ORDERS)?;
     let answer = Attributes {
-        info: fi_info { caps, ..Default::default() },
+        info: fi_info { caps, handle: hints.info.handle, ..Default::default() },
         transmit: transmit(
             &hints.transmit,
             caps,
@@ -97,8 +119,8 @@ pub fn fit(
             provider.rma_iov_limit(settings),
         )?,
         receive: receive(&hints.receive, caps, orders | NATIVE_ORDERS, settings)?,
-        endpoint: endpoint(&hints.endpoint, version, format)?,
-        domain: domain(&hints.domain, version, caps, reach, settings)?,
+        endpoint: endpoint(&hints.endpoint, type_, format, contexts)?,
+        domain: domain(&hints.domain, version, (caps, reach), contexts, settings)?,
 
         endpoint_key: hints.endpoint_key.clone(),
         domain_key: hints.domain_key.clone(),
@@ -108,7 +130,7 @@ pub fn fit(
 }
 
 fn format(provider: Provider, hints: &Attributes) -> Result<Format> {
-    let (number, others) = (hints.info.addr_format, names!(FI_SOCKADDR_IB FI_ADDR_STR));
+    let (number, others) = (hints.info.addr_format, names!(FI_SOCKADDR_IB));
     let format =
         Format::from_number(number).ok_or_else(|| unsupported("addr_format", number, others))?;
     if format == Format::Efa {
@@ -121,7 +143,7 @@ fn format(provider: Provider, hints: &Attributes) -> Result<Format> {
 }
 
 fn caps(hints: &Attributes, reach: u64) -> Result<u64> {
-    let all = KINDS | MESSAGE_SIDES | MEMORY_SIDES | ON_REQUEST | FREE | FI_HMEM | reach;
+    let all = KINDS | MESSAGE_SIDES | MEMORY_SIDES | ON_REQUEST | BY_NAME | FREE | FI_HMEM | reach;
     only_flags("caps", hints.info.caps, all, CAPABILITIES)?;
     only_flags("tx_attr->caps", hints.transmit.caps, all, CAPABILITIES)?;
     only_flags("rx_attr->caps", hints.receive.caps, all, CAPABILITIES)?;
@@ -132,6 +154,8 @@ fn caps(hints: &Attributes, reach: u64) -> Result<u64> {
         "FI_HMEM needs a CUDA or ROCm device, and none was found",
     )?;
 
+    let unpaired = asked & (FI_SOURCE | FI_SOURCE_ERR) == FI_SOURCE_ERR;
+    offer_if(!unpaired, "caps has FI_SOURCE_ERR without FI_SOURCE")?;
     let kinds = or(asked & KINDS, KINDS);
     let unasked = if hints.info.caps == 0 { ON_REQUEST } else { 0 };
     // A modifier among one side's caps restricts that side, and not the other.
@@ -174,7 +198,12 @@ fn transmit(
     msg_order: u64,
     rma_iov_limit: usize,
 ) -> Result<fi_tx_attr> {
-    only_flags("tx_attr->op_flags", hint.op_flags, TRANSMIT_FLAGS, OPERATION_FLAGS)?;
+    only_flags(
+        "tx_attr->op_flags",
+        hint.op_flags,
+        TRANSMIT_FLAGS | (caps & FI_TRIGGER),
+        OPERATION_FLAGS,
+    )?;
     offer_if(hint.comp_order == 0, "tx_attr->comp_order other than 0 is not supported")?;
     at_most("tx_attr->inject_size", hint.inject_size, INJECT_LIMIT)?;
     at_most("tx_attr->size", hint.size, BACKLOG_LIMIT)?;
@@ -199,7 +228,12 @@ fn receive(
     msg_order: u64,
     settings: &Settings,
 ) -> Result<fi_rx_attr> {
-    only_flags("rx_attr->op_flags", hint.op_flags, RECEIVE_FLAGS, OPERATION_FLAGS)?;
+    only_flags(
+        "rx_attr->op_flags",
+        hint.op_flags,
+        RECEIVE_FLAGS | (caps & FI_TRIGGER),
+        OPERATION_FLAGS,
+    )?;
     offer_if(hint.comp_order == 0, "rx_attr->comp_order other than 0 is not supported")?;
     at_most("rx_attr->size", hint.size, MANY)?;
     at_most("rx_attr->iov_limit", hint.iov_limit, IOV_LIMIT)?;
@@ -215,7 +249,13 @@ fn receive(
     })
 }
 
-fn endpoint(hint: &fi_ep_attr, version: u32, format: Format) -> Result<fi_ep_attr> {
+fn endpoint(
+    hint: &fi_ep_attr,
+    type_: fi_ep_type,
+    format: Format,
+    contexts: usize,
+) -> Result<fi_ep_attr> {
+    let max_msg_size = if type_ == FI_EP_DGRAM { DATAGRAM_LIMIT } else { MESSAGE_LIMIT };
     let (protocol, protocol_version) =
         if format == Format::Efa { (FI_PROTO_EFA, 4) } else { (PROTOCOL, 1) };
     if or(hint.protocol, protocol) != protocol {
@@ -223,34 +263,29 @@ fn endpoint(hint: &fi_ep_attr, version: u32, format: Format) -> Result<fi_ep_att
         return Err(unsupported("ep_attr->protocol", hint.protocol, others));
     }
     at_most("ep_attr->protocol_version", hint.protocol_version, protocol_version)?;
-    at_most("ep_attr->max_msg_size", hint.max_msg_size, MESSAGE_LIMIT)?;
+    at_most("ep_attr->max_msg_size", hint.max_msg_size, max_msg_size)?;
     for (field, count) in
         [("ep_attr->tx_ctx_cnt", hint.tx_ctx_cnt), ("ep_attr->rx_ctx_cnt", hint.rx_ctx_cnt)]
     {
-        if count == FI_SHARED_CONTEXT {
-            return Err(Unmet(format!("{field} is FI_SHARED_CONTEXT, which is not supported")));
+        if count != FI_SHARED_CONTEXT {
+            at_most(field, count, contexts)?;
         }
-        at_most(field, count, 1)?;
-    }
-    // Before 2.0 these two numbers drew a tag of one or two bits.
-    if version >= FI_VERSION(2, 0) && matches!(hint.mem_tag_format, FI_TAG_MPI | FI_TAG_CCL) {
-        let formats = names!(FI_TAG_MPI FI_TAG_CCL);
-        return Err(unsupported("ep_attr->mem_tag_format", hint.mem_tag_format as i64, formats));
     }
     offer_if(hint.auth_key_size != FI_AV_AUTH_KEY, "FI_AV_AUTH_KEY is not supported")?;
     Ok(fi_ep_attr {
-        type_: FI_EP_RDM,
+        type_,
         protocol,
         protocol_version,
-        max_msg_size: MESSAGE_LIMIT,
+        max_msg_size,
         // Every size is ordered.
         max_order_raw_size: hint.max_order_raw_size.max(MESSAGE_LIMIT),
         max_order_war_size: hint.max_order_war_size.max(MESSAGE_LIMIT),
         max_order_waw_size: hint.max_order_waw_size.max(MESSAGE_LIMIT),
-        // Alternating bits say that each of the 64 can be ignored on its own.
+        // Alternating bits say that each of the 64 can be ignored on its own. That covers every
+        // other format, such as `FI_TAG_MPI` and `FI_TAG_CCL`.
         mem_tag_format: or(hint.mem_tag_format, 0xaaaa_aaaa_aaaa_aaaa),
-        tx_ctx_cnt: 1,
-        rx_ctx_cnt: 1,
+        tx_ctx_cnt: or(hint.tx_ctx_cnt, 1),
+        rx_ctx_cnt: or(hint.rx_ctx_cnt, 1),
         ..Default::default()
     })
 }
@@ -281,11 +316,11 @@ fn wants_gpu_registration(offered: c_int, settings: &Settings) -> bool {
 fn domain(
     hint: &fi_domain_attr,
     version: u32,
-    caps: u64,
-    reach: u64,
+    (caps, reach): (u64, u64),
+    contexts: usize,
     settings: &Settings,
 ) -> Result<fi_domain_attr> {
-    only_flags("domain_attr->caps", hint.caps, reach, CAPABILITIES)?;
+    only_flags("domain_attr->caps", hint.caps, reach | DOMAIN_CAPS, CAPABILITIES)?;
     offer_if(hint.auth_key_size != FI_AV_AUTH_KEY, "FI_AV_AUTH_KEY is not supported")?;
     let is_old_mode = hint.mr_mode & (FI_MR_BASIC | FI_MR_SCALABLE) != 0;
     let stands_alone = !is_old_mode || hint.mr_mode.count_ones() == 1;
@@ -293,60 +328,45 @@ fn domain(
         stands_alone,
         "domain_attr->mr_mode has FI_MR_BASIC or FI_MR_SCALABLE beside another bit",
     )?;
-    macro_rules! at_most {
-        ($($field:ident: $limit:expr,)*) => {
-            $(at_most(concat!("domain_attr->", stringify!($field)), hint.$field, $limit)?;)*
-        };
-    }
-    at_most! {
-        threading: FI_THREAD_ENDPOINT,
-        control_progress: FI_PROGRESS_CONTROL_UNIFIED,
-        data_progress: FI_PROGRESS_CONTROL_UNIFIED,
-        resource_mgmt: FI_RM_ENABLED,
-        av_type: FI_AV_TABLE,
-        mr_key_size: 8,
-        cq_data_size: 8,
-        cq_cnt: MANY,
-        ep_cnt: MANY,
-        tx_ctx_cnt: MANY,
-        rx_ctx_cnt: MANY,
-        max_ep_tx_ctx: 1,
-        max_ep_rx_ctx: 1,
-        max_ep_stx_ctx: 0,
-        max_ep_srx_ctx: 0,
-        cntr_cnt: MANY,
-        mr_iov_limit: REGION_IOV_LIMIT,
-        max_err_data: ERROR_TEXT_LIMIT,
-        mr_cnt: MANY,
-        max_ep_auth_key: 1,
-        max_group_id: 0,
-    }
-    Ok(fi_domain_attr {
-        threading: or(hint.threading, FI_THREAD_SAFE),
-        control_progress: or(hint.control_progress, FI_PROGRESS_AUTO),
-        data_progress: or(hint.data_progress, FI_PROGRESS_MANUAL),
-        resource_mgmt: or(hint.resource_mgmt, FI_RM_ENABLED),
-        av_type: hint.av_type,
+    let mut answer = fi_domain_attr {
         mr_mode: registration_mode(hint.mr_mode, version, caps, settings),
-        mr_key_size: 8,
-        cq_data_size: 8,
-        cq_cnt: MANY,
-        ep_cnt: MANY,
-        tx_ctx_cnt: MANY,
-        rx_ctx_cnt: MANY,
-        max_ep_tx_ctx: 1,
-        max_ep_rx_ctx: 1,
-        cntr_cnt: MANY,
-        mr_iov_limit: REGION_IOV_LIMIT,
-        caps: reach,
-        max_err_data: ERROR_TEXT_LIMIT,
-        mr_cnt: MANY,
+        caps: reach | ((hint.caps | caps) & DOMAIN_CAPS),
         tclass: traffic_class("domain_attr->tclass", hint.tclass)?,
-        max_ep_auth_key: 1,
         max_cntr_value: u64::MAX,
         max_err_cntr_value: u64::MAX,
         ..Default::default()
-    })
+    };
+    // A limit is what the answer says. A choice, with `or` and its default, is what the hint says.
+    macro_rules! fields {
+        ($($field:ident: $limit:expr $(, or $default:expr)?;)*) => {$(
+            at_most(concat!("domain_attr->", stringify!($field)), hint.$field, $limit)?;
+            answer.$field = [$(or(hint.$field, $default),)? $limit][0];
+        )*};
+    }
+    fields! {
+        threading: FI_THREAD_ENDPOINT, or FI_THREAD_SAFE;
+        control_progress: FI_PROGRESS_CONTROL_UNIFIED, or FI_PROGRESS_AUTO;
+        data_progress: FI_PROGRESS_CONTROL_UNIFIED, or FI_PROGRESS_MANUAL;
+        resource_mgmt: FI_RM_ENABLED, or FI_RM_ENABLED;
+        av_type: FI_AV_TABLE, or FI_AV_UNSPEC;
+        mr_key_size: 8;
+        cq_data_size: 8;
+        cq_cnt: MANY;
+        ep_cnt: MANY;
+        tx_ctx_cnt: MANY;
+        rx_ctx_cnt: MANY;
+        max_ep_tx_ctx: contexts;
+        max_ep_rx_ctx: contexts;
+        max_ep_stx_ctx: MANY;
+        max_ep_srx_ctx: MANY;
+        cntr_cnt: MANY;
+        mr_iov_limit: REGION_IOV_LIMIT;
+        max_err_data: ERROR_TEXT_LIMIT;
+        mr_cnt: MANY;
+        max_ep_auth_key: 1;
+        max_group_id: 0;
+    }
+    Ok(answer)
 }
 
 #[cfg(test)]

@@ -118,7 +118,8 @@ impl Attributes {
         self.info.rx_attr = heap.value(self.receive)?;
         self.info.ep_attr = heap.value(self.endpoint)?;
         self.info.domain_attr = heap.value(self.domain)?;
-        self.info.fabric_attr = heap.value(fi_fabric_attr { name, ..self.fabric })?;
+        let prov_name = heap.bytes(self.provider_name.map(CString::into_bytes_with_nul))?.0;
+        self.info.fabric_attr = heap.value(fi_fabric_attr { name, prov_name, ..self.fabric })?;
         let info = heap.value(self.info)?;
         heap.0.clear();
         // SAFETY: it has just been allocated.
@@ -202,6 +203,7 @@ unsafe fn free_first(info: *mut fi_info) -> *mut fi_info {
             (*parts.domain_attr).auth_key.cast(),
             (*parts.domain_attr).name.cast(),
             (*parts.fabric_attr).name.cast(),
+            (*parts.fabric_attr).prov_name.cast(),
             parts.tx_attr.cast(),
             parts.rx_attr.cast(),
             parts.ep_attr.cast(),

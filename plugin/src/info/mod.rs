@@ -30,6 +30,7 @@ use crate::settings;
 
 /// The flags with which libfabric's utility providers look for others to build on.
 const INTERNAL_FLAGS: u64 = 0xf << 58;
+const CORE_PROVIDERS_ONLY: u64 = 1 << 59;
 const FLAGS: u64 = FI_SOURCE | FI_NUMERICHOST | FI_RESCAN | FI_PROV_ATTR_ONLY | INTERNAL_FLAGS;
 
 /// Refuses to open an object with attributes that `fi_getinfo` would refuse. Returns what that would
@@ -107,7 +108,9 @@ pub unsafe fn get(
     let settings = settings::read().map_err(|_| Errno(FI_ENODATA))?;
     let settings = domains::settings_under(name, settings);
     // SAFETY: likewise.
-    match unsafe { answers(name, version, &settings, node_and_service, flags, &hints) } {
+    match for_each_type(&hints, flags, |hints| unsafe {
+        answers(name, version, &settings, node_and_service, flags, hints)
+    }) {
         // SAFETY: likewise.
         Ok(answers) => unsafe { put(out, memory::allocate_list(answers)?) },
         Err(Unmet(reason)) => {
@@ -119,6 +122,33 @@ pub unsafe fn get(
             Err(Errno(FI_ENODATA))
         }
     }
+}
+
+/// The answers for each type of endpoint that the hints allow, those for `FI_EP_RDM` first.
+fn for_each_type<A>(
+    hints: &Attributes,
+    flags: u64,
+    answer: impl Fn(&Attributes) -> unmet::Result<Vec<A>>,
+) -> unmet::Result<Vec<A>> {
+    // ofi_rxm and ofi_rxd would build slower RDM endpoints on the other two types.
+    let is_layering = flags & CORE_PROVIDERS_ONLY != 0;
+    if hints.endpoint.type_ != FI_EP_UNSPEC || is_layering {
+        let is_offered = !is_layering || matches!(hints.endpoint.type_, FI_EP_UNSPEC | FI_EP_RDM);
+        offer_if(
+            is_offered,
+            "Weft has RDM endpoints of its own, and offers nothing to build them on",
+        )?;
+        return answer(hints);
+    }
+    let each = attributes::TYPES.map(|type_| {
+        answer(&Attributes { endpoint: fi_ep_attr { type_, ..hints.endpoint }, ..hints.clone() })
+    });
+    let joined = each.into_iter().reduce(|earlier, later| match (earlier, later) {
+        (Ok(earlier), Ok(later)) => Ok(earlier.into_iter().chain(later).collect()),
+        (Err(_), Ok(later)) => Ok(later),
+        (earlier, Err(_)) => earlier,
+    });
+    joined.unwrap_or(Ok(Vec::new()))
 }
 
 /// At least one answer, each with its address format.

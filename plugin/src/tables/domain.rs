@@ -12,18 +12,18 @@ use crate::info::{self, Attributes};
 use crate::names::OPERATION_FLAGS;
 use crate::object::{self, expect, fid_of, table};
 use crate::opened::{self, Opened};
-use crate::{av, cntr, cq, endpoint, mr, settings};
+use crate::{av, cntr, cq, endpoint, mr, poll_set, settings, shared_tx};
 
 static OPS: fi_ops_domain = fi_ops_domain {
     size: size_of::<fi_ops_domain>(),
     av_open: Some(av::open),
     cq_open: Some(cq::open),
     endpoint: Some(endpoint::open),
-    scalable_ep: unsupported!(fi_scalable_ep: A B C D),
+    scalable_ep: Some(endpoint::open_scalable),
     cntr_open: Some(cntr::open),
-    poll_open: unsupported!(fi_poll_open: A B C),
-    stx_ctx: unsupported!(fi_stx_context: A B C D),
-    srx_ctx: unsupported!(fi_srx_context: A B C D),
+    poll_open: Some(poll_set::open),
+    stx_ctx: Some(shared_tx::open),
+    srx_ctx: Some(endpoint::open_shared_rx),
     query_atomic: Some(endpoint::query_atomic),
     query_collective: unsupported!(fi_query_collective: A B C D),
     endpoint2: Some(open_endpoint_with_flags),
@@ -50,6 +50,8 @@ pub unsafe extern "C" fn open(
             api_version,
             config: config.clone(),
             eq: Default::default(),
+            triggers: Default::default(),
+            control_work: endpoint::control_work,
             _fabric: in_use,
         };
         let head =

@@ -5,9 +5,7 @@ use std::ffi::{c_int, c_void};
 use libfabric_sys::*;
 
 use super::domain;
-use crate::boundary::{
-    Errno, Result, array, forbid_flags, given, refuse, require, status, string, unsupported,
-};
+use crate::boundary::{Errno, Result, array, forbid_flags, given, refuse, require, status, string};
 use crate::cntr::Cntr;
 use crate::cq::Cq;
 use crate::eq::{self, Eq};
@@ -15,14 +13,17 @@ use crate::fabric::Fabric;
 use crate::names::CAPABILITIES;
 use crate::object::{self, downcast, fid_of, table};
 use crate::opened::{self, Opened};
+use crate::passive;
 use crate::provider_name::ProviderName;
+use crate::wait::{Readiness, Waitable};
+use crate::wait_set::{self, WaitSet};
 
 static OPS: fi_ops_fabric = fi_ops_fabric {
     size: size_of::<fi_ops_fabric>(),
     domain: Some(domain::open),
-    passive_ep: unsupported!(fi_passive_ep:A B C D),
+    passive_ep: Some(passive::open),
     eq_open: Some(eq::open),
-    wait_open: unsupported!(fi_wait_open:A B C),
+    wait_open: Some(wait_set::open),
     trywait: Some(trywait),
     domain2: Some(open_domain_with_flags),
 };
@@ -71,20 +72,24 @@ unsafe extern "C" fn open_domain_with_flags(
 
 unsafe extern "C" fn trywait(_fabric: *mut fid_fabric, fids: *mut fid_t, count: c_int) -> c_int {
     // SAFETY: by the contract.
-    let may_sleep = |fid: fid_t| unsafe {
+    let prepare_sleep = |fid: fid_t| unsafe {
         if let Some((cq, _)) = downcast::<Cq>(fid) {
-            cq.may_sleep()
+            cq.prepare_sleep()
         } else if let Some((cntr, _)) = downcast::<Cntr>(fid) {
-            cntr.may_sleep()
+            cntr.prepare_sleep()
+        } else if let Some((set, _)) = downcast::<WaitSet>(fid) {
+            set.prepare_sleep()
         } else {
-            object::expect::<Eq, _>(fid).map(|(eq, _)| eq.may_sleep())
+            object::expect::<Eq, _>(fid)?.0.prepare_sleep()
         }
     };
     status(|| -> Result {
         require(count >= 0, FI_EINVAL, "the count is negative")?;
         // SAFETY: by the contract.
         for &fid in unsafe { array(fids, count as usize) }? {
-            may_sleep(fid)?.then_some(()).ok_or(Errno(FI_EAGAIN))?;
+            if prepare_sleep(fid)? != Readiness::Quiet {
+                return Err(Errno(FI_EAGAIN));
+            }
         }
         Ok(())
     })

@@ -59,6 +59,16 @@ impl<P: Pipe> Channel<P> {
         match core.action(transfer) {
             &Action::Send { header, level } => self.start_send(core, transfer, header, level),
             _ if !self.may_start_one_sided() => Err(Busy),
+            // A flow's bytes can be overtaken, and the next operation would have to wait for them.
+            &Action::Write { ref rma_iovs, data }
+                if core.has_strict_order()
+                    && len + size_of::<u64>() <= P::LIMITS.eager
+                    && let (&[rma_iov], Some(bytes)) =
+                        (&rma_iovs[..], core.buffer(transfer).as_bytes()) =>
+            {
+                self.put(rma_iov, bytes, data, Short::Transfer { transfer, len: 0 })
+                    .map(|()| core.keeps_order(transfer))
+            }
             Action::Write { rma_iovs, data } => {
                 let (request, data) = (self.rma_request(core, transfer, rma_iovs), *data);
                 let remote = match core.is_injected(transfer) {
@@ -76,6 +86,7 @@ impl<P: Pipe> Channel<P> {
                     && core.merged_data(transfer).is_none() =>
             {
                 self.get(rma_iovs, Short::Transfer { transfer, len })
+                    .map(|()| core.keeps_order(transfer))
             }
             Action::Read { rma_iovs } => {
                 let request = self.rma_request(core, transfer, rma_iovs);
@@ -87,6 +98,7 @@ impl<P: Pipe> Channel<P> {
             &Action::Atomic { ref rma_iovs, atomic, ref operands, data } => {
                 let len = if atomic.fetches() { len } else { 0 };
                 self.atomic(atomic, rma_iovs, operands, data, Short::Transfer { transfer, len })
+                    .map(|()| core.keeps_order(transfer))
             }
         }
     }

@@ -171,6 +171,11 @@ impl<P: Pipe> Channel<P> {
             .any(|it| matches!(&it.end, End::Sink(sink) if sink.received < sink.goal))
     }
 
+    /// The endpoint is closing. Ends the operations that the core has no transfer for.
+    pub fn cancel_short(&mut self, core: &mut Core) {
+        self.fail_short(core, Cause::Canceled);
+    }
+
     /// Fails every operation and tells the core that the link is gone.
     pub fn close(&mut self, core: &mut Core, cause: Cause) {
         // All of their bytes are here.

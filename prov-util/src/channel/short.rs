@@ -23,17 +23,26 @@ impl<P: Pipe> Channel<P> {
     pub fn start_small(&mut self, SmallRma { action, rma_iov, receipt, .. }: SmallRma) -> bool {
         let short = Short::Small(receipt);
         let sent = match action {
-            SmallAction::Write { bytes, data } => {
-                let fields = Fields::Put { address: rma_iov.address.get(), data };
-                let sent = self.send_short(fields, [rma_iov.key.as_bytes(), bytes], short);
-                sent.map(|()| self.traffic.bytes_sent += bytes.len() as u64)
-            }
+            SmallAction::Write { bytes, data } => self.put(rma_iov, bytes, data, short),
             SmallAction::Read => self.get(&[rma_iov], short),
             SmallAction::Atomic { atomic, operands, data } => {
                 self.atomic(atomic, &[rma_iov], operands, data, short)
             }
         };
         sent.is_ok()
+    }
+
+    #[inline(always)]
+    pub(super) fn put(
+        &mut self,
+        rma_iov: RmaIov,
+        bytes: &[u8],
+        data: Option<u64>,
+        short: Short,
+    ) -> Result<(), Busy> {
+        let fields = Fields::Put { address: rma_iov.address.get(), data };
+        let sent = self.send_short(fields, [rma_iov.key.as_bytes(), bytes], short);
+        sent.map(|()| self.traffic.bytes_sent += bytes.len() as u64)
     }
 
     /// Reads at most [`GET_LIMIT`] bytes.
