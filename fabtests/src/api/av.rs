@@ -23,9 +23,14 @@ pub struct Av {
 impl Domain {
     /// Opens an address vector, which other processes may share if it has a name.
     pub fn av(&self, type_: fi_av_type, name: Option<&CStr>) -> Result<Av> {
+        self.av_with(fi_av_attr { type_, ..Default::default() }, name)
+    }
+
+    /// The same with other attributes, whose pointers are ignored.
+    pub fn av_with(&self, attr: fi_av_attr, name: Option<&CStr>) -> Result<Av> {
         let domain = self.handle.raw();
         let mut attr =
-            fi_av_attr { type_, name: name.map_or(null(), CStr::as_ptr), ..Default::default() };
+            fi_av_attr { name: name.map_or(null(), CStr::as_ptr), map_addr: null_mut(), ..attr };
         // SAFETY: the domain is open.
         let handle = Handle::open("fi_av_open", self.clone(), |out| unsafe {
             call!(domain, ops.av_open(domain, &mut attr, out, null_mut()))
@@ -74,6 +79,49 @@ impl Av {
             "the count that fi_av_insert returned"
         );
         Ok(peers)
+    }
+
+    /// Inserts addresses in text, as an array of pointers.
+    pub fn insert_strings(&self, names: &[&CStr]) -> Result<Vec<fi_addr_t>> {
+        let (av, pointers): (_, Vec<_>) =
+            (self.handle.raw(), names.iter().map(|name| name.as_ptr()).collect());
+        let mut peers = vec![FI_ADDR_NOTAVAIL; names.len()];
+        // SAFETY: both arrays have an entry for each name.
+        check("fi_av_insert", unsafe {
+            call!(
+                av,
+                ops.insert(
+                    av,
+                    pointers.as_ptr().cast(),
+                    names.len(),
+                    peers.as_mut_ptr(),
+                    0,
+                    null_mut()
+                )
+            )
+        })?;
+        Ok(peers)
+    }
+
+    /// Inserts an address that completions are to call `user_id`.
+    pub fn insert_with_user_id(&self, name: &[u8], mut user_id: fi_addr_t) -> Result<fi_addr_t> {
+        let (av, name) = (self.handle.raw(), packed(&[name.to_vec()]));
+        // SAFETY: both arrays have one entry.
+        check("fi_av_insert", unsafe {
+            call!(
+                av,
+                ops.insert(av, name.as_ptr().cast(), 1, &mut user_id, FI_AV_USER_ID, null_mut())
+            )
+        })?;
+        Ok(user_id)
+    }
+
+    /// Has completions call `peer` by `user_id`.
+    pub fn set_user_id(&self, peer: fi_addr_t, user_id: fi_addr_t) -> Result<()> {
+        let av = self.handle.raw();
+        // SAFETY: the vector is open, and its provider has this slot if it takes `FI_AV_USER_ID`.
+        check("fi_av_set_user_id", unsafe { call!(av, ops.set_user_id(av, peer, user_id, 0)) })
+            .map(drop)
     }
 
     /// Inserts the address of a host and port, or the one that `node` alone spells out.

@@ -16,8 +16,11 @@ pub struct Counter(pub(super) Arc<Handle<fid_cntr>>);
 impl Domain {
     /// Opens a counter that can be waited on.
     pub fn counter(&self) -> Result<Counter> {
+        self.counter_with(fi_cntr_attr { wait_obj: FI_WAIT_UNSPEC, ..Default::default() })
+    }
+
+    pub(super) fn counter_with(&self, mut attr: fi_cntr_attr) -> Result<Counter> {
         let domain = self.handle.raw();
-        let mut attr = fi_cntr_attr { wait_obj: FI_WAIT_UNSPEC, ..Default::default() };
         // SAFETY: the domain is open.
         Handle::open("fi_cntr_open", self.clone(), |out| unsafe {
             call!(domain, ops.cntr_open(domain, &mut attr, out, null_mut()))
@@ -32,6 +35,12 @@ impl Counter {
         let cntr = self.0.raw();
         // SAFETY: the counter is open.
         unsafe { (call!(cntr, ops.read(cntr)), call!(cntr, ops.readerr(cntr))) }
+    }
+
+    /// Fails unless `fi_close` answers `FI_EBUSY`.
+    #[track_caller]
+    pub fn assert_busy(&self) {
+        self.0.assert_busy();
     }
 
     /// Adds to both counts.

@@ -5,6 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use std::ffi::{CStr, c_int, c_void};
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, null, null_mut};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use libfabric_sys::*;
@@ -35,6 +36,8 @@ pub struct Completion {
     pub source: fi_addr_t,
     /// From `fi_cq_strerror`.
     pub reason: String,
+    /// The sender's address, if `err` is `FI_EADDRNOTAVAIL`.
+    pub err_data: Vec<u8>,
 }
 
 /// One posted operation: its context, and the completions that have named it.
@@ -44,6 +47,7 @@ pub struct Op(Arc<Context>);
 #[derive(Default)]
 struct Context {
     scratch: Scratch,
+    is_receive: AtomicBool,
     completions: Mutex<VecDeque<Completion>>,
 }
 
@@ -61,8 +65,29 @@ impl Scratch {
 }
 
 impl Op {
+    /// The context of an operation that waits for `counter` to reach `threshold`.
+    pub(super) fn triggered(counter: *mut fid_cntr, threshold: usize) -> Op {
+        let op = Op::default();
+        let trigger = [counter.cast(), ptr::without_provenance_mut(threshold), null_mut()];
+        // SAFETY: the scratch memory is large enough, and nobody else has it yet.
+        unsafe {
+            op.context()
+                .cast::<fi_triggered_context>()
+                .write(fi_triggered_context { event_type: FI_TRIGGER_THRESHOLD, trigger })
+        };
+        op
+    }
+
     pub(super) fn context(&self) -> *mut c_void {
         self.0.scratch.context()
+    }
+
+    pub(super) fn is_receive(&self) -> bool {
+        self.0.is_receive.load(Relaxed)
+    }
+
+    pub(super) fn set_receive(&self, is_receive: bool) {
+        self.0.is_receive.store(is_receive, Relaxed);
     }
 
     /// Takes the oldest completion that has been read for it.
@@ -116,8 +141,11 @@ impl Fabric {
 impl Domain {
     /// Opens a completion queue.
     pub fn cq(&self, format: fi_cq_format, wait_obj: fi_wait_obj, size: usize) -> Result<Cq> {
+        self.cq_with(fi_cq_attr { format, wait_obj, size, ..Default::default() })
+    }
+
+    pub(super) fn cq_with(&self, mut attr: fi_cq_attr) -> Result<Cq> {
         let domain = self.handle.raw();
-        let mut attr = fi_cq_attr { format, wait_obj, size, ..Default::default() };
         // SAFETY: the domain is open.
         let handle = Handle::open("fi_cq_open", self.clone(), |out| unsafe {
             call!(domain, ops.cq_open(domain, &mut attr, out, null_mut()))
@@ -257,8 +285,26 @@ impl Cq {
 
     fn deliver(&self, entry: &fi_cq_err_entry, source: fi_addr_t, reason: String) {
         let &fi_cq_err_entry { op_context, flags, len, buf, data, tag, olen, err, .. } = entry;
-        let completion =
-            Completion { flags, len, buf: buf.addr(), data, tag, olen, err, source, reason };
+        let err_data = match err {
+            // SAFETY: the entry has just been read, with this much data.
+            FI_EADDRNOTAVAIL => unsafe {
+                std::slice::from_raw_parts(entry.err_data.cast(), entry.err_data_size)
+            },
+            _ => &[],
+        }
+        .to_vec();
+        let completion = Completion {
+            flags,
+            len,
+            buf: buf.addr(),
+            data,
+            tag,
+            olen,
+            err,
+            source,
+            reason,
+            err_data,
+        };
         let mut requests = self.requests.lock().unwrap();
         let Some(InFlight { op, multi_recv, .. }) = requests.in_flight.get(&op_context.addr())
         else {

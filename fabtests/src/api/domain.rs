@@ -6,7 +6,7 @@ use std::sync::Arc;
 use libfabric_sys::*;
 
 use super::Info;
-use super::error::{Result, check, code};
+use super::error::{Result, check};
 use super::handle::Handle;
 
 /// An open fabric.
@@ -89,37 +89,13 @@ impl Domain {
         Ok(attr)
     }
 
-    /// Tries each call that RDM programs can do without, and lists its error number.
-    pub fn try_extras(&self, fabric: &Fabric) -> [(&'static str, i32); 5] {
-        let (domain, fabric, info) = (self.handle.raw(), fabric.0.raw(), self.info.raw);
-        let (mut tx, mut rx, mut collective) = (self.info.tx(), self.info.rx(), Default::default());
-        fn attempt<T>(
-            call: &'static str,
-            open: impl FnOnce(*mut *mut T) -> i32,
-        ) -> (&'static str, i32) {
-            (call, code(Handle::open(call, (), open)))
-        }
-        // SAFETY: the objects are open, and whatever does open is closed at once.
-        unsafe {
-            [
-                attempt("fi_scalable_ep", |out| {
-                    call!(domain, ops.scalable_ep(domain, info, out, null_mut()))
-                }),
-                attempt("fi_stx_context", |out| {
-                    call!(domain, ops.stx_ctx(domain, &mut tx, out, null_mut()))
-                }),
-                attempt("fi_srx_context", |out| {
-                    call!(domain, ops.srx_ctx(domain, &mut rx, out, null_mut()))
-                }),
-                attempt("fi_passive_ep", |out| {
-                    call!(fabric, ops.passive_ep(fabric, info, out, null_mut()))
-                }),
-                (
-                    "fi_query_collective",
-                    -call!(domain, ops.query_collective(domain, FI_BARRIER, &mut collective, 0)),
-                ),
-            ]
-        }
+    /// Asks whether it has barriers.
+    pub fn query_barrier(&self) -> Result<()> {
+        let (domain, mut attr) = (self.handle.raw(), Default::default());
+        // SAFETY: the domain is open.
+        let returned =
+            unsafe { call!(domain, ops.query_collective(domain, FI_BARRIER, &mut attr, 0)) };
+        check("fi_query_collective", returned).map(drop)
     }
 
     /// Fails unless `fi_close` answers `FI_EBUSY`.

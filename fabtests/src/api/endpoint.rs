@@ -10,7 +10,7 @@ use libfabric_sys::*;
 use super::av::NAME_MAX;
 use super::error::{Result, check};
 use super::handle::Handle;
-use super::{Av, Counter, Cq, Domain, Eq, Op};
+use super::{Av, Counter, Cq, Domain, Eq, Info, Op};
 
 /// The three families of atomic calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,9 +23,13 @@ pub enum Family {
     Compare,
 }
 
-/// An RDM endpoint.
+/// An active endpoint, or contexts that serve as one.
 pub struct Endpoint {
     pub(super) handle: Arc<Handle<fid_ep>>,
+    /// Where receives are posted: the same, or a receive context.
+    pub(super) receiver: Arc<Handle<fid_ep>>,
+    /// What has the address, if these are its contexts.
+    pub(super) scalable: Option<Arc<Handle<fid_ep>>>,
     pub(super) tx_cq: Cq,
     pub(super) rx_cq: Cq,
 }
@@ -47,27 +51,57 @@ impl Domain {
         rx_cq: &Cq,
         change: impl FnOnce(&mut fi_info, &mut fi_tx_attr),
     ) -> Result<Endpoint> {
+        let endpoint = self.unbound_endpoint(&self.info, tx_cq, rx_cq, change)?;
+        endpoint.handle.bind(av.handle.fid(), av.clone(), 0)?;
+        Ok(endpoint)
+    }
+
+    /// The same from any `info`, and without an address vector.
+    pub fn unbound_endpoint(
+        &self,
+        info: &Info,
+        tx_cq: &Cq,
+        rx_cq: &Cq,
+        change: impl FnOnce(&mut fi_info, &mut fi_tx_attr),
+    ) -> Result<Endpoint> {
         let domain = self.handle.raw();
         // SAFETY: the domain is open and the info is valid.
         let handle = Handle::open("fi_endpoint", self.clone(), |out| unsafe {
-            self.info.with_changes(change, |info| {
+            info.with_changes(change, |info| {
                 call!(domain, ops.endpoint(domain, info, out, null_mut()))
             })
         })?;
-        handle.bind(av.handle.fid(), av.clone(), 0)?;
-        Ok(Endpoint { handle, tx_cq: tx_cq.clone(), rx_cq: rx_cq.clone() })
+        Ok(Endpoint::new(handle, tx_cq, rx_cq))
     }
 }
 
 impl Endpoint {
+    pub(super) fn new(handle: Arc<Handle<fid_ep>>, tx_cq: &Cq, rx_cq: &Cq) -> Endpoint {
+        let (receiver, tx_cq, rx_cq) = (handle.clone(), tx_cq.clone(), rx_cq.clone());
+        Endpoint { handle, receiver, scalable: None, tx_cq, rx_cq }
+    }
+
+    /// What the queue and the counters of the receive side are bound to.
+    fn receive_side(&self) -> &Arc<Handle<fid_ep>> {
+        if self.scalable.is_some() { &self.receiver } else { &self.handle }
+    }
     /// Binds the queue of the one side that `flags` name.
     pub fn bind_queue(&self, flags: u64) -> Result<()> {
-        let cq = if flags & FI_RECV != 0 { &self.rx_cq } else { &self.tx_cq };
-        self.handle.bind(cq.handle.fid(), cq.clone(), flags)
+        let (side, cq) = if flags & FI_RECV != 0 {
+            (self.receive_side(), &self.rx_cq)
+        } else {
+            (&self.handle, &self.tx_cq)
+        };
+        side.bind(cq.handle.fid(), cq.clone(), flags)
     }
     /// Has `counter` count the operations in `flags`.
     pub fn bind_counter(&self, counter: &Counter, flags: u64) -> Result<()> {
-        self.handle.bind(counter.0.fid(), counter.clone(), flags)
+        let incoming = flags & (FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE);
+        if self.scalable.is_none() {
+            return self.handle.bind(counter.0.fid(), counter.clone(), flags);
+        }
+        self.receiver.bind(counter.0.fid(), counter.clone(), incoming)?;
+        self.handle.bind(counter.0.fid(), counter.clone(), flags & !incoming)
     }
 
     /// Sends the endpoint's events to `eq`.
@@ -78,7 +112,9 @@ impl Endpoint {
     /// Makes the endpoint ready for transfers.
     pub fn enable(&self) -> Result<()> {
         // SAFETY: the command takes no argument.
-        unsafe { self.handle.control(FI_ENABLE, null_mut()) }
+        let enable = |side: &Arc<Handle<_>>| unsafe { side.control(FI_ENABLE, null_mut()) };
+        enable(&self.handle)?;
+        if Arc::ptr_eq(self.receive_side(), &self.handle) { Ok(()) } else { enable(&self.receiver) }
     }
 
     /// The address that peers insert.
@@ -100,7 +136,7 @@ impl Endpoint {
 
     /// `fi_getname` into `room`, and the length that it reported. No room is a null pointer.
     pub fn name_into(&self, room: &mut [u8]) -> (Result<()>, usize) {
-        let (ep, mut len) = (self.handle.raw(), room.len());
+        let (ep, mut len) = (self.scalable.as_ref().unwrap_or(&self.handle).raw(), room.len());
         let start = if room.is_empty() { null_mut() } else { room.as_mut_ptr().cast() };
         // SAFETY: `start` has `len` bytes.
         let returned = unsafe { call!(ep, cm.getname(ep.cast(), start, &mut len)) };
@@ -109,7 +145,7 @@ impl Endpoint {
 
     /// Asks the provider to give up on `op`.
     pub fn cancel(&self, op: &Op) -> Result<()> {
-        let ep = self.handle.raw();
+        let ep = if op.is_receive() { &self.receiver } else { &self.handle }.raw();
         // SAFETY: the endpoint is open and the context is alive.
         check("fi_cancel", unsafe { call!(ep, ops.cancel(ep.cast(), op.context())) }).map(drop)
     }
@@ -132,7 +168,7 @@ impl Endpoint {
 
     /// Sets an option.
     pub fn set_option(&self, name: c_int, value: &[u8]) -> Result<()> {
-        let ep = self.handle.raw();
+        let ep = self.holder_of(name);
         // Aligned for any option's type.
         let mut aligned = [0u64; 2];
         assert!(value.len() <= size_of_val(&aligned));
@@ -194,9 +230,13 @@ impl Endpoint {
         tables.into_iter().filter(|&(_, table)| !complete(table)).map(|(name, _)| name).collect()
     }
 
+    fn holder_of(&self, option: c_int) -> *mut fid_ep {
+        if option == FI_OPT_MIN_MULTI_RECV { &self.receiver } else { &self.handle }.raw()
+    }
+
     /// Reads an option of up to `room` bytes.
     pub fn option(&self, name: c_int, room: usize) -> Result<Vec<u8>> {
-        let (ep, mut words, mut len) = (self.handle.raw(), vec![0u64; room.div_ceil(8)], room);
+        let (ep, mut words, mut len) = (self.holder_of(name), vec![0u64; room.div_ceil(8)], room);
         // SAFETY: `words` has `len` bytes.
         check("fi_getopt", unsafe {
             call!(

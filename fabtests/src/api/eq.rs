@@ -18,8 +18,13 @@ const ENTRY: usize = size_of::<fi_eq_entry>();
 impl Fabric {
     /// Opens an event queue that the application may write to.
     pub fn eq(&self, wait_obj: fi_wait_obj) -> Result<Eq> {
+        self.eq_in(wait_obj, null_mut())
+    }
+
+    pub(super) fn eq_in(&self, wait_obj: fi_wait_obj, wait_set: *mut fid_wait) -> Result<Eq> {
         let fabric = self.0.raw();
-        let mut attr = fi_eq_attr { size: 32, flags: FI_WRITE, wait_obj, ..Default::default() };
+        let mut attr =
+            fi_eq_attr { size: 32, flags: FI_WRITE, wait_obj, wait_set, ..Default::default() };
         // SAFETY: the fabric is open.
         Handle::open("fi_eq_open", self.clone(), |out| unsafe {
             call!(fabric, ops.eq_open(fabric, &mut attr, out, null_mut()))

@@ -130,6 +130,14 @@ impl Provider {
     }
 }
 
+impl Provider {
+    /// # Safety
+    /// `raw` must be one of its infos, which nobody else frees.
+    pub(super) unsafe fn adopt(&self, raw: *mut fi_info) -> Info {
+        Info { raw, list: Arc::new(List { head: raw, provider: self.clone() }) }
+    }
+}
+
 struct List {
     head: *mut fi_info,
     provider: Provider,

@@ -16,6 +16,8 @@ macro_rules! call {
 
 mod av;
 mod buffer;
+mod connection;
+mod contexts;
 mod counter;
 mod cq;
 mod domain;
@@ -30,10 +32,14 @@ mod post;
 mod provider;
 mod raw;
 mod region;
+mod sets;
 mod transfer;
+mod work;
 
 pub use av::Av;
 pub use buffer::{Buffer, POISON, pattern};
+pub use connection::{Event, Passive};
+pub use contexts::{Scalable, SharedRx, SharedTx, rx_addr};
 pub use counter::Counter;
 pub use cq::{Completion, Cq, Op, UNWRITTEN};
 pub use domain::{Domain, Fabric};
@@ -45,4 +51,6 @@ pub use memory::Memory;
 pub use provider::{BUILT_IN, Provider, is_weft, weft_names};
 pub use raw::RawTransfer;
 pub use region::{Region, Window};
+pub use sets::{PollSet, WaitSet};
 pub use transfer::{Form, Transfer, atomic, claim, discard, peek, read, recv, send, write};
+pub use work::Work;

@@ -15,6 +15,7 @@ impl Endpoint {
         let op = transfer.context.clone().unwrap_or_default();
         let (form, receiving) = (transfer.chosen_form(), transfer.verb == Verb::Recv);
         let cq = if receiving { &self.rx_cq } else { &self.tx_cq };
+        op.set_receive(receiving);
         if form != Form::Inject {
             cq.track(
                 &op,
@@ -23,7 +24,7 @@ impl Endpoint {
             );
         }
         let call = Call {
-            ep: self.handle.raw(),
+            ep: if receiving { &self.receiver } else { &self.handle }.raw(),
             transfer,
             form,
             peer: transfer.peer.unwrap_or(FI_ADDR_UNSPEC),

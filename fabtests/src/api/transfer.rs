@@ -2,7 +2,7 @@
 
 use libfabric_sys::*;
 
-use super::{Buffer, Op, Window};
+use super::{Buffer, Counter, Op, Window};
 
 /// Which of an operation's calls carries it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,6 +138,11 @@ impl Transfer {
     /// Adds flags, which only [`Form::Msg`] takes.
     pub fn flags(self, flags: u64) -> Transfer {
         Transfer { flags: self.flags | flags, ..self.form(Form::Msg) }
+    }
+
+    /// Gives it the context with which `FI_TRIGGER` has it wait for `counter` to reach `threshold`.
+    pub fn when(self, counter: &Counter, threshold: usize) -> Transfer {
+        Transfer { context: Some(Op::triggered(counter.0.raw(), threshold)), ..self }
     }
 
     /// Chooses the call. Otherwise it is the simplest that can carry the operation.

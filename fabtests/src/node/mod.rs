@@ -8,10 +8,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use libfabric_sys::*;
-pub use setup::Setup;
+pub use setup::{Setup, Shape};
 
 use crate::api::*;
 use crate::job::{Progress, Rank};
+
+/// The shape that [`Rank::join`] gives every node.
+static JOINED_SHAPE: Mutex<Shape> = Mutex::new(Shape::Plain);
 
 /// An enabled endpoint and everything that it is bound to.
 pub struct Node {
@@ -26,6 +29,9 @@ pub struct Node {
     pub fabric: Fabric,
     pub info: Info,
     pub rank: Rank,
+    /// Where the events of its connection go, if it has one.
+    pub eq: Option<Eq>,
+    shape: Shape,
     peers: Mutex<Vec<fi_addr_t>>,
 }
 
@@ -44,9 +50,30 @@ impl Rank {
     /// another, stays open until all have finished, and must by then have had no stray completion.
     #[track_caller]
     pub fn join(self, setup: impl Into<Setup>) -> Arc<Node> {
-        let node = self.adopt(self.open(setup));
+        let (setup, shape) = (setup.into(), *JOINED_SHAPE.lock().unwrap());
+        let node =
+            self.adopt(self.open(if shape == Shape::Plain { setup } else { setup.shaped(shape) }));
         node.exchange_addresses();
         node
+    }
+
+    /// Runs a `script` whose joined nodes have this `shape`, and closes them.
+    pub fn reshaped(self, shape: Shape, script: fn(Rank)) {
+        *JOINED_SHAPE.lock().unwrap() = shape;
+        script(self);
+        self.leave();
+        *JOINED_SHAPE.lock().unwrap() = Shape::Plain;
+    }
+
+    /// Waits for the next event on `eq`, which must be of this `kind`.
+    #[track_caller]
+    pub fn event(self, eq: &Eq, kind: u32) -> Event {
+        let event = self.until("an event", || match eq.event(self.provider(), 100) {
+            Err(Error { code: FI_EAGAIN, .. }) => None,
+            event => Some(event.unwrap()),
+        });
+        assert_eq!(event.kind, kind, "the kind of event, with error {}", event.err);
+        event
     }
 
     /// Polls `node` during every later wait, and keeps it open until all ranks have finished.
@@ -92,16 +119,39 @@ impl Node {
         let info = setup.info(rank)?;
         let fabric = Fabric::open(&info)?;
         let domain = fabric.domain(&info)?;
-        let av = domain.av(info.domain().av_type, None)?;
+        let rx_ctx_bits = if setup.shape == Shape::Contexts { Shape::CONTEXT.1 } else { 0 };
+        let av = domain.av_with(
+            fi_av_attr { type_: info.domain().av_type, rx_ctx_bits, ..Default::default() },
+            None,
+        )?;
         let open_cq = || domain.cq(setup.format, setup.wait_obj, setup.cq_size);
         let cq = open_cq()?;
         let rx_cq = if setup.separate_cqs { open_cq()? } else { cq.clone() };
-        let ep = domain.endpoint(
-            &av,
-            &cq,
-            &rx_cq,
-            if setup.selective { FI_SELECTIVE_COMPLETION } else { 0 },
-        )?;
+        let eq =
+            (setup.shape == Shape::Connected).then(|| fabric.eq(FI_WAIT_UNSPEC)).transpose()?;
+        let listener =
+            eq.as_ref().filter(|_| rank.is(0)).map(|eq| fabric.passive(&info, eq)).transpose()?;
+        let mut ep = match (&eq, &listener) {
+            (Some(eq), Some(listener)) => {
+                listener.listen()?;
+                rank.tell(1, listener.name());
+                let request = rank.event(eq, FI_CONNREQ).info.unwrap();
+                domain.unbound_endpoint(&request, &cq, &rx_cq, |_, _| {})?
+            }
+            (Some(_), None) => domain.unbound_endpoint(&info, &cq, &rx_cq, |_, _| {})?,
+            _ if setup.shape == Shape::Contexts => {
+                domain.scalable(&av)?.pair(Shape::CONTEXT.0, &cq, &rx_cq)?
+            }
+            _ => domain.queueless_endpoint(&av, &cq, &rx_cq, |_, _| {})?,
+        };
+        if setup.shape == Shape::Shared {
+            ep.share_transmits(&domain.shared_tx()?)?;
+            ep.share_receives(&domain.shared_rx()?)?;
+        }
+        eq.iter().try_for_each(|eq| ep.bind_eq(eq))?;
+        for side in [FI_TRANSMIT, FI_RECV] {
+            ep.bind_queue(side | if setup.selective { FI_SELECTIVE_COMPLETION } else { 0 })?;
+        }
         let mut counters = Vec::new();
         for &flags in &setup.counters {
             let counter = domain.counter()?;
@@ -109,8 +159,14 @@ impl Node {
             counters.push(counter);
         }
         ep.enable()?;
+        if let Some(eq) = &eq {
+            if rank.is(0) { ep.accept(&[]) } else { ep.connect(&rank.hear::<Vec<u8>>(0), &[]) }?;
+            rank.event(eq, FI_CONNECTED);
+        }
         Ok(Node {
             ep,
+            eq,
+            shape: setup.shape,
             cq,
             rx_cq,
             counters,
@@ -143,8 +199,15 @@ impl Node {
         let ep = self.domain.endpoint(&self.av, cq, rx_cq, 0).unwrap();
         prepare(&ep);
         ep.enable().unwrap();
+        self.around(ep, cq, rx_cq)
+    }
+
+    /// A node for another endpoint of the same domain, which reports to these queues.
+    pub fn around(&self, ep: Endpoint, cq: &Cq, rx_cq: &Cq) -> Node {
         Node {
             ep,
+            eq: None,
+            shape: Shape::Plain,
             cq: cq.clone(),
             rx_cq: rx_cq.clone(),
             counters: Vec::new(),
@@ -160,8 +223,16 @@ impl Node {
     /// Exchanges addresses with a node on every rank, and inserts them all.
     #[track_caller]
     pub fn exchange_addresses(&self) {
-        let peers = self.av.insert_all(&self.rank.exchange(self.ep.name())).unwrap();
+        let names = self.rank.exchange(self.ep.name());
+        let mut peers = match self.shape {
+            // A connected endpoint ignores whatever address it is given.
+            Shape::Connected => vec![12345; names.len()],
+            _ => self.av.insert_all(&names).unwrap(),
+        };
         assert!(!peers.contains(&FI_ADDR_NOTAVAIL), "an address was refused");
+        if let (Shape::Contexts, (index, bits)) = (self.shape, Shape::CONTEXT) {
+            peers.iter_mut().for_each(|peer| *peer = rx_addr(*peer, index, bits));
+        }
         *self.peers.lock().unwrap() = peers;
         self.rank.barrier();
     }

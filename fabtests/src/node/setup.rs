@@ -5,6 +5,25 @@ use libfabric_sys::*;
 use crate::api::{Hints, Info, Result, socket_address};
 use crate::job::Rank;
 
+/// What stands for a node's endpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Shape {
+    /// An endpoint of the type in the hints.
+    #[default]
+    Plain,
+    /// One end of a connection between two ranks.
+    Connected,
+    /// The last pair of contexts of a scalable endpoint.
+    Contexts,
+    /// An endpoint with shared contexts.
+    Shared,
+}
+
+impl Shape {
+    /// The index of the contexts that are used, and the bits that name it.
+    pub const CONTEXT: (usize, i32) = (2, 3);
+}
+
 /// How to open a [`Node`](super::Node). A set of capabilities converts into one.
 #[derive(Clone)]
 pub struct Setup {
@@ -27,6 +46,8 @@ pub struct Setup {
     pub selective: bool,
     /// The flags to bind each counter with.
     pub counters: Vec<u64>,
+    /// What stands for the endpoint.
+    pub shape: Shape,
 }
 
 impl Setup {
@@ -46,7 +67,23 @@ impl Setup {
             separate_cqs: false,
             selective: false,
             counters: Vec::new(),
+            shape: Shape::Plain,
         }
+    }
+
+    /// Asks for what `shape` needs.
+    pub fn shaped(self, shape: Shape) -> Setup {
+        Setup { shape, ..self }.hint(|Hints { ep, caps, .. }| match shape {
+            Shape::Plain => {}
+            Shape::Connected => ep.type_ = FI_EP_MSG,
+            Shape::Contexts => {
+                (ep.tx_ctx_cnt, ep.rx_ctx_cnt) = (Shape::CONTEXT.0 + 1, Shape::CONTEXT.0 + 1);
+                *caps |= FI_NAMED_RX_CTX;
+            }
+            Shape::Shared => {
+                (ep.tx_ctx_cnt, ep.rx_ctx_cnt) = (FI_SHARED_CONTEXT, FI_SHARED_CONTEXT)
+            }
+        })
     }
 
     /// Changes the hints.

@@ -1,10 +1,10 @@
 //! Every case, in the order in which they run.
 
-use super::{Case, cases, together};
+use super::{Case, cases, reshaped, together};
 
 /// All of them.
 pub fn all() -> impl Iterator<Item = &'static Case> {
-    cases::all().chain(together::CASES)
+    cases::all().chain(reshaped::CASES).chain(together::CASES)
 }
 
 /// The case of that name.

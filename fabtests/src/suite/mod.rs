@@ -8,6 +8,7 @@ mod case;
 mod cases;
 mod catalog;
 pub mod report;
+mod reshaped;
 mod together;
 
 pub use case::Case;

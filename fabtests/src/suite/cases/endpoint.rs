@@ -112,10 +112,9 @@ fn every_slot_is_filled(rank: Rank) {
 
 fn extras_are_refused(rank: Rank) {
     let node = rank.join(FI_TAGGED);
-    for (_, refusal) in each(node.domain.try_extras(&node.fabric)) {
-        assert_eq!(refusal, FI_ENOSYS);
-    }
-    assert_eq!(code(node.domain.av(FI_AV_TABLE, Some(c"shared"))), FI_ENOSYS);
+    assert_eq!(code(node.domain.query_barrier()), FI_ENOSYS);
+    assert_eq!(code(node.ep.connect(&node.ep.name(), &[])), FI_ENOSYS);
+    assert_eq!(code(node.domain.cq(FI_CQ_FORMAT_MSG, FI_WAIT_MUTEX_COND, 0)), FI_ENOSYS);
     let triggered = code(node.try_post(send(&node.buffer(8)).tag(1).flags(FI_TRIGGER)));
     assert!(matches!(triggered, FI_EBADFLAGS | FI_ENOSYS | FI_EINVAL), "got {triggered}");
     node.trade(8, 1);

@@ -42,7 +42,9 @@ fn profile(rank: Rank) {
     assert_eq!((info.mode, tx.mode, rx.mode, domain.mr_mode), (0, 0, 0, 0));
     assert_eq!((tx.iov_limit, rx.iov_limit, tx.inject_size), (64, 64, 4096));
     assert_eq!(tx.rma_iov_limit, if rank.job().provider == "weft_efa" { 4 } else { 64 });
-    assert_eq!((domain.cq_data_size, domain.mr_key_size, domain.max_ep_tx_ctx), (8, 8, 1));
+    assert_eq!((domain.cq_data_size, domain.mr_key_size, domain.max_ep_tx_ctx), (8, 8, 16));
+    // MPICH would use whatever of these it found here.
+    assert_eq!(info.caps & (FI_NAMED_RX_CTX | FI_SHARED_AV | FI_TRIGGER | FI_SOURCE_ERR), 0);
     assert_eq!(tx.msg_order & (FI_ORDER_SAS | ATOMIC_ORDER), FI_ORDER_SAS | ATOMIC_ORDER);
     assert!(ep.max_msg_size > 1 << 32 && ep.mem_tag_format.leading_zeros() == 0);
     assert!(info.names().iter().all(Option::is_some));
@@ -136,15 +138,16 @@ fn excluded_is_refused(rank: Rank) {
     assert_refused(
         rank,
         &[
-            ("FI_EP_MSG", |hints| hints.ep.type_ = FI_EP_MSG),
-            ("FI_EP_DGRAM", |hints| hints.ep.type_ = FI_EP_DGRAM),
-            ("FI_TRIGGER", |hints| hints.caps |= FI_TRIGGER),
+            ("FI_SOURCE_ERR alone", |hints| hints.caps |= FI_SOURCE_ERR),
+            // The flag with which ofi_rxm and ofi_rxd look for something to build on.
+            ("FI_EP_MSG for ofi_rxm", |hints| (hints.ep.type_, hints.flags) = (FI_EP_MSG, 1 << 59)),
+            ("FI_EP_DGRAM for ofi_rxd", |hints| {
+                (hints.ep.type_, hints.flags) = (FI_EP_DGRAM, 1 << 59)
+            }),
             ("FI_COLLECTIVE", |hints| hints.caps |= FI_COLLECTIVE),
             ("FI_MULTICAST", |hints| hints.caps |= FI_MULTICAST),
-            ("FI_SHARED_AV", |hints| hints.caps |= FI_SHARED_AV),
-            ("FI_NAMED_RX_CTX", |hints| hints.caps |= FI_NAMED_RX_CTX),
-            ("a scalable endpoint", |hints| hints.ep.tx_ctx_cnt = 2),
-            ("a shared receive context", |hints| hints.ep.rx_ctx_cnt = FI_SHARED_CONTEXT),
+            ("17 contexts", |hints| hints.ep.tx_ctx_cnt = 17),
+            ("connected contexts", |hints| (hints.ep.type_, hints.ep.rx_ctx_cnt) = (FI_EP_MSG, 2)),
             ("InfiniBand addresses", |hints| hints.addr_format = FI_SOCKADDR_IB),
         ],
     );

@@ -40,11 +40,6 @@ fn setup() -> Setup {
     Setup::new(FI_TAGGED | FI_RMA | FI_FENCE | FI_DIRECTED_RECV)
 }
 
-/// Polls often enough to earn the lock's bias and a grant of inline polls.
-fn spin(node: &Node) {
-    (0..600).for_each(|_| _ = node.cq.poll_up_to(1).unwrap());
-}
-
 /// Fails unless `op` is the one entry that the next read hands out.
 #[track_caller]
 fn next_is(node: &Node, op: &Op) -> Completion {

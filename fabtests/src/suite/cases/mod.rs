@@ -10,7 +10,9 @@ mod batch;
 mod binding;
 mod cancel;
 mod completion;
+mod connection;
 mod counter;
+mod datagram;
 mod delivery;
 mod domains;
 mod encryption;
@@ -31,6 +33,7 @@ mod lifetime;
 mod matching;
 mod message;
 mod multi_recv;
+mod named_av;
 mod naming;
 mod order;
 mod peek;
@@ -41,15 +44,20 @@ mod registration;
 mod removal;
 mod rma;
 mod route;
+mod scalable;
 mod scale;
 mod session;
+mod sets;
+mod shared_context;
 mod shared_domain;
 mod shm;
 mod silent;
 mod sleeper;
+mod source;
 mod stall;
 mod stranger;
 mod thread;
+mod trigger;
 mod wait;
 
 use super::Case;
@@ -79,6 +87,14 @@ pub fn all() -> impl Iterator<Item = &'static Case> {
         silent::CASES,
         counter::CASES,
         event::CASES,
+        connection::CASES,
+        datagram::CASES,
+        scalable::CASES,
+        shared_context::CASES,
+        trigger::CASES,
+        named_av::CASES,
+        source::CASES,
+        sets::CASES,
         wait::CASES,
         sleeper::CASES,
         thread::CASES,

@@ -15,6 +15,8 @@ pub const CASES: &[Case] = &[
     case!(read_after_read).any_memory(),
     case!(send_after_write).any_memory(),
     case!(send_after_read).any_memory(),
+    case!(short_operations_wait_for_nothing).weft_only().ranks(1),
+    case!(a_long_run_keeps_its_order).weft_only().any_memory(),
     case!(atomics).any_memory(),
     case!(fence).any_memory(),
 ];
@@ -171,6 +173,55 @@ fn send_after_read(rank: Rank) {
         buffer.check(1);
         rank.barrier();
     }
+}
+
+/// The target gets them all without the initiator seeing a single answer. EFA's packets can overtake
+/// each other, so there each operation does wait.
+fn short_operations_wait_for_nothing(rank: Rank) {
+    if rank.job().provider == "weft_efa" {
+        return;
+    }
+    let setup = Setup::new(FI_RMA | FI_TAGGED).ordered(FI_ORDER_WAW | FI_ORDER_SAW);
+    let [initiator, target] = [(); 2].map(|()| rank.open(setup.clone()));
+    let (peer, buffer) = (initiator.av.insert(&target.ep.name()).unwrap(), target.buffer(5000));
+    let region = target.domain.register(&buffer, FI_REMOTE_WRITE).unwrap();
+    let put = |len, seed| {
+        initiator.post(write(&initiator.filled(len, seed), region.window.slice(0, len)).peer(peer))
+    };
+    let first = put(8, 0);
+    target.until("the connection", || (initiator.poll(), first.take()).1);
+
+    let ops = [
+        put(8, 1),
+        put(5000, 2),
+        put(8, 3),
+        initiator.post(send(&initiator.filled(8, 4)).tag(4).peer(peer)),
+    ];
+    // Nothing is answered yet, so this sends only what has not waited.
+    initiator.poll_briefly();
+    target.take(8, 4);
+    buffer.check_bytes(&[&pattern(3, 8), &pattern(2, 5000)[8..]].concat());
+    initiator.wait_all(&ops);
+}
+
+/// More than the transport has room for, of every size, so that some wait in each possible place.
+fn a_long_run_keeps_its_order(rank: Rank) {
+    let (node, _) = join(rank, FI_ORDER_RAW | FI_ORDER_WAR | FI_ORDER_WAW, |_| usize::MAX);
+    let sizes = [8, 4096, 8, 7000, 8, 8, 16_000, 8, 70_001];
+    let rounds = if rank.job().placement.uses_devices() { 30 } else { 700 };
+    let (target, sources) =
+        (node.expose(node.buffer(70_001)), sizes.map(|size| node.filled(size, size as u64)));
+    let (results, mut ops) = (node.buffer(8 * rounds), Vec::new());
+    for (round, source) in (0..rounds).zip(sources.iter().cycle()) {
+        ops.push(
+            node.post(write(source, target.remote.slice(70_001 - source.len(), source.len()))),
+        );
+        ops.push(node.post(read(&results.slice(8 * round, 8), target.remote.slice(70_001 - 8, 8))));
+    }
+    node.wait_all(&ops);
+    let ends = sizes.map(|size| pattern(size as u64, size).split_off(size - 8));
+    results.check_bytes(&ends.iter().cycle().take(rounds).flatten().copied().collect::<Vec<_>>());
+    rank.barrier();
 }
 
 /// Writes and reads alternate, and each read sees the write just before it.

@@ -8,7 +8,7 @@ pub use libfabric_sys::*;
 
 pub use crate::api::*;
 pub use crate::job::{Rank, each};
-pub use crate::node::{Node, Setup};
+pub use crate::node::{Node, Setup, Shape};
 pub use crate::suite::Case;
 pub use crate::text::{KIB, MIB};
 
@@ -86,6 +86,11 @@ pub fn statistic(node: &Node, name: &str) -> usize {
 /// Whether the node's endpoint has opened on an EFA card.
 pub fn is_on_card(node: &Node) -> bool {
     node.ep.statistics().is_ok_and(|statistics| statistics.contains_key("efa_card_requests"))
+}
+
+/// Polls often enough to earn the lock's bias and a grant of inline polls.
+pub fn spin(node: &Node) {
+    (0..600).for_each(|_| _ = node.cq.poll_up_to(1).unwrap());
 }
 
 /// Trades a message of each of [`FEW_SIZES`].
