@@ -1,6 +1,7 @@
 /* Moves 8 bytes between two endpoints of one thread, for scripts/instructions.sh to count under
  * callgrind. Each counted call has a function to itself, and each scenario ends with a dump.
- * usage: instructions domain|safe host|hmem   With hmem the endpoints ask for FI_HMEM. */
+ * usage: instructions domain|safe host|hmem|msg
+ * With hmem the endpoints ask for FI_HMEM, and with msg they are connected ones. */
 #define _GNU_SOURCE
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_rma.h>
@@ -135,19 +136,27 @@ static const struct scenario ONE_SIDED[] = {
     {0},
 };
 
-static void run(const struct scenario *scenarios, uint64_t caps, enum fi_threading threading) {
-    initiator = open_endpoint(caps, threading);
-    target = open_endpoint(caps, threading);
-    peer = send_msg.addr = rma_msg.addr = atomic_msg.addr = insert_peer(&initiator, target.name);
-    insert_peer(&target, initiator.name);
+static void run(const struct scenario *scenarios, enum fi_ep_type type, uint64_t caps,
+                enum fi_threading threading) {
+    if (type == FI_EP_MSG) {
+        open_connection(&initiator, &target, caps, threading);
+        peer = FI_ADDR_UNSPEC;
+    } else {
+        initiator = open_endpoint(caps, threading);
+        target = open_endpoint(caps, threading);
+        peer = insert_peer(&initiator, target.name);
+        insert_peer(&target, initiator.name);
+    }
+    send_msg.addr = rma_msg.addr = atomic_msg.addr = peer;
     struct fid_mr *region = NULL;
     if (caps & FI_RMA) {
         uint64_t access = FI_REMOTE_READ | FI_REMOTE_WRITE;
         REQUIRE(fi_mr_reg(target.domain, &remote, 8, access, 0, KEY, 0, &region, NULL) == 0);
     }
 
-    /* This connects, and lets the provider settle on its path for busy peers. */
-    for (int i = 0; i < FIRST_WARM_UP; i++) scenarios->round(scenarios);
+    /* This connects, and lets the provider settle on its path for busy peers. That takes longer
+     * once an endpoint has slept, as a connected one does during its handshake. */
+    for (int i = 0; i < FIRST_WARM_UP * (type == FI_EP_MSG ? 10 : 1); i++) scenarios->round(scenarios);
     CALLGRIND_START_INSTRUMENTATION;
     for (const struct scenario *scenario = scenarios; scenario->name; scenario++) {
         for (int i = 0; i < WARM_UP; i++) scenario->round(scenario);
@@ -168,6 +177,7 @@ int main(int argc, char **argv) {
     REQUIRE(argc == 3);
     enum fi_threading threading = strcmp(argv[1], "safe") ? FI_THREAD_DOMAIN : FI_THREAD_SAFE;
     uint64_t hmem = strcmp(argv[2], "hmem") ? 0 : FI_HMEM;
-    run(MESSAGES, FI_TAGGED | hmem, threading);
-    run(ONE_SIDED, FI_RMA | FI_ATOMIC | hmem, threading);
+    enum fi_ep_type type = strcmp(argv[2], "msg") ? FI_EP_RDM : FI_EP_MSG;
+    run(MESSAGES, type, FI_TAGGED | hmem, threading);
+    run(ONE_SIDED, type, FI_RMA | FI_ATOMIC | hmem, threading);
 }

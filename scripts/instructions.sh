@@ -8,32 +8,33 @@ use_build "${1:-}"
 
 # With hmem, the endpoints ask for FI_HMEM and offer FI_MR_HMEM, and the buffers are in host memory.
 # Weft offers FI_HMEM only beside a GPU, so those runs load the CUDA stand-in.
-columns=(domain-host safe-host domain-hmem safe-hmem)
+# With msg, they are connected endpoints with host buffers.
+columns=(domain-host safe-host domain-hmem safe-hmem safe-msg)
 
 # Each row has a scenario of benchmarks/instructions.c, the calls to add up (* is all of them), a
 # budget for each column (- is none), and a title. The budgets stand only here.
 rows='
-tinject       tinject                     105  105  110  110  fi_tinject
-tsend         tsend                       155  155  160  160  fi_tsend
-tsendmsg      tsendmsg                    175  175  185  185  fi_tsendmsg
-tinject       trecv                        90   90  100  100  fi_trecv
-tsendmsg      trecvmsg                     95   95  100  100  fi_trecvmsg
-tinject       target_poll                 205  205  205  205  fi_cq_read of a receive
-tsend         initiator_poll              200  200  200  200  fi_cq_read of a send
-tinject       empty_poll                   50   50   50   50  an empty poll
-tinject       tinject+trecv+target_poll   380  380  400  400  a message: inject, receive, read
-tsendmsg      *                           670  670  690  690  a message by *msg, with both reads
-write         write                       290  290  290  290  fi_write
-writemsg      writemsg                    345  345  345  345  fi_writemsg
-write         *                          1650 1650 1650 1650  a write, with the polls of both sides
-read          read                        255  255  255  255  fi_read
-readmsg       readmsg                     280  280  280  280  fi_readmsg
-read          *                          1800 1800 1800 1800  a read, with the polls of both sides
-atomic        atomic                      450  450  450  450  fi_atomic
-atomicmsg     atomicmsg                   460  460  460  460  fi_atomicmsg
-atomic        *                          2200 2200 2200 2200  an add, with the polls of both sides
-fetch_atomic  fetch_atomic                490  490  500  500  fi_fetch_atomic
-fetch_atomic  *                          2350 2350 2350 2350  a fetch, with the polls of both sides
+tinject       tinject                     105  105  110  110  105  fi_tinject
+tsend         tsend                       155  155  160  160  155  fi_tsend
+tsendmsg      tsendmsg                    175  175  185  185  175  fi_tsendmsg
+tinject       trecv                        90   90  100  100   90  fi_trecv
+tsendmsg      trecvmsg                     95   95  100  100   95  fi_trecvmsg
+tinject       target_poll                 205  205  205  205  205  fi_cq_read of a receive
+tsend         initiator_poll              200  200  200  200  200  fi_cq_read of a send
+tinject       empty_poll                   50   50   50   50   50  an empty poll
+tinject       tinject+trecv+target_poll   380  380  400  400  380  a message: inject, receive, read
+tsendmsg      *                           670  670  690  690  670  a message by *msg, with both reads
+write         write                       290  290  290  290  290  fi_write
+writemsg      writemsg                    345  345  345  345  345  fi_writemsg
+write         *                          1650 1650 1650 1650 1650 a write, with the polls of both sides
+read          read                        255  255  255  255  255  fi_read
+readmsg       readmsg                     280  280  280  280  280  fi_readmsg
+read          *                          1800 1800 1800 1800 1800 a read, with the polls of both sides
+atomic        atomic                      450  450  450  450  450  fi_atomic
+atomicmsg     atomicmsg                   460  460  460  460  460  fi_atomicmsg
+atomic        *                          2200 2200 2200 2200 2200 an add, with the polls of both sides
+fetch_atomic  fetch_atomic                490  490  500  500  490  fi_fetch_atomic
+fetch_atomic  *                          2350 2350 2350 2350 2350 a fetch, with the polls of both sides
 '
 
 # Prints "SCENARIO CALL INSTRUCTIONS" for each counted function in a dump, from the inclusive cost
@@ -52,7 +53,7 @@ stand_in=$("${locate[@]}" cuda)
 cc -O2 -Wall -Wextra -Werror -o "$scratch/instructions" "$root/benchmarks/instructions.c" -lfabric
 for column in "${columns[@]}"; do
     threading=${column%-*} memory=${column#*-} variables=("FI_PROVIDER=${FI_PROVIDER:-weft}")
-    [[ $memory == host ]] || variables+=("LD_LIBRARY_PATH=$stand_in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
+    [[ $memory != hmem ]] || variables+=("LD_LIBRARY_PATH=$stand_in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
     env "${variables[@]}" timeout 300 valgrind --quiet --tool=callgrind --instr-atstart=no --read-inline-info=no \
         --compress-strings=no --callgrind-out-file="$scratch/$column" \
         "$scratch/instructions" "$threading" "$memory" || fail "instructions $threading $memory"
