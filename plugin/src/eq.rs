@@ -262,12 +262,12 @@ unsafe extern "C" fn readerr(eq: *mut fid_eq, out: *mut fi_eq_err_entry, flags: 
         require(!out.is_null(), FI_EINVAL, "the error entry is NULL")?;
         let (fid, prov_errno): (fid_t, _) =
             (ptr::with_exposed_provenance_mut(*fid), cause.map(errno_of));
-        let err = match cause {
+        let err = match cause.map(Cause::general) {
             // As with sockets, where nothing that would connect listens at the address.
             None | Some(Cause::Unreachable | Cause::Rejected | Cause::Disconnected) => {
                 FI_ECONNREFUSED
             }
-            Some(cause) => errno_of(*cause),
+            Some(cause) => errno_of(cause),
         };
         let (entry_len, room) = match has_auth_keys(eq.api_version) {
             true => (size_of::<fi_eq_err_entry>(), (*out).err_data_size),

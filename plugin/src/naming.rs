@@ -190,24 +190,30 @@ impl Naming {
         bind_config: &BindConfig,
         settings: &Settings,
     ) -> weft_fabric::Result<(Vec<Router>, Address)> {
-        let name = bind_config
-            .earlier
-            .map_or_else(|| Address::new_scalable(bind_config.socket_addr), Ok)?;
+        let takes_any_port = bind_config.socket_addr.port() == 0;
+        let range = settings.ports.as_ref().filter(|_| takes_any_port);
+        let is_allowed = |context: &Address| {
+            let port = context.socket_addr().port();
+            port == 0 || range.is_none_or(|range| range.contains(&port))
+        };
         let attempt = || {
+            // The instance id decides where the search of a range starts, so each attempt has its own.
+            let name = bind_config
+                .earlier
+                .map_or_else(|| Address::new_scalable(bind_config.socket_addr), Ok)?;
             let mut bind_config = BindConfig { earlier: Some(name), ..bind_config.clone() };
             let (first, address) = self.provider.open(&bind_config, settings)?;
             let mut transports = vec![first];
             for index in 1..count {
-                let context =
-                    address.context(index).ok_or(Error::Os(ErrorKind::AddrInUse.into()))?;
+                let context = address.context(index).filter(is_allowed);
+                let context = context.ok_or(Error::Os(ErrorKind::AddrInUse.into()))?;
                 bind_config.socket_addr.set_port(context.socket_addr().port());
                 bind_config.earlier = Some(context);
                 transports.push(self.provider.open(&bind_config, settings)?.0);
             }
             Ok((transports, address))
         };
-        let mut attempts =
-            if bind_config.socket_addr.port() == 0 { 1..PORT_ATTEMPTS } else { 0..0 };
+        let mut attempts = if takes_any_port { 1..PORT_ATTEMPTS } else { 0..0 };
         loop {
             match attempt() {
                 Err(Error::Os(error))

@@ -7,6 +7,11 @@ use super::fault::*;
 pub const CASES: &[Case] = &[
     case!(each_context_gets_its_own),
     case!(by_socket_address),
+    case!(stays_within_the_ports)
+        .weft_only()
+        .network()
+        .ranks(1)
+        .environment(|_| vec![("FI_WEFT_PORTS", "23170-23189")]),
     case!(all_contexts_are_one_source),
     case!(a_plain_endpoint_reaches_them).ranks(1),
     case!(removal_forgets_every_context).weft_only().ranks(1),
@@ -104,6 +109,16 @@ fn each_context_gets_its_own(rank: Rank) {
     let peer = all.meet();
     each([8, 100_003]).for_each(|size| all.trade_all(peer, size));
     rank.barrier();
+}
+
+/// Several starting points, since most of them leave room for all contexts anyway.
+fn stays_within_the_ports(rank: Rank) {
+    let base = rank.open(setup().hint(|hints| hints.addr_format = FI_SOCKADDR_IN));
+    for _ in 0..60 {
+        let name = base.domain.scalable(&base.av).unwrap().name();
+        let first = usize::from(u16::from_be_bytes([name[2], name[3]]));
+        assert!((23170..=23190 - COUNT).contains(&first), "the first port is {first}");
+    }
 }
 
 fn by_socket_address(rank: Rank) {
