@@ -167,10 +167,12 @@ mod tests {
     #[test]
     fn a_short_or_inconsistent_request_is_refused() {
         assert!((0..BYTES.len()).all(|len| Request::parse(&BYTES[..len]).is_none()));
-        let (odd_key, eager_beyond_end, five_iovs, unknown_receipt) =
-            ((0, 3), (17, 4), (26, 5), (27, 3));
+        let (odd_key, eager_beyond_end, too_many_iovs, unknown_receipt) =
+            ((0, 3), (17, 4), (26, IOV_LIMIT as u8 + 1), (27, 3));
         let long_remote = (25, 9);
-        for (offset, byte) in [odd_key, eager_beyond_end, long_remote, five_iovs, unknown_receipt] {
+        for (offset, byte) in
+            [odd_key, eager_beyond_end, long_remote, too_many_iovs, unknown_receipt]
+        {
             let mut payload = [&BYTES[..], &[0; 4096]].concat();
             payload[offset] = byte;
             assert_eq!(Request::parse(&payload), None, "with byte {offset} changed");

@@ -8,11 +8,13 @@ fn beyond_the_limits(rank: Rank) {
     let node = rank.join(FI_TAGGED | FI_RMA | FI_ATOMIC);
     let target = node.expose(node.buffer(8 * KIB));
     let (bytes, window) = (|len| node.filled(len, 1), |len| target.remote.slice(0, len));
-    let five_windows = (0..4).fold(write(&bytes(40), window(8)), |write, _| write.and(window(8)));
+    let (iovecs, windows) = (node.info.tx().iov_limit + 1, node.info.tx().rma_iov_limit + 1);
+    let many_windows =
+        (1..windows).fold(write(&bytes(8 * windows), window(8)), |write, _| write.and(window(8)));
     let sum = |len, window| atomic(FI_SUM, FI_UINT64, &bytes(len), window);
     for (what, transfer, expected) in [
-        ("five iovecs", send(&node.scattered(100, 5)), FI_EINVAL),
-        ("five windows", five_windows, FI_EINVAL),
+        ("an iovec too many", send(&node.scattered(20 * iovecs, iovecs)), FI_EINVAL),
+        ("a window too many", many_windows, FI_EINVAL),
         ("a window that is too short", write(&bytes(16), window(8)).form(Form::Msg), FI_EINVAL),
         ("an atomic on fewer elements", sum(16, window(8)).form(Form::Msg), FI_EINVAL),
         ("an atomic that is too long", sum(4 * KIB + 8, window(4 * KIB + 8)), FI_EMSGSIZE),
