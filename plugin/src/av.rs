@@ -220,7 +220,7 @@ unsafe extern "C" fn insert(
     counted(|| unsafe {
         let av: &Av = body(av);
         require(count == 0 || !names.is_null(), FI_EINVAL, "the addresses are NULL")?;
-        let has_pointers = count > 0 && av.format == Format::Text && !is_packed_text(names);
+        let has_pointers = count > 0 && av.format.is_text() && !is_packed_text(names);
         let addresses = (0..count).map(|index| {
             if has_pointers {
                 return av

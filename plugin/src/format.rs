@@ -18,6 +18,8 @@ pub enum Format {
     Native,
     /// The same as a C string.
     Text,
+    /// That string under the scheme of libfabric's `shm`, which Mercury puts back in any case.
+    TextAsShm,
     /// A plain host and port, of either family.
     Socket,
     SocketV4,
@@ -29,6 +31,7 @@ pub enum Format {
 }
 
 const EFA_SCHEME: &str = "fi_addr_efa";
+const SHM_SCHEME: &str = "fi_shm";
 
 const NUMBERS: [(u32, Format); 7] = [
     (FI_ADDR_STR, Format::Text),
@@ -52,7 +55,11 @@ impl Format {
 
     /// Whether an address in it can be a full one.
     pub fn holds_token(self) -> bool {
-        matches!(self, Self::Native | Self::Text)
+        self == Self::Native || self.is_text()
+    }
+
+    pub fn is_text(self) -> bool {
+        matches!(self, Self::Text | Self::TextAsShm)
     }
 
     fn is_socket(self) -> bool {
@@ -66,7 +73,7 @@ impl Format {
     pub fn encode(self, address: &Address) -> Vec<u8> {
         let socket = match self {
             Self::Native => return address.to_bytes().to_vec(),
-            Self::Text => return (self.to_text(address) + "\0").into_bytes(),
+            Self::Text | Self::TextAsShm => return (self.to_text(address) + "\0").into_bytes(),
             Self::Efa => return RawAddress::of(address).unwrap_or_default().to_bytes().to_vec(),
             Self::SocketAsEfa => return as_efa(address.socket_addr_v6()),
             Self::Socket => SockAddr::from(address.socket_addr_as_given()),
@@ -90,7 +97,9 @@ impl Format {
                 || given(start.cast()).map(|&family| c_int::from(u16::from_ne_bytes(family)));
             let len = match self {
                 Self::Native => Address::LEN,
-                Self::Text => CStr::from_ptr(given(start.cast())?).count_bytes() + 1,
+                Self::Text | Self::TextAsShm => {
+                    CStr::from_ptr(given(start.cast())?).count_bytes() + 1
+                }
                 Self::Efa | Self::SocketAsEfa => RawAddress::LEN,
                 Self::SocketV6 => size_of::<libc::sockaddr_in6>(),
                 Self::Socket if family()? == libc::AF_INET6 => size_of::<libc::sockaddr_in6>(),
@@ -102,7 +111,7 @@ impl Format {
 
     /// Reads an address. One of another format is taken too, if this format can say the same.
     pub fn decode(self, bytes: &[u8]) -> Result<Address> {
-        if self == Self::Text {
+        if self.is_text() {
             let text = CString::new(bytes.split(|&byte| byte == 0).next().unwrap_or_default());
             let text = text.ok().filter(|text| text.to_string_lossy().contains("://"));
             let text =
@@ -149,6 +158,7 @@ impl Format {
     pub fn to_text(self, address: &Address) -> String {
         let socket_addr = match self {
             Self::Native | Self::Text => return address.to_text(),
+            Self::TextAsShm => return address.to_text().replacen("weft", SHM_SCHEME, 1),
             Self::Efa => {
                 return format!("{EFA_SCHEME}://{}", RawAddress::of(address).unwrap_or_default());
             }
@@ -175,6 +185,7 @@ impl Format {
         require(service.is_none(), FI_EINVAL, "a node that is a whole address takes no service")?;
         let address = match scheme.to_ascii_lowercase().as_str() {
             "weft" => format!("weft://{rest}").parse::<Address>()?,
+            SHM_SCHEME if self == Self::TextAsShm => format!("weft://{rest}").parse::<Address>()?,
             "fi_sockaddr" | "fi_sockaddr_ip" => Address::plain(look_up_text(rest, flags, self)?),
             "fi_sockaddr_in" => Address::plain(look_up_text(rest, flags, Self::SocketV4)?),
             "fi_sockaddr_in6" => Address::plain(look_up_text(rest, flags, Self::SocketV6)?),

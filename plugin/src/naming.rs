@@ -163,8 +163,11 @@ impl Naming {
     /// Replaces its transports. If that fails, it is as it was.
     fn open(&mut self, bind_config: BindConfig, settings: &Settings) -> Result<Address> {
         let opened = match (self.format, self.kind) {
-            (Format::Efa, _) => weft_efa::Efa::open_raw(settings)
-                .map(|(efa, address)| (vec![Router::new(None, Some(efa))], address)),
+            (Format::Efa, _) => weft_efa::Efa::open_raw(settings).map(|(efa, address)| {
+                let router = Router::new(None, Some(efa));
+                self.provider.print_opening_line(&router, &address, settings);
+                (vec![router], address)
+            }),
             (_, Kind::Scalable(count @ 2..)) => {
                 let is_possible = bind_config.earlier.is_none_or(|name| name.context(1).is_some());
                 if !is_possible {

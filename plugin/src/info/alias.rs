@@ -18,10 +18,25 @@ pub fn fit(
     hints: &Attributes,
 ) -> Result<(Attributes, Format)> {
     at_most("fabric_attr->prov_version", hints.fabric.prov_version, name.version())?;
-    let Some(alias) = name.alias else {
-        return attributes::fit(name.provider, version, settings, hints);
-    };
-    let (mut provider, mut own_hints, mut own_format) = (name.provider, hints.clone(), None);
+    match name.alias {
+        None => attributes::fit(name.provider, version, settings, hints),
+        Some(alias) => fit_as(alias, name.provider, version, settings, hints),
+    }
+}
+
+/// It is apart so that the usual call takes less stack.
+#[inline(never)]
+fn fit_as(
+    alias: Alias,
+    mut provider: Provider,
+    version: u32,
+    settings: &Settings,
+    hints: &Attributes,
+) -> Result<(Attributes, Format)> {
+    let (mut own_hints, mut own_format) = (hints.clone(), None);
+    if alias == Alias::Shm && hints.info.addr_format == FI_ADDR_STR {
+        own_format = Some(Format::TextAsShm);
+    }
     if alias == Alias::Efa && hints.info.addr_format == FI_ADDR_EFA {
         if weft_efa::Efa::has_card() {
             provider = Provider::Efa;

@@ -13,10 +13,10 @@ fn alias(rank: Rank) -> Alias {
 }
 
 fn its_hints_are_accepted(rank: Rank) {
-    let (protocol, format, len) = match alias(rank) {
-        Alias::Tcp => (FI_PROTO_XNET, FI_SOCKADDR_IN, 16),
-        Alias::Shm => (FI_PROTO_SHM, FI_FORMAT_UNSPEC, Address::LEN),
-        Alias::Efa => (FI_PROTO_EFA, FI_ADDR_EFA, 32),
+    let (protocol, format, is_name): (_, _, fn(&[u8]) -> bool) = match alias(rank) {
+        Alias::Tcp => (FI_PROTO_XNET, FI_SOCKADDR_IN, |name| socket_address(name).is_some()),
+        Alias::Shm => (FI_PROTO_SHM, FI_ADDR_STR, |name| name.starts_with(b"fi_shm://")),
+        Alias::Efa => (FI_PROTO_EFA, FI_ADDR_EFA, |name| name.len() == 32),
     };
     let setup = Setup::new(FI_TAGGED);
     let own =
@@ -25,7 +25,7 @@ fn its_hints_are_accepted(rank: Rank) {
     assert_eq!(code(own.info(rank)), FI_SUCCESS);
     let node = rank.join(own);
     assert_eq!((node.info.ep().protocol, node.info.addr_format), (protocol, format));
-    assert_eq!(node.ep.name().len(), len);
+    assert!(is_name(&node.ep.name()), "{:?}", node.ep.name());
     trade_few_sizes(&node);
     let carried = statistic(&node, "shm_operations") + statistic(&node, "efa_operations");
     assert!(carried > 0, "Weft did not carry it");
