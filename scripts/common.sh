@@ -18,6 +18,13 @@ fail() {
     exit 1
 }
 
+# Has cargo build for the processor given, such as aarch64, with Debian's cross compiler for it.
+build_for() {
+    export CARGO_BUILD_TARGET=$1-unknown-linux-gnu
+    local name=${CARGO_BUILD_TARGET//-/_}
+    export "CARGO_TARGET_${name^^}_LINKER=$1-linux-gnu-gcc" "CC_$name=$1-linux-gnu-gcc"
+}
+
 # Starts this script again with the arguments given, as root of a new network namespace.
 restart_in_own_network() {
     [[ ${WEFT_IN_NAMESPACE:-} == yes ]] || WEFT_IN_NAMESPACE=yes exec unshare --map-root-user --net "$0" "$@"

@@ -29,7 +29,7 @@ if [[ -z ${BIN_DIR:-} ]]; then
     target=${CARGO_TARGET_DIR:-$root/target}
     cargo build --release --locked --manifest-path "$root/Cargo.toml" --target-dir "$target" \
         -p weft-fabtests -p 'weft*-fi'
-    BIN_DIR=$target/release
+    BIN_DIR=$target/${CARGO_BUILD_TARGET:+$CARGO_BUILD_TARGET/}release
 fi
 
 for file in weft libweft_fi.so; do

@@ -7,7 +7,8 @@ source "$(dirname "$0")/common.sh"
 
 packages=(
     build-essential bzip2 ca-certificates curl iproute2 libfabric-bin libfabric-dev libibverbs-dev nftables
-    libopenmpi-dev nftables openmpi-bin python3-dev python3-venv shellcheck valgrind
+    gcc-aarch64-linux-gnu ibverbs-providers libc6-dev-arm64-cross qemu-user-static
+    libopenmpi-dev openmpi-bin python3-dev python3-venv shellcheck valgrind
 )
 if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     as_root apt-get update -qq

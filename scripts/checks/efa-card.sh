@@ -57,6 +57,7 @@ exchanges() {
     echo "ok  weft_efa and libfabric's efa exchange messages, RMA and atomics, from host and GPU memory"
     run --late-handles "$exchange" weft_efa weft_efa
     counted efa_{eager,medium,long_cts,long_read,rdma_reads}
+    run --generation 0 --late-handles "$on_card" unregistered_buffers_are_never_registered
 }
 
 registrations_and_rdma() {
@@ -188,7 +189,7 @@ gpu_suite() {
     counted dma_buf_registrations
 }
 
-# The other host is this one, on the second card.
+# The other host is this one.
 report() {
     printf '#!/bin/sh\nshift\nexec env -u SSH_CONNECTION bash -c "$*"\n' >"$scratch/login"
     chmod +x "$scratch/login"

@@ -38,7 +38,7 @@ fn fit_as(
         own_format = Some(Format::TextAsShm);
     }
     if alias == Alias::Efa && hints.info.addr_format == FI_ADDR_EFA {
-        if weft_efa::Efa::has_card() {
+        if weft_efa::Efa::has_card(settings) {
             provider = Provider::Efa;
         } else {
             (own_hints.info.addr_format, own_format) = (FI_SOCKADDR, Some(Format::SocketAsEfa));

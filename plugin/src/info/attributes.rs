@@ -99,7 +99,7 @@ pub fn fit(
         return Err(unsupported("ep_attr->type", type_, &[]));
     }
     offer_if(hints.info.handle.is_null() || type_ == FI_EP_MSG, "a handle needs FI_EP_MSG")?;
-    let format = format(provider, hints)?;
+    let format = format(provider, settings, hints)?;
     offer_if(format != Format::Efa || type_ == FI_EP_RDM, "FI_ADDR_EFA needs FI_EP_RDM")?;
     // The contexts of a scalable endpoint have ports, and a connection has one of each.
     let contexts = if format == Format::Efa || type_ == FI_EP_MSG { 1 } else { CONTEXT_LIMIT };
@@ -129,12 +129,12 @@ pub fn fit(
     Ok((answer, format))
 }
 
-fn format(provider: Provider, hints: &Attributes) -> Result<Format> {
+fn format(provider: Provider, settings: &Settings, hints: &Attributes) -> Result<Format> {
     let (number, others) = (hints.info.addr_format, names!(FI_SOCKADDR_IB));
     let format =
         Format::from_number(number).ok_or_else(|| unsupported("addr_format", number, others))?;
     if format == Format::Efa {
-        let has_card = provider == Provider::Efa && weft_efa::Efa::has_card();
+        let has_card = provider == Provider::Efa && weft_efa::Efa::has_card(settings);
         offer_if(has_card, "FI_ADDR_EFA needs weft_efa and an EFA card")?;
         let has_key = hints.endpoint_key.is_some() || hints.domain_key.is_some();
         offer_if(!has_key, "an auth_key is not supported with FI_ADDR_EFA")?;

@@ -208,12 +208,8 @@ impl Peer {
             true => Body::ReadResponse { send_id: id, recv_id },
             false => Body::Data { recv_id, offset },
         };
-        // A chunk may go on into host pieces, and is then sent to its end.
-        let is_staged = source.chunks.front().is_some_and(|chunk| chunk.bytes.contains(&offset));
-        let in_host = match most {
-            0 => Some(&[][..]),
-            _ => cx.core.buffer(transfer).bytes_at(offset, most).filter(|_| !is_staged),
-        };
+        let in_host =
+            if most == 0 { Some(&[][..]) } else { cx.core.buffer(transfer).bytes_at(offset, most) };
         let is_gathered =
             *source.is_gathered.get_or_insert_with(|| cx.device.gathers(cx.core, transfer));
         let lent = match in_host {

@@ -133,9 +133,9 @@ impl Efa {
         ))
     }
 
-    /// Whether this host has an EFA card that can be opened.
-    pub fn has_card() -> bool {
-        !card::usable_cards(&Settings::default()).is_empty()
+    /// Whether this host has an EFA card that the settings allow and that can be opened.
+    pub fn has_card(settings: &Settings) -> bool {
+        !card::usable_cards(settings).is_empty()
     }
 
     #[inline(never)]

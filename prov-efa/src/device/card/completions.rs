@@ -132,10 +132,10 @@ impl Card {
         while self.reap() > 0 {}
         for (&index, link) in self.links.iter_mut().filter(|(_, link)| link.posted > 0) {
             let since = *link.stalled_since.get_or_insert(now);
-            if now.saturating_duration_since(since) >= self.timeout && !link.is_stuck {
+            if now.saturating_duration_since(since) >= self.timeout && !link.has_failed {
                 let card = &self.queue.adapter.card.name;
                 log::warn!("EFA card {card} has completed no request within FI_WEFT_TIMEOUT");
-                link.is_stuck = true;
+                (link.has_failed, link.is_stuck) = (true, true);
                 self.events.push_back(Event::Failed { link: index, cause: Cause::TimedOut });
             }
         }

@@ -8,6 +8,8 @@ mod check;
 mod completions;
 mod device;
 mod inventory;
+#[cfg(test)]
+mod layout_tests;
 mod owned;
 mod pin;
 mod placement;

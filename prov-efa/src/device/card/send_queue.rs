@@ -28,7 +28,9 @@ impl Card {
     pub(super) fn send_packet(&mut self, index: u32, mut packet: Outgoing, payload: &[u8]) {
         let Some(link) = self.links.get(&index) else { return };
         if link.waiting.is_empty() && self.room_for(link) > 0 && packet.zero_copy.is_none() {
-            self.count_queued(index).map(|link| link.counts.sent += 1);
+            if let Some(link) = self.count_queued(index) {
+                link.counts.sent += 1;
+            }
             self.add_packet(index, packet, payload);
         } else {
             packet.bytes.extend_from_slice(payload);
@@ -174,7 +176,7 @@ impl Card {
         self.free.push(slot);
         if let Some(link) = posted.link.and_then(|index| self.links.get_mut(&index)) {
             link.posted -= 1;
-            link.stalled_since = None;
+            (link.stalled_since, link.is_stuck) = (None, false);
         }
         if let Some(reached) = posted.transfer.and_then(|transfer| self.reached.get_mut(&transfer))
         {

@@ -29,9 +29,9 @@ pub struct Link {
     pub has_control: bool,
     /// Since when requests are posted and none has completed, as far as a periodic check has seen.
     pub stalled_since: Option<Instant>,
-    /// Whether a wait for its requests has been given up, so that no further one is tried.
+    /// Whether a wait for its requests has been given up, and none has completed since.
     pub is_stuck: bool,
-    /// Whether the card has failed one of its requests.
+    /// Whether its failure has been reported, or is about to be.
     pub has_failed: bool,
 }
 
