@@ -125,6 +125,12 @@ impl OpFlags {
     pub(crate) const LISTED: Self = Self::from_bits_retain(1 << 30);
     /// The transfer carries several reads or writes, whose number as a group is its context.
     pub(crate) const MERGED: Self = Self::from_bits_retain(1 << 29);
+    /// The receive fails rather than take a message that is too long for it.
+    pub(crate) const WHOLE: Self = Self::from_bits_retain(1 << 28);
+    /// The receive describes its message, and leaves it.
+    pub(crate) const PEEK: Self = Self::from_bits_retain(1 << 27);
+    /// Those of a receive that does not take every message that it matches.
+    pub(crate) const SELECTIVE: Self = Self::MULTI.union(Self::WHOLE).union(Self::PEEK);
 }
 
 /// A send, write, read or atomic.

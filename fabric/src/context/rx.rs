@@ -209,7 +209,7 @@ impl PostedReceive {
     #[inline(always)]
     pub fn can_copy_in(&self, len: usize) -> bool {
         self.buffer.can_copy_in(len)
-            && !self.request.flags.intersects(OpFlags::MULTI | OpFlags::DEFERRED)
+            && !self.request.flags.intersects(OpFlags::MULTI | OpFlags::DEFERRED | OpFlags::PEEK)
     }
 
     /// `receive` as it is posted. A multi-receive leaves its buffer in `multi_receives`.

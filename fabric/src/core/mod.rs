@@ -5,6 +5,7 @@
 mod adapter;
 mod block_list;
 mod connection;
+mod decline;
 mod merged;
 mod multi;
 mod namesakes;

@@ -112,16 +112,21 @@ impl Core<'_> {
     }
 
     #[inline(always)]
-    pub(crate) fn take_receive(&mut self, envelope: &Envelope) -> Option<PostedReceive> {
+    pub(crate) fn find_receive(&mut self, envelope: &Envelope) -> Option<usize> {
         let label = Label { peer: self.posted_sender(envelope.peer), ..envelope.label() };
+        self.posted(envelope.is_tagged()).find(label)
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_receive(&mut self, envelope: &Envelope) -> Option<PostedReceive> {
+        let position = self.find_receive(envelope)?;
         let posted = self.posted(envelope.is_tagged());
-        let position = posted.find(label)?;
-        let mut receive = if posted.queue.get_mut(position).1.request.flags.contains(OpFlags::MULTI)
-        {
-            self.take_from_multi(envelope, position)?
-        } else {
-            posted.queue.take(position).1
-        };
+        let mut receive =
+            if posted.queue.get_mut(position).1.request.flags.intersects(OpFlags::SELECTIVE) {
+                self.take_selective(envelope, position)?
+            } else {
+                posted.queue.take(position).1
+            };
         receive.request.flags |= self.endpoint.rx.shared_flags;
         Some(receive)
     }

@@ -89,6 +89,28 @@ impl Core<'_> {
         self.endpoint.rx.queues(selector.is_tagged()).unexpected.find(pattern).is_some()
     }
 
+    /// [`Self::receive`] for one that may [decline](Self::declines) its message.
+    pub(crate) fn receive_or_decline(
+        &mut self,
+        transport: &mut dyn Transport,
+        selector: Selector,
+        receive: Receive,
+    ) -> Result<()> {
+        let pattern = self.pattern(&selector)?;
+        let unexpected = &mut self.endpoint.rx.queues(selector.is_tagged()).unexpected;
+        let Some(position) = unexpected.find(pattern) else {
+            return self.receive(transport, selector, receive);
+        };
+        let envelope = unexpected.queue.get_mut(position).1.envelope;
+        let posted = PostedReceive::from(receive);
+        if !self.declines(&envelope, &posted) {
+            let unexpected = &mut self.endpoint.rx.queues(selector.is_tagged()).unexpected;
+            let (_, message) = unexpected.queue.take(position);
+            self.hand_over(transport, message, Some(posted));
+        }
+        Ok(())
+    }
+
     pub(crate) fn probe(
         &mut self,
         transport: &mut dyn Transport,

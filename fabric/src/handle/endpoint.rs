@@ -112,6 +112,22 @@ impl<T: Transport> EndpointHandle<T> {
         self.call_core(|core, transport| core.receive(transport, selector, receive))
     }
 
+    /// [`Self::receive`], except that a message that is too long stays for another receive. This one
+    /// then fails as truncated, with all of the message as its excess.
+    #[inline]
+    pub fn receive_whole(&self, selector: Selector, buffer: Buffer, context: usize) -> Result<()> {
+        let receive = Receive { buffer, context, flags: OpFlags::REPORT | OpFlags::WHOLE };
+        let Some(receive) = self.receive_inline(&selector, receive) else { return Ok(()) };
+        self.call_core(|core, transport| core.receive_or_decline(transport, selector, receive))
+    }
+
+    /// A peek that waits for its message in the way that a receive does.
+    pub fn await_arrival(&self, selector: Selector, context: usize) -> Result<()> {
+        let flags = OpFlags::REPORT | OpFlags::PEEK;
+        let receive = Receive { buffer: Buffer::default(), context, flags };
+        self.call_core(|core, transport| core.receive_or_decline(transport, selector, receive))
+    }
+
     /// Looks for a message that has arrived. The answer is a completion or an error entry.
     pub fn probe(&self, selector: Selector, probe: Probe, context: usize) -> Result<()> {
         // A caller that peeks in a loop may never find its queue empty, and so never poll.
