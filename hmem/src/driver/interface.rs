@@ -158,6 +158,8 @@ pub(crate) trait Driver: Sync {
     fn create_stream(&self) -> Result<Stream>;
     fn destroy_stream(&self, stream: Stream) -> Result<()>;
     fn synchronize(&self, stream: &Stream) -> Result<()>;
+    /// Whether the stream's work goes into a graph.
+    fn is_capturing(&self, stream: &Stream) -> Result<bool>;
     fn create_event(&self) -> Result<Event>;
     fn destroy_event(&self, event: Event) -> Result<()>;
     fn record(&self, event: &Event, stream: &Stream) -> Result<()>;

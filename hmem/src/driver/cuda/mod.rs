@@ -170,6 +170,13 @@ impl Driver for Cuda {
         unsafe { cu!(cuStreamSynchronize(stream.raw as _)) }
     }
 
+    fn is_capturing(&self, stream: &Stream) -> Result<bool> {
+        let mut status = 0u32;
+        // SAFETY: the stream is live, and the output is a local as wide as the C enum.
+        unsafe { cu!(cuStreamIsCapturing(stream.raw as _, (&raw mut status).cast())) }?;
+        Ok(status != 0)
+    }
+
     fn create_event(&self) -> Result<Event> {
         let mut event = null_mut();
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;

@@ -60,6 +60,7 @@ api! {
     fn hipStreamCreateWithPriority(&mut usize, c_uint, c_int);
     fn hipStreamDestroy(usize);
     fn hipStreamSynchronize(usize);
+    fn hipStreamIsCapturing(usize, &mut c_int);
     fn hipEventCreateWithFlags(&mut usize, c_uint);
     fn hipEventDestroy(usize);
     fn hipEventRecord(usize, usize);
@@ -273,6 +274,12 @@ impl Driver for Hip {
     fn synchronize(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { hip!(self, hipStreamSynchronize(stream.raw)) }
+    }
+
+    fn is_capturing(&self, stream: &Stream) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the stream is live.
+        unsafe { hip!(self, hipStreamIsCapturing(stream.raw, &mut status)) }.map(|()| status != 0)
     }
 
     fn create_event(&self) -> Result<Event> {

@@ -58,6 +58,9 @@ exports! { gpu;
     }
     fn hipStreamBeginCapture(stream: usize, mode: u32) { gpu.begin_capture(stream, mode)? }
     fn hipStreamEndCapture(stream: usize, graph: &mut usize) { *graph = gpu.end_capture(stream)? }
+    fn hipStreamIsCapturing(stream: usize, status: &mut u32) {
+        *status = gpu.captures.contains_key(&stream).into();
+    }
     fn hipGraphDestroy(graph: usize) {}
 
     fn cuGraphCreate(graph: &mut usize, flags: u32) {
