@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::sync::{Arc, Once};
 
 use weft_fabric::domain::{Bindings, Domain};
-use weft_fabric::handle::{EndpointHandle, QueueHandle, WaitObject};
+use weft_fabric::handle::{CounterHandle, EndpointHandle, QueueHandle, WaitObject};
 use weft_fabric::settings::Settings;
-use weft_fabric::{AddressVector, Buffer as Memory, EndpointSpec};
+use weft_fabric::{AddressVector, Buffer as Memory, EndpointSpec, Event};
 
 use crate::requests::{Entry, Request, RequestTable};
 use crate::router::Router;
@@ -32,7 +33,8 @@ pub struct Endpoint {
     pub(crate) core: EndpointHandle<Router>,
     pub(crate) queue: QueueHandle<Router>,
     pub(crate) descriptor: WaitObject,
-    av: Arc<AddressVector>,
+    pub(crate) av: Arc<AddressVector>,
+    pub(crate) counters: Vec<(Event, CounterHandle<Router>)>,
     address: Address,
     provider: Provider,
 }
@@ -42,7 +44,10 @@ pub struct Endpoint {
 #[must_use]
 pub struct Builder {
     provider: Option<Provider>,
-    background_progress: bool,
+    pub(crate) background_progress: Option<bool>,
+    keep_write_data: bool,
+    /// A host and port that reach it without its address.
+    pub(crate) public_at: Option<SocketAddr>,
 }
 
 impl Builder {
@@ -53,7 +58,13 @@ impl Builder {
 
     /// Has a thread advance transfers and serve regions while the program makes no call.
     pub fn background_progress(self, background_progress: bool) -> Self {
-        Self { background_progress, ..self }
+        Self { background_progress: Some(background_progress), ..self }
+    }
+
+    /// Keeps the completion data of peers' writes until it is
+    /// [received](Endpoint::receive_write_data). Otherwise it is dropped.
+    pub fn keep_write_data(self, keep_write_data: bool) -> Self {
+        Self { keep_write_data, ..self }
     }
 
     /// Opens the endpoint.
@@ -75,17 +86,20 @@ impl Builder {
         let mut settings = Settings::from_env()?;
         // Only libfabric knows Weft by an alias.
         settings.alias = None;
-        let socket_addr = (provider.default_ip(&settings, |_| true)?, 0).into();
-        let bind_config = BindConfig::new(socket_addr);
+        let bind_config = match self.public_at {
+            Some(socket_addr) => BindConfig { public: true, ..BindConfig::new(socket_addr) },
+            None => BindConfig::new((provider.default_ip(&settings, |_| true)?, 0).into()),
+        };
         let (transport, address) = provider.open(&bind_config, &settings)?;
 
-        let domain = Domain::new(settings, self.background_progress);
+        let domain = Domain::new(settings, self.background_progress == Some(true));
         let (queue, av) = (QueueHandle::open(), Arc::default());
         let core =
             domain.open_endpoint(EndpointSpec::default(), Bindings::new(&av, &queue), transport)?;
-        let (requests, descriptor) = (RequestTable::default(), WaitObject::new()?);
-        let address = Address(address);
-        Ok(Endpoint { domain, requests, core, queue, descriptor, av, address, provider })
+        let (mut requests, descriptor) = (RequestTable::default(), WaitObject::new()?);
+        requests.write_data = self.keep_write_data.then(Default::default);
+        let (address, counters) = (Address(address), Vec::new());
+        Ok(Endpoint { domain, requests, core, queue, descriptor, av, counters, address, provider })
     }
 }
 
@@ -130,6 +144,11 @@ impl Endpoint {
     /// Makes `address` a destination, and a source that messages name. Contacts nobody.
     pub fn add_peer(&mut self, address: Address) -> Result<Peer, Error> {
         self.domain.insert_address(&self.av, address.0).map(Peer).map_err(Error::refused)
+    }
+
+    /// The address that `peer` stands for, unless it has been removed.
+    pub fn address_of(&self, peer: Peer) -> Option<Address> {
+        self.av.get(peer.0).ok().map(Address)
     }
 
     /// Undoes one [`add_peer`](Self::add_peer). After the last, receives that wait for this peer

@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use weft_fabric::{Cause, ErrorEntry};
+use weft_fabric::{Cause, ErrorEntry, hmem};
 
 use crate::Message;
 
@@ -19,7 +19,8 @@ pub enum Error {
     /// Too many operations are waiting for this peer.
     #[error("too many operations are waiting for this peer; wait for some, then try again")]
     Full,
-    /// This message was longer than the buffer, which holds its start.
+    /// This message was longer than the buffer, which holds its start. After
+    /// [`receive_whole`](crate::Endpoint::receive_whole) it is still there to be received.
     #[error("a message of {} bytes did not fit; use a longer buffer, or claim it first", .0.len)]
     Truncated(Message),
     /// The operation was cancelled, or its peer was removed.
@@ -52,6 +53,18 @@ pub enum Error {
     /// The operating system refused.
     #[error(transparent)]
     Os(io::Error),
+    /// The endpoint has been [closed](crate::SharedEndpoint::close).
+    #[error("the endpoint has been closed")]
+    Closed,
+    /// This is a forked child's copy of a [`SharedEndpoint`](crate::SharedEndpoint).
+    #[error("the endpoint belongs to the parent process; open a new one after a fork")]
+    Inherited,
+}
+
+impl From<hmem::Error> for Error {
+    fn from(error: hmem::Error) -> Self {
+        Self::Gpu(error.to_string())
+    }
 }
 
 impl Error {
@@ -62,7 +75,7 @@ impl Error {
             Again => Self::Full,
             Setting(message) => Self::Setting(message),
             Failed(cause) => Self::caused_by(cause),
-            Memory(error) => Self::Gpu(error.to_string()),
+            Memory(error) => error.into(),
             Os(error) => Self::Os(error),
             other => Self::Invalid(other.to_string()),
         }

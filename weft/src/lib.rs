@@ -23,6 +23,8 @@
 //! # }
 //! ```
 //!
+//! A [`SharedEndpoint`] has the same calls for many threads and tasks, and its operations are futures.
+//!
 //! Anything may be dropped or forgotten at any time. The `FI_WEFT_*` settings apply, and a peer may
 //! be a program that uses Weft through libfabric.
 #![deny(unsafe_code)]
@@ -31,30 +33,37 @@ mod address;
 mod atomic;
 mod blocks;
 mod buffer;
+mod counter;
 mod endpoint;
 mod envelope;
 mod error;
 mod message;
 mod provider;
+mod raw_buffer;
 mod requests;
 mod rma;
 mod router;
+mod shared;
 mod wait;
 
 pub use address::Address;
 pub use atomic::{AtomicOp, Number};
 pub use blocks::{Block, Notification};
-pub use buffer::{Buffer, BufferMut};
+pub use buffer::{Buffer, BufferMut, Vectored};
 pub use bytes;
+pub use counter::Counter;
 pub use endpoint::{Builder, Endpoint};
-pub use envelope::{Message, Peer};
+pub use envelope::{Header, Message, Peer};
 pub use error::{Error, Failed};
 pub use message::{Claimed, Filter, Receiving};
 #[doc(hidden)]
 pub use provider::BindConfig;
 pub use provider::Provider;
+pub use raw_buffer::RawBuffer;
 pub use rma::{Access, Region, Remote};
 #[doc(hidden)]
 pub use router::Router;
+pub use shared::{Listener, Operation, SharedEndpoint, block_on};
 pub use wait::Pending;
-pub use weft_fabric::hmem::{alloc_shareable, cudarc};
+pub use weft_fabric::hmem::{Iface, StreamMarker, alloc_shareable, cudarc};
+pub use weft_fabric::{Count, Event};

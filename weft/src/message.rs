@@ -1,11 +1,11 @@
-//! Tagged messages.
+//! Messages.
 
 use std::fmt;
 
-use weft_fabric::{Addr, Cause, CompletionLevel, Header, OpFlags, Probe, Receive, Selector};
+use weft_fabric::{Addr, Cause, CompletionLevel, OpFlags, Probe, Receive, Selector};
 
 use crate::requests::{Entry, Request};
-use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Message, Peer, Pending};
+use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Header, Message, Peer, Pending};
 
 /// Which messages a receive accepts.
 #[derive(Clone, Copy, Debug)]
@@ -13,8 +13,11 @@ use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Message, Peer, Pending};
 pub struct Filter(Selector);
 
 impl Filter {
-    /// Every message.
+    /// Every tagged message.
     pub const ANY: Self = Self::tag(0).ignoring(u64::MAX);
+
+    /// Every untagged message.
+    pub const UNTAGGED: Self = Self(Selector { from: Addr::UNSPECIFIED, tag: None, ignore: 0 });
 
     /// Those with this tag, from anyone.
     pub const fn tag(tag: u64) -> Self {
@@ -67,7 +70,17 @@ impl Endpoint {
         tag: u64,
         buffer: B,
     ) -> Result<Pending<B>, Failed<B>> {
-        let header = Header { tag: Some(tag), data: None };
+        self.send_with(to, Header::tag(tag), buffer)
+    }
+
+    /// [`send`](Self::send) for a message that is untagged, or has completion data.
+    #[inline(always)]
+    pub fn send_with<B: Buffer>(
+        &mut self,
+        to: Peer,
+        Header(header): Header,
+        buffer: B,
+    ) -> Result<Pending<B>, Failed<B>> {
         let request = self.lend(
             Entry::Transfer,
             buffer,
@@ -104,19 +117,49 @@ impl Endpoint {
         request.map(Pending::of_message)
     }
 
+    /// Like [`receive`](Self::receive), but loses nothing of a message that is too long. It fails
+    /// with [`Error::Truncated`] and an untouched buffer, and the message waits for the next receive.
+    #[inline]
+    pub fn receive_whole<B: BufferMut>(
+        &mut self,
+        filter: Filter,
+        buffer: B,
+    ) -> Result<Receiving<B>, Failed<B>> {
+        let request = self.lend(Entry::Receive, buffer, |this, buffer, context| {
+            this.core.receive_whole(filter.0, buffer, context)
+        });
+        request.map(Pending::of_message)
+    }
+
+    /// Starts a [`peek`](Self::peek) that ends once there is a message to describe. In all else it
+    /// is like a receive.
+    pub fn arrival(&mut self, filter: Filter) -> Result<Pending<(), Message>, Failed<()>> {
+        let request = self.lend(Entry::Receive, (), |this, _, context| {
+            this.core.await_arrival(filter.0, context)
+        });
+        request.map(Pending::of_envelope)
+    }
+
     /// Cancels a receive that has no message yet, so that it fails with [`Error::Cancelled`].
     /// Returns false if it is too late for that.
     pub fn cancel<B: BufferMut>(&mut self, receiving: &Receiving<B>) -> bool {
-        let context = self.requests.context(&receiving.request);
-        self.call(|this| this.core.cancel(context)).is_ok()
+        self.cancel_any(receiving)
     }
 
     /// Cancels a send that has neither been matched nor left, so that it fails with
     /// [`Error::Cancelled`]. Returns false if it is too late for that. After true it can still
     /// succeed, if its receiver turns out to have matched it.
     pub fn cancel_send<B: Buffer>(&mut self, sending: &Pending<B>) -> bool {
-        let context = self.requests.context(&sending.request);
-        self.call(|this| this.core.cancel(context)).is_ok()
+        self.cancel_any(sending)
+    }
+
+    /// Cancels an operation of any kind on those terms. A read, write or atomic can be cancelled
+    /// until it starts, and a list of blocks not at all.
+    pub fn cancel_any<B: Buffer, T>(&mut self, pending: &Pending<B, T>) -> bool {
+        let context = self.requests.context(&pending.request);
+        !self.requests.is_done(context)
+            && (self.requests.cancel_data_receive(context)
+                || self.call(|this| this.core.cancel(context)).is_ok())
     }
 
     /// Describes the oldest message that has arrived and that `filter` accepts, and leaves it.

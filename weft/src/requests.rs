@@ -3,15 +3,17 @@
 //! The buffer travels in the user's handle, as a [`Request`]. Only the table can take it out again.
 //! A request that is dropped sends its buffer to the table, and one that is forgotten leaks it.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Waker;
 
 use parking_lot::Mutex;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use weft_fabric::domain::Domain;
 use weft_fabric::handle::EndpointHandle;
-use weft_fabric::{Completion, CompletionFlags, ErrorEntry};
+use weft_fabric::{Addr, Cause, Completion, CompletionFlags, ErrorEntry};
 
 use crate::Message;
 use crate::router::Router;
@@ -28,6 +30,8 @@ pub(crate) enum Entry {
     },
     /// An operation that goes on although its handle is gone.
     Detached(#[expect(dead_code, reason = "kept alive, never read")] Box<dyn Send>),
+    /// An operation that a task waits for.
+    Awaited(Waker),
     Done(Outcome),
 }
 
@@ -46,6 +50,22 @@ struct Dropped {
 pub(crate) struct Request<B: Send + 'static> {
     context: usize,
     held: Option<(B, Arc<Dropped>)>,
+}
+
+impl<B: Send + 'static> Request<B> {
+    pub fn buffer(&self) -> &B {
+        &self.held.as_ref().expect("a request holds its buffer").0
+    }
+
+    /// The caller must leave the buffer's memory where it is.
+    pub fn buffer_mut(&mut self) -> &mut B {
+        &mut self.held.as_mut().expect("a request holds its buffer").0
+    }
+
+    /// Takes the buffer without the table. That is for a forked child, where nothing else can touch it.
+    pub fn into_inherited_buffer(mut self) -> B {
+        self.held.take().expect("a request holds its buffer").0
+    }
 }
 
 impl<B: Send + 'static> Drop for Request<B> {
@@ -73,6 +93,19 @@ pub(crate) struct RequestTable {
     spares: Vec<Arc<Dropped>>,
     /// Whether an operation has ended since this was last cleared.
     pub has_news: bool,
+    /// The entries that are detached or awaited. No caller may come back to make progress on them.
+    pub unattended: usize,
+    /// In a shared endpoint, the buffers to free and the tasks to wake once its lock is released.
+    /// Either may run code that uses the endpoint.
+    pub ended: Option<Vec<Entry>>,
+    pub write_data: Option<WriteData>,
+}
+
+/// The completion data of peers' writes, and the requests for it. One of the two is empty.
+#[derive(Default)]
+pub(crate) struct WriteData {
+    arrived: VecDeque<Message>,
+    receives: VecDeque<usize>,
 }
 
 /// The core knows an entry by its key, which is not given out twice. So a
@@ -122,13 +155,45 @@ impl RequestTable {
 
     #[inline]
     pub fn succeed(&mut self, completion: Completion) {
-        // A libfabric peer's access can carry data, which completes nothing that began here.
-        if !completion
-            .flags
-            .intersects(CompletionFlags::REMOTE_WRITE | CompletionFlags::REMOTE_READ)
-        {
+        let by_peer = CompletionFlags::REMOTE_WRITE | CompletionFlags::REMOTE_READ;
+        if completion.flags.intersects(by_peer) {
+            self.keep_data(Message::of(&completion));
+        } else {
             self.finish(completion.context, Ok(Message::of(&completion)));
         }
+    }
+
+    #[cold]
+    fn keep_data(&mut self, write: Message) {
+        let Some(WriteData { arrived, receives }) = &mut self.write_data else { return };
+        match receives.pop_front() {
+            Some(context) => self.finish(context, Ok(write)),
+            None => arrived.push_back(write),
+        }
+    }
+
+    pub fn keeps_write_data(&self) -> bool {
+        self.write_data.is_some()
+    }
+
+    /// Has the next completion data of a peer's write end the request with `context`.
+    pub fn receive_data(&mut self, context: usize) {
+        let Some(WriteData { arrived, receives }) = &mut self.write_data else { return };
+        match arrived.pop_front() {
+            Some(write) => self.finish(context, Ok(write)),
+            None => receives.push_back(context),
+        }
+    }
+
+    /// Whether the request was waiting for such data, and has now been cancelled.
+    pub fn cancel_data_receive(&mut self, context: usize) -> bool {
+        let Some(WriteData { receives, .. }) = &mut self.write_data else { return false };
+        let Some(position) = receives.iter().position(|&other| other == context) else {
+            return false;
+        };
+        receives.remove(position);
+        self.finish(context, Err(cancelled(context)));
+        true
     }
 
     #[cold]
@@ -136,6 +201,7 @@ impl RequestTable {
         let Completion { context, flags, .. } = entry.completion;
         if matches!(self.entries.get(key(context)), Some(Entry::Detached(_)))
             && !flags.contains(CompletionFlags::RECV)
+            && entry.cause != Cause::Canceled
         {
             log::warn!("an operation that nobody waits for failed: {entry}");
         }
@@ -146,10 +212,80 @@ impl RequestTable {
     fn finish(&mut self, context: usize, outcome: Outcome) {
         let Some(entry) = self.entries.get_mut(key(context)) else { return };
         match entry {
-            Entry::Detached(_) => drop(self.entries.remove(key(context))),
+            Entry::Detached(_) | Entry::Awaited(_) => self.finish_unattended(context, outcome),
             entry @ Entry::Probe => *entry = Entry::Done(outcome),
             entry => (*entry, self.has_news) = (Entry::Done(outcome), true),
         }
+    }
+
+    #[inline(never)]
+    fn finish_unattended(&mut self, context: usize, outcome: Outcome) {
+        let old = std::mem::replace(&mut self.entries[key(context)], Entry::Done(outcome));
+        if matches!(old, Entry::Detached(_)) {
+            self.entries.remove(key(context));
+        }
+        self.unattended -= 1;
+        self.has_news |= self.ended.is_some();
+        self.release(old);
+    }
+
+    fn release(&mut self, entry: Entry) {
+        if let Some(ended) = &mut self.ended {
+            ended.push(entry);
+        }
+    }
+
+    /// Has the end of an operation that is under way wake `waker`, and no earlier one.
+    pub fn wake_when_done(&mut self, context: usize, waker: &Waker) {
+        match &mut self.entries[key(context)] {
+            Entry::Awaited(known) if known.will_wake(waker) => {}
+            entry => match std::mem::replace(entry, Entry::Awaited(waker.clone())) {
+                old @ Entry::Awaited(_) => self.release(old),
+                _ => self.unattended += 1,
+            },
+        }
+    }
+
+    /// Lets an operation go on without its handle.
+    pub fn detach<B: Send>(&mut self, mut request: Request<B>) {
+        let context = self.context(&request);
+        let (buffer, dropped) = request.held.take().expect("a request holds its buffer until here");
+        self.spares.push(dropped);
+        match self.hold(context, Box::new(buffer)) {
+            Entry::Done(outcome) => self.finish_unattended(context, outcome),
+            old => self.release(old),
+        }
+    }
+
+    /// Makes the entry a detached one, and returns what it was.
+    fn hold(&mut self, context: usize, buffer: Box<dyn Send>) -> Entry {
+        let old = std::mem::replace(&mut self.entries[key(context)], Entry::Detached(buffer));
+        self.unattended += usize::from(!matches!(old, Entry::Awaited(_)));
+        old
+    }
+
+    /// Ends every operation as cancelled, since the core has let go of all memory.
+    pub fn close_all(&mut self) {
+        let is_open = |entry: &Entry| !matches!(entry, Entry::Done(_));
+        let open = self.entries.iter().filter(|(_, entry)| is_open(entry));
+        let open: Vec<_> = open.map(|(key, _)| key.data().as_ffi() as usize).collect();
+        open.into_iter().for_each(|context| self.finish(context, Err(cancelled(context))));
+        for (_, buffer) in self.stop_keeping_buffers() {
+            self.release(Entry::Detached(buffer));
+        }
+        (self.write_data, self.has_news) = (None, true);
+    }
+
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.dropped.is_closed.load(Relaxed)
+    }
+
+    /// Returns those that were kept. Freeing one may drop another handle, which takes the mutex.
+    fn stop_keeping_buffers(&self) -> Vec<(usize, Box<dyn Send>)> {
+        let mut requests = self.dropped.requests.lock();
+        self.dropped.is_closed.store(true, Relaxed);
+        std::mem::take(&mut *requests)
     }
 
     #[inline]
@@ -167,16 +303,17 @@ impl RequestTable {
         domain.require_own()?;
         // One at a time: freeing a buffer can panic, and must not take the others with it.
         while let Some((context, buffer)) = self.next_dropped() {
-            match std::mem::replace(&mut self.entries[key(context)], Entry::Detached(buffer)) {
-                Entry::Transfer | Entry::Probe | Entry::Detached(_) => {}
+            match self.hold(context, buffer) {
+                Entry::Transfer | Entry::Probe | Entry::Detached(_) | Entry::Awaited(_) => {}
+                Entry::Receive if self.cancel_data_receive(context) => {}
                 // One that has its message already ends by itself.
                 Entry::Receive => drop(endpoint.cancel(context)),
                 Entry::Claim => drop(endpoint.discard_claimed(context)),
                 Entry::Region { key: region } => {
                     domain.close_region(region)?;
-                    self.entries.remove(key(context));
+                    self.finish_unattended(context, Err(cancelled(context)));
                 }
-                Entry::Done(_) => drop(self.entries.remove(key(context))),
+                Entry::Done(outcome) => self.finish_unattended(context, outcome),
             }
         }
         Ok(())
@@ -216,19 +353,18 @@ impl RequestTable {
 
 impl Drop for RequestTable {
     fn drop(&mut self) {
-        let mut requests = self.dropped.requests.lock();
-        self.dropped.is_closed.store(true, Relaxed);
-        let buffers = std::mem::take(&mut *requests);
-        // Freeing a buffer may drop another handle, which takes the mutex.
-        drop(requests);
-        drop(buffers);
+        drop(self.stop_keeping_buffers());
     }
+}
+
+fn cancelled(context: usize) -> Box<ErrorEntry> {
+    let (flags, source) = (CompletionFlags::empty(), Addr::UNSPECIFIED);
+    let completion = Completion { context, flags, len: 0, buffer: 0, data: 0, tag: 0, source };
+    Box::new(ErrorEntry { completion, cause: Cause::Canceled, excess: 0, peer: None })
 }
 
 #[cfg(test)]
 mod tests {
-    use weft_fabric::Addr;
-
     use super::*;
 
     fn completion(context: usize, flags: CompletionFlags) -> Completion {

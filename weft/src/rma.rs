@@ -4,11 +4,12 @@
 use std::ops::Range;
 use std::{fmt, ptr};
 
+use weft_fabric::hmem::cudarc::driver::{CudaSlice, CudaView, CudaViewMut};
 use weft_fabric::{Action, Key, OpFlags, Operation, RegionSpec, RmaIov, RmaIovs};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::requests::{Entry, Request};
-use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Peer, Pending};
+use crate::{Buffer, BufferMut, Endpoint, Error, Failed, Message, Peer, Pending};
 
 /// What peers may do to a region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +27,7 @@ pub enum Access {
 /// Dropping it closes it at the endpoint's next call.
 #[must_use = "dropping it closes the region"]
 pub struct Region<B: BufferMut> {
-    request: Request<B>,
+    pub(crate) request: Request<B>,
     key: u64,
     addresses: Range<usize>,
 }
@@ -46,6 +47,21 @@ impl<B: BufferMut> Region<B> {
                 "{len} bytes at offset {offset} are not within a region of {size} bytes"
             ))),
         }
+    }
+}
+
+/// Kernels may use a GPU region while it is open. Weft orders nothing between them and peers: finish
+/// a kernel before you tell a peer to read, and launch one after you learn that a write is complete.
+impl<T: FromBytes + IntoBytes + Immutable + 'static> Region<CudaSlice<T>> {
+    /// The memory, for a kernel or a copy to read.
+    pub fn view(&self) -> CudaView<'_, T> {
+        self.request.buffer().as_view()
+    }
+
+    /// The memory, for a kernel or a copy to write.
+    pub fn view_mut(&mut self) -> CudaViewMut<'_, T> {
+        // A view can neither free the slice nor replace it.
+        self.request.buffer_mut().as_view_mut()
     }
 }
 
@@ -138,6 +154,30 @@ impl Endpoint {
     /// Starts to copy all of `buffer` into a peer's region. It completes once the bytes are there.
     pub fn write<B: Buffer>(&mut self, to: Remote, buffer: B) -> Result<Pending<B>, Failed<B>> {
         self.access(to, buffer, |rma_iovs| Action::Write { rma_iovs, data: None })
+    }
+
+    /// Like [`write`](Self::write), and once the bytes are there the peer
+    /// [receives](Self::receive_write_data) `data`.
+    pub fn write_with_data<B: Buffer>(
+        &mut self,
+        to: Remote,
+        buffer: B,
+        data: u64,
+    ) -> Result<Pending<B>, Failed<B>> {
+        self.access(to, buffer, |rma_iovs| Action::Write { rma_iovs, data: Some(data) })
+    }
+
+    /// Starts to receive the completion data of the oldest write that a peer has made with some. It
+    /// ends with that, the writer and the number of bytes. The endpoint must have been opened to
+    /// [keep such data](crate::Builder::keep_write_data).
+    pub fn receive_write_data(&mut self) -> Result<Pending<(), Message>, Failed<()>> {
+        if !self.requests.keeps_write_data() {
+            let error = Error::Invalid("the endpoint was opened without keep_write_data".into());
+            return Err(Failed { error, buffer: () });
+        }
+        let request = self.lend(Entry::Receive, (), |_, _, _| Ok(()))?;
+        self.requests.receive_data(self.requests.context(&request));
+        Ok(Pending::of_envelope(request))
     }
 
     /// Starts to fill all of `buffer` from a peer's region.

@@ -10,10 +10,10 @@ use crate::requests::{Entry, Request};
 use crate::{Buffer, Endpoint, Error, Failed, Message};
 
 /// A wait looks this often before it reads a clock, which would delay a prompt answer.
-const QUICK_POLLS: u32 = 128;
+pub(crate) const QUICK_POLLS: u32 = 128;
 
 /// How long a wait pauses when it cannot get the descriptor that it would sleep on.
-const RETRY_DELAY: Duration = Duration::from_millis(1);
+pub(crate) const RETRY_DELAY: Duration = Duration::from_millis(1);
 
 /// An operation under way. It owns its buffer `B`, and [`Endpoint::wait`] turns it into a `T`.
 ///
@@ -36,6 +36,12 @@ impl<B: Buffer> Pending<B, (B, Message)> {
     #[inline]
     pub(crate) fn of_message(request: Request<B>) -> Self {
         Self { request, output: |buffer, message| (buffer, message) }
+    }
+}
+
+impl Pending<(), Message> {
+    pub(crate) fn of_envelope(request: Request<()>) -> Self {
+        Self { request, output: |(), message| message }
     }
 }
 
@@ -126,7 +132,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn poll(&mut self, most: usize) -> Result<Polled, Error> {
+    pub(crate) fn poll(&mut self, most: usize) -> Result<Polled, Error> {
         self.see_to_dropped_handles()?;
         let polled = self.queue.read(most, |done| self.requests.succeed(done));
         self.take_error(polled.map_err(Error::refused)?)
