@@ -1,0 +1,117 @@
+//! Where a tensor's bytes are, by DLPack.
+//!
+//! The capsule is held and never consumed, so its own destructor gives the tensor back.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::slice;
+
+use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use pyo3::{ffi, intern};
+use weft::Iface;
+
+use crate::export::{Export, contiguous_len};
+
+const MAJOR_VERSION: u32 = 1;
+const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 1 << 1;
+
+/// A `DLTensor`, with which a `DLManagedTensor` begins.
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device: [i32; 2],
+    ndim: i32,
+    code: u8,
+    bits: u8,
+    lanes: u16,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+/// A `DLManagedTensorVersioned`.
+#[repr(C)]
+struct Versioned {
+    major: u32,
+    minor: u32,
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+/// The GPU whose streams may be using the tensor, if there is one.
+pub fn gpu_of(object: &Bound<PyAny>) -> PyResult<Option<(Iface, u32)>> {
+    const CPU: i32 = 1;
+    const CUDA: i32 = 2;
+    const CUDA_HOST: i32 = 3;
+    const ROCM: i32 = 10;
+    const ROCM_HOST: i32 = 11;
+    const CUDA_MANAGED: i32 = 13;
+    match object.call_method0(intern!(object.py(), "__dlpack_device__"))?.extract::<(i32, i32)>()? {
+        (CPU | CUDA_HOST | ROCM_HOST, _) => Ok(None),
+        (CUDA | CUDA_MANAGED, ordinal) => Ok(Some((Iface::Cuda, ordinal as u32))),
+        (ROCM, ordinal) => Ok(Some((Iface::Rocr, ordinal as u32))),
+        (other, _) => Err(PyBufferError::new_err(format!(
+            "the tensor is on a device of DLPack type {other}; Weft knows the CPU, CUDA and ROCm"
+        ))),
+    }
+}
+
+/// The producer makes `stream` wait for the work that is queued on its current one.
+pub fn export(object: &Bound<PyAny>, stream: Option<usize>) -> PyResult<Export> {
+    let py = object.py();
+    let (method, arguments) = (intern!(py, "__dlpack__"), PyDict::new(py));
+    if stream.is_some() {
+        arguments.set_item(intern!(py, "stream"), stream)?;
+    }
+    let versioned = arguments.copy()?;
+    versioned.set_item(intern!(py, "max_version"), (MAJOR_VERSION, 0))?;
+    let capsule = match object.call_method(method, (), Some(&versioned)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            object.call_method(method, (), Some(&arguments))?
+        }
+        other => other?,
+    };
+
+    let (tensor, flags) = open(&capsule)?;
+    let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+    if flags & IS_COPIED != 0 {
+        return Err(PyBufferError::new_err("the tensor can be exported only as a copy"));
+    } else if !bits.is_multiple_of(8) {
+        return Err(PyBufferError::new_err("the tensor's elements are not whole bytes"));
+    }
+    let axes = |first: *const i64| {
+        // SAFETY: an array that is there has an entry for each axis, and lives with the capsule.
+        (!first.is_null()).then(|| unsafe { slice::from_raw_parts(first, tensor.ndim.max(0) as _) })
+    };
+    let shape = axes(tensor.shape).unwrap_or_default();
+    let len = contiguous_len(shape, axes(tensor.strides), 1, bits / 8)?;
+    let address = tensor.data.expose_provenance().wrapping_add(tensor.byte_offset as usize);
+    Ok(Export { address, len, is_read_only: flags & READ_ONLY != 0, owner: capsule.unbind() })
+}
+
+/// The tensor in a capsule, and its flags.
+fn open<'a>(capsule: &'a Bound<PyAny>) -> PyResult<(&'a Tensor, u64)> {
+    // SAFETY: the GIL is held, and a capsule with either name points to that structure while it
+    // lives. The version comes first in every version.
+    unsafe {
+        let named = |name: &std::ffi::CStr| {
+            let is_it = ffi::PyCapsule_IsValid(capsule.as_ptr(), name.as_ptr()) != 0;
+            is_it.then(|| ffi::PyCapsule_GetPointer(capsule.as_ptr(), name.as_ptr()))
+        };
+        if let Some(pointer) = named(c"dltensor") {
+            return Ok((&*pointer.cast::<Tensor>(), 0));
+        }
+        match named(c"dltensor_versioned") {
+            Some(pointer) if *pointer.cast::<u32>() == MAJOR_VERSION => {
+                let versioned = &*pointer.cast::<Versioned>();
+                Ok((&versioned.tensor, versioned.flags))
+            }
+            _ => Err(PyBufferError::new_err("__dlpack__ returned no capsule of version 0 or 1")),
+        }
+    }
+}

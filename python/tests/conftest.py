@@ -1,0 +1,19 @@
+"""Fixtures. `scripts/checks/python.sh` runs these tests on an installed wheel."""
+
+import os
+from collections.abc import Iterator
+
+import pytest
+from support import Pair
+
+import weft
+
+os.environ["FI_WEFT_IFACE"] = "lo"
+
+
+@pytest.fixture(params=["weft", "weft_tcp"])
+def pair(request: pytest.FixtureRequest) -> Iterator[Pair]:
+    with weft.Endpoint(request.param) as near, weft.Endpoint(request.param) as far:
+        near.add_peer(far.address)
+        far.add_peer(near.address)
+        yield near, far
