@@ -18,6 +18,26 @@ fail() {
     exit 1
 }
 
+# Says what cannot be tested on this machine, and why. With WEFT_TEST_ALL=yes that is a failure.
+# scripts/test.sh repeats these lines at its end.
+note_left_out() {
+    [[ ${WEFT_TEST_ALL:-} != yes ]] || fail "WEFT_TEST_ALL forbids leaving out $*"
+    echo "left out: $*"
+}
+
+# Leaves out the rest of this script.
+leave_out() {
+    note_left_out "$@"
+    exit 0
+}
+
+# Whether conda-forge's MPI libraries, UCX and libfabric are installed. If not, what is named is left out.
+has_conda() {
+    [[ ! -e $tools/openmpi5/ready || ! -e $tools/mpich5/ready ]] || return 0
+    note_left_out "$*, which needs micromamba, mamba or conda"
+    return 1
+}
+
 # Has cargo build for the processor given, such as aarch64, with Debian's cross compiler for it.
 build_for() {
     export CARGO_BUILD_TARGET=$1-unknown-linux-gnu

@@ -36,11 +36,8 @@ conda_environment() {
     local prefix=$tools/$1 conda
     shift
     [[ -e $prefix/ready ]] && return
-    if ! conda=$(command -v micromamba || command -v mamba || command -v conda); then
-        echo "Open MPI 5, MPICH 5 and libfabric 2.6 come from conda-forge. Install micromamba," >&2
-        echo "mamba or conda (https://conda-forge.org/download/), then run this again." >&2
-        exit 1
-    fi
+    conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+        leave_out "Open MPI 5, MPICH 5, UCX and libfabric 2.6, which need micromamba, mamba or conda"
     rm -rf "$prefix"
     "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
         libfabric=2.6 "mpi4py=$mpi4py_version" numpy python=3.12 "$@" >/dev/null

@@ -31,6 +31,7 @@ check() {
 }
 
 check 1.17 env LC_ALL=C
+has_conda "the alias under libfabric 2.6 and Open MPI 5" || exit 0
 check 2.6 env LC_ALL=C "LD_PRELOAD=$tools/openmpi5/lib/libfabric.so.1"
 
 timeout 60 "$bin/weft" run --stats --as tcp -- "$tools/openmpi5/bin/mpirun" --oversubscribe -n 2 \

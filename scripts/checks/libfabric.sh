@@ -35,5 +35,8 @@ check() {
 
 for provider in "${providers[@]}"; do
     check 1.17 "$provider" env
+done
+has_conda "libfabric 2.6" || exit 0
+for provider in "${providers[@]}"; do
     check 2.6 "$provider" "${newer[@]}"
 done

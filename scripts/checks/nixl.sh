@@ -5,6 +5,7 @@
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
+has_conda NIXL || exit 0
 restart_in_own_network "$@"
 use_build "${1:-}"
 ip link set lo up

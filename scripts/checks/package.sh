@@ -41,8 +41,12 @@ openmpi5=("$tools/openmpi5/bin/mpirun" "${ranks[@]}")
 mpich5=("$tools/mpich5/bin/mpiexec" -iface lo -n 2)
 
 job "tarball, Open MPI 4" "$weft" run -- "${openmpi4[@]}" "$tools/python/bin/python" "${ring[@]}"
-job "tarball, Open MPI 5" "$weft" run -- "${openmpi5[@]}" "$tools/openmpi5/bin/python" "${ring[@]}"
-job "tarball, MPICH 5" "$weft" run -- "${mpich5[@]}" -hosts 127.0.0.1 "$tools/mpich5/bin/python" "${ring[@]}"
+newer=no
+if has_conda "the packages under Open MPI 5 and MPICH 5"; then
+    newer=yes
+    job "tarball, Open MPI 5" "$weft" run -- "${openmpi5[@]}" "$tools/openmpi5/bin/python" "${ring[@]}"
+    job "tarball, MPICH 5" "$weft" run -- "${mpich5[@]}" -hosts 127.0.0.1 "$tools/mpich5/bin/python" "${ring[@]}"
+fi
 
 # This stands in for ssh, so the rank on the second "host" inherits no variable.
 cat >login <<'SCRIPT'
@@ -68,9 +72,11 @@ export OMPI_MCA_plm_rsh_agent=$scratch/login PRTE_MCA_plm_ssh_agent=$scratch/log
 apart=(unshare --map-root-user --net ./isolated "$weft" run --)
 hosts=(-H "127.0.0.1,127.0.0.2" -x HOME)
 job "two hosts, Open MPI 4" "${apart[@]}" "${openmpi4[@]}" "${hosts[@]}" "$tools/python/bin/python" "${ring[@]}"
-job "two hosts, Open MPI 5" "${apart[@]}" "${openmpi5[@]}" "${hosts[@]}" "$tools/openmpi5/bin/python" "${ring[@]}"
-job "two hosts, MPICH 5" "${apart[@]}" "${mpich5[@]}" -launcher ssh -launcher-exec "$scratch/login" \
-    -hosts 127.0.0.1,127.0.0.2 "$tools/mpich5/bin/python" "${ring[@]}"
+if [[ $newer == yes ]]; then
+    job "two hosts, Open MPI 5" "${apart[@]}" "${openmpi5[@]}" "${hosts[@]}" "$tools/openmpi5/bin/python" "${ring[@]}"
+    job "two hosts, MPICH 5" "${apart[@]}" "${mpich5[@]}" -launcher ssh -launcher-exec "$scratch/login" \
+        -hosts 127.0.0.1,127.0.0.2 "$tools/mpich5/bin/python" "${ring[@]}"
+fi
 
 # Open MPI 4 is particular about mixing the ways to pass variables on.
 both_arrive() {
@@ -92,7 +98,8 @@ trap 'as_root dpkg --purge weft >/dev/null; rm -rf "$scratch"' EXIT
 as_root dpkg --install weft_*.deb >/dev/null
 job ".deb, with no path set" env FI_PROVIDER=weft "${openmpi4[@]}" --mca pml cm --mca mtl ofi \
     "$tools/python/bin/python" "${ring[@]}"
-job ".deb, with another libfabric" /usr/bin/weft run -- "${openmpi5[@]}" "$tools/openmpi5/bin/python" "${ring[@]}"
+[[ $newer == no ]] ||
+    job ".deb, with another libfabric" /usr/bin/weft run -- "${openmpi5[@]}" "$tools/openmpi5/bin/python" "${ring[@]}"
 /usr/bin/weft info >log || { cat log && fail "weft info"; }
 grep -q 'FI_PROVIDER=weft loads /usr/lib' log || fail "weft info did not find the installed plugin"
 echo "ok  weft info"
