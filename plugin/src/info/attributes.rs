@@ -36,8 +36,8 @@ const MESSAGE_SIDES: u64 = FI_SEND | FI_RECV;
 const MEMORY_SIDES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 /// Given only to those who ask, since they change what the application must expect.
 const ON_REQUEST: u64 = FI_DIRECTED_RECV | FI_SOURCE | FI_RMA_EVENT;
-/// Given only to those who name them. MPICH uses all that an answer to no hints lists.
-const BY_NAME: u64 = FI_NAMED_RX_CTX | FI_TRIGGER | FI_SOURCE_ERR | DOMAIN_CAPS | TAGGED_CAPS;
+/// Given only to those who name them, since programs use all that an answer to no hints lists.
+const BY_NAME: u64 = FI_TRIGGER | FI_SOURCE_ERR | DOMAIN_CAPS | TAGGED_CAPS;
 const DOMAIN_CAPS: u64 = FI_SHARED_AV | FI_AV_USER_ID;
 const TAGGED_CAPS: u64 = FI_TAGGED_DIRECTED_RECV | FI_EXACT_DIRECTED_RECV | FI_TAGGED_MULTI_RECV;
 /// Those that make no sense without an address vector.
@@ -104,7 +104,9 @@ pub fn fit(
     // The contexts of a scalable endpoint have ports, and a connection has one of each.
     let contexts = if format == Format::Efa || type_ == FI_EP_MSG { 1 } else { CONTEXT_LIMIT };
     let reach = FI_LOCAL_COMM | if provider.has_network() { FI_REMOTE_COMM } else { 0 };
-    let caps = caps(hints, reach)?;
+    // MPICH uses scalable endpoints only if the answer to no hints says that it can.
+    let unasked = if hints.info.caps == 0 && contexts > 1 { FI_NAMED_RX_CTX } else { 0 };
+    let caps = caps(hints, reach)? | unasked;
     if type_ == FI_EP_MSG {
         only_flags("caps of FI_EP_MSG", caps, !NEEDS_AV, CAPABILITIES)?;
     }
@@ -143,7 +145,8 @@ fn format(provider: Provider, settings: &Settings, hints: &Attributes) -> Result
 }
 
 fn caps(hints: &Attributes, reach: u64) -> Result<u64> {
-    let all = KINDS | MESSAGE_SIDES | MEMORY_SIDES | ON_REQUEST | BY_NAME | FREE | FI_HMEM | reach;
+    let optional = ON_REQUEST | BY_NAME | FI_NAMED_RX_CTX | FI_HMEM;
+    let all = KINDS | MESSAGE_SIDES | MEMORY_SIDES | optional | FREE | reach;
     only_flags("caps", hints.info.caps, all, CAPABILITIES)?;
     only_flags("tx_attr->caps", hints.transmit.caps, all, CAPABILITIES)?;
     only_flags("rx_attr->caps", hints.receive.caps, all, CAPABILITIES)?;

@@ -44,7 +44,8 @@ fn profile(rank: Rank) {
     assert_eq!(tx.rma_iov_limit, if rank.job().provider == "weft_efa" { 4 } else { 64 });
     assert_eq!((domain.cq_data_size, domain.mr_key_size, domain.max_ep_tx_ctx), (8, 8, 16));
     // MPICH would use whatever of these it found here.
-    assert_eq!(info.caps & (FI_NAMED_RX_CTX | FI_SHARED_AV | FI_TRIGGER | FI_SOURCE_ERR), 0);
+    let optional = FI_NAMED_RX_CTX | FI_SHARED_AV | FI_TRIGGER | FI_SOURCE_ERR;
+    assert_eq!(info.caps & optional, FI_NAMED_RX_CTX);
     assert_eq!(tx.msg_order & (FI_ORDER_SAS | ATOMIC_ORDER), FI_ORDER_SAS | ATOMIC_ORDER);
     assert!(ep.max_msg_size > 1 << 32 && ep.mem_tag_format.leading_zeros() == 0);
     assert!(info.names().iter().all(Option::is_some));
