@@ -17,6 +17,10 @@ openmpi=(--oversubscribe --bind-to none)
 tagged=(--mca pml cm --mca mtl ofi --mca btl self)
 rdma=(--mca pml cm --mca mtl ofi --mca osc rdma --mca btl "self,ofi")
 
+# Left alone, all but Open MPI's messages use scalable endpoints. These turn each choice around.
+openmpi_flipped=(--mca btl_ofi_disable_sep 1 --mca mtl_ofi_enable_sep 1)
+mpich_flipped=(MPIR_CVAR_CH4_OFI_ENABLE_SCALABLE_ENDPOINTS=0)
+
 # run LIBRARY PROVIDER RANKS TEST...
 run() {
     local library=$1 provider=$2 ranks=$3 launcher python start=$SECONDS
@@ -26,9 +30,14 @@ run() {
     openmpi4) python=python launcher=(/usr/bin/mpirun.openmpi "${openmpi[@]}" "${tagged[@]}") ;;
     openmpi5) python=openmpi5 launcher=("$tools/openmpi5/bin/mpirun" "${openmpi[@]}" "${tagged[@]}") ;;
     openmpi5-rdma) python=openmpi5 launcher=("$tools/openmpi5/bin/mpirun" "${openmpi[@]}" "${rdma[@]}") ;;
-    mpich5)
-        python=mpich5
-        launcher=(env MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_OFI_ENABLE_RMA=1
+    openmpi5-flipped)
+        python=openmpi5
+        launcher=("$tools/openmpi5/bin/mpirun" "${openmpi[@]}" "${rdma[@]}" "${openmpi_flipped[@]}")
+        ;;
+    mpich5*)
+        python=mpich5 launcher=(env)
+        [[ $library == mpich5 ]] || launcher+=("${mpich_flipped[@]}")
+        launcher+=(MPIR_CVAR_CH4_NETMOD=ofi MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_OFI_ENABLE_RMA=1
             MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS=1 "$tools/mpich5/bin/mpiexec" -iface lo -hosts 127.0.0.1)
         ;;
     esac
@@ -58,4 +67,7 @@ for provider in weft weft_tcp weft_efa; do
     done
     run openmpi5-rdma "$provider" 2 "${one_sided[@]}"
     run mpich5 "$provider" 2 "${messages[@]}" "${one_sided[@]}" test_threads
+done
+for library in openmpi5-flipped mpich5-flipped; do
+    run "$library" weft 2 test_p2p_buf test_p2p_buf_matched test_cco_buf test_rma_nb test_threads
 done
