@@ -167,6 +167,16 @@ impl Core<'_> {
         self.raise(ConnectionEvent::Connected(data));
     }
 
+    /// Call it before the greeting goes out, under the same lock. A client that has the greeting may
+    /// ask for another connection at once, and that request must not come before this event.
+    pub(crate) fn confirm_if_routed(&mut self) {
+        if let Some(&Phase::Confirming(peer)) = self.phase()
+            && self.endpoint.peers.has_route(peer)
+        {
+            self.advance_handshake();
+        }
+    }
+
     /// Takes the steps that wait for no message. Call it after a poll.
     pub(crate) fn advance_handshake(&mut self) {
         match self.phase() {

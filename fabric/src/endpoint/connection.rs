@@ -10,6 +10,7 @@ impl Core<'_> {
     #[cold]
     pub(crate) fn advance_connection(&mut self, transport: &mut dyn Transport) -> Progress {
         let mut progress = Progress::empty();
+        self.confirm_if_routed();
         while let Some(connection) = &mut self.endpoint.connection
             && !connection.outbox.is_empty()
         {

@@ -12,6 +12,7 @@ pub const CASES: &[Case] = &[
     case!(nobody_listens).ranks(1),
     case!(an_rdm_endpoint_is_no_listener).weft_only().ranks(1),
     case!(each_has_its_own_messages).ranks(1),
+    case!(the_server_hears_first).weft_only().ranks(1),
     case!(calls_out_of_turn).weft_only().ranks(1),
     case!(shutdown_reaches_the_peer),
     case!(shutdown_cancels_everything).weft_only(),
@@ -248,6 +249,19 @@ fn each_has_its_own_messages(rank: Rank) {
             receives[to].1.check(seed);
             assert_eq!(ends[from].outcome(&sent, &[&ends[to]]).err, 0);
         }
+    }
+}
+
+/// A client that connects again at once must not put its request before the server's event.
+fn the_server_hears_first(rank: Rank) {
+    let (host, other) = (Host::new(rank), Host::new(rank));
+    for _ in 0..20 {
+        let client = other.end(&other.info);
+        client.ep.connect(&host.listener().name(), &[]).unwrap();
+        let server = host.end(&rank.event(&host.eq, FI_CONNREQ).info.unwrap());
+        server.ep.accept(&[]).unwrap();
+        client.event(FI_CONNECTED);
+        assert_eq!(server.eq.event(rank.provider(), 0).map(|event| event.kind), Ok(FI_CONNECTED));
     }
 }
 
