@@ -38,6 +38,7 @@ paths_and_lifetimes() {
     run cuda-gdrcopy --memory cuda -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share batch/k batch/a_ batch/each completion/delivery_waits host/containers
     run rocm --memory rocm -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share
     run cuda --memory cuda -p weft_tcp -p weft_efa batch/as_many batch/queued_blocks_share gpu/long_transfers_in
+    run cuda --memory cuda -p weft_tcp session/resets_lose_nothing lane/threads_move_bulk
     run cuda --memory cuda -p weft -p weft_efa registration/
     for kind in vmm-spanning pool; do
         run cuda --memory "cuda-$kind" -p weft gpu/ gpu_lifetime/ batch/queued_blocks_share batch/known
