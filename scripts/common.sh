@@ -34,7 +34,7 @@ leave_out() {
 # Whether conda-forge's MPI libraries, UCX and libfabric are installed. If not, what is named is left out.
 has_conda() {
     [[ ! -e $tools/openmpi5/ready || ! -e $tools/mpich5/ready ]] || return 0
-    note_left_out "$*, which needs micromamba, mamba or conda"
+    note_left_out "$*, for want of micromamba, mamba or conda"
     return 1
 }
 

@@ -37,7 +37,7 @@ conda_environment() {
     shift
     [[ -e $prefix/ready ]] && return
     conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-        leave_out "Open MPI 5, MPICH 5, UCX and libfabric 2.6, which need micromamba, mamba or conda"
+        leave_out "Open MPI 5, MPICH 5, UCX and libfabric 2.6, for want of micromamba, mamba or conda"
     rm -rf "$prefix"
     "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
         libfabric=2.6 "mpi4py=$mpi4py_version" numpy python=3.12 "$@" >/dev/null

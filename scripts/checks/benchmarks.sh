@@ -31,9 +31,11 @@ expect "stream" 3 '^(rate|longest gap|round trip) [0-9]' "$scratch/stream" 10000
 expect "all-to-all memory" 1 '[1-9][0-9]* MiB after' "$scratch/all_to_all_memory" 4 8192 0.01
 expect "Open MPI 4" 5 "$ratio" ./compare_mpi.py "$bin" "${once[@]}" --mpirun mpirun.openmpi --vs ob1 \
     latency:8 rate:100000 barrier allreduce:64 alltoall:1000
-expect "Open MPI 5" 2 "$ratio" ./compare_mpi.py "$bin" "${once[@]}" --mpirun "$tools/openmpi5/bin/mpirun" rate:8
-expect "UCX" 1 "$ratio" ./compare_providers.py "$bin" "${once[@]}" --vs ucx:sm \
-    --ucx-perftest "$tools/openmpi5/bin/ucx_perftest" rate:8
+if has_conda "the benchmarks of Open MPI 5 and UCX"; then
+    expect "Open MPI 5" 2 "$ratio" ./compare_mpi.py "$bin" "${once[@]}" --mpirun "$tools/openmpi5/bin/mpirun" rate:8
+    expect "UCX" 1 "$ratio" ./compare_providers.py "$bin" "${once[@]}" --vs ucx:sm \
+        --ucx-perftest "$tools/openmpi5/bin/ucx_perftest" rate:8
+fi
 # An installed Weft has no examples.
 if [[ -x $bin/examples/ping_pong ]]; then
     expect "Rust and C" 1 "$ratio" ./compare_rust.py "$bin" --rounds 1 --trips 100

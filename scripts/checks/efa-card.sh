@@ -6,6 +6,7 @@
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
+[[ ${2:-} ]] || has_conda "the fake EFA card" || exit 0
 restart_in_own_network "$@"
 ip link set lo up
 use_build "${1:-}"

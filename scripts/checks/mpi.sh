@@ -5,7 +5,8 @@ set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
 use_build "${1:-}"
-pattern=${2:-}
+pattern=${2:-} newer=yes
+has_conda "Open MPI 5 and MPICH 5" || newer=no
 
 messages=(
     test_p2p_buf test_p2p_obj test_p2p_buf_matched test_p2p_obj_matched test_cco_buf test_cco_obj
@@ -26,6 +27,7 @@ run() {
     local library=$1 provider=$2 ranks=$3 launcher python start=$SECONDS
     shift 3
     [[ "$library $provider $ranks ranks" =~ $pattern ]] || return 0
+    [[ $library == openmpi4 || $newer == yes ]] || return 0
     case $library in
     openmpi4) python=python launcher=(/usr/bin/mpirun.openmpi "${openmpi[@]}" "${tagged[@]}") ;;
     openmpi5) python=openmpi5 launcher=("$tools/openmpi5/bin/mpirun" "${openmpi[@]}" "${tagged[@]}") ;;

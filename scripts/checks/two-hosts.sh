@@ -6,6 +6,7 @@
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
+has_conda "an MPICH job across two hosts" || exit 0
 ((EUID == 0)) || exec sudo "$0" "$@"
 use_build "${1:-}"
 
