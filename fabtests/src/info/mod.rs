@@ -133,6 +133,10 @@ fn providers(report: &mut Report, settings: &Settings) -> bool {
     let mut cross_copied = None;
     for &provider in Provider::ALL {
         let (name, size) = (provider.name(), format_size(probe::MESSAGE));
+        if provider == Provider::Efa && settings.encrypt {
+            report.lacks(name, "FI_WEFT_ENCRYPT is set, and it cannot encrypt", "use weft_tcp");
+            continue;
+        }
         match probe::transfer(name) {
             Ok(counters) => {
                 report.works(name, format_args!("carried {size} between two processes"));
