@@ -64,41 +64,41 @@ macro_rules! settings {
 }
 
 settings! {
-    /// Network interfaces to use: a list of names, patterns, addresses and subnets, in which ^ excludes all that follow it. Unset, the one with the default route
+    /// The network interfaces to use, as a list of names, patterns, addresses and subnets. A ^ excludes all that follow it. If unset, the one with the default route
     iface: Option<String> = "", text;
-    /// Range such as 50000-50100 from which each endpoint takes one port, for both TCP and UDP. Unset, any free port
+    /// A range such as 50000-50100, from which each endpoint takes one port for both TCP and UDP. If unset, any free port
     ports: Option<RangeInclusive<u16>> = "", ports;
-    /// Encrypt all that goes over the network with TLS 1.3, and refuse peers that do not. The EFA protocol cannot, and then does not open
+    /// Encrypt network traffic with TLS 1.3, and refuse peers that do not. The EFA protocol cannot encrypt, so it then fails to open
     encrypt: bool = "no", switch;
-    /// Extra TCP connections on each interface, for a peer with bulk traffic. Unset, 4 to another host and 1 within this one, and at least one for each thread
+    /// Extra TCP connections on each interface, for a peer with bulk traffic. If unset, 4 to another host and 1 within this host, but at least one for each thread
     tcp_lanes: Option<usize> = "", optional_count;
-    /// Threads for each endpoint that move bulk TCP traffic. They start with the first such traffic. Unset, none, but up to 4 for NCCL's plugin on 8 cores or more
+    /// Threads for each endpoint that move bulk TCP traffic. They start with the first such traffic. If unset, none, except that NCCL's plugin gets up to 4 on 8 cores or more
     tcp_threads: Option<usize> = "", optional_count;
-    /// What weft uses for peers on other hosts: tcp or efa
+    /// The network that the provider weft uses for peers on other hosts: tcp or efa
     net: Network = "tcp", network;
     /// What carries the EFA protocol: card, udp, or auto for the card where there is one
     efa_device: EfaDevice = "auto", efa_device;
-    /// EFA cards to choose from, by name, with commas between. Unset, all; an endpoint takes the one nearest its GPU or core
+    /// The EFA cards to choose from, as a list of names. If unset, all. An endpoint takes the one nearest its GPU or core
     efa_card: Option<String> = "", text;
-    /// Job key that peers must prove they know. It is never sent
+    /// A job key that peers must prove they know. It is never sent
     auth_key: Option<String> = "", text;
-    /// How long a silent host or a cut link is tolerated
+    /// How long a host may be silent, or a link cut, before operations fail
     timeout: Duration = "30s", duration;
     /// Memory per endpoint for messages that arrive before their receive. 0 means no limit
-unexpected_limit: usize = "64MiB", limit;
-/// How far that memory may grow while a receive waits for a message that is queued behind the others. Beyond it the receive fails. 0 means no limit
-unexpected_hard_limit: usize = "1GiB", limit;
+    unexpected_limit: usize = "64MiB", limit;
+    /// How far the memory for such messages may grow while a receive waits for one that is queued behind them. Beyond this the receive fails. 0 means no limit
+    unexpected_hard_limit: usize = "1GiB", limit;
     /// Print a line to standard error when the first endpoint opens, and each endpoint's counters when it closes
     stats: bool = "no", switch;
-    /// One of libfabric's providers whose place Weft takes: tcp, shm or efa. `weft run --as` sets it
+    /// The provider of libfabric that Weft replaces: tcp, shm or efa. `weft run --as` sets it
     alias: Option<Alias> = "", alias;
     /// Copy large messages straight between processes, where the kernel allows it
     cross_copy: bool = "yes", switch;
-    /// Least size that is copied that way, if it does not go in one frame. Unset, each sender finds it by timing, between 6KiB and 64KiB
+    /// The smallest message that is copied straight between processes, unless it fits one frame. If unset, each sender finds a size between 6KiB and 64KiB by timing
     cross_copy_from: Option<usize> = "", optional_size;
-    /// Memory per endpoint by which its outgoing shared-memory rings may grow while they are busy
+    /// How much an endpoint's outgoing shared-memory rings may grow in all, while they are busy
     shm_budget: usize = "4MiB", size;
-    /// Folder on this host through which processes in different network namespaces, such as containers, find each other to share memory
+    /// A folder on this host through which processes in different network namespaces, such as containers, find each other to share memory. Named address vectors are kept there too, in place of `/dev/shm`
     shm_dir: Option<String> = "", text;
     /// Share memory with processes of other users too
     any_user: bool = "no", switch;
@@ -108,17 +108,17 @@ unexpected_hard_limit: usize = "1GiB", limit;
     gdrcopy_write_limit: usize = "64KiB", size;
     /// Largest copy from the GPU that gdrcopy makes
     gdrcopy_read_limit: usize = "3KiB", size;
-    /// Ask programs that can to register their GPU buffers (FI_MR_HMEM). Unset, yes, except for Open MPI with PyTorch's expandable segments
+    /// Ask programs to register their GPU buffers (FI_MR_HMEM), if they offer to. If unset, yes, except for Open MPI with PyTorch's expandable segments
     gpu_registration: Option<bool> = "", optional_switch;
     /// Make batches of GPU copies with Weft's own CUDA kernel
     gpu_kernel: bool = "yes", switch;
-    /// Events per GPU, which bounds the batches of copies in flight
+    /// The number of events for each GPU, which limits the batches of copies in flight
     gpu_events: usize = "64", size;
     /// Set up GPU streams and events when an endpoint opens, not on first use
     gpu_early_setup: bool = "no", switch;
     /// Pinned host memory per endpoint for staging GPU buffers
     gpu_staging: usize = "8MiB", size;
-    /// Peers' GPU memory that an endpoint keeps mapped
+    /// How much of its peers' GPU memory an endpoint keeps mapped
     gpu_ipc_cache: usize = "16GiB", size;
 }
 
