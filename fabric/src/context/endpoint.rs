@@ -129,13 +129,15 @@ pub struct Reports {
 }
 
 impl EndpointState {
+    /// Boxed and out of line, because a caller may have only 16 KiB of stack.
+    #[inline(never)]
     pub fn new(
         spec: EndpointSpec,
         settings: &Settings,
         av: Arc<AddressVector>,
         regions: RegionCache,
         progress_state: Arc<ProgressState>,
-    ) -> Self {
+    ) -> Box<Self> {
         let is_datagram = matches!(spec.kind, EndpointKind::Datagram);
         let mut rx = RxContext::new(settings, spec.min_multi_receive);
         rx.reports_strangers = spec.reports_strangers;
@@ -155,7 +157,7 @@ impl EndpointState {
             None => Addressing::Numbered(av.context_bits()),
         };
         rx.set_blocked(connection.is_some());
-        Self {
+        Box::new(Self {
             tx: TxContext { strict_order: spec.strict_order, is_datagram, ..Default::default() },
             rx,
             peers: Peers::new(addressing),
@@ -171,7 +173,7 @@ impl EndpointState {
             progress_state,
             fallbacks: BTreeMap::new(),
             stats: Stats::wanted(settings),
-        }
+        })
     }
 
     /// Has `side` report to no queue and no counter.

@@ -162,7 +162,7 @@ impl<T: Transport> Domain<T> {
         for (event, counter) in counters {
             *state.counter(event) = Some(counter.key);
         }
-        let key = worker.lock_unbiased(None)?.add_endpoint(Endpoint { state, transport });
+        let key = worker.lock_unbiased(None)?.add_endpoint(state, transport);
         let endpoint = Handle { worker, key };
         progress_thread.watch(endpoint.clone(), progress);
         endpoints.insert(id, (endpoint.clone(), av));

@@ -7,7 +7,7 @@ use weft_os::{CoarseClock, Fd, Key, Pool, Waker};
 use super::inline_polls::InlinePolls;
 use super::triggers::{Job, Triggers};
 use super::yield_backoff::YieldBackoff;
-use crate::context::{Reports, Side};
+use crate::context::{EndpointState, Reports, Side};
 use crate::endpoint::{Endpoint, Unfinished};
 use crate::link::Progress;
 use crate::transport::Transport;
@@ -63,10 +63,12 @@ impl<T: Transport> Worker<T> {
         self.triggers.absorb(other.triggers);
     }
 
-    pub fn add_endpoint(&mut self, endpoint: Endpoint<T>) -> Key<Endpoint<T>> {
+    /// Out of line, so that these large values are on the stack only meanwhile.
+    #[inline(never)]
+    pub fn add_endpoint(&mut self, state: Box<EndpointState>, transport: T) -> Key<Endpoint<T>> {
         // Each sleeper has more descriptors to watch now.
         self.reports.sleepers.wake();
-        self.endpoints.insert(endpoint)
+        self.endpoints.insert(Endpoint { state: *state, transport })
     }
 
     /// Takes out the tasks that wait to start on these `sides` of an endpoint.

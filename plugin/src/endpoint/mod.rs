@@ -145,7 +145,7 @@ unsafe fn new(domain: *mut fid_domain, info: *mut fi_info, is_scalable: bool) ->
     };
     let mut setup = Setup {
         spec,
-        naming: Some(naming),
+        naming: Some(Box::new(naming)),
         needs_shared_rx: granted.endpoint.rx_ctx_cnt == FI_SHARED_CONTEXT,
         is_passive: config.automatic_progress
             && caps & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) == 0,

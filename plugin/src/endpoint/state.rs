@@ -66,7 +66,7 @@ pub enum Role {
 pub struct Setup {
     pub spec: EndpointSpec,
     /// `None` for what has no address of its own.
-    pub naming: Option<Naming>,
+    pub naming: Option<Box<Naming>>,
     pub av: Option<Arc<AddressVector>>,
     pub tx_queue: Option<QueueHandle<Router>>,
     pub rx_queue: Option<QueueHandle<Router>>,
@@ -106,12 +106,14 @@ pub struct Pair {
 
 impl Setup {
     pub fn naming(&mut self) -> Result<&mut Naming> {
-        self.naming.as_mut().ok_or_else(|| refuse(FI_EOPNOTSUPP, "a shared context has no address"))
+        self.naming
+            .as_deref_mut()
+            .ok_or_else(|| refuse(FI_EOPNOTSUPP, "a shared context has no address"))
     }
 
     /// Whether its transports are in use, so that it is too late to choose what they do.
     pub fn has_started(&self) -> bool {
-        self.naming.as_ref().is_some_and(Naming::is_in_use)
+        self.naming.as_deref().is_some_and(Naming::is_in_use)
     }
 
     /// The longest message, read or write.
