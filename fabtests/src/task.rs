@@ -52,7 +52,11 @@ pub fn run(rank: Rank) -> Value {
 pub fn environment(job: &Job, rank: usize) -> Vec<(&'static str, &'static str)> {
     match task_of(job) {
         Ok(Task::Case(name)) => {
-            suite::find(&name).map(|case| (case.environment)(rank)).unwrap_or_default()
+            // A case must not depend on how many cores the machine has. Its own setting comes later.
+            const THREADS: &str = "FI_WEFT_TCP_THREADS";
+            let no_threads = std::env::var_os(THREADS).is_none().then_some((THREADS, "0"));
+            let own = suite::find(&name).map(|case| (case.environment)(rank));
+            no_threads.into_iter().chain(own.into_iter().flatten()).collect()
         }
         Ok(Task::Soak(_)) => soak::ENVIRONMENT.into(),
         _ => Vec::new(),

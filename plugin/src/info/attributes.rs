@@ -384,8 +384,8 @@ mod tests {
             fit(Provider::Shm, FI_VERSION(2, 6), &Settings::default(), &hints).err().unwrap().0
         };
         assert_eq!(
-            reason(|hints| hints.info.caps = FI_MSG | FI_MULTICAST | FI_SOURCE_ERR | 1 << 7),
-            "caps has FI_MULTICAST | 0x80 | FI_SOURCE_ERR, which is not supported"
+            reason(|hints| hints.info.caps = FI_MSG | FI_MULTICAST | FI_COLLECTIVE | 1 << 7),
+            "caps has FI_MULTICAST | FI_COLLECTIVE | 0x80, which is not supported"
         );
         assert_eq!(
             reason(|hints| hints.domain.cq_data_size = 9),

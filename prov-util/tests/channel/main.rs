@@ -7,7 +7,7 @@ use pair::{KEY, Pair, Posted, REGION_LEN, Side, UNEXPECTED_LIMIT, pattern};
 use pipe::Shape;
 use weft_fabric::CompletionLevel::{Delivery, Inject, Match};
 use weft_fabric::atomic::{Atomic, Datatype, Op};
-use weft_fabric::{Action, Cause, Header, RmaIov, RmaIovs};
+use weft_fabric::{Action, Cause, Header, IOV_LIMIT, RmaIov, RmaIovs};
 use weft_prov_util::channel::{Fields, Frame, Kind};
 
 const ROOMY: Shape = Shape { capacity: usize::MAX, read_len: usize::MAX };
@@ -222,6 +222,7 @@ fn a_hostile_frame_ends_the_link_and_all_that_waits_on_it() {
     let cancel = |key| (Fields::Cancel { key }, vec![]);
     let wanted = Header { tag: Some(9), data: None };
     let write_request = || [&request(0, 8, 8)[..26], &[1, 0], &ranges(1, 8)].concat();
+    let too_many = IOV_LIMIT + 1;
     assert_eq!(forge(ROOMY, [open(), data()]), None);
     let scripts = [
         ("a key that is in use", vec![open(), open()]),
@@ -250,8 +251,11 @@ fn a_hostile_frame_ends_the_link_and_all_that_waits_on_it() {
         ("a write of more than its ranges", vec![(Fields::Write { data: None }, request(0, 8, 0))]),
         ("a flow for a short read", vec![(Fields::Read, request(0, 0, 0))]),
         ("a get that is too long", vec![(Fields::Get, ranges(1, 4097))]),
-        ("a get of five ranges", vec![(Fields::Get, ranges(5, 1))]),
-        ("an atomic on five ranges", vec![(sum(5), [ranges(5, 8), vec![0; 40]].concat())]),
+        ("a get of too many ranges", vec![(Fields::Get, ranges(too_many, 1))]),
+        (
+            "an atomic on too many ranges",
+            vec![(sum(too_many as _), [ranges(too_many, 8), vec![0; 8 * too_many]].concat())],
+        ),
         ("a CTS for no more than has come", vec![(Fields::Cts { key: 1, end: 0 }, vec![])]),
         (
             "a descriptor for the sender's own flow",

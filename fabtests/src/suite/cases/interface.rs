@@ -33,10 +33,14 @@ fn ports_come_from_their_range(rank: Rank) {
     let mut ports = nodes.each_ref().map(|node| address_of(node).socket_addr().port());
     ports.sort();
     assert_eq!(ports, [first + 1, first + 3]);
-    assert_eq!(
-        send_delivered(&nodes[0], insert(&nodes[0], address_of(&nodes[1])), 1).err,
-        FI_SUCCESS
-    );
+    let [sender, receiver] = &nodes;
+    let message = send(&sender.filled(8, 1)).tag(1).flags(FI_DELIVERY_COMPLETE);
+    let sent = sender.post(message.peer(insert(sender, address_of(receiver))));
+    let completion = sender.until("the delivery", || {
+        receiver.poll();
+        sent.take()
+    });
+    assert_eq!(completion.err, FI_SUCCESS);
     let stderr = os::StandardError::capture();
     assert!(Node::open(rank, &setup()).is_err() && stderr.count("FI_WEFT_PORTS") > 0);
 }

@@ -68,10 +68,6 @@ pub fn shares_memory(rank: Rank) -> bool {
 /// Like [`Rank::join`], but even peers on this host reach the node by the network.
 #[track_caller]
 pub fn join_without_shared_memory(rank: Rank, setup: impl Into<Setup>) -> Arc<Node> {
-    // A case must not depend on how many cores the machine has.
-    if std::env::var_os("FI_WEFT_TCP_THREADS").is_none() {
-        crate::os::set_variable("FI_WEFT_TCP_THREADS", "0");
-    }
     let forbid = |ep: &Endpoint| ep.set_option(FI_OPT_SHARED_MEMORY_PERMITTED, &[0]).unwrap();
     let node = rank.adopt(rank.open(setup).sibling(forbid));
     node.exchange_addresses();
