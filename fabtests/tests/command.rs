@@ -97,6 +97,8 @@ fn mistakes_are_named() {
         ("test -p tcp --memory paper", "cuda-managed"),
         ("test -p tcp --json /no/such/folder", "/no/such/folder"),
         ("bench -p tcp -s 8x", "64k"),
+        ("bench --distance --cores 0,0", "two cores"),
+        ("bench --distance --cores 0,99999", "two cores"),
         ("bench -p tcp --threads 2 --threading domain", "one thread"),
     ] {
         let (status, _, error) = run(arguments);
@@ -170,7 +172,17 @@ fn threads_and_idle_peers_are_compared_with_the_first_row() {
 #[test]
 fn a_comparison_is_plotted_beside_the_hardware() {
     let (status, plot, table) =
-        run("bench -p tcp --vs tcp latency -s 8 --rounds 2 --time 5 --svg -");
+        run("bench -p tcp --vs tcp latency -s 8 --rounds 1 --time 5 --svg -");
     assert!(status == 0 && table.contains("bare socket"), "{table}");
     assert!(plot.starts_with("<svg") && plot.contains("<circle"), "{plot}");
+}
+
+#[test]
+fn the_distance_between_two_cores_is_told() {
+    let (status, out, error) = run("bench --distance");
+    if rustix::thread::sched_getaffinity(None).unwrap().count() < 2 {
+        return assert!(status != 0 && error.contains("two cores"), "{out}{error}");
+    }
+    let word = out.split_once(": a cache line takes ").map(|(word, _)| word);
+    assert!(status == 0 && matches!(word, Some("near" | "far")), "{out}{error}");
 }

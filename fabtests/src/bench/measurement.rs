@@ -112,14 +112,19 @@ impl Measurement {
 
     /// The core for one thread of one side. Ask before this thread is pinned.
     pub(super) fn core(&self, side: usize, thread: usize) -> usize {
+        self.allowed_core(side, thread)
+            .unwrap_or_else(|core| panic!("core {core} is not available"))
+    }
+
+    /// The same core, which is the error if this thread may not use it.
+    pub(super) fn allowed_core(&self, side: usize, thread: usize) -> Result<usize, usize> {
         let allowed = sched_getaffinity(None).unwrap();
         let mut in_turn = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).cycle();
         let core = match self.cores {
             Some(cores) => cores[side],
             None => in_turn.nth(2 * thread + side).unwrap(),
         };
-        assert!(core < CpuSet::MAX_CPU && allowed.is_set(core), "core {core} is not available");
-        core
+        if core < CpuSet::MAX_CPU && allowed.is_set(core) { Ok(core) } else { Err(core) }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The measurements that `weft bench` makes, and its reports.
 
+mod distance;
 mod idle;
 mod limit;
 mod measurement;
@@ -8,5 +9,6 @@ pub mod report;
 mod run;
 mod side;
 
+pub use distance::Distance;
 pub use limit::Limit;
 pub use measurement::{Kind, Measurement, Threading, median};

@@ -11,22 +11,28 @@ const PITCH: f64 = 26.0;
 
 /// A bar for each comparison, a line for the range of its rounds, and a ring for the hardware.
 pub fn svg(rows: &[Row]) -> String {
-    let bars: Vec<_> =
-        rows.iter().filter_map(|row| Some((row, row.comparison.as_ref()?))).collect();
+    let mut bars = Vec::new();
+    for (row, versus) in rows.iter().filter_map(|row| Some((row, row.comparison.as_ref()?))) {
+        for (cores, part) in versus.parts() {
+            let cores = cores.map(|cores| format!(" ({cores})")).unwrap_or_default();
+            bars.push((format!("{}: {}{cores}", row.provider, row.label()), versus, part));
+        }
+    }
     let ratios = || {
-        bars.iter().flat_map(|(_, versus)| versus.range.into_iter().chain(versus.limit_speed_up()))
+        bars.iter()
+            .flat_map(|(_, versus, part)| part.range.into_iter().chain(versus.limit_speed_up()))
     };
     let low = ratios().fold(1.0, f64::min).log2().floor();
     let high = ratios().fold(2.0, f64::max).log2().ceil();
     let x = |ratio: f64| (LEFT + (RIGHT - LEFT) * (ratio.log2() - low) / (high - low)).round();
     let bottom = TOP + PITCH * bars.len() as f64;
-    let other = escape_xml(bars.first().map_or("", |(_, versus)| &versus.provider));
+    let other = escape_xml(bars.first().map_or("", |(_, versus, _)| &versus.provider));
     let height = bottom + 30.0;
 
     let mut parts = vec![
         format!(r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13">"#),
         r#"<rect width="100%" height="100%" fill="white"/>"#.into(),
-        format!(r#"<text x="12" y="24" font-size="16" font-weight="bold">Speed-up over {other}</text>"#),
+        format!(r#"<text x="12" y="24" font-size="16" font-weight="bold">Speed-up against {other}</text>"#),
         r#"<text x="12" y="43" fill="dimgray">Bar: median of paired rounds. Line: their range. Ring: bare hardware.</text>"#.into(),
     ];
     for ratio in (low as i32..=high as i32).map(|power| 2f64.powi(power)) {
@@ -36,12 +42,11 @@ pub fn svg(rows: &[Row]) -> String {
         parts
             .push(format!(r#"<text x="{at}" y="{baseline}" text-anchor="middle">{ratio}×</text>"#));
     }
-    for (index, (row, versus)) in bars.iter().enumerate() {
-        let (y, speed_up) = (TOP + PITCH * (index as f64 + 0.5), versus.speed_up);
-        let (label, baseline) =
-            (escape_xml(&format!("{}: {}", row.provider, row.label())), y + 4.0);
+    for (index, (label, versus, part)) in bars.iter().enumerate() {
+        let (y, speed_up) = (TOP + PITCH * (index as f64 + 0.5), part.speed_up);
+        let (label, baseline) = (escape_xml(label), y + 4.0);
         let ([from, to], colour) =
-            (versus.range.map(x), if speed_up >= 1.0 { "steelblue" } else { "chocolate" });
+            (part.range.map(x), if speed_up >= 1.0 { "steelblue" } else { "chocolate" });
         parts.push(format!(r#"<text x="12" y="{baseline}">{label}</text>"#));
         parts.push(format!(
             r#"<path d="M{} {y}H{}" stroke="{colour}" stroke-width="16"/>"#,

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Kind, Limit, Measurement, median};
+use super::{Distance, Kind, Limit, Measurement, median};
 use crate::job::{Placement, Target, Verdict};
 
 /// One measurement of one provider.
@@ -20,43 +20,94 @@ pub struct Row {
     pub trouble: Option<(String, Verdict)>,
 }
 
+/// The seconds of one operation for a provider and for the baseline, in one round.
+#[derive(Clone, Copy)]
+pub struct Round {
+    pub ours: f64,
+    pub theirs: f64,
+    /// Of the two cores, if it stayed the same.
+    pub distance: Option<Distance>,
+}
+
+/// The medians of some rounds.
 #[derive(Serialize)]
-pub struct Comparison {
-    pub provider: String,
+pub struct Summary {
+    rounds: usize,
+    /// Of the row's provider.
+    own_seconds: f64,
+    /// Of the baseline.
     seconds: f64,
     /// The median of the rounds' ratios. Above 1, the row's provider is the faster.
     pub speed_up: f64,
     /// The lowest and highest of those ratios.
     pub range: [f64; 2],
+}
+
+impl Summary {
+    fn of(rounds: &[Round]) -> Option<Summary> {
+        let mut ratios: Vec<_> = rounds.iter().map(|round| round.theirs / round.ours).collect();
+        ratios.sort_by(f64::total_cmp);
+        Some(Summary {
+            rounds: rounds.len(),
+            own_seconds: median(rounds.iter().map(|round| round.ours).collect())?,
+            seconds: median(rounds.iter().map(|round| round.theirs).collect())?,
+            range: [*ratios.first()?, *ratios.last()?],
+            speed_up: median(ratios)?,
+        })
+    }
+}
+
+#[derive(Serialize)]
+pub struct Comparison {
+    pub provider: String,
+    #[serde(flatten)]
+    all: Summary,
+    near: Option<Summary>,
+    far: Option<Summary>,
     limit: Option<Limit>,
     pub limit_seconds: Option<f64>,
 }
 
 impl Comparison {
-    /// Pairs the times of each round.
+    /// There is none without a round.
     pub fn new(
         baseline: &str,
-        ours: &[f64],
-        theirs: &[f64],
+        rounds: &[Round],
         limit: Option<(Limit, f64)>,
-    ) -> Comparison {
-        let mut ratios: Vec<_> =
-            ours.iter().zip(theirs).map(|(ours, theirs)| theirs / ours).collect();
-        ratios.sort_by(f64::total_cmp);
+    ) -> Option<Comparison> {
+        let at = |distance| {
+            let same = rounds.iter().filter(|round| round.distance == Some(distance));
+            Summary::of(&same.copied().collect::<Vec<_>>())
+        };
         let (limit, limit_seconds) = limit.unzip();
-        Comparison {
+        Some(Comparison {
             provider: baseline.into(),
-            seconds: median(theirs.to_vec()).unwrap(),
-            range: [ratios[0], ratios[ratios.len() - 1]],
-            speed_up: median(ratios).unwrap(),
+            all: Summary::of(rounds)?,
+            near: at(Distance::Near),
+            far: at(Distance::Far),
             limit,
             limit_seconds,
-        }
+        })
     }
 
-    /// How much faster than the baseline the bare hardware is.
+    /// The near rounds and the far ones, each with its name. Failing both, all the rounds.
+    pub fn parts(&self) -> Vec<(Option<String>, &Summary)> {
+        let parts: Vec<_> = [(Distance::Near, &self.near), (Distance::Far, &self.far)]
+            .into_iter()
+            .filter_map(|(distance, part)| {
+                let part = part.as_ref()?;
+                let name = format!("{}, {} of {}", distance.name(), part.rounds, self.all.rounds);
+                Some((Some(name), part))
+            })
+            .collect();
+        if parts.is_empty() { vec![(None, &self.all)] } else { parts }
+    }
+
+    /// How much faster than the baseline the bare hardware is. It is a median of all the rounds, so
+    /// it says nothing if some were near and some far.
     pub fn limit_speed_up(&self) -> Option<f64> {
-        Some(self.seconds / self.limit_seconds?)
+        let is_mixed = self.near.is_some() && self.far.is_some();
+        self.limit_seconds.filter(|_| !is_mixed).map(|limit| self.all.seconds / limit)
     }
 }
 
@@ -140,31 +191,29 @@ pub fn comparison(rows: &[Row]) -> String {
             .find_map(|row| row.comparison.as_ref())
             .map_or("", |baseline| &baseline.provider);
         let mut lines = vec![
-            ["", &rows[0].provider, baseline, "speed-up", "range", "hardware", ""]
+            ["", &rows[0].provider, baseline, "speed-up", "range", "cores", "hardware", ""]
                 .map(String::from)
                 .to_vec(),
         ];
         for row in *rows {
-            let mut cells = vec![row.label(), row.figure(row.seconds)];
-            if let Some(Comparison {
-                seconds,
-                speed_up,
-                range: [low, high],
-                limit,
-                limit_seconds,
-                ..
-            }) = row.comparison
-            {
-                cells.extend([
-                    row.figure(Some(seconds)),
-                    format!("{speed_up:.2}×"),
-                    format!("{low:.2} to {high:.2}"),
-                ]);
-                cells.extend(
-                    limit.iter().flat_map(|limit| [row.figure(limit_seconds), limit.name().into()]),
-                );
+            let Some(comparison) = &row.comparison else {
+                lines.push(vec![row.label(), row.figure(row.seconds)]);
+                continue;
+            };
+            for (cores, part) in comparison.parts() {
+                let mut cells = vec![
+                    row.label(),
+                    row.figure(Some(part.own_seconds)),
+                    row.figure(Some(part.seconds)),
+                    format!("{:.2}×", part.speed_up),
+                    format!("{:.2} to {:.2}", part.range[0], part.range[1]),
+                    cores.unwrap_or("-".into()),
+                ];
+                if let (Some(limit), Some(_)) = (comparison.limit, comparison.limit_speed_up()) {
+                    cells.extend([row.figure(comparison.limit_seconds), limit.name().into()]);
+                }
+                lines.push(cells);
             }
-            lines.push(cells);
         }
         align(&lines)
     };
@@ -186,6 +235,10 @@ pub fn footnotes<'a>(rows: &[Row], targets: impl Iterator<Item = &'a Target>) ->
         let (first, speed_up) = row.scaling?;
         Some(format!("On {}, {} is {speed_up:.2}× as fast as {first}.", row.provider, row.label()))
     }));
+    let mut comparisons = rows.iter().filter_map(|row| row.comparison.as_ref());
+    if comparisons.any(|each| each.near.is_some() || each.far.is_some()) {
+        notes.push("Near cores share a cache, and far ones do not. Rounds in which that changed are left out.".into());
+    }
     if !rows.iter().any(Row::failed) {
         notes.push("Two processes on pinned cores. The bytes received were checked.".into());
     }
@@ -236,9 +289,35 @@ fn align(lines: &[Vec<String>]) -> String {
 mod tests {
     use super::*;
 
+    fn compare<const N: usize>(rounds: [(f64, f64, Option<Distance>); N]) -> Comparison {
+        let rounds = rounds.map(|(ours, theirs, distance)| Round { ours, theirs, distance });
+        Comparison::new("shm", &rounds, Some((Limit::CacheLine, 1.0))).unwrap()
+    }
+
     #[test]
     fn the_speed_up_is_the_median_of_ratios_and_not_a_ratio_of_medians() {
-        let comparison = Comparison::new("shm", &[1.0, 2.0, 10.0], &[3.0, 2.0, 20.0], None);
-        assert_eq!((comparison.speed_up, comparison.range), (2.0, [1.0, 3.0]));
+        let comparison = compare([(1.0, 3.0, None), (2.0, 2.0, None), (10.0, 20.0, None)]);
+        let [(None, all)] = comparison.parts()[..] else { panic!("no distance is known") };
+        assert_eq!((all.speed_up, all.range), (2.0, [1.0, 3.0]));
+    }
+
+    #[test]
+    fn near_and_far_rounds_are_reported_apart() {
+        let [near, far] = [Distance::Near, Distance::Far].map(Some);
+        let moved = Distance::common(near, far);
+        let comparison =
+            compare([(1.0, 0.5, near), (4.0, 8.0, far), (1.0, 9.0, moved), (4.0, 16.0, far)]);
+        let parts: Vec<_> = comparison
+            .parts()
+            .into_iter()
+            .map(|(name, part)| (name.unwrap(), part.speed_up))
+            .collect();
+        assert_eq!(parts, [("near, 1 of 4".into(), 0.5), ("far, 2 of 4".into(), 3.0)]);
+        assert_eq!(comparison.limit_speed_up(), None);
+
+        // The fields for all the rounds stay where released programs look for them.
+        let json = json!(comparison);
+        assert_eq!((&json["seconds"], &json["range"]), (&json!(8.5), &json!([0.5, 9.0])));
+        assert_eq!((&json["speed_up"], &json["near"]["speed_up"]), (&json!(3.0), &json!(0.5)));
     }
 }

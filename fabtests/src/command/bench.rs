@@ -7,8 +7,8 @@ use clap::Args;
 
 use super::common::Common;
 use crate::Result;
-use crate::bench::report::{self, Comparison, Row};
-use crate::bench::{Kind, Limit, Measurement, Threading, median, plot};
+use crate::bench::report::{self, Comparison, Round, Row};
+use crate::bench::{Distance, Kind, Limit, Measurement, Threading, median, plot};
 use crate::job::{self, Cluster, Job, Placement, Target, Verdict};
 use crate::output::{Output, progress_bar};
 use crate::task::{self, Task};
@@ -23,6 +23,9 @@ pub struct Options {
     /// Name the measurements instead of making them
     #[arg(long)]
     list: bool,
+    /// Only say whether the two cores are near each other, sharing a cache, or far apart
+    #[arg(long, conflicts_with_all = ["kinds", "list", "vs", "json", "listen", "connect"])]
+    distance: bool,
     /// Message sizes, such as 8,64k,1m [default: depends on the kind]
     #[arg(short, long, value_delimiter = ',', value_parser = |text: &str| weft_fabric::settings::size(text).map_err(|like| format!("write {like}")))]
     size: Vec<usize>,
@@ -41,7 +44,7 @@ pub struct Options {
     threading: Option<Threading>,
     #[command(flatten)]
     common: Common,
-    /// Compare with this provider, in alternating rounds
+    /// Compare with this provider, in alternating rounds; near and far rounds are reported apart
     #[arg(long, value_name = "NAME")]
     vs: Option<String>,
     /// How often to repeat each measurement [default: 1, or 5 with --vs]
@@ -75,6 +78,14 @@ pub fn run(options: &Options) -> Result<bool> {
     }
     let mut text =
         Output::for_people(Output::is_stdout(&options.json) || Output::is_stdout(&options.svg));
+    if options.distance {
+        let (distance, seconds) =
+            Distance::probe(options.cores).ok_or("it takes two cores that this process may use")?;
+        let (name, microseconds) = (distance.name(), seconds * 1e6);
+        return text
+            .line(format!("{name}: a cache line takes {microseconds:.3} µs"))
+            .map(|()| true);
+    }
     let measurements = options.measurements()?;
     if options.list {
         return measurements
@@ -124,6 +135,10 @@ struct Series {
     jobs: Vec<Job>,
     /// By job, and then by round.
     times: Vec<Vec<f64>>,
+    /// Likewise. Each is known if the probes before and after the job agreed.
+    distances: Vec<Vec<Option<Distance>>>,
+    /// Whether it compares two providers between two of this host's cores.
+    probes_distance: bool,
     limit: Option<Limit>,
 }
 
@@ -194,7 +209,14 @@ impl Options {
             limit.map(|limit| Job { ranks: 1, ..job(Task::Limit(limit, measurement), target) }),
         );
         let row = Row::new(&target.name, placement, measurement);
-        Series { row, times: vec![Vec::new(); jobs.len()], jobs, limit }
+        Series {
+            row,
+            times: vec![Vec::new(); jobs.len()],
+            distances: vec![Vec::new(); jobs.len()],
+            probes_distance: comparable && measurement.threads == 1,
+            jobs,
+            limit,
+        }
     }
 
     /// Measures a group of one kind and size. Shared machines drift, so all of its jobs take
@@ -205,11 +227,15 @@ impl Options {
             .collect();
         for _ in 0..self.rounds.unwrap_or(if self.vs.is_some() { 5 } else { 1 }) {
             for &(index, job) in &turns {
-                let Series { row, jobs, times, .. } = &mut group[index];
+                let Series { row, jobs, times, distances, probes_distance, .. } = &mut group[index];
                 if row.trouble.is_some() {
                     continue;
                 }
-                match cluster.run(jobs[job].clone())? {
+                let probe = || Some(probes_distance.then(|| Distance::probe(self.cores))??.0);
+                let before = probe();
+                let verdict = cluster.run(jobs[job].clone())?;
+                distances[job].push(Distance::common(before, probe()));
+                match verdict {
                     Verdict::Passed(seconds) => times[job].push(serde_json::from_value(seconds)?),
                     trouble => row.trouble = Some((jobs[job].provider.clone(), trouble)),
                 }
@@ -218,7 +244,7 @@ impl Options {
         }
 
         let (first, first_times) = (group[0].row.measurement, group[0].times[0].clone());
-        let finish = |(index, Series { mut row, times, limit, .. })| {
+        let finish = |(index, Series { mut row, times, distances, limit, .. })| {
             row.seconds = median(times[0].clone());
             if index > 0 {
                 let ratios = first_times.iter().zip(&times[0]).map(|(first, own)| first / own);
@@ -226,7 +252,13 @@ impl Options {
             }
             if let (Some(baseline), None) = (&self.vs, &row.trouble) {
                 let limit = limit.zip(times.get(2).cloned().and_then(median));
-                row.comparison = Some(Comparison::new(baseline, &times[0], &times[1], limit));
+                let round = |index: usize| Round {
+                    ours: times[0][index],
+                    theirs: times[1][index],
+                    distance: Distance::common(distances[0][index], distances[1][index]),
+                };
+                let rounds: Vec<_> = (0..times[0].len()).map(round).collect();
+                row.comparison = Comparison::new(baseline, &rounds, limit);
             }
             row
         };
