@@ -6,18 +6,23 @@ The example must have been built: it is taken from the folder examples, beside w
 
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from rounds import (
-    HERE,
-    Command,
-    Times,
-    argument_parser,
-    compare,
-    output_of,
-    positive,
-    use_build,
-)
+from programs import Command, Variables, compiled, output_of, use_build
+from rounds import Contender, Contest, Times, argument_parser, compare, positive
+
+
+def ping_pong(program: Command, size: int, trips: int, variables: Variables) -> Times:
+    """The programs in C, Rust and Python take the same arguments, and end their line alike."""
+    output = output_of([*program, str(size), str(trips)], variables)
+    return {f"latency:{size}": float(output.split()[-2])}
+
+
+def contenders(bin: Path, provider: str, size: int, trips: int) -> dict[str, Contender]:
+    programs = {"Rust": bin / "examples/ping_pong", "C": compiled("ping_pong")}
+    return {
+        name: partial(ping_pong, [program], size, trips, {"FI_PROVIDER": provider})
+        for name, program in programs.items()
+    }
 
 
 def main() -> None:
@@ -28,16 +33,8 @@ def main() -> None:
     )
     args = parser.parse_args()
     use_build(args.bin)
-
-    def run(program: Path) -> Times:
-        command: Command = [program, str(args.size), str(args.trips)]
-        *_, microseconds, _ = output_of(command, {"FI_PROVIDER": args.provider}).split()
-        return {f"latency:{args.size}": float(microseconds)}
-
-    with TemporaryDirectory() as folder:
-        in_rust, in_c = args.bin / "examples/ping_pong", Path(folder, "ping_pong")
-        output_of(["cc", "-O2", "-o", in_c, HERE / "ping_pong.c", "-lfabric"])
-        compare({"Rust": partial(run, in_rust), "C": partial(run, in_c)}, args.rounds)
+    build = partial(contenders, args.bin, args.provider, args.size, args.trips)
+    compare(lambda: [Contest(build(), args.bin / "weft")], args.rounds)
 
 
 if __name__ == "__main__":

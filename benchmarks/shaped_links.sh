@@ -1,14 +1,15 @@
 #!/usr/bin/env bash
 # Streams messages of 1 MiB between two network namespaces, over links whose rates are limited.
-# It needs root, ip, tc and nft. The pattern picks among the cases: equal, unequal, cut, ping, capped.
-# usage: shaped_links.sh BIN_DIR [PATTERN [SECONDS]]
+# It needs root, ip and tc, and for the case capped, nft.
+# usage: shaped_links.sh BIN_DIR one|equal|unequal|capped|ping|cut-first|cut-second [PROVIDER [SECONDS]]
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../scripts/common.sh"
 ((EUID == 0)) || exec sudo -E "$0" "$@"
 use_build "${1:-}"
-pattern=${2:-}
-seconds=${3:-3}
+case=${2:?give a case}
+provider=${3:-weft_tcp}
+seconds=${4:-3}
 
 # shellcheck disable=SC2086
 cc -O2 ${CFLAGS:-} -o "$scratch/stream" "$root/benchmarks/stream.c" -lfabric
@@ -22,8 +23,14 @@ for link in 0 1; do
     ip link add "link$link" netns "${hosts[0]}" type veth peer name "link$link" netns "${hosts[1]}"
     for side in 0 1; do
         ip -n "${hosts[side]}" address add "10.77.$link.$((side + 1))/24" dev "link$link"
+        # libfabric's tcp would take a link-local IPv6 address, which cannot be bound at first.
+        ip -n "${hosts[side]}" link set "link$link" addrgenmode none
         ip -n "${hosts[side]}" link set "link$link" up
     done
+done
+# The kernel takes up to a second to call a link running, and until then the providers pass it over.
+for host in "${hosts[@]}"; do
+    until (($(ip -n "$host" link | grep -c 'state UP') == 2)); do sleep 0.05; done
 done
 
 # shape LINK RATE
@@ -48,37 +55,29 @@ cap_each_flow() {
         add rule ip flows out meta priority set ct mark map { ${classes[*]} }"
 }
 
-# measure NAME PROVIDER INTERFACES [quiet|ping [SECONDS]]
-measure() {
-    local figures
-    figures=$(FI_PROVIDER=$2 FI_WEFT_IFACE=$3 FI_TCP_IFACE=$3 "$scratch/stream" 1048576 "${5:-$seconds}" \
-        "${4:-quiet}" "${hosts[@]/#//run/netns/}" | sort | paste -s -d ,)
-    printf '%-24s%-10s%s\n' "$1" "$2" "${figures//,/, }"
+# stream INTERFACES [quiet|ping]   libfabric's tcp takes one interface, and gets the first link.
+stream() {
+    FI_PROVIDER=$provider FI_WEFT_IFACE=$1 FI_TCP_IFACE=link0 \
+        "$scratch/stream" 1048576 "$seconds" "${2:-quiet}" "${hosts[@]/#//run/netns/}"
 }
 
-if [[ equal =~ $pattern ]]; then
-    shape 0 2gbit && shape 1 2gbit
-    measure "one link of 2 Gb/s" weft_tcp link0
-    measure "two equal links" weft_tcp link0,link1
-fi
-if [[ unequal =~ $pattern ]]; then
-    shape 0 1gbit && shape 1 4gbit
-    measure "links of 1 and 4 Gb/s" weft_tcp link0,link1
-fi
-if [[ cut =~ $pattern ]]; then
-    shape 0 1gbit && shape 1 1gbit
-    for link in 0 1; do
-        (sleep 1.5 && ip -n "${hosts[1]}" link set "link$link" down) &
-        measure "link $link of two cut" weft_tcp link0,link1 quiet 3
-        wait
-        ip -n "${hosts[1]}" link set "link$link" up
-    done
-fi
-if [[ ping =~ $pattern ]]; then
+# cut_link LINK
+cut_link() {
     shape 0 1gbit
-    for provider in weft_tcp tcp; do measure "8 B beside 1 Gb/s" $provider link0 ping; done
-fi
-if [[ capped =~ $pattern ]]; then
-    cap_each_flow
-    for provider in weft_tcp tcp; do measure "each flow capped" $provider link0; done
-fi
+    shape 1 1gbit
+    (sleep 1.5 && ip -n "${hosts[1]}" link set "link$1" down) &
+    # The stream must outlast the cut.
+    seconds=3 stream link0,link1
+    wait $!
+}
+
+case $case in
+one) shape 0 2gbit; stream link0 ;;
+equal) shape 0 2gbit; shape 1 2gbit; stream link0,link1 ;;
+unequal) shape 0 4gbit; shape 1 1gbit; stream link1,link0 ;;
+capped) cap_each_flow; stream link0 ;;
+ping) shape 0 1gbit; stream link0 ping ;;
+cut-first) cut_link 0 ;;
+cut-second) cut_link 1 ;;
+*) fail "there is no case $case" ;;
+esac

@@ -20,10 +20,11 @@ static double seconds;
 static int pings;
 static char **namespaces;
 
-/* How many messages there are in all, once the sender has stopped, and whether all have come. */
+/* How many messages there are in all, once the sender has stopped, and whether all have come.
+ * On a busy machine the sender goes on past its time, until there is something to report. */
 static struct ending {
     atomic_long total;
-    atomic_int is_received;
+    atomic_int has_rate, is_received;
 } *ending;
 
 struct slot {
@@ -62,7 +63,8 @@ static void send_stream(struct side *self) {
     static double trips[MAX_PINGS];
     double start = seconds_now(), asked = 0, answered = start;
     long sent = 0, trip_count = 0;
-    for (double now = start; now < start + WARM_UP_SECONDS + seconds; now = seconds_now()) {
+    double end = start + WARM_UP_SECONDS + seconds;
+    for (double now = start; now < end || !ending->has_rate || trip_count < pings; now = seconds_now()) {
         struct slot *slot = &self->slots[sent % WINDOW];
         if (!slot->is_busy) {
             for (size_t at = 0; at + sizeof sent <= size; at += STAMP_EVERY)
@@ -83,7 +85,6 @@ static void send_stream(struct side *self) {
     ending->total = sent;
     while (!ending->is_received) poll_slots(self);
     if (pings) {
-        REQUIRE(trip_count > 0);
         qsort(trips, trip_count, sizeof *trips, compare_times);
         printf("round trip %.3f ms\n", trips[trip_count / 2] * 1e3);
     }
@@ -107,14 +108,13 @@ static void receive_stream(struct side *self) {
         double now = seconds_now();
         if (first) {
             longest_gap = now - last > longest_gap ? now - last : longest_gap;
-            timed++;
+            if (timed++ == 0) ending->has_rate = 1;
         } else if (now > start + WARM_UP_SECONDS) {
             first = now;
         }
         last = now;
     }
     ending->is_received = 1;
-    REQUIRE(timed > 0);
     printf("rate %.3f Gb/s\nlongest gap %.3f s\n", timed * size * 8e-9 / (last - first), longest_gap);
 }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the programs in benchmarks/ and runs each for a moment. It checks that they give a figure,
-# and never what the figure is.
+# and never what the figure is. It also checks that the docs match the stored results.
 # usage: benchmarks.sh BIN_DIR
 set -euo pipefail
 # shellcheck source=scripts/common.sh
@@ -42,3 +42,20 @@ if [[ -x $bin/examples/ping_pong ]]; then
 else
     expect "C ping-pong" 1 '^8 B in' "$scratch/ping_pong" 8 100
 fi
+
+./measure.py --check || fail "the docs and the stored results"
+echo "ok  the docs match the stored results"
+
+# A second run adds its groups to the first one's, and goes on after a contender has failed.
+out=$scratch/out
+measure=(./measure.py "$bin" --quick --out "$out" --machine Trial)
+expect "measure.py" 1 '^  openshmem: .*not given' "${measure[@]}" memory openshmem
+mkdir "$scratch/broken"
+ln -s /bin/false "$scratch/broken/fi_rdm_tagged_bw"
+if PATH=$scratch/broken:$PATH "${measure[@]}" udp idle-peers >"$scratch/log" 2>&1; then
+    fail "measure.py hid a failure"
+fi
+rows='^\| (64 ranks, before|8 B ping-pong|Trial \| .openshmem.|Trial \| .udp. \| rxd: .fi_rdm_tagged_bw. ended)'
+expect "its page" 4 "$rows" cat "$out/performance.md"
+sed -i 's/^| 64 ranks/| 65 ranks/' "$out/performance.md"
+! ./measure.py --check --out "$out" 2>/dev/null || fail "measure.py accepted a changed table"
