@@ -1,7 +1,8 @@
 //! The grammar of `FI_WEFT_IFACE`.
 //!
 //! It is a list of names, patterns, addresses and subnets. A `^` excludes its item and all that
-//! follow, so `^lo,docker0` means what it does to MPI and NCCL.
+//! follow, and a name that no interface has is a prefix unless a `=` has come before it. So
+//! `^lo,docker` and `=eth0` mean what they do to NCCL.
 
 use std::net::IpAddr;
 
@@ -10,6 +11,7 @@ use wildmatch::WildMatch;
 
 enum Item {
     Name(WildMatch),
+    Prefix(String),
     Subnet(IpNet),
 }
 
@@ -22,10 +24,12 @@ pub struct Filter {
 impl Filter {
     /// Reads `text` on a host whose interfaces have `names`. The error is the item that is no subnet.
     pub fn parse<'a>(text: &'a str, names: &[&str]) -> Result<Self, &'a str> {
-        let (mut filter, mut excludes) = (Self::default(), false);
+        let (mut filter, mut excludes, mut is_exact) = (Self::default(), false, false);
         for word in text.split([',', ' ', '\t']) {
             excludes |= word.starts_with('^');
             let word = word.trim_start_matches('^');
+            is_exact |= word.starts_with('=');
+            let word = word.trim_start_matches('=');
             let item = match (word.parse::<IpNet>(), word.parse::<IpAddr>()) {
                 _ if word.is_empty() => continue,
                 (Ok(subnet), _) => Item::Subnet(subnet),
@@ -33,7 +37,10 @@ impl Filter {
                 _ if word.contains('/') => return Err(word),
                 // Interfaces may differ in case alone.
                 _ if names.contains(&word) => Item::Name(WildMatch::new(word)),
-                _ => Item::Name(WildMatch::new_case_insensitive(word)),
+                _ if is_exact || word.contains(['*', '?']) => {
+                    Item::Name(WildMatch::new_case_insensitive(word))
+                }
+                _ => Item::Prefix(word.to_ascii_lowercase()),
             };
             if excludes { &mut filter.excluded } else { &mut filter.included }.push(item);
         }
@@ -44,6 +51,7 @@ impl Filter {
     pub fn position(&self, name: &str, ip: IpAddr) -> Option<usize> {
         let matches = |item: &Item| match item {
             Item::Name(pattern) => pattern.matches(name),
+            Item::Prefix(prefix) => has_prefix(&name.to_ascii_lowercase(), prefix),
             Item::Subnet(subnet) => subnet.contains(&ip),
         };
         if self.excluded.iter().any(matches) {
@@ -51,6 +59,13 @@ impl Filter {
         }
         if self.included.is_empty() { Some(0) } else { self.included.iter().position(matches) }
     }
+}
+
+/// A number is never cut short, so a host without `eth1` does not take `eth10` for it.
+fn has_prefix(name: &str, prefix: &str) -> bool {
+    let is_digit = |letter: char| letter.is_ascii_digit();
+    name.strip_prefix(prefix)
+        .is_some_and(|rest| !(prefix.ends_with(is_digit) && rest.starts_with(is_digit)))
 }
 
 #[cfg(test)]
@@ -81,7 +96,10 @@ mod tests {
         for (text, expected) in [
             ("eth1", "eth1"),
             ("IB0", "ib0"),
-            ("eth", ""),
+            ("eth", "eth0 eth1 ETH1"),
+            ("=eth,ib,ib0", "ib0"),
+            ("^docker", "eth0 eth1 ETH1 ib0 lo"),
+            ("^=docker,lo", "eth0 eth1 ETH1 ib0 docker0"),
             ("ib0,eth0", "ib0 eth0"),
             ("ib0, absent ,eth0,", "ib0 eth0"),
             ("10.1.0.5", "eth1"),
@@ -95,6 +113,11 @@ mod tests {
         ] {
             assert_eq!(admitted(text), expected, "{text}");
         }
+    }
+
+    #[test]
+    fn a_prefix_does_not_end_within_a_number() {
+        assert!(has_prefix("enp1s0", "enp1") && !has_prefix("enp10s0", "enp1"));
     }
 
     #[test]

@@ -16,6 +16,8 @@ use super::socket;
 /// How many ports of the kernel's choice are tried.
 const ATTEMPTS: usize = 64;
 
+const PRIVILEGED: &str = "ports below 1024 usually need root or CAP_NET_BIND_SERVICE";
+
 /// The sockets at one address.
 pub struct Port {
     pub socket_addr: SocketAddr,
@@ -59,18 +61,27 @@ impl Opener<'_> {
         // The ranks of a host start together, and would all try the same ports.
         let start = (self.instance_id.get() >> 1) as usize % candidates.len();
         candidates.rotate_left(start);
-        for port in candidates {
+        let mut forbidden = 0;
+        for &port in &candidates {
             match self.open_all(hosts, port, true) {
                 Err(error) if is_in_use(&error) => {}
+                Err(error) if port != 0 && error.kind() == io::ErrorKind::PermissionDenied => {
+                    forbidden += 1;
+                }
                 result => return Ok(result?),
             }
         }
-        Err(match range.map(|range| (range.start(), range.end())) {
-            Some((first, last)) => Error::Setting(format!(
-                "FI_WEFT_PORTS is \"{first}-{last}\", but all of those are in use; each endpoint needs one"
-            )),
-            None => io::Error::from_raw_os_error(libc::EADDRINUSE).into(),
-        })
+        let Some((first, last)) = range.map(|range| (range.start(), range.end())) else {
+            return Err(io::Error::from_raw_os_error(libc::EADDRINUSE).into());
+        };
+        let why = match candidates.len() - forbidden {
+            _ if forbidden == 0 => "all of those are in use; each endpoint needs one".into(),
+            0 => format!("this process may not bind any of those; {PRIVILEGED}"),
+            _ => format!(
+                "this process may not bind {forbidden} of those, and the rest are in use; {PRIVILEGED}"
+            ),
+        };
+        Err(Error::Setting(format!("FI_WEFT_PORTS is \"{first}-{last}\", but {why}")))
     }
 
     fn open_all(

@@ -10,6 +10,7 @@ const fn on_hosts(case: Case) -> Case {
 
 pub const CASES: &[Case] = &[
     on_hosts(case!(ports_come_from_their_range)).ranks(1),
+    on_hosts(case!(hosts_low_ports_need_privilege)).ranks(1),
     on_hosts(case!(hosts_choice_follows_setting_and_routes)).ranks(1),
     on_hosts(case!(hosts_traffic_leaves_by_the_one_chosen)),
 ];
@@ -45,6 +46,21 @@ fn ports_come_from_their_range(rank: Rank) {
     assert!(Node::open(rank, &setup()).is_err() && stderr.count("FI_WEFT_PORTS") > 0);
 }
 
+/// In a new network namespace, the ports below 1024 are privileged.
+fn hosts_low_ports_need_privilege(rank: Rank) {
+    permitted(rank, os::enter_empty_network());
+    // An ordinary user may not be able to read the provider's file.
+    drop(rank.open(FI_TAGGED));
+    permitted(rank, os::become_nobody());
+    os::set_variable("FI_WEFT_PORTS", "1-1024");
+    assert_eq!(address_of(&rank.open(FI_TAGGED)).socket_addr().port(), 1024);
+
+    os::set_variable("FI_WEFT_PORTS", "600-700");
+    let stderr = os::StandardError::capture();
+    assert!(Node::open(rank, &FI_TAGGED.into()).is_err());
+    assert!(stderr.count("FI_WEFT_PORTS is \"600-700\", but this process may not") > 0);
+}
+
 fn hosts_choice_follows_setting_and_routes(rank: Rank) {
     permitted(rank, os::enter_empty_network());
     let commands = [
@@ -70,7 +86,7 @@ fn hosts_choice_follows_setting_and_routes(rank: Rank) {
     assert_eq!(source.socket_addr().ip(), ip("10.1.0.1"));
 
     for (setting, expected) in
-        each([("absent,n*", "10.1.0.1"), ("10.2.0.0/16", "10.2.0.1"), ("^lo,far", "10.1.0.1")])
+        each([("absent,n*", "10.1.0.1"), ("10.2.0.0/16", "10.2.0.1"), ("^lo,fa", "10.1.0.1")])
     {
         os::set_variable("FI_WEFT_IFACE", setting);
         rank.until("the interface to be chosen", || (chosen() == ip(expected)).then_some(()));
