@@ -8,7 +8,7 @@ use weft_fabric::address::Address;
 use weft_os::Poller;
 
 use crate::stream::{
-    Config, Connector, Established, Health, Loss, Outage, Path, Stream, Ticket, last_chance,
+    Config, Connector, Established, Health, Loss, Outage, Path, Stream, Survey, Ticket, last_chance,
 };
 
 /// How long a peer that cannot be called has to call again, after its end has closed a connection.
@@ -20,6 +20,7 @@ pub struct Session {
     peer: Address,
     /// The ways to the peer. There are none if it is behind NAT.
     paths: Vec<Path>,
+    survey: Survey,
     lanes_per_path: usize,
     main: Option<Main>,
     /// The highest rank of any main connection so far.
@@ -43,10 +44,13 @@ impl Session {
     /// connect will be watched under `token`.
     pub fn new(first: &Established, config: &Config, token: u64) -> Self {
         let paths = first.is_callable.then(|| config.paths(first.peer.socket_addr(), &first.hosts));
+        let (mut paths, mut survey) = (paths.unwrap_or_default(), Survey::default());
+        survey.advance(&mut paths, &first.peer, config);
         Self {
             ticket: first.ticket.clone(),
             peer: first.peer,
-            paths: paths.unwrap_or_default(),
+            paths,
+            survey,
             lanes_per_path: first.lanes,
             main: None,
             rank: 0,
@@ -137,6 +141,7 @@ impl Session {
     /// Call it at least every [`keepalive_period`](crate::stream::keepalive_period), and then
     /// [`Self::advance`]. A silent connection is kept until another has been made.
     pub fn check(&mut self, config: &Config) {
+        self.survey.advance(&mut self.paths, &self.peer, config);
         if let Some(main) = &mut self.main {
             let began = main.health.check(main.stream.socket(), config.timeout);
             if began.is_some() && self.outage.is_none() {
@@ -188,6 +193,7 @@ impl Session {
 
     #[inline(never)]
     fn connect(&mut self, outage: Outage, config: &Config) {
+        self.survey.advance(&mut self.paths, &self.peer, config);
         let mut paths = self.paths.clone();
         paths.rotate_left(self.path % self.paths.len());
         let session = (self.peer, self.ticket.clone(), self.rank);

@@ -1,6 +1,7 @@
 //! How an endpoint reaches its peers, and on what terms.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use weft_fabric::settings::Settings;
@@ -41,6 +42,8 @@ pub struct Config {
     /// Its addresses, beginning with the one in its name.
     pub(super) rails: Vec<Rail>,
     pub(super) tls: Option<Terms>,
+    /// Has one reference for each probe that a survey has open.
+    pub(super) open_probes: Arc<()>,
     /// Whether its interfaces were chosen. If not, the kernel's routes decide for each peer.
     binds_source: bool,
     lanes: Option<usize>,
@@ -81,6 +84,7 @@ impl Config {
             expects_answers: carries_data,
             rails: rails.take(if carries_data { RAIL_LIMIT } else { 1 }).collect(),
             tls: settings.encrypt.then(Terms::new).transpose()?,
+            open_probes: Arc::new(()),
             binds_source: wanted.is_some() || default().is_ok_and(|it| it.ip != first.ip()),
             lanes: if carries_data { settings.tcp_lanes } else { Some(0) },
             threads: settings.tcp_threads.unwrap_or(0),

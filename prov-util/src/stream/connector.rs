@@ -4,6 +4,7 @@
 //! outlasted the timeout. A peer whose host accepts the connection is waited for, however long.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
@@ -20,6 +21,7 @@ use super::health::{self, Health};
 use super::paths::Path;
 use super::probe::{Answer, Probe};
 use super::socket;
+use crate::interface::needs_scope;
 
 /// The longest pause between attempts, and between looks at one. It is also how long the peer's own
 /// connection is awaited before ours is declared failed.
@@ -33,6 +35,10 @@ const ATTEMPT_MILLIS: [u64; 4] = [250, 500, 1000, 1900];
 /// A peer is dead if it refuses connections, and for so long leaves so many probes unanswered.
 const UNANSWERED_FOR: Duration = Duration::from_millis(600);
 const UNANSWERED_PROBES: u32 = 4;
+
+/// A server cannot prove that it has no such instance or session, and says the same of a hello that
+/// was damaged on the way. So it is believed only after this many attempts in a row.
+const STALE_ANSWERS: u32 = 3;
 
 /// What has become of the connection that is to be replaced.
 #[derive(Clone, Copy)]
@@ -66,11 +72,16 @@ struct Attempted {
     path: Path,
     probe: Option<Probe>,
     refusals: Option<Refusals>,
+    /// How many attempts in a row have been told that the instance or the session is gone.
+    stale_answers: u32,
 }
 
 /// Attempts in a row that the peer's host, or something on the way, has reset.
 struct Refusals {
     first: Instant,
+    /// Whether there has been a second, which means that every other path has been tried since.
+    is_repeated: bool,
+    last_question: Instant,
     /// When the peer last answered a probe, or else the first refusal, and the probes since then.
     last_answer: Instant,
     unanswered: u32,
@@ -99,6 +110,8 @@ enum Failure {
     Refused,
     /// It did not get through.
     Lost,
+    /// The server says that the instance or the session is gone.
+    Stale,
     LostTieBreak,
     Other(Cause),
 }
@@ -107,9 +120,9 @@ impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
         match Errno::from_io_error(&error) {
             Some(Errno::CONNREFUSED) => Self::Refused,
-            // An interface can lose its address while it is down.
-            Some(Errno::ADDRNOTAVAIL) => Self::Lost,
-            Some(Errno::AFNOSUPPORT | Errno::INVAL) => Self::Other(Cause::Unreachable),
+            // An interface can lose its address while it is down, and a route can be a blackhole.
+            Some(Errno::ADDRNOTAVAIL | Errno::INVAL) => Self::Lost,
+            Some(Errno::AFNOSUPPORT) => Self::Other(Cause::Unreachable),
             _ if Cause::of_io(&error) == Cause::Resources => Self::Other(Cause::Resources),
             _ => Self::Lost,
         }
@@ -118,7 +131,11 @@ impl From<io::Error> for Failure {
 
 impl From<Cause> for Failure {
     fn from(cause: Cause) -> Self {
-        if cause == Cause::Disconnected { Self::Lost } else { Self::Other(cause) }
+        match cause {
+            Cause::Disconnected => Self::Lost,
+            Cause::Unreachable => Self::Stale,
+            _ => Self::Other(cause),
+        }
     }
 }
 
@@ -163,7 +180,7 @@ impl Connector {
     }
 
     fn new(config: &Config, call: Call, paths: Vec<Path>, outage: Outage, token: u64) -> Box<Self> {
-        let attempted = |path| Attempted { path, probe: None, refusals: None };
+        let attempted = |path| Attempted { path, probe: None, refusals: None, stale_answers: 0 };
         Box::new(Self {
             receives: call.purpose != Purpose::Open,
             call,
@@ -225,7 +242,14 @@ impl Connector {
         if let Err(failure) = stepped {
             self.stage = self.after(failure, config, now);
         }
+        // An attempt on a silent path takes long, and the probes on the others go on meanwhile.
+        if matches!(self.stage, Stage::Connecting(..)) && self.is_dead_elsewhere(config, now) {
+            self.stage = Stage::Failing(now, self.gone());
+        }
         let next = match self.stage {
+            Stage::Connecting(_, at) if self.paths.iter().any(|it| it.refusals.is_some()) => {
+                at.min(now + GRACE)
+            }
             Stage::Pausing(at) | Stage::Connecting(_, at) | Stage::Failing(at, _) => at,
             Stage::Handshaking(_) => now + GRACE,
         };
@@ -234,9 +258,18 @@ impl Connector {
     }
 
     /// The path of the latest attempt.
+    fn current_index(&self) -> usize {
+        (self.attempts - 1) % self.paths.len()
+    }
+
     fn current(&mut self) -> &mut Attempted {
-        let index = (self.attempts - 1) % self.paths.len();
+        let index = self.current_index();
         &mut self.paths[index]
+    }
+
+    /// What it fails with if the peer is dead.
+    fn gone(&self) -> Cause {
+        if self.call.purpose == Purpose::Open { Cause::Unreachable } else { Cause::Disconnected }
     }
 
     #[inline(never)]
@@ -259,6 +292,10 @@ impl Connector {
             now + health::last_chance(config.timeout)
         };
         let Path { source, destination, .. } = self.current().path;
+        if matches!(destination, SocketAddr::V6(it) if needs_scope(destination.ip()) && it.scope_id() == 0)
+        {
+            return Err(Failure::Other(Cause::Unreachable));
+        }
         let fd = socket::connect(source, destination, config.identity.dscp)?;
         socket::configure(&fd, health::probe_interval(config.timeout))?;
         poller.map(|poller| poller.watch_setup(&fd, self.token, true)).transpose()?;
@@ -322,15 +359,15 @@ impl Connector {
         }
         if now >= self.next_probe {
             self.next_probe = now + health::keepalive_period(config.timeout).max(GRACE);
-            self.ask();
+            self.ask(self.current_index());
         }
         self.stage = Stage::Handshaking(attempt);
         Ok(None)
     }
 
-    fn ask(&mut self) {
+    fn ask(&mut self, index: usize) {
         let (instance_id, receives) = (self.call.to.instance_id(), self.receives);
-        let Attempted { path, probe, .. } = self.current();
+        let Attempted { path, probe, .. } = &mut self.paths[index];
         if probe.is_none() {
             *probe = Probe::open(path.source, path.destination, instance_id).ok();
         }
@@ -340,12 +377,17 @@ impl Connector {
     /// What follows an attempt that has failed.
     #[inline(never)]
     fn after(&mut self, failure: Failure, config: &Config, now: Instant) -> Stage {
-        let (purpose, is_proven) = (self.call.purpose, self.current().path.is_proven);
+        let (purpose, gone) = (self.call.purpose, self.gone());
+        let Attempted { path, probe, refusals, stale_answers } = self.current();
         if !matches!(failure, Failure::Refused) {
-            let Attempted { probe, refusals, .. } = self.current();
             (*probe, *refusals) = (None, None);
         }
-        let gone = if purpose == Purpose::Open { Cause::Unreachable } else { Cause::Disconnected };
+        *stale_answers = if matches!(failure, Failure::Stale) { *stale_answers + 1 } else { 0 };
+        let is_proven = path.is_proven;
+        let failure = match *stale_answers {
+            STALE_ANSWERS.. => Failure::Other(Cause::Unreachable),
+            _ => failure,
+        };
         match (failure, purpose) {
             (_, Purpose::Lane(_)) => return Stage::Failing(now, Cause::Unreachable),
             (Failure::LostTieBreak, _) => {
@@ -354,7 +396,9 @@ impl Connector {
                 return Stage::Pausing(now + GRACE);
             }
             _ if !is_proven => {}
-            (Failure::Refused, _) if self.is_dead(config, now) => return Stage::Failing(now, gone),
+            (Failure::Refused, _) if self.note_refusal(config, now) => {
+                return Stage::Failing(now, gone);
+            }
             (Failure::Other(cause), Purpose::Open) => return Stage::Failing(now + GRACE, cause),
             (Failure::Other(Cause::Unreachable), _) => return Stage::Failing(now, gone),
             (Failure::Other(cause @ Cause::TimedOut), _) => return Stage::Failing(now, cause),
@@ -368,15 +412,41 @@ impl Connector {
         Stage::Pausing(self.deadline.clamp(now, now + pause.min(GRACE)))
     }
 
-    /// Judges a peer that has just refused a connection.
-    fn is_dead(&mut self, config: &Config, now: Instant) -> bool {
-        let was_closed = self.was_closed;
-        let Attempted { probe, refusals, .. } = self.current();
-        let refusals =
-            refusals.get_or_insert(Refusals { first: now, last_answer: now, unanswered: 0 });
+    /// The present attempt has been refused. True if the peer is dead.
+    fn note_refusal(&mut self, config: &Config, now: Instant) -> bool {
+        match &mut self.current().refusals {
+            Some(refusals) => refusals.is_repeated = true,
+            none => {
+                *none = Some(Refusals {
+                    first: now,
+                    is_repeated: false,
+                    last_question: now,
+                    last_answer: now,
+                    unanswered: 0,
+                })
+            }
+        }
+        self.is_dead(self.current_index(), config, now)
+    }
+
+    /// Whether the probes on any path but the present one show that the peer is dead.
+    fn is_dead_elsewhere(&mut self, config: &Config, now: Instant) -> bool {
+        let is_due = |it: &Refusals| it.is_repeated && now - it.last_question >= GRACE;
+        (0..self.paths.len()).any(|index| {
+            index != self.current_index()
+                && self.paths[index].refusals.as_ref().is_some_and(is_due)
+                && self.is_dead(index, config, now)
+        })
+    }
+
+    /// Judges the peer by the probes on a path that refuses, and sends the next.
+    fn is_dead(&mut self, index: usize, config: &Config, now: Instant) -> bool {
+        let Attempted { probe, refusals: Some(refusals), .. } = &mut self.paths[index] else {
+            return false;
+        };
         let is_dead = match probe.as_ref().and_then(Probe::answer) {
             Some(Answer::Gone) => {
-                was_closed || now - refusals.first >= GRACE.min(config.timeout / 2)
+                self.was_closed || now - refusals.first >= GRACE.min(config.timeout / 2)
             }
             Some(Answer::Alive) => {
                 (refusals.last_answer, refusals.unanswered) = (now, 0);
@@ -384,14 +454,14 @@ impl Connector {
             }
             // A firewall drops UDP, or the host limits its ICMP messages.
             None => {
-                (config.expects_answers || was_closed)
+                (config.expects_answers || self.was_closed)
                     && refusals.unanswered >= UNANSWERED_PROBES
                     && now - refusals.last_answer >= UNANSWERED_FOR
             }
         };
-        refusals.unanswered += 1;
+        (refusals.last_question, refusals.unanswered) = (now, refusals.unanswered + 1);
         if !is_dead {
-            self.ask();
+            self.ask(index);
         }
         is_dead
     }

@@ -8,7 +8,7 @@
 //! | `socket`, `health` | Socket options, and telling when a peer's host has gone silent |
 //! | `tls`, `wire` | The bytes of one connection, encrypted or not |
 //! | `paths`, `config` | How an endpoint reaches its peers, and on what terms |
-//! | `probe` | Asking by UDP whether a process lives |
+//! | `probe`, `survey` | Asking by UDP whether a process lives, and which addresses lead to it |
 //! | `handshake` | Proving that a connection belongs, and saying what it is for |
 //! | `connector`, `ports`, `acceptor` | Outgoing and incoming connections |
 
@@ -21,6 +21,7 @@ mod paths;
 mod ports;
 mod probe;
 mod socket;
+mod survey;
 mod tls;
 mod wire;
 
@@ -32,6 +33,7 @@ pub use health::{Health, keepalive_period, last_chance};
 pub use paths::Path;
 pub use probe::Responder;
 pub use socket::set_dscp;
+pub(crate) use survey::Survey;
 pub use wire::{Loss, Stream, Wire, bytes_read};
 
 /// What the fuzz targets drive.

@@ -24,6 +24,9 @@ pub const CASES: &[Case] = &[
     on_tcp(case!(threads_let_go_of_a_closed_region)).environment(threads),
     on_tcp(case!(hosts_either_link_may_fail_and_return)),
     on_tcp(case!(hosts_first_link_is_down_from_the_start)),
+    on_tcp(case!(hosts_death_is_prompt_by_a_link_never_used)),
+    on_tcp(case!(hosts_death_is_prompt_beside_a_silent_link_without_udp)),
+    on_tcp(case!(hosts_stranger_at_the_second_address_is_no_death)),
 ];
 
 fn threads(_: usize) -> Vec<(&'static str, &'static str)> {
@@ -182,5 +185,56 @@ fn hosts_first_link_is_down_from_the_start(rank: Rank) {
     rank.barrier();
     within(Duration::from_secs(3), || node.trade(8, 1));
     node.trade(4 * MIB, 2);
+    rank.barrier();
+}
+
+/// Has the two ranks meet by their first link, and leaves them time to ask about the second.
+fn meet(node: &Node) {
+    node.trade(8, 1);
+    node.poll_for(Duration::from_millis(300));
+    node.rank.barrier();
+}
+
+fn hosts_death_is_prompt_by_a_link_never_used(rank: Rank) {
+    let (network, node) = join_by_two_links(rank);
+    meet(&node);
+    let Some(network) = network else { return rank.hear(0) };
+    network.cut(1);
+    rank.act(Action::Kill, 1);
+    // Most of the time goes into noticing that the first link is silent.
+    let outcome = within(PROMPTLY * 2, || send_delivered(&node, node.peer(1), 2));
+    assert_eq!(outcome.err, FI_ECONNRESET);
+}
+
+/// The attempts on the silent link take ever longer, and must not hold up the probes on the other.
+fn hosts_death_is_prompt_beside_a_silent_link_without_udp(rank: Rank) {
+    let (_network, node) = join_by_two_links(rank);
+    meet(&node);
+    let silent = format!("iifname {} drop", os::SECOND_INTERFACE);
+    permitted(rank, os::filter_input(&[&silent, "meta l4proto { udp, icmp } drop"]));
+    rank.barrier();
+    if rank.is(1) {
+        return rank.hear(0);
+    }
+    let (directed, _) = node.expect(8, |recv| recv.tag(2).peer(node.peer(1)));
+    rank.act(Action::Kill, 1);
+    within(PROMPTLY * 2, || node.wait_error(&directed, FI_ECONNRESET));
+}
+
+/// Private addresses repeat, so a peer's second one may lead to a host that has never heard of it.
+fn hosts_stranger_at_the_second_address_is_no_death(rank: Rank) {
+    let (network, node) = join_by_two_links(rank);
+    let rules = ["meta l4proto tcp reject with tcp reset", "meta l4proto udp reject"]
+        .map(|rule| format!("iifname {} {rule}", os::SECOND_INTERFACE));
+    permitted(rank, os::filter_input(&[&rules[0], &rules[1]]));
+    rank.barrier();
+    meet(&node);
+    network.iter().for_each(|network| network.cut(1));
+    rank.barrier();
+    let sent = node.give(8, 2);
+    node.poll_for(Duration::from_millis(1500));
+    network.iter().for_each(|network| network.reconnect(1));
+    node.take(8, 2);
+    node.wait(&sent);
     rank.barrier();
 }

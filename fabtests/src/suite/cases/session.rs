@@ -2,6 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpListener;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -17,7 +18,9 @@ pub const CASES: &[Case] = &[
     case!(reset_wakes_nobody_for_good).weft_only().network(),
     case!(long_send_to_a_peer_that_does_not_poll).weft_only().network(),
     on_hosts(case!(released_version_is_named)).ranks(1),
+    on_hosts(case!(damaged_hello_ends_nothing)).ranks(1),
     on_hosts(case!(hosts_firewall_refuses_for_a_while)),
+    on_hosts(case!(hosts_route_is_a_blackhole_for_a_while)),
     on_hosts(case!(hosts_link_is_down_at_first_contact)),
     on_hosts(case!(hosts_outage_just_under_the_timeout))
         .environment(|_| vec![("FI_WEFT_TIMEOUT", "4")]),
@@ -144,6 +147,38 @@ fn released_version_is_named(rank: Rank) {
     released.join().unwrap();
 }
 
+/// The server answers that it has no such instance or session, and cannot prove that answer.
+fn damaged_hello_ends_nothing(rank: Rank) {
+    const INSTANCE_ID_AT: usize = 60;
+    static HELLOS: AtomicUsize = AtomicUsize::new(0);
+    let [sender, receiver] = [(); 2]
+        .map(|()| join_without_shared_memory(rank, listening_at(FI_TAGGED, c"127.0.0.1", None)));
+    let target = address_of(&receiver);
+    let relay = os::Relay::new(target.socket_addr(), |_, piece| {
+        let is_hello = piece.starts_with(b"weft ") && piece.len() > INSTANCE_ID_AT;
+        if is_hello && HELLOS.fetch_add(1, Relaxed) % 3 != 2 {
+            piece[INSTANCE_ID_AT] ^= 2;
+        }
+    });
+    let relayed = Address::full(relay.socket_addr, target.instance_id().unwrap(), *target.token());
+    let peer = insert(&sender, relayed);
+    for tag in each(0..2) {
+        let message = send(&sender.filled(8, tag)).tag(tag).flags(FI_DELIVERY_COMPLETE);
+        let (sent, received) =
+            (sender.post(message.peer(peer)), receiver.expect(8, |recv| recv.tag(tag)));
+        sender.until("the send", || {
+            // Left to itself the receiver is slow, so the sender is the one to connect again.
+            if HELLOS.load(Relaxed) > 3 * tag as usize {
+                receiver.poll();
+            }
+            sent.is_done().then_some(())
+        });
+        sender.wait(&sent);
+        receiver.arrives(&received, tag);
+        os::reset_connections();
+    }
+}
+
 const RESET: &str = "meta l4proto tcp reject with tcp reset";
 
 /// For longer than a dead peer is given. Its resets and its ICMP errors look like a dead peer's.
@@ -161,6 +196,27 @@ fn hosts_firewall_refuses_for_a_while(rank: Rank) {
         node.poll_for(Duration::from_millis(900));
         permitted(rank, os::filter_input(&[]));
         node.take(MIB, 2);
+        node.wait(&sent);
+        rank.barrier();
+    }
+}
+
+/// Connecting then fails with `EINVAL`, at first contact and after a reset.
+fn hosts_route_is_a_blackhole_for_a_while(rank: Rank) {
+    let _network = spread_over_hosts(rank);
+    let node = rank.join(EVERYTHING);
+    let route = |verb| {
+        let other = rank.next() + 1;
+        permitted(rank, os::ip(&[&format!("route {verb} blackhole 192.0.2.{other}")]))
+    };
+    for seed in each(0..2) {
+        route("add");
+        rank.barrier();
+        os::reset_connections();
+        let sent = node.give(8, seed);
+        node.poll_for(Duration::from_millis(300));
+        route("delete");
+        node.take(8, seed);
         node.wait(&sent);
         rank.barrier();
     }
