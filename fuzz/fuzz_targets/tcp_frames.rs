@@ -82,8 +82,8 @@ impl Wire for Cable {
         0
     }
 
-    fn is_delivered(&self) -> bool {
-        true
+    fn undelivered(&self) -> u64 {
+        0
     }
 
     fn shut_down(&self) {}

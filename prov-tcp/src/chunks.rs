@@ -52,6 +52,8 @@ pub struct Chunk {
     pub payload: Payload,
     /// The connection that carries it, unless it waits for one.
     pub slot: Option<usize>,
+    /// The offset in that connection at which it ends.
+    pub end: u64,
     /// When it was lent, if a send waits for nothing but its return.
     pub awaited_since: Option<Instant>,
 }

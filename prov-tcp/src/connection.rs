@@ -27,6 +27,8 @@ pub struct Connection {
     /// What the wire has yet to take of the record with which a main connection begins.
     resume: ArrayVec<u8, { Head::LEN }>,
     sending: Option<Sending>,
+    /// How many bytes the wire has taken in all.
+    taken: u64,
     /// Whether the wire has not taken all that it was last given.
     is_blocked: bool,
     /// Since when the kernel has refused every send for lack of memory.
@@ -63,6 +65,7 @@ impl Connection {
             receiving: None,
             resume: ArrayVec::new(),
             sending: None,
+            taken: 0,
             is_blocked: false,
             refused_since: None,
             has_failed: false,
@@ -102,6 +105,16 @@ impl Connection {
         self.sending.as_ref().map(|sending| (sending.head.number(), sending.payload.is_lent()))
     }
 
+    /// How many bytes it will have carried once it has sent `len` more.
+    pub fn offset_after(&self, len: usize) -> u64 {
+        self.taken + (self.resume.len() + len) as u64
+    }
+
+    /// Whether the peer's host has all that comes before such an [offset](Self::offset_after).
+    pub fn has_delivered(&self, offset: u64) -> bool {
+        offset <= self.taken && self.wire.undelivered() <= self.taken - offset
+    }
+
     /// Takes a chunk, which on the main connection goes at `position`. [`Self::flush`] must follow.
     pub fn begin(&mut self, head: ChunkHead, payload: Payload, position: u64) {
         let helper = self.helper.as_ref().filter(|_| payload.bytes().len() >= SHORTEST_JOB);
@@ -114,6 +127,7 @@ impl Connection {
         let Some(sending) = &mut self.sending else { return };
         let Some(outcome) = sending.job.take().map(|job| job.stop()) else { return };
         sending.taken = outcome.moved;
+        self.taken += outcome.moved as u64;
         if sending.rest() == [&[], &[]] {
             self.sending = None;
         }
@@ -205,6 +219,7 @@ impl Connection {
 
         self.is_blocked =
             taken < self.resume.len() + frames_len + chunk_len || self.wire.holds_back();
+        self.taken += taken as u64;
         let mut left = taken;
         if !self.resume.is_empty() {
             left -= self.resume.drain(..left.min(self.resume.len())).len();

@@ -17,7 +17,7 @@ use crate::chunks::{Arrived, Chunk, Unacknowledged};
 use crate::connection::Connection;
 use crate::load;
 use crate::memory::Payload;
-use crate::record::Head;
+use crate::record::{ChunkHead, Head};
 
 /// The slot of the main connection. Each lane has that of its number.
 pub const MAIN: usize = 0;
@@ -355,7 +355,9 @@ impl SessionPipe {
         else {
             return;
         };
+        let frames = if slot == MAIN { self.stream.waiting() } else { 0 };
         chunk.slot = Some(slot);
+        chunk.end = connection.offset_after(frames + ChunkHead::LEN + chunk.payload.bytes().len());
         connection.load.add(chunk.len, now);
         connection.begin(chunk.head(number), chunk.payload.clone(), self.stream.end());
         self.totals.on_lanes += if slot == MAIN { 0 } else { chunk.len as u64 };
@@ -373,9 +375,15 @@ impl SessionPipe {
                 continue;
             };
             let (offset, len) = (chunk.offset, chunk.len);
-            let may_go = with_loans || !chunk.payload.is_lent();
-            match self.choose(offset, len, now).filter(|_| may_go) {
-                Some((slot, _)) => {
+            let slot = match with_loans {
+                true => self.choose(offset, len, now).map(|(slot, _)| slot),
+                false if chunk.payload.is_lent() => None,
+                // A link that lingers reads no acknowledgement and opens no lane, so it awaits neither.
+                false => (0..self.connections.len())
+                    .find(|&slot| self.connection(slot).is_some_and(Connection::has_room)),
+            };
+            match slot {
+                Some(slot) => {
                     self.send_chunk(number, slot, now);
                     moved = true;
                 }
@@ -427,6 +435,7 @@ impl SessionPipe {
     /// Says when to come back.
     pub fn copy_overdue(&mut self, now: Instant) -> Option<Duration> {
         let mut next: Option<Duration> = None;
+        let transmitted = if self.has_chunks() { self.transmitted() } else { 0 };
         for number in self.chunks.numbers() {
             let Some(chunk) = self.chunks.get(number).filter(|it| it.payload.is_lent()) else {
                 continue;
@@ -435,7 +444,9 @@ impl SessionPipe {
             let connection = chunk.slot.and_then(|slot| self.connections[slot].as_ref());
             if age >= COPY_AFTER
                 && self.copied_bytes + chunk.len <= REPLAY_LIMIT
-                && connection.is_some_and(|it| it.has_room() && it.wire.is_delivered())
+                && connection.is_some_and(|it| !it.has_failed && it.has_delivered(chunk.end))
+                // On the main connection, the frames before it have gone ahead of it.
+                && (chunk.slot == Some(MAIN) || chunk.after <= transmitted)
             {
                 chunk.payload.copy();
                 self.copied_bytes += chunk.len;
@@ -526,8 +537,16 @@ impl Pipe for SessionPipe {
         let Some((slot, len)) = self.choose(offset, bytes.len(), now) else { return 0 };
         let (after, payload) = (self.stream.end(), Payload::lent(&bytes[..len]));
         let awaited_since = completes.then_some(now);
-        let number =
-            self.chunks.push(Chunk { key, offset, len, after, payload, slot: None, awaited_since });
+        let number = self.chunks.push(Chunk {
+            key,
+            offset,
+            len,
+            after,
+            payload,
+            slot: None,
+            end: 0,
+            awaited_since,
+        });
         self.wants_alarm |= completes;
         self.totals.bulk += len as u64;
         self.send_chunk(number, slot, now);

@@ -206,6 +206,52 @@ fn a_long_send_is_copied_only_if_its_receiver_does_not_poll() {
 }
 
 #[test]
+fn a_long_send_does_not_wait_for_later_ones_that_find_no_room() {
+    for lanes in 0..2 {
+        let pair = &mut Pair::new(lanes);
+        one_long_message(1 << 20)(pair, 0);
+        for cable in &pair.cables {
+            let direction = &mut cable.state().directions[0];
+            (direction.capacity, direction.host_room) = (usize::MAX, 3 * LANE_CHUNK);
+        }
+        let a = &mut pair.sides[0];
+        let sent = [1, 2, 3, 4].map(|seed| a.send(pattern(seed, LANE_CHUNK)));
+        a.poll();
+        a.protocol().channel.pipe.copy_overdue(Instant::now() + COPY_AFTER);
+        a.poll();
+        // The heads take the room that the third would need.
+        assert_eq!(sent.map(|it| a.is_done(it)), [true, true, false, false], "{lanes} lanes");
+    }
+}
+
+#[test]
+fn a_closing_sender_sends_its_copies_again_without_hearing_from_the_peer() {
+    for has_untried_lane in [false, true] {
+        let pair = &mut Pair::new(0);
+        one_long_message(1 << 20)(pair, 0);
+        pair.cables[MAIN].state().directions[0].capacity = usize::MAX;
+        let a = &mut pair.sides[0];
+        let sent = [1, 2, 3].map(|seed| a.send(pattern(seed, 700_000)));
+        a.poll();
+        a.protocol().channel.pipe.copy_overdue(Instant::now() + COPY_AFTER);
+        a.poll();
+        assert!(sent.iter().all(|&it| a.is_done(it)));
+
+        let mut protocol = a.protocol();
+        for slot in 0..=usize::from(has_untried_lane) {
+            let cable = Cable::new();
+            cable.state().directions[0].capacity = usize::MAX;
+            protocol.attach(slot, Connection::new(cable.end(0), slot == MAIN, None));
+        }
+        let pipe = &mut protocol.channel.pipe;
+        pipe.expects_lanes = true;
+        assert!(!pipe.is_delivered());
+        pipe.flush_without_loans();
+        assert!(pipe.is_delivered(), "with a lane: {has_untried_lane}");
+    }
+}
+
+#[test]
 fn a_region_that_closes_is_not_read_again_for_a_lost_chunk() {
     for is_lane_lost in [false, true] {
         let pair = &mut Pair::new(1);

@@ -12,6 +12,8 @@ use weft_prov_util::stream::Wire;
 pub struct Direction {
     pub bytes: VecDeque<u8>,
     pub capacity: usize,
+    /// How many of them the receiver's host holds. The rest are still at the sender's.
+    pub host_room: usize,
     /// The most that one read brings.
     pub read_len: usize,
     /// The connection is reset once this many more have been read.
@@ -35,6 +37,7 @@ impl Cable {
         let direction = || Direction {
             bytes: VecDeque::new(),
             capacity: 256 << 10,
+            host_room: usize::MAX,
             read_len: usize::MAX,
             cut_after: None,
         };
@@ -92,11 +95,12 @@ impl Wire for End {
     }
 
     fn unsent(&self) -> u64 {
-        0
+        self.undelivered()
     }
 
-    fn is_delivered(&self) -> bool {
-        true
+    fn undelivered(&self) -> u64 {
+        let direction = &self.0.state().directions[self.1];
+        direction.bytes.len().saturating_sub(direction.host_room) as u64
     }
 
     fn shut_down(&self) {}

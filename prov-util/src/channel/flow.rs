@@ -29,6 +29,8 @@ pub(super) struct Source {
     pub written: usize,
     /// Those of them that the pipe has yet to return.
     pub on_loan: usize,
+    /// Whether the last of them were lent, so that no frame of the flow follows its loans.
+    pub ends_in_loan: bool,
     /// How far the sink expects bytes.
     pub goal: usize,
     pub awaits_fin: bool,
@@ -38,7 +40,15 @@ pub(super) struct Source {
 
 impl Source {
     pub fn new(written: usize, goal: usize, awaits_fin: bool, exposed: bool) -> Self {
-        Self { issued: written, written, on_loan: 0, goal, awaits_fin, exposed }
+        Self {
+            issued: written,
+            written,
+            on_loan: 0,
+            ends_in_loan: false,
+            goal,
+            awaits_fin,
+            exposed,
+        }
     }
 }
 

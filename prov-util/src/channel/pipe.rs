@@ -64,7 +64,8 @@ pub trait Pipe {
     fn write(&mut self, frame: Frame, parts: [&[u8]; 2]) -> bool;
 
     /// Takes the first bytes of `loan`, and returns how many. They may reach the peer's channel after
-    /// later frames, but not before earlier ones.
+    /// later frames, but not before earlier ones. It returns them only once they and those earlier
+    /// frames would outlive this process.
     fn lend(&mut self, _loan: Loan) -> usize {
         0
     }

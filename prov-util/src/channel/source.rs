@@ -121,13 +121,16 @@ impl<P: Pipe> Channel<P> {
     /// are on loan.
     fn write_data(&mut self, key: u64, offset: usize, bytes: &[u8]) -> (usize, usize) {
         let bytes = &bytes[..bytes.len().min(P::LIMITS.chunk)];
-        if bytes.len() > P::COPY_LIMIT
+        if P::COPY_LIMIT < P::LIMITS.chunk
             && let Some(Flow { one_sided, end: End::Source(source), .. }) = self.flows.get_mut(&key)
         {
-            let completes = !*one_sided && !source.awaits_fin;
-            let lent = self.pipe.lend(Loan { key, offset, bytes, completes });
-            source.on_loan += lent;
-            return (lent, lent);
+            source.ends_in_loan = bytes.len() > P::COPY_LIMIT;
+            if source.ends_in_loan {
+                let completes = !*one_sided && !source.awaits_fin;
+                let lent = self.pipe.lend(Loan { key, offset, bytes, completes });
+                source.on_loan += lent;
+                return (lent, lent);
+            }
         }
         let frame = Frame::new(Fields::Data { key, offset: offset as u64 }, bytes.len());
         (if self.pipe.write(frame, [&[], bytes]) { bytes.len() } else { 0 }, 0)

@@ -186,7 +186,9 @@ impl<P: Pipe> Channel<P> {
             self.pipe.invalidate(core, key);
         }
         match flow.end {
-            End::Source(Source { awaits_fin: false, .. }) if status.is_ok() && !flow.one_sided => {
+            End::Source(Source { awaits_fin: false, ends_in_loan: false, .. })
+                if status.is_ok() && !flow.one_sided =>
+            {
                 core.forbid_cancel(flow.transfer);
                 self.pipe.finish_send(core, flow.transfer)
             }

@@ -162,8 +162,9 @@ impl Tls {
         }
     }
 
-    pub fn holds_back(&self) -> bool {
-        !self.outbox.is_empty()
+    /// How many encrypted bytes the socket has yet to take.
+    pub fn held_back(&self) -> usize {
+        self.outbox.len() - self.sent
     }
 
     fn collect_records(&mut self) {
@@ -174,7 +175,7 @@ impl Tls {
     /// True once the socket has taken all that has been encrypted.
     fn flush(&mut self, socket: &Fd) -> Result<bool, Errno> {
         self.collect_records();
-        if self.holds_back() {
+        if self.held_back() > 0 {
             match net::send(socket, &self.outbox[self.sent..], SendFlags::NOSIGNAL) {
                 Ok(len) => self.sent += len,
                 Err(Errno::AGAIN) => {}
@@ -185,7 +186,7 @@ impl Tls {
             self.outbox.clear();
             self.sent = 0;
         }
-        Ok(!self.holds_back())
+        Ok(self.held_back() == 0)
     }
 
     pub fn send(&mut self, socket: &Fd, parts: &[IoSlice]) -> Result<usize, Errno> {

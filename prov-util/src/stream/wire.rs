@@ -1,7 +1,7 @@
 //! The bytes of one connection, encrypted or not.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -35,8 +35,13 @@ pub trait Wire: Send + Sync {
     /// At most this many of the bytes that it has taken would be lost if this process ended.
     fn unsent(&self) -> u64;
 
+    /// At most this many of the bytes that it has taken have not reached the peer's host.
+    fn undelivered(&self) -> u64;
+
     /// Whether the peer's host has every byte that it has taken.
-    fn is_delivered(&self) -> bool;
+    fn is_delivered(&self) -> bool {
+        self.undelivered() == 0
+    }
 
     /// Has reading end after what has arrived, since sending has failed.
     fn shut_down(&self);
@@ -68,7 +73,7 @@ pub struct Stream {
     tls: Option<Mutex<Box<Tls>>>,
     /// Copies of what `tls` says, for those who must not wait for its lock. A thread that has used the
     /// stream hands it back under a lock of its own, which orders them.
-    holds_back: AtomicBool,
+    held_back: AtomicUsize,
     has_unread: AtomicBool,
     /// Whether sending has failed in a way that reading can no longer report.
     is_broken: AtomicBool,
@@ -78,8 +83,8 @@ pub struct Stream {
 impl Stream {
     /// A stream without encryption.
     pub fn new(socket: Fd) -> Self {
-        let (holds_back, has_unread, is_broken, is_writable_when_sent) = Default::default();
-        Self { socket, tls: None, holds_back, has_unread, is_broken, is_writable_when_sent }
+        let (held_back, has_unread, is_broken, is_writable_when_sent) = Default::default();
+        Self { socket, tls: None, held_back, has_unread, is_broken, is_writable_when_sent }
     }
 
     /// Encrypts all that follows.
@@ -125,11 +130,21 @@ impl Stream {
         self.tls.iter().filter_map(Mutex::try_lock).for_each(|mut tls| tls.trim());
     }
 
+    /// At most this many of the bytes that it has taken depend on the socket's last `queued` bytes.
+    #[inline]
+    fn plain_bytes_behind(&self, queued: u64) -> u64 {
+        match queued + self.held_back.load(Relaxed) as u64 {
+            // A record is of no use until all of it has come.
+            queued @ 1.. if self.tls.is_some() => queued + tls::RECORD as u64,
+            queued => queued,
+        }
+    }
+
     #[inline(never)]
     fn with_tls<T>(&self, tls: &Mutex<Box<Tls>>, call: impl FnOnce(&mut Tls) -> T) -> T {
         let mut tls = tls.lock();
         let result = call(&mut tls);
-        self.holds_back.store(tls.holds_back(), Relaxed);
+        self.held_back.store(tls.held_back(), Relaxed);
         self.has_unread.store(tls.has_unread, Relaxed);
         result
     }
@@ -170,7 +185,7 @@ impl Wire for Stream {
     }
 
     fn holds_back(&self) -> bool {
-        self.holds_back.load(Relaxed)
+        self.held_back.load(Relaxed) > 0
     }
 
     fn has_unread(&self) -> bool {
@@ -178,16 +193,11 @@ impl Wire for Stream {
     }
 
     fn unsent(&self) -> u64 {
-        match socket::unsent_bytes(&self.socket) {
-            _ if self.holds_back() => u64::MAX,
-            // A record is of no use until all of it has come.
-            unsent @ 1.. if self.tls.is_some() => unsent + tls::RECORD as u64,
-            unsent => unsent,
-        }
+        self.plain_bytes_behind(socket::unsent_bytes(&self.socket))
     }
 
-    fn is_delivered(&self) -> bool {
-        !self.holds_back() && socket::unacknowledged_bytes(&self.socket) == 0
+    fn undelivered(&self) -> u64 {
+        self.plain_bytes_behind(socket::unacknowledged_bytes(&self.socket))
     }
 
     fn shut_down(&self) {
