@@ -13,6 +13,7 @@ from typing import Any
 import compare_mpi
 import compare_rust
 from compare_providers import Pair, contests, weft_bench
+from namespace import has_own_network
 from programs import (
     HERE,
     Command,
@@ -22,7 +23,6 @@ from programs import (
     compiled,
     cores_of_side,
     find,
-    has_own_network,
     output_of,
     pinned,
     scratch,
@@ -61,9 +61,11 @@ class Setup:
 
     @cached_property
     def python_variables(self) -> Variables:
-        """They have Python import the package from the build that is being measured."""
+        """They have Python import the package from the build, if it was built there."""
         native, package = self.bin / "libweft_python.so", scratch() / "python/weft"
-        require(native.exists(), "the Python package has not been built")
+        if not native.exists():
+            require(self.has_module("weft"), "the Python package has not been built")
+            return {}
         shutil.copytree(
             ROOT / "python/weft", package, ignore=shutil.ignore_patterns("*.so")
         )
@@ -229,7 +231,6 @@ def gpu_nccl(setup: Setup) -> list[Contest]:
     libfabric = {
         "NCCL_NET": "Libfabric",
         "NCCL_NET_PLUGIN": str(plugin.resolve()),
-        "OFI_NCCL_EXCLUDE_TCP_IF": "none",
     }
     transports = {
         "weft": libfabric | {"FI_PROVIDER": "weft"},

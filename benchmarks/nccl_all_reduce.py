@@ -18,10 +18,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from programs import allowed_cores, cores_of_side
+from namespace import add_unconnected_interface, has_own_network
+from programs import INTERFACE_SETTINGS, allowed_cores, cores_of_side
 
 FLOAT, SUM, NON_BLOCKING = 7, 0, 1
 WARM_UP = 2
+INTERFACE = "nowhere0"
 # A prime, so that a misplaced piece shows.
 PERIOD = 4099
 
@@ -104,6 +106,13 @@ def main() -> None:
         )
     if len(sys.argv) != 3 or int(sys.argv[1]) % 4:
         sys.exit(__doc__)
+    if not has_own_network():
+        sys.exit(
+            "NCCL's plugin may look for a cloud's services, so it needs a network namespace"
+        )
+    # The plugin needs an interface other than loopback. Traffic to its own address still takes loopback.
+    add_unconnected_interface(INTERFACE)
+    os.environ.update(dict.fromkeys(INTERFACE_SETTINGS, INTERFACE))
     forker, numbers = multiprocessing.get_context("fork"), list(map(int, sys.argv[1:]))
     ranks = [
         forker.Process(target=run_rank, args=(rank, end, *numbers))

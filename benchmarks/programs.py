@@ -1,19 +1,17 @@
-"""Running other programs: with a deadline, on Weft's build, and away from the network."""
+"""Building and running other programs, with a deadline, on Weft's build."""
 
-import ctypes
-import fcntl
 import os
 import shlex
 import shutil
 import signal
-import socket
-import struct
 import subprocess
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+
+from namespace import has_own_network
 
 HERE = Path(__file__).resolve().parent
 DEADLINE_SECONDS = float(os.environ.get("PATIENCE", "120"))
@@ -47,25 +45,6 @@ def use_build(folder: Path) -> None:
     os.environ.update(dict.fromkeys(INTERFACE_SETTINGS, "lo"))
     os.environ.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
     has_own_network()
-
-
-@cache
-def has_own_network() -> bool:
-    """Moves this process to a network namespace that has only loopback, if it may."""
-    new_user, new_network = 0x10000000, 0x40000000
-    set_flags, up = 0x8914, 1
-    unshare, user, group = ctypes.CDLL(None).unshare, os.geteuid(), os.getegid()
-    if unshare(new_network) != 0:
-        # Some systems grant a user namespace, and then no rights in it.
-        trial = ["unshare", "--map-root-user", "--net", "true"]
-        if not succeeds(trial) or unshare(new_user | new_network) != 0:
-            return False
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    with socket.socket() as any_socket:
-        fcntl.ioctl(any_socket, set_flags, struct.pack("16sH22x", b"lo", up))
-    return True
 
 
 def find(program: str | Path) -> Path:
@@ -142,13 +121,6 @@ def output_of(command: Command, variables: Variables | None = None) -> str:
     """Runs a command that must succeed."""
     with started(command, variables) as (_, finish):
         return finish()
-
-
-def succeeds(command: Command, variables: Variables | None = None) -> bool:
-    with suppress(Failure):
-        output_of(command, variables)
-        return True
-    return False
 
 
 @cache
