@@ -138,7 +138,9 @@ def figures(
 
 
 def checked(pair: Pair, kind: str, sizes: list[int]) -> Times:
-    return replace(pair, checks_bytes=True).run(kind, sizes, 2 * pair.window)
+    """Gives 1 for each case that passes, since the times would be those of the check."""
+    passed = replace(pair, checks_bytes=True).run(kind, sizes, 2 * pair.window)
+    return dict.fromkeys(passed, 1)
 
 
 # GPU memory. A process takes about a second to start, so each run has several sizes.
@@ -153,7 +155,7 @@ def gpu_rma(setup: Setup) -> list[Contest]:
     def contest(kind: str, transports: dict[str, str]) -> Contest:
         def run(name: str) -> Times:
             # shm may take a hundred times as long for each block.
-            windows = setup.amount({"weft": 64, "shm": 4, "ucx": 16}[name], 1)
+            windows = setup.amount({"weft": 256, "shm": 8, "ucx": 32}[name], 1)
             pair = on_gpu(setup, transports[name], 512)
             return pair.run(kind, [4 * KIB, 32 * KIB], 512 * windows)
 
@@ -176,8 +178,8 @@ def gpu_messages(setup: Setup) -> list[Contest]:
         )
 
     return [
-        contest("rate", [8, 64 * KIB, MIB], 8192, "ucx", UCX_ON_GPU),
-        contest("latency", [8, 64 * KIB, MIB, 16 * MIB], 300, "shm", "shm"),
+        contest("rate", [8, 64 * KIB, MIB], 32768, "ucx", UCX_ON_GPU),
+        contest("latency", [8, 64 * KIB, MIB, 16 * MIB], 600, "shm", "shm"),
     ]
 
 
