@@ -114,7 +114,10 @@ libfuzzer_sys::fuzz_target!(|meeting: Meeting| {
                 if !encrypts[0] {
                     return assert!(client_tap.heard.starts_with(&server_tap.said));
                 }
-                client_socket.stream.send(&[IoSlice::new(PAYLOAD)]).unwrap();
+                if client_socket.stream.send(&[IoSlice::new(PAYLOAD)]).is_err() {
+                    // Junk behind the reply has ended the connection.
+                    return assert!(client_tap.heard != server_tap.said);
+                }
                 relay(&mut client_tap, &mut server_tap, &meeting.afterwards);
                 assert!(!client_tap.said.windows(PAYLOAD.len()).any(|bytes| bytes == PAYLOAD));
                 let mut bytes = [0; 100];

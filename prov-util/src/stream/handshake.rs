@@ -52,7 +52,7 @@ impl Ticket {
 
     /// Whether this end opened the session.
     pub fn is_opener(&self) -> bool {
-        self.key % 2 == 0
+        self.key.is_multiple_of(2)
     }
 }
 
