@@ -12,19 +12,21 @@ privileged() {
     grep -q ' 0 failed, 0 skipped$' "$log" || fail "a case that needs root did not run"
 }
 
-privileged other_user dev_shm_is_full pid_in_two_namespaces nested_pid_namespace
 # These mostly wait for timeouts, each in network namespaces of its own.
 jobs=()
 for provider in weft weft_tcp weft_efa; do
     privileged -p "$provider" cut_link bridge_is_passed_over host/only_ host/clients_ &
     jobs+=($!)
 done
-privileged -p weft_tcp session/hosts_ interface/hosts_ lane/hosts_ &
+privileged -p weft_tcp session/hosts_ interface/hosts_ &
+jobs+=($!)
+privileged -p weft_tcp lane/hosts_ &
 jobs+=($!)
 privileged -p weft_efa session/hosts_ interface/hosts_ --skip sender_ends &
 jobs+=($!)
-for job in "${jobs[@]}"; do wait "$job"; done
+privileged other_user dev_shm_is_full pid_in_two_namespaces nested_pid_namespace
 privileged -p weft -p weft_shm host/no_network host/containers
+for job in "${jobs[@]}"; do wait "$job"; done
 
 for setting in UNEXPECTED_LIMIT=64q STATS=maybe TIMEOUT=soon NET=udp IFACE=nowhere IFACE=10.0.0.0/33 PORTS=9-8; do
     if env "FI_WEFT_$setting" fi_info -p weft >"$scratch/log" 2>&1; then
