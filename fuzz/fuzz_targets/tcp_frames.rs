@@ -22,16 +22,38 @@ const SLOTS: usize = 3;
 
 #[derive(Arbitrary, Debug)]
 enum Mischief {
-    Bytes { slot: u8, bytes: Vec<u8> },
+    Bytes {
+        slot: u8,
+        bytes: Vec<u8>,
+    },
     /// From now on only this many bytes arrive for each read.
     Trickle(Number),
     /// The peer's end of a connection holds only this many bytes.
-    Room { slot: u8, room: Number },
+    Room {
+        slot: u8,
+        room: Number,
+    },
     /// A new connection replaces the one in the slot. A main one begins `back` frames earlier.
-    Connect { slot: u8, back: u8 },
-    Cut { slot: u8 },
-    Chunk { slot: u8, number: u8, is_early: bool, key: u8, offset: Number, len: Number },
-    Ack { position: Number, next: u8, later: Option<u128> },
+    Connect {
+        slot: u8,
+        back: u8,
+    },
+    Cut {
+        slot: u8,
+    },
+    Chunk {
+        slot: u8,
+        number: u8,
+        is_early: bool,
+        key: u8,
+        offset: Number,
+        len: Number,
+    },
+    Ack {
+        position: Number,
+        next: u8,
+        later: Option<u128>,
+    },
     /// The endpoint's timers run.
     Alarm,
     /// The endpoint's process begins to exit.
@@ -106,7 +128,9 @@ fn record(descriptor: u32, words: &[u64], payload: &[u8]) -> Vec<u8> {
 
 impl Session {
     fn change(&self, slot: u8, change: impl FnOnce(&mut State)) {
-        self.cables[usize::from(slot) % SLOTS].as_ref().inspect(|it| change(&mut it.0.lock().unwrap()));
+        self.cables[usize::from(slot) % SLOTS]
+            .as_ref()
+            .inspect(|it| change(&mut it.0.lock().unwrap()));
     }
 
     fn send(&self, slot: u8, bytes: &[u8]) {
@@ -174,7 +198,9 @@ impl rig::Wire for Session {
                 (0..SLOTS as u8).for_each(|slot| self.change(slot, |it| it.per_read = len.size()))
             }
             Mischief::Room { slot, room } => self.change(slot, |state| state.room = room.size()),
-            Mischief::Connect { slot, back } => self.connect(usize::from(slot) % SLOTS, back.into()),
+            Mischief::Connect { slot, back } => {
+                self.connect(usize::from(slot) % SLOTS, back.into())
+            }
             Mischief::Cut { slot } => self.change(slot, |state| state.is_cut = true),
             Mischief::Chunk { slot, number, is_early, key, offset, len } => {
                 let after = self.stream.len() as u64 + u64::from(is_early);

@@ -71,7 +71,8 @@ fn config(is_server: bool, public: bool, job_key: bool, encrypts: bool) -> &'sta
 }
 
 libfuzzer_sys::fuzz_target!(|meeting: Meeting| {
-    let Meeting { public, with_token, job_keys, encrypts, purpose, server_has_session, .. } = meeting;
+    let Meeting { public, with_token, job_keys, encrypts, purpose, server_has_session, .. } =
+        meeting;
     let client = config(false, false, job_keys[0], encrypts[0]);
     let server = config(true, public, job_keys[1], encrypts[1]);
     let name = *server.identity.address();
@@ -85,7 +86,8 @@ libfuzzer_sys::fuzz_target!(|meeting: Meeting| {
     let call = Call { to, ticket, purpose, rank: 0 };
     let mut known = call.ticket.clone();
     known.key ^= 1;
-    let has_secret = if purpose == Purpose::Open { job_keys[0] == job_keys[1] } else { server_has_session };
+    let has_secret =
+        if purpose == Purpose::Open { job_keys[0] == job_keys[1] } else { server_has_session };
     let belongs = has_secret && (with_token || public) && encrypts[0] == encrypts[1];
 
     let (mut client_socket, mut client_tap) = tapped_socket();

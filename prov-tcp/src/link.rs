@@ -127,6 +127,7 @@ impl Link {
 
     /// Takes a connection that has been made for this session.
     #[inline(never)]
+    #[allow(clippy::boxed_local, reason = "the box keeps the callers' stack frames small")]
     pub fn attach(
         &mut self,
         core: &mut Core,

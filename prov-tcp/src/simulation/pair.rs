@@ -23,6 +23,7 @@ pub const KEY: u64 = 7;
 /// The first word is a counter.
 const REGION_LEN: usize = 8 + (4 << 20);
 
+type Outcome = Result<(), Cause>;
 type SharedProtocol = Arc<Mutex<Option<Protocol>>>;
 
 pub struct OneLink {
@@ -126,7 +127,7 @@ pub struct Side {
     /// The peer may read and write it under [`KEY`].
     pub region: Vec<u8>,
     /// The buffer of each operation that has not been taken, and its outcome once it has one.
-    operations: BTreeMap<usize, (Vec<u8>, Option<Result<(), Cause>>)>,
+    operations: BTreeMap<usize, (Vec<u8>, Option<Outcome>)>,
     contexts: usize,
 }
 
