@@ -54,8 +54,9 @@ cc -O2 -Wall -Wextra -Werror -o "$scratch/instructions" "$root/benchmarks/instru
 for column in "${columns[@]}"; do
     threading=${column%-*} memory=${column#*-} variables=("FI_PROVIDER=${FI_PROVIDER:-weft}")
     [[ $memory != hmem ]] || variables+=("LD_LIBRARY_PATH=$stand_in${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
-    env "${variables[@]}" timeout 300 valgrind --quiet --tool=callgrind --instr-atstart=no --read-inline-info=no \
-        --compress-strings=no --callgrind-out-file="$scratch/$column" \
+    # Without fair scheduling, a polling thread can keep the progress thread from making a connection.
+    env "${variables[@]}" timeout 300 valgrind --quiet --tool=callgrind --fair-sched=yes --instr-atstart=no \
+        --read-inline-info=no --compress-strings=no --callgrind-out-file="$scratch/$column" \
         "$scratch/instructions" "$threading" "$memory" || fail "instructions $threading $memory"
     for dump in "$scratch/$column".*; do
         read_dump "$dump" | sed "s/^/$column /"
