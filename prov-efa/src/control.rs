@@ -12,7 +12,7 @@ use socket2::SockRef;
 use weft_fabric::Cause;
 use weft_prov_util::session::linger::Linger;
 use weft_prov_util::session::{Replay, Session};
-use weft_prov_util::stream::{Config, Established, Loss, Protocol, Wire, bytes_read};
+use weft_prov_util::stream::{Config, Established, Loss, Protocol, Refusals, Wire, bytes_read};
 
 use crate::device::Route;
 
@@ -79,6 +79,7 @@ pub struct ControlConnection {
     outgoing: Replay,
     /// What the connection has yet to take of the position with which it begins.
     preamble: Vec<u8>,
+    pub refusals: Refusals,
     has_peer_closed: bool,
     /// Why it has ended while it lingered.
     failure: Option<Cause>,
@@ -153,6 +154,7 @@ impl ControlConnection {
             incoming: Incoming::default(),
             outgoing: Replay::default(),
             preamble: Vec::new(),
+            refusals: Refusals::default(),
             has_peer_closed: false,
             failure: None,
             awaits_pong: false,
@@ -186,7 +188,9 @@ impl ControlConnection {
             return;
         };
         let [front, back] = self.outgoing.unsent(self.outgoing.end());
-        match stream.send(&[&self.preamble, front, back].map(IoSlice::new)) {
+        let sent = stream.send(&[&self.preamble, front, back].map(IoSlice::new));
+        self.refusals.record(sent);
+        match sent {
             Ok(len) => {
                 let of_preamble = self.preamble.drain(..len.min(self.preamble.len())).len();
                 self.outgoing.advance(len - of_preamble);

@@ -2,12 +2,12 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use rustix::io::Errno;
 use weft_prov_util::session::Replay;
-use weft_prov_util::stream::Wire;
+use weft_prov_util::stream::{Refusals, Wire};
 use zerocopy::IntoBytes;
 
 use crate::load::Load;
@@ -31,8 +31,7 @@ pub struct Connection {
     taken: u64,
     /// Whether the wire has not taken all that it was last given.
     is_blocked: bool,
-    /// Since when the kernel has refused every send for lack of memory.
-    refused_since: Option<Instant>,
+    pub refusals: Refusals,
     /// Whether nothing more can be sent. Reading then ends too, after what has arrived.
     pub has_failed: bool,
 }
@@ -67,7 +66,7 @@ impl Connection {
             sending: None,
             taken: 0,
             is_blocked: false,
-            refused_since: None,
+            refusals: Refusals::default(),
             has_failed: false,
         }
     }
@@ -92,12 +91,6 @@ impl Connection {
     /// Whether it can be given a chunk.
     pub fn has_room(&self) -> bool {
         !self.has_failed && !self.has_pending()
-    }
-
-    /// For how long the kernel has had no memory for a send. The socket stays writable meanwhile,
-    /// so only trying again shows when that is over.
-    pub fn refused_for(&self) -> Option<Duration> {
-        self.refused_since.map(|since| since.elapsed())
     }
 
     /// The number of the chunk that the wire has not taken all of, and whether that is on loan.
@@ -200,8 +193,7 @@ impl Connection {
         let result = self.wire.send(&parts);
         drop(parts);
 
-        self.refused_since = matches!(result, Err(Errno::NOBUFS | Errno::NOMEM))
-            .then(|| self.refused_since.unwrap_or_else(Instant::now));
+        self.refusals.record(result);
         let taken = match result {
             Ok(taken) => taken,
             Err(Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) => 0,

@@ -333,7 +333,7 @@ impl Link {
         let awaits = connection.is_blocked() || (slot == MAIN && pipe.awaits_kernel());
         Interest {
             reads: self.protocol.can_read(slot),
-            writes: awaits && connection.refused_for().is_none(),
+            writes: awaits && !connection.refusals.are_ongoing(),
         }
     }
 
@@ -396,10 +396,8 @@ impl Link {
         let is_idle = self.lanes.are_idle() && !self.protocol.has_chunks();
         for slot in self.slots() {
             self.stream(slot).inspect(|stream| stream.trim());
-            let refused =
-                self.protocol.channel.pipe.connection(slot).and_then(Connection::refused_for);
-            if refused.is_some_and(|time| time > shared.config.timeout) {
-                return Err(Cause::Resources);
+            if let Some(connection) = self.protocol.channel.pipe.connection(slot) {
+                connection.refusals.check(shared.config.timeout)?;
             }
             if slot != MAIN && (is_idle || self.lanes.is_silent(slot, &shared.config)) {
                 self.drop_connection(core, shared, slot)?;

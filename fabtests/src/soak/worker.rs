@@ -78,7 +78,7 @@ pub(super) fn work(rank: Rank) {
     // Once the provider is loaded, since its files may be for root alone.
     rank.provider();
     _ = os::become_nobody();
-    if rank.index() % 3 == 0 {
+    if rank.index().is_multiple_of(3) {
         os::set_variable("FI_WEFT_TCP_THREADS", "1");
     }
     let caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_SOURCE;

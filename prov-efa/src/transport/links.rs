@@ -256,7 +256,9 @@ impl Efa {
         let Some((_, control)) = controls.get_mut(&index) else { return };
         control.flush();
         control.session.check(&acceptor.config);
-        if control.session.is_interrupted() {
+        if let Err(cause) = control.refusals.check(acceptor.config.timeout) {
+            self.end_link(core, index, cause);
+        } else if control.session.is_interrupted() {
             self.advance_control(core, index);
         } else if is_unanswered {
             control.ping();

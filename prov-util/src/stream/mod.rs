@@ -34,7 +34,7 @@ pub use paths::Path;
 pub use probe::Responder;
 pub use socket::set_dscp;
 pub(crate) use survey::Survey;
-pub use wire::{Loss, Stream, Wire, bytes_read};
+pub use wire::{Loss, Refusals, Stream, Wire, bytes_read};
 
 /// What the fuzz targets drive.
 #[cfg(fuzzing)]

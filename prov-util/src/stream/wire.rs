@@ -2,12 +2,13 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, Shutdown};
 use socket2::SockRef;
+use weft_fabric::Cause;
 use weft_os::Fd;
 
 use super::socket;
@@ -54,6 +55,33 @@ pub enum Loss {
     Closed,
     /// It was reset or damaged, which says nothing about the peer.
     Broken,
+}
+
+/// Since when the kernel has refused every send for lack of memory. The socket stays writable
+/// meanwhile, so only trying again shows when that is over.
+#[derive(Default)]
+pub struct Refusals(Option<Instant>);
+
+impl Refusals {
+    /// Takes the outcome of each send.
+    #[inline]
+    pub fn record(&mut self, sent: Result<usize, Errno>) {
+        let is_refused = matches!(sent, Err(Errno::NOBUFS | Errno::NOMEM));
+        self.0 = is_refused.then(|| self.0.unwrap_or_else(Instant::now));
+    }
+
+    /// Whether the last send was refused.
+    pub fn are_ongoing(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Fails once they have lasted for `timeout`.
+    pub fn check(&self, timeout: Duration) -> Result<(), Cause> {
+        match self.0 {
+            Some(since) if since.elapsed() > timeout => Err(Cause::Resources),
+            _ => Ok(()),
+        }
+    }
 }
 
 /// The bytes that a read brought, or `None` if it would have had to wait.

@@ -259,6 +259,7 @@ fn hosts_outage_just_under_the_timeout(rank: Rank) {
 
 /// Its last send has completed, but has met a firewall. It closes its endpoint, or only exits.
 fn hosts_sender_ends_during_an_outage(rank: Rank) {
+    const SIZE: usize = 1000;
     require_tcp(rank);
     let _network = spread_over_hosts(rank);
     for closes in each([true, false]) {
@@ -269,7 +270,7 @@ fn hosts_sender_ends_during_an_outage(rank: Rank) {
                 node.exchange_addresses();
                 node.trade(8, 1);
                 (0..2).for_each(|_| rank.barrier_without_polling());
-                node.wait(&node.give(8, 2));
+                node.wait(&node.give(SIZE, 2));
                 rank.tell(1, ());
                 if !closes {
                     std::mem::forget(node);
@@ -281,12 +282,13 @@ fn hosts_sender_ends_during_an_outage(rank: Rank) {
             node.exchange_addresses();
             node.trade(8, 1);
             rank.barrier_without_polling();
-            permitted(rank, os::filter_input(&[RESET]));
+            // A reset that an earlier acknowledgement met would keep the send from completing.
+            permitted(rank, os::filter_input(&[&format!("meta length > {SIZE} {RESET}")]));
             rank.barrier_without_polling();
             rank.hear::<()>(0);
             sleep(Duration::from_millis(100));
             permitted(rank, os::filter_input(&[]));
-            node.arrives(&node.expect(8, |recv| recv.tag(2).peer(node.peer(0))), 2);
+            node.arrives(&node.expect(SIZE, |recv| recv.tag(2).peer(node.peer(0))), 2);
         }
         rank.barrier_without_polling();
     }
