@@ -44,6 +44,7 @@ pub mod settings;
 mod sleepers;
 mod small_rma;
 pub mod stats;
+mod traffic;
 pub mod transport;
 mod trigger;
 mod worker;
@@ -57,6 +58,7 @@ pub use context::connection::{CONNECTION_DATA_LIMIT, ConnectionEvent, OnEvent};
 pub use context::{BACKLOG_LIMIT, DATAGRAM_LIMIT, EndpointKind, EndpointSpec, Side};
 pub use counter::{Count, Event};
 pub use cq::Polled;
+pub use endpoint::{Counters, PeerCounters};
 pub use error::{Cause, Error, Result};
 pub use inline::{SMALL_MESSAGE, SendForm};
 pub use operation::{

@@ -45,6 +45,10 @@ pub enum Reach {
     Network,
 }
 
+impl Reach {
+    pub(crate) const ALL: [Self; 2] = [Self::Local, Self::Network];
+}
+
 /// A transport's name for its way to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Link {

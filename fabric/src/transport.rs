@@ -18,6 +18,7 @@ pub use crate::inline::{Delivery, InlineGrant, InlineLink, NeedsProgress, Served
 pub use crate::link::{Busy, Cancel, Link, Origin, PeerId, Progress, Reach, TransferId};
 pub use crate::operation::SendReceipt;
 pub use crate::small_rma::{RmaReceipt, SmallAction, SmallRma};
+pub use crate::traffic::{CounterNames, Traffic};
 
 use crate::pinning::Adapter;
 use crate::{Cause, Header, IOV_LIMIT, SendForm};
@@ -100,7 +101,15 @@ pub trait Transport: Send + 'static {
         None
     }
 
-    /// Reports counters by name.
+    /// What the counters of its links of this `reach` are called, if it has such links.
+    fn counter_names(&self, _reach: Reach) -> Option<CounterNames> {
+        None
+    }
+
+    /// Reports what has passed on each open link. For a closed one, see [`Core::keep_traffic`].
+    fn link_traffic(&self, _report: &mut dyn FnMut(PeerId, Reach, Traffic)) {}
+
+    /// Reports the counters that only this transport has, by name.
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64));
 
     /// The process is exiting: sees to it that what was reported sent still arrives, without

@@ -33,7 +33,7 @@ mod tables;
 mod wait;
 mod wait_set;
 
-pub use endpoint::OPT_COUNTERS;
+pub use endpoint::{OPT_COUNTERS, OPT_PEER_COUNTERS};
 pub use info::free_info;
 pub use tables::{load, provider};
 pub use weft_os::Allocator;

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
-    Origin, PeerId, Progress, Reach, Served, SmallRma, TransferId, Transport,
+    Busy, Cancel, Core, CounterNames, Delivery, Descriptors, InlineGrant, InlineLink, Link,
+    NeedsProgress, Origin, PeerId, Progress, Reach, Served, SmallRma, Traffic, TransferId,
+    Transport,
 };
 use weft_fabric::{Cause, Error, Header, Result, SendForm};
 use weft_os::{Fd, PollInterval, Poller, RawBytes};
 use weft_prov_util::auth::Identity;
-use weft_prov_util::channel::Traffic;
 use weft_prov_util::release;
 
 use crate::acceptor::{ACCEPTOR, Acceptor};
@@ -52,8 +52,8 @@ pub struct Shm {
     gets_barriers: bool,
     policy: Policy,
     budget: Arc<Budget>,
-    /// The counters of closed connections.
-    closed_counters: (Traffic, u64),
+    /// The bytes that were copied by CMA on connections that have closed.
+    closed_cross_copied: u64,
 }
 
 impl Shm {
@@ -100,7 +100,7 @@ impl Shm {
             sleeper: Sleeper::new(barrier::run()),
             policy: Policy::of(settings),
             budget,
-            closed_counters: Default::default(),
+            closed_cross_copied: 0,
         })
     }
 
@@ -231,8 +231,7 @@ impl Shm {
         if connection.channel.pipe.gpu.close(core) {
             self.poller.set_alarm(Duration::ZERO);
         }
-        self.closed_counters.0 += connection.channel.traffic;
-        self.closed_counters.1 += connection.channel.pipe.cma.bytes_copied();
+        self.closed_cross_copied += connection.channel.pipe.cma.bytes_copied();
     }
 
     #[inline(always)]
@@ -359,16 +358,19 @@ impl Transport for Shm {
         self.poller.descriptors()
     }
 
-    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        let (mut traffic, mut cross_copied) = self.closed_counters;
-        for connection in self.connections.iter() {
-            traffic += connection.channel.traffic;
-            cross_copied += connection.channel.pipe.cma.bytes_copied();
+    fn counter_names(&self, reach: Reach) -> Option<CounterNames> {
+        (reach == Reach::Local).then_some(weft_fabric::counter_names!("shm"))
+    }
+
+    fn link_traffic(&self, report: &mut dyn FnMut(PeerId, Reach, Traffic)) {
+        for Connection { channel, .. } in self.connections.iter() {
+            report(channel.peer(), Reach::Local, channel.traffic);
         }
-        report("shm_operations", traffic.operations);
-        report("shm_bytes_sent", traffic.bytes_sent);
-        report("shm_bytes_received", traffic.bytes_received);
-        report("shm_bytes_cross_copied", cross_copied);
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        let open = self.connections.iter().map(|open| open.channel.pipe.cma.bytes_copied());
+        report("shm_bytes_cross_copied", self.closed_cross_copied + open.sum::<u64>());
     }
 
     fn release_links(&mut self) {

@@ -6,14 +6,14 @@ use std::time::Instant;
 use slab::Slab;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    self, Busy, Cancel, Core, Descriptors, Origin, PeerId, Progress, SendReceipt, SmallRma,
-    TransferId, Transport,
+    self, Busy, Cancel, Core, CounterNames, Descriptors, Origin, PeerId, Progress, Reach,
+    SendReceipt, SmallRma, Traffic, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header, Result};
 use weft_os::{PollInterval, Poller, Readiness};
 use weft_prov_util::auth::Identity;
 use weft_prov_util::batch::HeldSend;
-use weft_prov_util::channel::{Channel, Traffic};
+use weft_prov_util::channel::Channel;
 use weft_prov_util::release;
 use weft_prov_util::session::linger::{self, Linger};
 use weft_prov_util::stream::{
@@ -52,7 +52,7 @@ pub struct Tcp {
     next_failover: Instant,
     release_timer: release::Timer,
     /// The traffic of closed links.
-    closed_traffic: (Traffic, Totals),
+    closed_totals: Totals,
 }
 
 impl Tcp {
@@ -84,7 +84,7 @@ impl Tcp {
             next_keepalive: Instant::now(),
             next_failover: Instant::now(),
             release_timer: release::Timer::default(),
-            closed_traffic: Default::default(),
+            closed_totals: Default::default(),
         }))
     }
 
@@ -160,8 +160,7 @@ impl Tcp {
             Slot::Open(mut link) => {
                 self.acceptor.forget(link.session.ticket());
                 link.close(core, &mut self.shared, cause);
-                self.closed_traffic.0 += link.protocol.channel.traffic;
-                self.closed_traffic.1 += link.protocol.channel.pipe.totals;
+                self.closed_totals += link.protocol.channel.pipe.totals;
             }
         }
     }
@@ -469,17 +468,26 @@ impl Transport for Tcp {
         self.shared.poller.descriptors()
     }
 
-    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
-        let (mut traffic, mut totals) = self.closed_traffic;
+    fn counter_names(&self, reach: Reach) -> Option<CounterNames> {
+        (reach == Reach::Network).then_some(weft_fabric::counter_names!("tcp"))
+    }
+
+    fn link_traffic(&self, report: &mut dyn FnMut(PeerId, Reach, Traffic)) {
         for (_, slot) in &self.links {
             if let Slot::Open(link) = slot {
-                traffic += link.protocol.channel.traffic;
+                let channel = &link.protocol.channel;
+                report(channel.peer(), Reach::Network, channel.traffic);
+            }
+        }
+    }
+
+    fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {
+        let mut totals = self.closed_totals;
+        for (_, slot) in &self.links {
+            if let Slot::Open(link) = slot {
                 totals += link.protocol.channel.pipe.totals;
             }
         }
-        report("tcp_operations", traffic.operations);
-        report("tcp_bytes_sent", traffic.bytes_sent);
-        report("tcp_bytes_received", traffic.bytes_received);
         report("tcp_lanes_opened", self.shared.lanes_opened);
         report("tcp_bytes_on_lanes", totals.on_lanes);
         report("tcp_bytes_by_threads", totals.by_threads);

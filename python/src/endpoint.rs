@@ -32,6 +32,8 @@ pub struct Endpoint {
 /// A peer, a region's key, and an offset in it.
 type Place<'py> = (Bound<'py, Address>, u64, u64);
 
+type Counters = Vec<(&'static str, u64)>;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Use {
     Read,
@@ -298,8 +300,13 @@ impl Endpoint {
         })
     }
 
-    fn counters(&self, py: Python) -> PyResult<Vec<(&'static str, u64)>> {
+    fn counters(&self, py: Python) -> PyResult<Counters> {
         py.detach(|| self.endpoint.counters()).map_err(raise)
+    }
+
+    fn peer_counters(&self, py: Python) -> PyResult<Vec<(Address, Counters)>> {
+        let peers = py.detach(|| self.endpoint.peer_counters()).map_err(raise)?;
+        Ok(peers.into_iter().map(|peer| (Address(peer.address), peer.counters)).collect())
     }
 }
 

@@ -92,8 +92,16 @@ class Endpoint:
         self._native.progress()
 
     def counters(self) -> dict[str, int]:
-        """What it has done so far, under the names that FI_WEFT_STATS prints."""
+        """What it has done so far and how deep its queues are, in all and by transport.
+
+        The names, such as "shm_bytes_sent", "errors" and "tx_pending", are listed in
+        docs/settings.md.
+        """
         return dict(self._native.counters())
+
+    def peer_counters(self) -> dict[Address, dict[str, int]]:
+        """The share of `counters` of each peer that it has dealt with."""
+        return {peer: dict(values) for peer, values in self._native.peer_counters()}
 
     # Peers
 

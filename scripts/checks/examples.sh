@@ -14,7 +14,9 @@ if [[ ! -x $built/examples/ping_pong || ! -x $built/weft-stand-ins ]]; then
     built=$target/debug
 fi
 examples=$built/examples
-cc -Wall -Wextra -Werror -o "$scratch/client" "$root/weft/examples/client.c" -lfabric
+for program in client counters; do
+    cc -Wall -Wextra -Werror -o "$scratch/$program" "$root/weft/examples/$program.c" -lfabric
+done
 
 # expect NAME PATTERN COMMAND...   The pattern is for its lines, sorted and joined by spaces.
 expect() {
@@ -36,6 +38,11 @@ for provider in "${providers[@]}"; do
         env LD_LIBRARY_PATH="$("$built/weft-stand-ins" cuda)" "$examples/block_list" cuda "$provider" 70 4099
     expect "sleeping server" "$replies" "$examples/sleeping_server"
     expect "C client" "$provider: hello" "$scratch/client" hello
+    carrier=${provider#weft_}
+    carrier=${carrier/weft/shm}
+    traffic="${carrier}_operations=3 ${carrier}_bytes_sent=15 ${carrier}_bytes_received=15 .* errors=0"
+    expect "C counters" " endpoint: $traffic .* rx_posted=1 .* peers: address=weft:[^ ]* fi_addr=0 $traffic .*" \
+        "$scratch/counters"
     # One side links the crate, and the other loads the plugin.
     expect "Rust server with C clients" "$replies" "$examples/sleeping_server" "$scratch/client"
 done

@@ -157,12 +157,6 @@ impl Endpoint {
         self.call(|this| this.domain.remove_address(&this.av, peer.0))
     }
 
-    /// What it has done so far, by name: bytes by transport and copy path, fallbacks, and the peak
-    /// of unexpected data. The names are for people, and may change.
-    pub fn counters(&mut self) -> Result<Vec<(&'static str, u64)>, Error> {
-        self.core.counters().map_err(Error::refused)
-    }
-
     /// Makes a call into the core, once the handles that were dropped have been seen to.
     #[inline(always)]
     pub(crate) fn call(

@@ -44,6 +44,7 @@ mod requests;
 mod rma;
 mod router;
 mod shared;
+mod statistics;
 mod wait;
 
 pub use address::Address;
@@ -64,6 +65,7 @@ pub use rma::{Access, Region, Remote};
 #[doc(hidden)]
 pub use router::Router;
 pub use shared::{Listener, Operation, SharedEndpoint, block_on};
+pub use statistics::PeerCounters;
 pub use wait::Pending;
 pub use weft_fabric::hmem::{Iface, StreamMarker, alloc_shareable, cudarc};
 pub use weft_fabric::{Count, Event};

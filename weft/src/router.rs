@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use weft_fabric::pinning::Adapter;
 use weft_fabric::transport::{
-    Busy, Cancel, Core, Delivery, Descriptors, InlineGrant, InlineLink, Link, NeedsProgress,
-    Origin, PeerId, Progress, Reach, SendReceipt, Served, SmallRma, TransferId, Transport,
+    Busy, Cancel, Core, CounterNames, Delivery, Descriptors, InlineGrant, InlineLink, Link,
+    NeedsProgress, Origin, PeerId, Progress, Reach, SendReceipt, Served, SmallRma, Traffic,
+    TransferId, Transport,
 };
 use weft_fabric::{Cause, Header, IOV_LIMIT, SendForm};
 use weft_os::{PollInterval, RawBytes};
@@ -180,6 +181,14 @@ impl Transport for Router {
             all.wake.extend(wake);
         }
         all
+    }
+
+    fn counter_names(&self, reach: Reach) -> Option<CounterNames> {
+        self.all().find_map(|transport| transport.counter_names(reach))
+    }
+
+    fn link_traffic(&self, report: &mut dyn FnMut(PeerId, Reach, Traffic)) {
+        self.all().for_each(|transport| transport.link_traffic(report));
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

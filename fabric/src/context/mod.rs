@@ -3,6 +3,7 @@
 mod addr_map;
 pub mod connection;
 mod endpoint;
+pub mod history;
 pub mod peers;
 pub mod rx;
 pub mod staging;

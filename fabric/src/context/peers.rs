@@ -8,10 +8,11 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::addr_map::{AddrMap, Addressing};
+use super::history::History;
 use super::tx::Backlog;
 use crate::address::{Address, InstanceId};
 use crate::inline::{InlineLink, SendForm};
-use crate::link::{Link, PeerId};
+use crate::link::{Link, PeerId, Reach};
 use crate::{Addr, Cause};
 
 pub struct Peer {
@@ -58,6 +59,13 @@ pub struct Peer {
     pub backlog: Backlog,
 }
 
+impl Peer {
+    /// The transport of its route.
+    pub fn reach(&self) -> Option<Reach> {
+        self.route.or(self.suspended).map(|link| link.reach)
+    }
+}
+
 pub struct Peers {
     entries: Slab<Peer>,
     by_addr: AddrMap<Option<PeerId>>,
@@ -67,8 +75,7 @@ pub struct Peers {
     by_socket_addr: HashMap<SocketAddr, PeerId>,
     /// Open links, to all peers together.
     pub links: usize,
-    /// The reconnections to all peers, including those that have been forgotten.
-    pub reconnections: u64,
+    pub history: Box<History>,
     /// The peers to connect to after the next full poll.
     pub deferred: Vec<PeerId>,
     /// Whether two peers, one of them behind NAT, have ever claimed one host and port.
@@ -102,7 +109,7 @@ impl Peers {
             links: 0,
             deferred: Vec::new(),
             has_namesakes: false,
-            reconnections: 0,
+            history: Box::default(),
         }
     }
 
@@ -225,6 +232,11 @@ impl Peers {
         self.entries.iter().map(|(_, peer)| peer)
     }
 
+    /// In the order of the ids.
+    pub fn with_ids(&self) -> impl Iterator<Item = (PeerId, &Peer)> {
+        self.entries.iter().map(|(index, peer)| (PeerId::new(index), peer))
+    }
+
     pub fn add_link(&mut self, id: PeerId, link: Link) {
         self.links += 1;
         self[id].links += 1;
@@ -268,6 +280,7 @@ impl Peers {
     #[cold]
     pub fn remove(&mut self, id: PeerId) {
         self.set_instance_id(id, None);
+        self.history.forget(id);
         let Peer { address, sender, .. } = self.entries.remove(id.index());
         if sender != id {
             let others = self[sender].contexts.iter().copied().filter(|&context| context != id);

@@ -198,6 +198,10 @@ impl RxContext {
         if is_tagged { &self.tagged.posted } else { &self.untagged.posted }
     }
 
+    pub fn all_queues(&self) -> [&MatchQueues; 2] {
+        [&self.tagged, &self.untagged]
+    }
+
     #[inline(always)]
     pub fn queues(&mut self, is_tagged: bool) -> &mut MatchQueues {
         if is_tagged { &mut self.tagged } else { &mut self.untagged }

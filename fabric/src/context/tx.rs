@@ -115,6 +115,12 @@ impl Backlog {
         self.queues.as_ref().map_or(0, |q| q.fenced.len() + q.messages.len() + q.one_sided.len())
     }
 
+    /// How many operations have yet to complete, whether or not they have started.
+    pub fn unfinished(&self) -> usize {
+        let fenced = self.queues.as_ref().map_or(0, |queues| queues.fenced.len());
+        self.messages as usize + self.one_sided as usize + fenced
+    }
+
     /// Whether every operation to the peer has completed.
     pub fn is_idle(&self) -> bool {
         self.messages + self.one_sided == 0 && self.len() == 0

@@ -6,7 +6,8 @@ use std::time::Instant;
 use super::Core;
 use crate::address::{Address, InstanceId};
 use crate::context::rx::SharedRx;
-use crate::link::{Link, PeerId};
+use crate::link::{Link, PeerId, Reach};
+use crate::traffic::Traffic;
 use crate::{Addr, Cause, Error, Result};
 
 impl Core<'_> {
@@ -91,7 +92,8 @@ impl Core<'_> {
     /// A link to `peer` goes on over a new connection, and has lost nothing.
     pub fn link_reconnected(&mut self, peer: PeerId) {
         log::info!("{}: reconnected", self.address(peer));
-        self.endpoint.peers.reconnections += 1;
+        let history = &mut self.endpoint.peers.history;
+        history.count(Some(peer), |totals| totals.of(Reach::Network).reconnections += 1);
         let count = &mut self.endpoint.peers[peer].reconnections;
         *count = count.saturating_add(1);
     }
@@ -106,12 +108,19 @@ impl Core<'_> {
         self.endpoint.peers[peer].has_closed = true;
     }
 
+    /// `link` is about to close, and `traffic` is all that has passed on it.
+    pub fn keep_traffic(&mut self, peer: PeerId, link: Link, traffic: Traffic) {
+        let history = &mut self.endpoint.peers.history;
+        history.count(Some(peer), |totals| totals.of(link.reach).traffic += traffic);
+    }
+
     /// `link` is gone. All that arrived on it has been handed over, and its transfers are finished.
     pub fn link_closed(&mut self, peer: PeerId, link: Link, cause: Cause) {
         let is_gone = cause.general() == Cause::Disconnected;
         let level = if is_gone { log::Level::Info } else { log::Level::Warn };
         log::log!(level, "{}: {cause}", self.address(peer));
         self.resume_route(peer, link);
+        self.endpoint.peers.history.last_reach.insert(peer, link.reach);
         self.endpoint.peers.hold(peer);
         self.endpoint.peers.links -= 1;
         let entry = &mut self.endpoint.peers[peer];

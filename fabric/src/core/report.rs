@@ -65,7 +65,8 @@ impl Core<'_> {
         if self.drops_silently(level, cause) {
             self.report_success(completion, flags);
         } else {
-            self.report_failure(self.error_entry(completion, cause, peer), flags);
+            let entry = self.error_entry(completion, cause, peer);
+            self.report_failure(entry, flags);
         }
     }
 
@@ -101,17 +102,36 @@ impl Core<'_> {
 
     #[cold]
     pub(crate) fn fail(&mut self, completion: Completion, cause: Cause, peer: Option<PeerId>) {
-        self.report_error(self.error_entry(completion, cause, peer));
+        let entry = self.error_entry(completion, cause, peer);
+        self.report_error(entry);
     }
 
+    /// Makes the entry for an operation that has failed, and counts the failure.
+    #[cold]
     pub(crate) fn error_entry(
-        &self,
+        &mut self,
         completion: Completion,
         cause: Cause,
         peer: Option<PeerId>,
     ) -> ErrorEntry {
+        // The application has asked for these three.
+        if !matches!(cause, Cause::Canceled | Cause::NoMessage | Cause::UnknownSource) {
+            self.count_error(peer);
+        }
         let peer = peer.map(|peer| self.address(self.endpoint.peers.sender(peer)).without_token());
         ErrorEntry { completion, cause, excess: 0, peer }
+    }
+
+    fn count_error(&mut self, peer: Option<PeerId>) {
+        let peers = &mut self.endpoint.peers;
+        let reach =
+            peer.and_then(|id| peers[id].reach().or(peers.history.last_reach.get(&id).copied()));
+        peers.history.count(peer, |totals| {
+            totals.errors += 1;
+            if let Some(reach) = reach {
+                totals.of(reach).errors += 1;
+            }
+        });
     }
 
     #[cold]

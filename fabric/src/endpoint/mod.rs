@@ -4,6 +4,7 @@ mod block_list;
 mod cancel;
 mod close;
 mod connection;
+mod counters;
 mod initiate;
 mod inline;
 mod merge;
@@ -12,6 +13,7 @@ mod receive;
 mod task;
 
 pub use close::Unfinished;
+pub use counters::{Counters, PeerCounters};
 
 use crate::context::{EndpointState, Reports};
 use crate::core::Core;
@@ -41,22 +43,5 @@ impl<T: Transport> Endpoint<T> {
             core.notify();
         }
         core.endpoint.regions.evict(key);
-    }
-
-    pub fn counters(&self) -> Vec<(&'static str, u64)> {
-        let mut counters = Vec::new();
-        self.transport.counters(&mut |name, value| counters.push((name, value)));
-        counters.extend(self.state.staging.counters());
-        counters.extend(self.state.fallbacks.clone());
-        counters.push(("reconnections", self.state.peers.reconnections));
-        counters.push(("unexpected_peak", self.state.rx.unexpected_peak as u64));
-        counters
-    }
-
-    /// Prints its counters if they are wanted, and only once.
-    pub fn print_closing_line(&mut self) {
-        if let Some(stats) = self.state.stats.take() {
-            stats.closed(&self.counters());
-        }
     }
 }

@@ -4,7 +4,7 @@ use super::member::{Handle, closed};
 use crate::atomic::Atomic;
 use crate::context::Reports;
 use crate::core::Core;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Counters, Endpoint, PeerCounters};
 use crate::transport::{SmallRma, Transport};
 use crate::worker::Worker;
 use crate::worker::triggers::Job;
@@ -181,16 +181,14 @@ impl<T: Transport> EndpointHandle<T> {
         self.call(|_, _| Ok(call()))
     }
 
-    /// What the endpoint has done, by name: bytes by transport and copy path, fallbacks, and the
-    /// peak of unexpected data.
-    pub fn counters(&self) -> Result<Vec<(&'static str, u64)>> {
+    /// What the endpoint has done so far, and how deep its queues are.
+    pub fn counters(&self) -> Result<Counters> {
         self.visit(|endpoint, _| endpoint.counters())?.ok_or_else(closed)
     }
 
-    /// [`Self::counters`] as `name=value`, separated by spaces.
-    pub fn counters_text(&self) -> Result<String> {
-        let pairs = self.counters()?.into_iter().map(|(name, value)| format!("{name}={value}"));
-        Ok(pairs.collect::<Vec<_>>().join(" "))
+    /// The same for each peer that it has dealt with, and has not forgotten.
+    pub fn peer_counters(&self) -> Result<Vec<PeerCounters>> {
+        self.visit(|endpoint, _| endpoint.peer_counters())?.ok_or_else(closed)
     }
 
     #[inline(always)]

@@ -46,6 +46,14 @@ impl<T> Queue<T> {
         self.live == 0
     }
 
+    pub fn len(&self) -> usize {
+        self.live
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().flatten()
+    }
+
     #[inline(always)]
     pub fn push(&mut self, entry: T) {
         if !self.has_room() {

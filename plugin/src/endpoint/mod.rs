@@ -4,6 +4,7 @@ mod atomic;
 mod buffer;
 mod connection;
 mod contexts;
+mod counters;
 mod flags;
 mod limited;
 mod message;
@@ -19,8 +20,8 @@ mod work;
 use std::ffi::{c_int, c_void};
 
 pub use atomic::query as query_atomic;
+pub use counters::{OPT_COUNTERS, OPT_PEER_COUNTERS};
 use libfabric_sys::*;
-pub use options::OPT_COUNTERS;
 pub use state::Endpoint;
 use state::{Pair, Role, Setup};
 use weft_fabric::address::Address;

@@ -8,6 +8,7 @@ use weft_fabric::atomic::ATOMIC_LIMIT;
 use weft_fabric::hmem::{self, Iface};
 use weft_fabric::{CONNECTION_DATA_LIMIT, INJECT_LIMIT};
 
+use super::counters::{self, OPT_COUNTERS, OPT_PEER_COUNTERS};
 use super::state::{Endpoint, Role};
 use super::{contexts, limited};
 use crate::boundary::{
@@ -16,9 +17,6 @@ use crate::boundary::{
 
 use crate::names::{self, OPTIONS};
 use crate::object::body;
-
-/// Weft's own option for `fi_getopt`: the endpoint's counters as a C string of `name=value` pairs.
-pub const OPT_COUNTERS: c_int = 0x5745_4654;
 
 pub static OPS: fi_ops_ep = fi_ops_ep {
     size: size_of::<fi_ops_ep>(),
@@ -98,7 +96,8 @@ unsafe extern "C" fn getopt(
             FI_OPT_SHARED_MEMORY_PERMITTED => {
                 vec![endpoint.owner().setup()?.naming()?.bind_config.shared_memory.into()]
             }
-            OPT_COUNTERS => (endpoint.enabled()?.counters_text()? + "\0").into_bytes(),
+            OPT_COUNTERS => counters::of_endpoint(&endpoint.enabled()?.counters()?),
+            OPT_PEER_COUNTERS => counters::of_peers(&endpoint.enabled()?.peer_counters()?),
             _ => {
                 let limit = size_limit(endpoint, option)?;
                 endpoint.setup()?.limits.get(&option).unwrap_or(&limit).to_ne_bytes().to_vec()

@@ -1,6 +1,7 @@
-//! What an endpoint has done, for `FI_WEFT_STATS`.
+//! The counters that only this transport has. Each link keeps its own [`Traffic`].
 
 use weft_fabric::Access;
+use weft_fabric::transport::Traffic;
 
 use super::choice::Method;
 
@@ -18,17 +19,17 @@ macro_rules! counters {
 }
 
 counters! {
-    operations, bytes_sent, bytes_received, eager, medium, long_cts, long_read, runt_read,
+    eager, medium, long_cts, long_read, runt_read,
     read_nacks, reordered, not_ready, copies_at_once, copies_batched, copies_local_read,
     rdma_reads, rdma_writes
 }
 
 impl Counters {
     /// Counts a read or a write of `len` bytes that the card has carried out.
-    pub fn count_rdma(&mut self, access: Access, len: usize) {
+    pub fn count_rdma(&mut self, link: &mut Traffic, access: Access, len: usize) {
         let (operations, bytes) = match access {
-            Access::WRITE => (&mut self.rdma_writes, &mut self.bytes_sent),
-            _ => (&mut self.rdma_reads, &mut self.bytes_received),
+            Access::WRITE => (&mut self.rdma_writes, &mut link.bytes_sent),
+            _ => (&mut self.rdma_reads, &mut link.bytes_received),
         };
         *operations += 1;
         *bytes += len as u64;
@@ -36,8 +37,8 @@ impl Counters {
 
     /// Counts a message or a write of `len` bytes.
     #[inline]
-    pub fn count_sent(&mut self, method: Method, len: usize) {
-        self.bytes_sent += len as u64;
+    pub fn count_sent(&mut self, link: &mut Traffic, method: Method, len: usize) {
+        link.bytes_sent += len as u64;
         *match method {
             Method::Eager => &mut self.eager,
             Method::Medium => &mut self.medium,

@@ -94,8 +94,8 @@ impl Peer {
         let message = Message { msg_id, header, form, receipt_when_held: false, after_nack: false };
         let packet = self.request(cx, &Body::Message(message), len);
         cx.device.send_with(self.index, packet, payload);
-        cx.common.counters.operations += 1;
-        cx.common.counters.count_sent(Method::Eager, len);
+        self.traffic.operations += 1;
+        cx.common.counters.count_sent(&mut self.traffic, Method::Eager, len);
         true
     }
 
@@ -136,7 +136,7 @@ impl Peer {
                 started
             }
         };
-        cx.common.counters.operations += 1;
+        self.traffic.operations += 1;
         if started.is_err() {
             cx.device.release(self.index, transfer);
             cx.core.finish(transfer, started);
@@ -274,7 +274,7 @@ impl Peer {
         });
         Ok(packets.map(|packets| {
             self.spend_and_next_id(cost_of(method));
-            cx.common.counters.count_sent(method, len);
+            cx.common.counters.count_sent(&mut self.traffic, method, len);
             if (ending, eager_len, flow_id) == (Ending::Acknowledged, len, None) {
                 if is_held_by_device {
                     cx.device.release(self.index, transfer);
@@ -318,7 +318,7 @@ impl Peer {
         let body = Body::Write { rma_iovs, data, form };
         let eager = Eager::of(cx, transfer, eager_len);
         self.send_request(cx, &eager, packet, None, |_| body.clone())?;
-        cx.common.counters.count_sent(method, len);
+        cx.common.counters.count_sent(&mut self.traffic, method, len);
         let mut source = Source::new(eager_len, Ending::Confirmed, 0);
         if method == Method::LongRead {
             source.expose(cx);

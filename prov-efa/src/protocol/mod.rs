@@ -27,7 +27,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 use slab::Slab;
 use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Link, PeerId, Progress, Stall};
+use weft_fabric::transport::{Core, Link, PeerId, Progress, Reach, Stall, Traffic};
 
 pub use choice::Rules;
 pub use context::Context;
@@ -317,6 +317,11 @@ impl Protocol {
             }
         }
         progress
+    }
+
+    /// Reports what has passed on each link.
+    pub fn link_traffic(&self, report: &mut dyn FnMut(PeerId, Reach, Traffic)) {
+        self.peers.iter().for_each(|(_, peer)| report(peer.id, Reach::Network, peer.traffic));
     }
 
     /// Reports counters by name.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
-use weft_fabric::transport::{Link, PeerId, Progress};
+use weft_fabric::transport::{Link, PeerId, Progress, Traffic};
 use weft_fabric::{Cause, RemoteRegion, RmaIovs};
 use weft_prov_util::batch::HeldSends;
 use weft_prov_util::credit::{RxCredits, TxCredits};
@@ -87,6 +87,7 @@ pub struct Peer {
     /// Those of them that hold fences.
     unacked_requests: usize,
     pub release: Release,
+    pub(super) traffic: Traffic,
 }
 
 impl Peer {
@@ -95,6 +96,7 @@ impl Peer {
             id,
             index,
             path: Path::default(),
+            traffic: Traffic::default(),
             is_active: false,
             state: PeerState::Connecting,
             features: Features::empty(),
@@ -260,7 +262,7 @@ impl Peer {
             self.send_control(cx, Body::Handshake { features, device_version });
         }
         let payload = packet.payload;
-        cx.common.counters.bytes_received += payload.len() as u64;
+        self.traffic.bytes_received += payload.len() as u64;
         match packet.body {
             Body::Message(message) if message.after_nack => {
                 self.receive_after_nack(cx, &message, payload)
@@ -380,6 +382,7 @@ impl Peer {
         }
         cx.common.early_bytes -= self.reorder.bytes();
         cx.device.detach(self.index);
+        cx.core.keep_traffic(self.id, Link::network(self.index), self.traffic);
         self.release.closed(cx.core, cause);
     }
 }

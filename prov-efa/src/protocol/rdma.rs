@@ -177,7 +177,7 @@ impl Peer {
             return self.restart_as_packets(cx, id);
         }
         if outcome.is_ok() {
-            cx.common.counters.count_rdma(request.access, len);
+            cx.common.counters.count_rdma(&mut self.traffic, request.access, len);
         }
         if outcome.is_ok() && is_reported {
             let Request { access, rma_iovs, data } = request;

@@ -200,7 +200,7 @@ impl Peer {
                         ..Flow::new(target, len, Purpose::Theirs, source)
                     },
                 );
-                cx.common.counters.bytes_sent += len as u64;
+                self.traffic.bytes_sent += len as u64;
                 // A short answer does not wait behind long transfers.
                 match short && len + DATA_HEADER <= self.path.mtu {
                     true => self.send_queue.push_front(id),

@@ -160,7 +160,7 @@ impl Peer {
             } else if cx.common.profile.reads && cx.device.reaches(cx.core, transfer, Access::WRITE)
             {
                 let into = Destination { transfer, offset: wanted.start, flow_id: recv_id };
-                cx.common.counters.bytes_received += wanted.len() as u64;
+                self.traffic.bytes_received += wanted.len() as u64;
                 cx.device.read(cx.core, self.index, &within(sources, wanted), into);
                 sink.reads += 1;
                 Rest::Read

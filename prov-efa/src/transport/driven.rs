@@ -5,7 +5,8 @@ use std::thread::{self, ThreadId};
 use weft_fabric::address::Address;
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::{
-    Busy, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, TransferId, Transport,
+    Busy, Core, CounterNames, Descriptors, Link, Origin, PeerId, Progress, Reach, SendReceipt,
+    Traffic, TransferId, Transport,
 };
 use weft_fabric::{Cause, Header};
 use weft_os::Poller;
@@ -96,6 +97,14 @@ impl Transport for Driven {
 
     fn descriptors(&self) -> Descriptors {
         Descriptors::default()
+    }
+
+    fn counter_names(&self, reach: Reach) -> Option<CounterNames> {
+        self.efa.counter_names(reach)
+    }
+
+    fn link_traffic(&self, report: &mut dyn FnMut(PeerId, Reach, Traffic)) {
+        self.efa.link_traffic(report);
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

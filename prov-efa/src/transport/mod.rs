@@ -13,8 +13,8 @@ use weft_fabric::address::Address;
 use weft_fabric::pinning::Adapter;
 use weft_fabric::settings::{EfaDevice, Settings};
 use weft_fabric::transport::{
-    Busy, Cancel, Core, Descriptors, Link, Origin, PeerId, Progress, SendReceipt, TransferId,
-    Transport,
+    Busy, Cancel, Core, CounterNames, Descriptors, Link, Origin, PeerId, Progress, Reach,
+    SendReceipt, Traffic, TransferId, Transport,
 };
 use weft_fabric::{Cause, Error, Header, INJECT_LIMIT, Result};
 use weft_os::{PollInterval, Poller};
@@ -426,6 +426,14 @@ impl Transport for Efa {
 
     fn descriptors(&self) -> Descriptors {
         self.poller.descriptors()
+    }
+
+    fn counter_names(&self, reach: Reach) -> Option<CounterNames> {
+        (reach == Reach::Network).then_some(weft_fabric::counter_names!("efa"))
+    }
+
+    fn link_traffic(&self, report: &mut dyn FnMut(PeerId, Reach, Traffic)) {
+        self.protocol.link_traffic(report);
     }
 
     fn counters(&self, report: &mut dyn FnMut(&'static str, u64)) {

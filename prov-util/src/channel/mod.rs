@@ -39,4 +39,4 @@ mod state;
 pub use frame::{Fields, Frame, Kind};
 pub use pipe::{GetRequest, Limits, Loan, Pipe, RemoteDescriptor};
 pub use request::{DESCRIPTOR_LIMIT, REQUEST_LIMIT};
-pub use state::{Channel, Traffic};
+pub use state::Channel;

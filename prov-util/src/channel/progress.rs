@@ -187,6 +187,7 @@ impl<P: Pipe> Channel<P> {
         keys.sort_unstable();
         keys.into_iter().for_each(|key| self.end_flow(core, key, Err(cause)));
         self.staged.drain(..).for_each(|chunk| core.unstage(chunk.staged));
+        core.keep_traffic(self.peer, self.link, self.traffic);
         self.release.closed(core, cause);
     }
 }

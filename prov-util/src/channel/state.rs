@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use weft_fabric::Cause;
-use weft_fabric::transport::{Core, Link, Origin, PeerId, RmaReceipt, TransferId};
+use weft_fabric::transport::{Core, Link, Origin, PeerId, RmaReceipt, Traffic, TransferId};
 
 use super::flow::{Chunk, End, Flow, Phase, Source};
 use super::frame::{Fields, Frame, is_from_peer};
@@ -15,25 +15,6 @@ use crate::release::Release;
 
 /// The most reads, writes and atomics that one side has under way on a channel.
 const ONE_SIDED_LIMIT: usize = 1024;
-
-/// Payload bytes and operations, for the counters.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Traffic {
-    /// Bytes that left this endpoint's buffers.
-    pub bytes_sent: u64,
-    /// Bytes that came for them.
-    pub bytes_received: u64,
-    /// Messages and one-sided operations started here.
-    pub operations: u64,
-}
-
-impl std::ops::AddAssign for Traffic {
-    fn add_assign(&mut self, other: Self) {
-        self.bytes_sent += other.bytes_sent;
-        self.bytes_received += other.bytes_received;
-        self.operations += other.operations;
-    }
-}
 
 /// Both directions of the conversation with one peer.
 pub struct Channel<P> {

@@ -10,8 +10,8 @@ use super::operation::Operation;
 use super::state::{Locked, Owner};
 use crate::{
     Access, Address, AtomicOp, Block, Buffer, BufferMut, Builder, Claimed, Counter, Endpoint,
-    Error, Failed, Filter, Header, Message, Notification, Number, Peer, Pending, Provider, Region,
-    Remote,
+    Error, Failed, Filter, Header, Message, Notification, Number, Peer, PeerCounters, Pending,
+    Provider, Region, Remote,
 };
 
 /// An endpoint that can be cloned and used from any number of threads and tasks at once.
@@ -106,6 +106,11 @@ impl SharedEndpoint {
     /// See [`Endpoint::counters`].
     pub fn counters(&self) -> Result<Vec<(&'static str, u64)>, Error> {
         self.lock()?.counters()
+    }
+
+    /// See [`Endpoint::peer_counters`].
+    pub fn peer_counters(&self) -> Result<Vec<PeerCounters>, Error> {
+        self.lock()?.peer_counters()
     }
 
     /// See [`Endpoint::counter`].
