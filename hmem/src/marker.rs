@@ -17,6 +17,8 @@ pub struct StreamMarker {
     /// Taken only when it is dropped.
     objects: Option<(Stream, Event)>,
     context: Arc<Context>,
+    /// Whether the last mark has recorded the event.
+    is_recorded: bool,
 }
 
 impl StreamMarker {
@@ -39,7 +41,7 @@ impl StreamMarker {
                 Err(error) => driver.destroy_stream(stream).and(Err(error)),
             }
         })?;
-        Ok(Self { objects: Some(objects), context })
+        Ok(Self { objects: Some(objects), context, is_recorded: false })
     }
 
     /// Whether it is in the context that owns `memory`.
@@ -66,10 +68,17 @@ impl StreamMarker {
     /// `stream` must be a live stream of the marker's GPU and library.
     pub unsafe fn mark(&mut self, stream: usize) -> Result<()> {
         let (stream, (_, event)) = (Stream::new(stream), self.objects());
-        self.context.with(|driver| match driver.is_capturing(&stream)? {
-            true => Err(Error::Unsupported("the buffer's stream is capturing a graph")),
-            false => driver.record(event, &stream),
-        })
+        self.is_recorded = self.context.with(|driver| {
+            if driver.is_capturing(&stream)? {
+                return Err(Error::Unsupported("the buffer's stream is capturing a graph"));
+            }
+            // An event is work for the GPU, and costs two context switches if a peer is using it.
+            if driver.is_drained(&stream)? {
+                return Ok(false);
+            }
+            driver.record(event, &stream).map(|()| true)
+        })?;
+        Ok(())
     }
 
     /// Whether a producer has drawn its own stream into a graph capture that is still going on.
@@ -79,7 +88,7 @@ impl StreamMarker {
 
     /// Whether the work before the last mark is done.
     pub fn is_passed(&self) -> Result<bool> {
-        self.context.with(|driver| driver.query(&self.objects().1))
+        Ok(!self.is_recorded || self.context.with(|driver| driver.query(&self.objects().1))?)
     }
 
     fn objects(&self) -> &(Stream, Event) {

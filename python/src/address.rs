@@ -46,7 +46,6 @@ impl Address {
 }
 
 /// The addresses that an endpoint knows, each of which it has added once.
-
 #[derive(Default)]
 pub struct Peers(Mutex<HashMap<weft::Address, Peer>>);
 

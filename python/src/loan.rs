@@ -13,7 +13,7 @@ use pyo3::types::PyMemoryView;
 use weft::{Error, RawBuffer, StreamMarker};
 
 use crate::deadline::Deadline;
-use crate::dlpack;
+use crate::dlpack::{self, Handover};
 use crate::errors::{exception, raise};
 use crate::export::{self, Export};
 
@@ -127,12 +127,16 @@ impl Loan {
         let py = object.py();
         let (memory, marked) = if object.hasattr(intern!(py, "__dlpack__"))? {
             let Some((iface, ordinal)) = dlpack::gpu_of(object)? else {
-                return Ok(Self::ready(Memory::on_host(dlpack::export(object, None)?)));
+                return Ok(Self::ready(Memory::on_host(dlpack::export(object, Handover::Host)?)));
             };
             let open = || Ok(StreamMarker::on_device(iface, ordinal)?);
             let marker = markers.take(py, |marker| marker.device() == (iface, ordinal), open)?;
-            let stream = marker.stream();
-            let export = dlpack::export(object, Some(stream))?;
+            // A handover takes an event, which the GPU must process even if the stream is idle.
+            let (stream, handover) = match dlpack::current_stream(object, iface, ordinal)? {
+                Some(current) => (current, Handover::Unsynchronized),
+                None => (marker.stream(), Handover::To(marker.stream())),
+            };
+            let export = dlpack::export(object, handover)?;
             (Memory::on_gpu(py, export, known)?, Some((marker, stream)))
         } else if let Some(interface) =
             object.getattr_opt(intern!(py, "__cuda_array_interface__"))?
@@ -158,7 +162,7 @@ impl Loan {
         };
 
         let mut marked = marked;
-        // SAFETY: the stream is the marker's own, or the one that the array's producer vouches for.
+        // SAFETY: the stream is the marker's own, or one that the array's producer vouches for.
         let outcome = marked.as_mut().map(|(marker, stream)| unsafe { marker.mark(*stream) });
         let marker = marked.map(|(marker, _)| marker);
         if let Some(Err(error)) = outcome {

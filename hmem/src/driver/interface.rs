@@ -160,6 +160,10 @@ pub(crate) trait Driver: Sync {
     fn synchronize(&self, stream: &Stream) -> Result<()>;
     /// Whether the stream's work goes into a graph.
     fn is_capturing(&self, stream: &Stream) -> Result<bool>;
+    /// True if all the work on the stream is known to be done. Asking gives the GPU nothing to do.
+    fn is_drained(&self, _stream: &Stream) -> Result<bool> {
+        Ok(false)
+    }
     fn create_event(&self) -> Result<Event>;
     fn destroy_event(&self, event: Event) -> Result<()>;
     fn record(&self, event: &Event, stream: &Stream) -> Result<()>;

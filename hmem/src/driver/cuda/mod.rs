@@ -177,6 +177,14 @@ impl Driver for Cuda {
         Ok(status != 0)
     }
 
+    fn is_drained(&self, stream: &Stream) -> Result<bool> {
+        // SAFETY: the stream is live.
+        match unsafe { cu!(cuStreamQuery(stream.raw as _)) } {
+            Err(Error::Call { code: NOT_READY, .. }) => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
     fn create_event(&self) -> Result<Event> {
         let mut event = null_mut();
         let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
