@@ -4,8 +4,11 @@ usage: compare_engines.py [host|cuda ...] [local|tcp ...] [weft|nixl|mooncake ..
 
 Each engine has two new processes, and writes from a registered buffer into the other's,
 which makes no call meanwhile. Its description of the transfer is prepared once. Every byte
-is checked. An engine that is not installed is left out, and one with several tunings is
-given its best. The traffic stays on loopback.
+is checked. One with several tunings is given its best. It all runs in a new network
+namespace, so the traffic stays on loopback and no engine can look for a cloud's services.
+
+The other engines come from PyPI: nixl, and mooncake-transfer-engine or, on a machine
+without CUDA, mooncake-transfer-engine-non-cuda.
 """
 
 import ctypes
@@ -13,6 +16,7 @@ import importlib
 import importlib.util
 import multiprocessing
 import os
+import socket
 import statistics
 import sys
 import time
@@ -26,7 +30,7 @@ BLOCKS, BLOCK_BYTES = 4096, 32 << 10
 MOVED = BLOCKS * BLOCK_BYTES
 ROOM = 2 * MOVED
 MOST_ROUNDS, LEAST_ROUNDS, SECONDS = 21, 3, 0.25
-PATIENCE = float(os.environ.get("PATIENCE", 60))
+PATIENCE = float(os.environ.get("PATIENCE", "60"))
 
 Write = Callable[[], object]
 
@@ -77,8 +81,10 @@ class Weft:
 
     @staticmethod
     def tunings(kind: str, path: str) -> list[dict[str, str]]:
-        provider = "weft" if path == "local" else "weft_tcp"
-        return [{"FI_PROVIDER": provider, "FI_WEFT_IFACE": "lo"}]
+        if path == "local":
+            return [{"FI_PROVIDER": "weft", "FI_WEFT_IFACE": "lo"}]
+        base = {"FI_PROVIDER": "weft_tcp", "FI_WEFT_IFACE": "lo"}
+        return [base, base | {"FI_WEFT_TCP_THREADS": "4"}]
 
     def __init__(self, module: Any, memory: Memory, name: str) -> None:
         self.weft, self.endpoint = module, module.Endpoint()
@@ -106,7 +112,9 @@ class Nixl:
         return [base | segments, base | segments | {"THREADS": "4"}]
 
     def __init__(self, module: Any, memory: Memory, name: str) -> None:
-        config = module.nixl_agent_config(num_threads=int(os.environ.get("THREADS", 0)))
+        config = module.nixl_agent_config(
+            num_threads=int(os.environ.get("THREADS", "0"))
+        )
         self.agent, self.address = module.nixl_agent(name, config), memory.address
         self.kind = "VRAM" if memory.cuda else "DRAM"
         self.agent.register_memory([(memory.address, ROOM, 0, "")], self.kind)
@@ -119,7 +127,9 @@ class Nixl:
 
     def prepare(self, here: Any, there: Any, size: int) -> Write:
         own, theirs = (
-            self.agent.get_xfer_descs([(base + int(at), size, 0) for at in ats], self.kind)
+            self.agent.get_xfer_descs(
+                [(base + int(at), size, 0) for at in ats], self.kind
+            )
             for base, ats in ((self.address, here), (self.far_address, there))
         )
         handle = self.agent.initialize_xfer("WRITE", own, theirs, self.far)
@@ -143,7 +153,10 @@ class Mooncake:
         # Its shared memory takes only buffers from its own allocator.
         base = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
         base["MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER"] = str(4 * BLOCKS)
-        return [base, base | {"MC_NUM_TCP_IO_THREADS": "4", "MC_TCP_SLICE_SIZE": "1048576"}]
+        return [
+            base,
+            base | {"MC_NUM_TCP_IO_THREADS": "4", "MC_TCP_SLICE_SIZE": "1048576"},
+        ]
 
     def __init__(self, module: Any, memory: Memory, name: str) -> None:
         self.engine, self.address = module.TransferEngine(), memory.address
@@ -170,13 +183,17 @@ ENGINES: dict[str, Any] = {"weft": Weft, "nixl": Nixl, "mooncake": Mooncake}
 
 def installed(engine: str) -> str | None:
     names: tuple[str, ...] = ENGINES[engine].modules
-    return next((n for n in names if importlib.util.find_spec(n.partition(".")[0])), None)
+    return next(
+        (n for n in names if importlib.util.find_spec(n.partition(".")[0])), None
+    )
 
 
 def median_seconds(write: Write) -> float:
     write()
     times: list[float] = []
-    while len(times) < LEAST_ROUNDS or (len(times) < MOST_ROUNDS and sum(times) < SECONDS):
+    while len(times) < LEAST_ROUNDS or (
+        len(times) < MOST_ROUNDS and sum(times) < SECONDS
+    ):
         start = time.perf_counter()
         write()
         times.append(time.perf_counter() - start)
@@ -192,7 +209,7 @@ def side(
         partner.send(value)
         return partner.recv()
 
-    os.environ.update(tuning, GLOG_minloglevel="2", NIXL_LOG_LEVEL="ERROR")
+    os.environ.update(tuning, MC_LOG_LEVEL="ERROR", NIXL_LOG_LEVEL="ERROR")
     # NIXL would spend seconds on importing it.
     sys.modules["torch"] = None  # type: ignore[assignment]
     memory, module = Memory(kind), importlib.import_module(installed(name) or name)
@@ -201,9 +218,13 @@ def side(
 
     generator = np.random.default_rng(1)
     source = np.arange(ROOM // 8, dtype=np.uint64).view(np.uint8)
-    scattered = [2 * generator.permutation(BLOCKS) for _ in range(2)]
+    local, remote = (2 * generator.permutation(BLOCKS) for _ in range(2))
+    cases: list[tuple[Any, Any, int]] = [
+        (np.array([0]), np.array([1]), MOVED),
+        (local, remote, BLOCK_BYTES),
+    ]
     speeds = []
-    for here, there, size in [(np.array([0]), np.array([1]), MOVED), (*scattered, BLOCK_BYTES)]:
+    for here, there, size in cases:
         memory.store(source if report else 0)
         exchange()
         if report:
@@ -212,7 +233,9 @@ def side(
         exchange()
         if not report:
             found, sent = memory.load().reshape(-1, size), source.reshape(-1, size)
-            assert all(np.array_equal(found[to], sent[at]) for at, to in zip(here, there))
+            assert all(
+                np.array_equal(found[to], sent[at]) for at, to in zip(here, there)
+            )
     exchange()
     if report:
         report.send(speeds)
@@ -248,15 +271,28 @@ def main() -> None:
 
     if not set(sys.argv[1:]) <= {"host", "cuda", "local", "tcp", *ENGINES}:
         sys.exit(__doc__)
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        unshare = ["unshare", "--map-root-user", "--net"]
+        script = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        os.execvp("unshare", [*unshare, *script, sys.executable, *sys.argv])
+    for name in chosen(*ENGINES):
+        if not installed(name):
+            print(f"{name} is left out, because it is not installed")
     has_failed = False
-    for kind in ["cuda"] * ("cuda" in sys.argv) + ["host"] * ("host" in chosen("host", "cuda")):
+    for kind in ["cuda"] * ("cuda" in sys.argv) + ["host"] * (
+        "host" in chosen("host", "cuda")
+    ):
         for path in chosen("local", "tcp"):
             for name in filter(installed, chosen(*ENGINES)):
-                runs = [measure(name, kind, t) for t in ENGINES[name].tunings(kind, path)]
+                runs = [
+                    measure(name, kind, t) for t in ENGINES[name].tunings(kind, path)
+                ]
                 best = [max(speeds) for speeds in zip(*filter(None, runs))]
                 text = "failed"
                 if best:
-                    text = f"one buffer {best[0]:8.2f} GB/s   blocks {best[1]:8.2f} GB/s"
+                    text = (
+                        f"one buffer {best[0]:8.2f} GB/s   blocks {best[1]:8.2f} GB/s"
+                    )
                 print(f"{kind:4} {path:5} {name:8} {text}", flush=True)
                 has_failed |= not best
     sys.exit(has_failed)
