@@ -15,10 +15,10 @@ if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
     as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${packages[@]}" >/dev/null
 fi
 
-if [[ ! -e $tools/python/ready ]]; then
+if [[ ! -e $tools/python/ready || ! -x $tools/python/bin/maturin ]]; then
     python3 -m venv --clear "$tools/python"
     pip=("$tools/python/bin/pip" --quiet --disable-pip-version-check)
-    "${pip[@]}" install "mpi4py==$mpi4py_version" numpy mypy ruff
+    "${pip[@]}" install "mpi4py==$mpi4py_version" maturin mypy numpy pytest ruff
     # mpi4py's tests are only in its source package.
     "${pip[@]}" download --no-deps --no-binary mpi4py --dest "$tools" "mpi4py==$mpi4py_version"
     tar -xzf "$tools/mpi4py-$mpi4py_version.tar.gz" -C "$tools"

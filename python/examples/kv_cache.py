@@ -36,7 +36,9 @@ def prefill(port: int) -> None:
     copy = torch.zeros_like(cache)
     with weft.Endpoint() as endpoint:
         decoder = endpoint.connect("localhost", port)
-        remote = weft.RemoteRegion.from_bytes(endpoint.recv_bytes(REGION, source=decoder))
+        remote = weft.RemoteRegion.from_bytes(
+            endpoint.recv_bytes(REGION, source=decoder)
+        )
         pages = weft.Blocks(here, there, PAGE_BYTES)
         for name, move, tensor in [
             ("write", endpoint.write_blocks, cache),
@@ -49,7 +51,9 @@ def prefill(port: int) -> None:
                     move(remote, local, pages, notify=MOVED)
                     seconds.append(time.perf_counter() - start)
             median = statistics.median(seconds)
-            print(f"{name}: {median * 1e6:.0f} µs, {pages.nbytes / median / 1e9:.2f} GB/s")
+            print(
+                f"{name}: {median * 1e6:.0f} µs, {pages.nbytes / median / 1e9:.2f} GB/s"
+            )
     assert torch.equal(copy[here], cache[here]) and not copy[1::2].any()
 
 

@@ -46,7 +46,9 @@ def ping() -> None:
             hops.append((time.perf_counter() - start) / ROUNDS / 2)
         process.join()
         assert echo == ball and process.exitcode == 0
-        print(f"{endpoint.provider}: {SIZE} B in {statistics.median(hops) * 1e6:.2f} µs")
+        print(
+            f"{endpoint.provider}: {SIZE} B in {statistics.median(hops) * 1e6:.2f} µs"
+        )
 
 
 if __name__ == "__main__":

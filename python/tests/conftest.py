@@ -1,4 +1,7 @@
-"""Fixtures. `scripts/checks/python.sh` runs these tests on an installed wheel."""
+"""Fixtures. `scripts/checks/python.sh` runs these tests on an installed wheel.
+
+The files named `on_*.py` need more than that, so pytest runs them only when they are named.
+"""
 
 import os
 from collections.abc import Iterator

@@ -41,7 +41,7 @@ def test_a_client_connects_and_moves_blocks(pair: Pair) -> None:
         assert (await server.recv_async(bytearray(), 9)).source == client.address
         await client.read_async(remote, room := bytearray(4))
         await client.read_blocks_async(remote, room, swap, 2)
-        assert (memory, room) == (b"abcd", b"dccd")
+        assert memory == b"abcd" and room == b"dccd"
 
     asyncio.run(main())
 
@@ -58,7 +58,7 @@ def test_cancelling_a_task_cancels_its_operation(pair: Pair) -> None:
         with pytest.raises(weft.TimeoutError):
             await near.send_async(far.address, pattern(LONG), timeout=MOMENT)
         await near.send_async(far.address, b"next")
-        assert (await far.recv_bytes_async(), room) == (b"next", bytes(4))
+        assert await far.recv_bytes_async() == b"next" and room == bytes(4)
 
     asyncio.run(main())
 

@@ -5,6 +5,7 @@ import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import pytest
@@ -85,11 +86,12 @@ def test_another_thread_can_cancel_or_close(pair: Pair) -> None:
     near, _ = pair
     request = near.irecv(bytearray(1))
     with near.listen("127.0.0.1") as listener:
-        for stop, wait, error in [
+        cases: list[tuple[Any, Any, type[weft.Error]]] = [
             (request.cancel, request.wait, weft.CancelledError),
             (listener.close, listener.accept, weft.ClosedError),
             (near.close, near.recv_bytes, weft.ClosedError),
-        ]:
+        ]
+        for stop, wait, error in cases:
             timer = threading.Timer(MOMENT, stop)
             timer.start()
             with pytest.raises(error):
@@ -109,7 +111,7 @@ def test_ctrl_c_ends_a_wait_and_cancels_it(pair: Pair) -> None:
         far.recv(room)
     signal.signal(signal.SIGINT, previous)
     near.send(far.address, b"next")
-    assert (far.recv_bytes(), room) == (b"next", bytes(4))
+    assert far.recv_bytes() == b"next" and room == bytes(4)
 
 
 def test_a_matched_receive_that_times_out_can_be_finished() -> None:

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import mmap
 import pickle
 from typing import Any
@@ -82,10 +83,10 @@ def test_a_truncated_message_waits_for_the_next_receive(pair: Pair, size: int) -
     room = bytearray(8)
     posted = far.irecv(room, 3)
     sending = near.isend(far.address, pattern(size), 3)
-    for receive in (posted.wait, lambda: far.recv(room, 3)):
+    for receive in (posted.wait, functools.partial(far.recv, room, 3)):
         with pytest.raises(weft.TruncatedError, match=f"{size} bytes") as caught:
             receive()
-        assert (caught.value.size, caught.value.tag, room) == (size, 3, bytes(8))
+        assert (caught.value.size, caught.value.tag) == (size, 3) and room == bytes(8)
     assert far.recv_bytes(3) == pattern(size)
     sending.wait()
 
@@ -112,7 +113,7 @@ def test_a_timeout_cancels_and_loses_nothing(pair: Pair) -> None:
     with pytest.raises(weft.TimeoutError):
         near.send(far.address, pattern(LONG), timeout=MOMENT)
     near.send(far.address, b"next")
-    assert (far.recv_bytes(), abandoned) == (b"next", bytes(4))
+    assert far.recv_bytes() == b"next" and abandoned == bytes(4)
     with pytest.raises(ValueError, match="timeout"):
         far.probe(timeout=float("nan"))
 

@@ -48,12 +48,14 @@ def test_a_dead_peer_is_named_and_what_it_sent_is_kept(pair: Pair) -> None:
         endpoint.send(server, b"kept", 1)
         endpoint.recv_bytes()
     """
-    with near.listen("127.0.0.1") as listener:
-        with start(program, near.provider, listener.port) as child:
-            client = listener.accept(timeout=PATIENCE)
-            near.probe(1)
-            receiving = near.irecv(bytearray(1), source=client)
-            child.kill()
+    with (
+        near.listen("127.0.0.1") as listener,
+        start(program, near.provider, listener.port) as child,
+    ):
+        client = listener.accept(timeout=PATIENCE)
+        near.probe(1)
+        receiving = near.irecv(bytearray(1), source=client)
+        child.kill()
     for call in (receiving.wait, lambda: near.send(client, pattern(LONG))):
         with pytest.raises(weft.DisconnectedError, match="weft://127.0.0.1.* died"):
             call()
@@ -77,10 +79,8 @@ def test_connecting_reports_what_is_wrong(monkeypatch: pytest.MonkeyPatch) -> No
 
 @pytest.mark.parametrize("variable", ["WEFT_RUST_CLIENT", "WEFT_LIBFABRIC_CLIENT"])
 def test_rust_and_libfabric_programs_are_peers(pair: Pair, variable: str) -> None:
-    """The clients are weft/examples/sleeping_server.rs and client.c."""
+    """The variables name the programs of weft/examples/sleeping_server.rs and client.c."""
     near, _ = pair
-    if variable not in os.environ:
-        pytest.skip(f"{variable} names no program")
     launcher = [sys.executable, "-m", "weft", "run", "-p", near.provider, "--"]
     command = [*launcher, os.environ[variable], "hello", str(near.address)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as client:

@@ -43,7 +43,7 @@ def test_a_refused_access_changes_nothing(pair: Pair) -> None:
         far.recv(readable)
     room = bytearray(8)
     near.read(readable.remote, room)
-    assert (memory, room) == (bytes(8), b"constant")
+    assert memory == bytes(8) and room == b"constant"
 
 
 def test_blocks_are_all_there_when_the_notification_is(pair: Pair) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import builtins
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -49,7 +50,7 @@ _BY_LOOP = weakref.WeakKeyDictionary()
 def _waiters() -> _Waiters:
     loop = asyncio.get_running_loop()
     known = _BY_LOOP.get(loop)
-    waiters = known and known()
+    waiters = known() if known else None
     if waiters is None:
         waiters = _Waiters(loop)
         _BY_LOOP[loop] = weakref.ref(waiters)
@@ -64,7 +65,7 @@ async def _until_done(request: Request[Any], timeout: float | None) -> bool:
         async with asyncio.timeout(timeout):
             while not request._poll(waiters.bell, id(request)):
                 await waiters.news_of(id(request))
-    except asyncio.TimeoutError:
+    except builtins.TimeoutError:
         return False
     return True
 

@@ -1,20 +1,16 @@
-"""GPU memory by DLPack and the CUDA array interface, on the stand-in for CUDA."""
+"""GPU memory by DLPack and the CUDA array interface, on the stand-in that WEFT_STAND_IN names."""
 
 import asyncio
-import os
+import ctypes
 from typing import Any
 
+import gpu_arrays as gpu
 import pytest
 from support import LONG, Pair, pattern
 
 import weft
 
-if "WEFT_STAND_IN" not in os.environ:
-    pytest.skip("the stand-in for CUDA is not in use", allow_module_level=True)
-
-import cuda
-
-KINDS = [cuda.CudaArray, cuda.Tensor]
+KINDS = [gpu.CudaArray, gpu.Tensor, gpu.TensorWithStream]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -46,7 +42,7 @@ def test_a_region_waits_for_its_stream_at_each_use(pair: Pair, kind: Any) -> Non
 
 
 def test_an_array_that_cannot_be_filled_is_refused(pair: Pair) -> None:
-    array = cuda.CudaArray(64)
+    array = gpu.CudaArray(64)
     refusals: list[tuple[dict[str, Any], type[Exception]]] = [
         ({"strides": (4, 8)}, weft.NotContiguousError),
         ({"data": (array.address.value, True)}, weft.ReadOnlyError),
@@ -58,11 +54,14 @@ def test_an_array_that_cannot_be_filled_is_refused(pair: Pair) -> None:
             pair[0].irecv(array)
 
 
-def test_a_capturing_stream_is_refused_and_its_capture_goes_on(pair: Pair) -> None:
+@pytest.mark.parametrize("kind", [gpu.CudaArray, gpu.TensorWithStream])
+def test_a_capturing_stream_is_refused_and_its_capture_goes_on(
+    pair: Pair, kind: Any
+) -> None:
     near, far = pair
-    array = cuda.CudaArray(64)
-    cuda.call("cuStreamBeginCapture_v2", array.stream, 0)
+    array = kind(64)
+    gpu.call("begin capture", array.stream, 0)
     with pytest.raises(weft.GpuError, match="capturing"):
         near.send(far.address, array)
-    cuda.call("cuStreamEndCapture", array.stream, cuda.byref(cuda.c_void_p()))
+    gpu.call("end capture", array.stream, ctypes.byref(ctypes.c_void_p()))
     near.send(far.address, array)

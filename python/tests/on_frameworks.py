@@ -1,17 +1,19 @@
-"""PyTorch and CuPy, where they are installed. Most of this needs a real GPU."""
+"""PyTorch and CuPy on a real GPU. `-k cpu` picks the tests that need only PyTorch."""
 
 import asyncio
 import weakref
 from typing import Any
 
 import pytest
+import torch
 from support import MOMENT, Pair, eventually
 
 import weft
 
-torch: Any = pytest.importorskip("torch")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+# The frameworks' own warnings are not Weft's faults.
+pytestmark = pytest.mark.filterwarnings("default")
+
+DEVICES = ["cpu", "cuda"]
 BUSY_CYCLES = 300_000_000
 
 
@@ -54,7 +56,6 @@ def test_tensors_can_be_indices(pair: Pair, device: str) -> None:
         assert torch.equal(target[remote], source[local])
 
 
-@needs_gpu
 @pytest.mark.parametrize("is_default_stream", [True, False])
 def test_the_current_stream_is_waited_for(pair: Pair, is_default_stream: bool) -> None:
     near, far = pair
@@ -75,7 +76,6 @@ def test_the_current_stream_is_waited_for(pair: Pair, is_default_stream: bool) -
             assert (sink == value).all()
 
 
-@needs_gpu
 def test_a_busy_stream_times_out_and_holds_up_no_other(pair: Pair) -> None:
     near, far = pair
     tensor, busy = torch.ones(8, device="cuda"), torch.cuda.Stream()
@@ -88,7 +88,6 @@ def test_a_busy_stream_times_out_and_holds_up_no_other(pair: Pair) -> None:
     busy.synchronize()
 
 
-@needs_gpu
 def test_a_graph_capture_survives(pair: Pair) -> None:
     near, far = pair
     tensor, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
@@ -104,7 +103,6 @@ def test_a_graph_capture_survives(pair: Pair) -> None:
     assert (result == 2).all()
 
 
-@needs_gpu
 @pytest.mark.parametrize("interface", ["dlpack", "array interface"])
 def test_cupy_s_current_stream_is_waited_for(pair: Pair, interface: str) -> None:
     class OnlyArrayInterface:
@@ -112,7 +110,8 @@ def test_cupy_s_current_stream_is_waited_for(pair: Pair, interface: str) -> None
             self.array = array
             self.__cuda_array_interface__ = array.__cuda_array_interface__
 
-    cupy = pytest.importorskip("cupy")
+    import cupy
+
     near, far = pair
     wrap: Any = OnlyArrayInterface if interface != "dlpack" else lambda array: array
     source, sink = cupy.zeros((2, 1 << 20), cupy.uint8)
