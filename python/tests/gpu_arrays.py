@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import weakref
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint8, c_uint16, c_void_p
 from typing import Any
 
@@ -12,6 +13,8 @@ library = ctypes.CDLL("libcuda.so.1" if IS_CUDA else "libamdhip64.so.7")
 CALLS = {
     "allocate": ("cuMemAlloc_v2", "hipMalloc"),
     "create stream": ("cuStreamCreate", "hipStreamCreateWithPriority"),
+    "free": ("cuMemFree_v2", "hipFree"),
+    "destroy stream": ("cuStreamDestroy_v2", "hipStreamDestroy"),
     "synchronize": ("cuStreamSynchronize", "hipStreamSynchronize"),
     "begin capture": ("cuStreamBeginCapture_v2", "hipStreamBeginCapture"),
     "end capture": ("cuStreamEndCapture", "hipStreamEndCapture"),
@@ -46,9 +49,23 @@ def made_by(name: str, *arguments: Any) -> c_void_p:
     return result
 
 
+# The stand-in fails a process that exits with anything left, so what Weft leaks shows.
+def allocation_of(owner: object, size: int) -> c_void_p:
+    address = made_by("allocate", c_size_t(size))
+    weakref.finalize(owner, call, "free", address)
+    return address
+
+
+def stream_of(owner: object) -> c_void_p:
+    stream = made_by("create stream", 1, 0)
+    weakref.finalize(owner, call, "destroy stream", stream)
+    return stream
+
+
 if IS_CUDA:
     call("cuInit", 0)
     call("cuCtxSetCurrent", made_by("cuDevicePrimaryCtxRetain", 0))
+    weakref.finalize(library, call, "cuDevicePrimaryCtxRelease_v2", 0)
 
 
 class Memory:
@@ -56,8 +73,8 @@ class Memory:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.address = made_by("allocate", c_size_t(size))
-        self.stream = made_by("create stream", 1, 0)
+        self.address = allocation_of(self, size)
+        self.stream = stream_of(self)
 
     def queue_upload(self, data: bytes) -> None:
         self.uploading = data
@@ -124,7 +141,7 @@ class Tensor(Memory):
 
 
 _CurrentStream = ctypes.CFUNCTYPE(c_int32, c_int32, c_int32, ctypes.POINTER(c_void_p))
-_CURRENT_STREAM = made_by("create stream", 1, 0)
+_CURRENT_STREAM = stream_of(library)
 
 
 def _tell_stream(device_type: int, ordinal: int, stream: Any) -> int:
@@ -150,7 +167,7 @@ class TensorWithStream(Tensor):
 
     def __init__(self, size: int) -> None:
         self.size, self.stream = size, _CURRENT_STREAM
-        self.address = made_by("allocate", c_size_t(size))
+        self.address = allocation_of(self, size)
 
     def __dlpack__(self, *, stream: int) -> object:
         assert stream == -1

@@ -36,8 +36,8 @@ def test_each_peer_has_its_share(pair: Pair) -> None:
     assert far.counters()["rx_unexpected"] == near.counters()["tx_pending"] == 0
 
 
-def reset_connections_to(address: weft.Address) -> None:
-    """Has the kernel abort this process's connections to that endpoint."""
+def reset_connection_to(address: weft.Address) -> None:
+    """Has the kernel abort this process's connection to that endpoint."""
     port = int(repr(address).split("/")[2].rpartition(":")[2])
     for name in os.listdir("/proc/self/fd"):
         with (
@@ -49,6 +49,8 @@ def reset_connections_to(address: weft.Address) -> None:
                 assert (
                     ctypes.CDLL(None).connect(connection.fileno(), bytes(16), 16) == 0
                 )
+                return
+    pytest.fail("there is no such connection")
 
 
 def test_a_reconnection_counts_for_its_peer_alone() -> None:
@@ -60,10 +62,11 @@ def test_a_reconnection_counts_for_its_peer_alone() -> None:
         for side in (far, other):
             near.send(side.address, b"before")
             assert side.recv_bytes() == b"before"
-        reset_connections_to(far.address)
+        reset_connection_to(far.address)
         near.send(far.address, b"after")
         assert far.recv_bytes() == b"after"
-        eventually(lambda: near.counters()["reconnections"] == 1)
+        # Both sides may call, and then the link moves twice.
+        eventually(lambda: near.counters()["reconnections"] > 0)
         peers = near.peer_counters()
-        assert peers[far.address]["tcp_reconnections"] == 1
+        assert peers[far.address]["tcp_reconnections"] > 0
         assert peers[other.address]["reconnections"] == near.counters()["errors"] == 0
