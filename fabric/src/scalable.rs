@@ -9,12 +9,13 @@ use std::net::SocketAddr;
 use crate::Result;
 use crate::address::{Address, InstanceId};
 
-/// The most contexts of either kind in a scalable endpoint.
-pub const CONTEXT_LIMIT: usize = 16;
+/// The most contexts of either kind in a scalable endpoint. Open MPI shares this number out among
+/// the ranks of a host, and fails unless it exceeds their count.
+pub const CONTEXT_LIMIT: usize = 512;
 
 /// The low bits of an instance id. They are 1 in that of a scalable endpoint, and `n << 2` in that
 /// of its context `n`. No other instance id ends in two zeros.
-const LOW_BITS: u64 = 0x3f;
+const LOW_BITS: u64 = ((CONTEXT_LIMIT as u64) << INDEX_SHIFT) - 1;
 const INDEX_SHIFT: u32 = 2;
 
 impl Address {

@@ -42,7 +42,7 @@ fn profile(rank: Rank) {
     assert_eq!((info.mode, tx.mode, rx.mode, domain.mr_mode), (0, 0, 0, 0));
     assert_eq!((tx.iov_limit, rx.iov_limit, tx.inject_size), (64, 64, 4096));
     assert_eq!(tx.rma_iov_limit, if rank.job().provider == "weft_efa" { 4 } else { 64 });
-    assert_eq!((domain.cq_data_size, domain.mr_key_size, domain.max_ep_tx_ctx), (8, 8, 16));
+    assert_eq!((domain.cq_data_size, domain.mr_key_size, domain.max_ep_tx_ctx), (8, 8, 512));
     // MPICH would use whatever of these it found here.
     let optional = FI_NAMED_RX_CTX | FI_SHARED_AV | FI_TRIGGER | FI_SOURCE_ERR;
     assert_eq!(info.caps & optional, FI_NAMED_RX_CTX);
@@ -147,7 +147,7 @@ fn excluded_is_refused(rank: Rank) {
             }),
             ("FI_COLLECTIVE", |hints| hints.caps |= FI_COLLECTIVE),
             ("FI_MULTICAST", |hints| hints.caps |= FI_MULTICAST),
-            ("17 contexts", |hints| hints.ep.tx_ctx_cnt = 17),
+            ("513 contexts", |hints| hints.ep.tx_ctx_cnt = 513),
             ("connected contexts", |hints| (hints.ep.type_, hints.ep.rx_ctx_cnt) = (FI_EP_MSG, 2)),
             ("InfiniBand addresses", |hints| hints.addr_format = FI_SOCKADDR_IB),
         ],
