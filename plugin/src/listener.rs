@@ -65,7 +65,8 @@ pub struct Request {
     claims: Weak<()>,
 }
 
-/// A request that an endpoint was opened for. It can be accepted even if the passive endpoint closes.
+/// A request that an endpoint was opened for. It can be accepted even if the passive endpoint closes,
+/// and is rejected if the endpoint closes without accepting it.
 pub struct Claim {
     pub listener: Arc<Listener>,
     id: u64,
@@ -118,6 +119,13 @@ impl Claim {
             .into_iter()
             .for_each(|(_, it)| it.free());
         Ok(())
+    }
+}
+
+impl Drop for Claim {
+    /// The handle stays valid, since programs pass it to `fi_reject` after closing the endpoint.
+    fn drop(&mut self) {
+        let _ = self.listener.endpoint.reject(self.id, &[]);
     }
 }
 

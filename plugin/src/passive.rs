@@ -35,7 +35,7 @@ pub struct Passive {
     format: Format,
     state: Mutex<State>,
     forks: u32,
-    _fabric: Held<Fabric>,
+    fabric: Held<Fabric>,
 }
 
 struct State {
@@ -93,7 +93,9 @@ impl Passive {
             .as_ref()
             .ok_or_else(|| refuse(FI_ENOEQ, "bind an event queue before fi_listen"))?;
         let (events, address) = (eq.events.clone(), state.naming.address(&self.settings)?);
-        let info = Attributes { source: Some(address), ..self.info.clone() };
+        let nic =
+            info::nic_at(self.fabric.provider, &self.settings, &self.info, address.socket_addr());
+        let info = Attributes { source: Some(address), nic, ..self.info.clone() };
         let requests = Requests::new(events, handle_of(self).addr(), info, self.format);
         let transport = state.naming.take_transport(0, &self.settings)?;
         let place = (transport, address, state.naming.bind_config.clone());
@@ -142,8 +144,8 @@ pub unsafe extern "C" fn open(
     // SAFETY: by the contract.
     status(|| unsafe {
         weft_os::require_memory()?;
-        let (_fabric, api_version) = (Held::<Fabric>::expect(fabric)?, (*fabric).api_version);
-        let (provider, mut info) = (_fabric.provider, Attributes::read(given(info)?, api_version)?);
+        let (fabric, api_version) = (Held::<Fabric>::expect(fabric)?, (*fabric).api_version);
+        let (provider, mut info) = (fabric.provider, Attributes::read(given(info)?, api_version)?);
         require(info.endpoint.type_ == FI_EP_MSG, FI_EINVAL, "fi_passive_ep needs FI_EP_MSG")?;
         let settings = info::domain_settings(provider, settings::read()?, &mut info)?;
         let (mut granted, format) =
@@ -156,6 +158,7 @@ pub unsafe extern "C" fn open(
 
         // libfabric completes the answers of `fi_getinfo`, but never sees those in events.
         granted.info.addr_format = info.info.addr_format;
+        granted.domain.mr_mode |= info.domain.mr_mode & FI_MR_ALLOCATED;
         granted.fabric = fi_fabric_attr {
             fabric: ptr::null_mut(),
             name: ptr::null_mut(),
@@ -163,13 +166,13 @@ pub unsafe extern "C" fn open(
             api_version,
             ..info.fabric
         };
-        granted.fabric_name = Some(_fabric.name.clone());
+        granted.fabric_name = Some(fabric.name.clone());
         (granted.provider_name, granted.domain_name) = (info.provider_name, info.domain_name);
 
         let state = Mutex::new(State { naming, backlog: BACKLOG, listener: None, eq: None });
         let forks = weft_os::watch_forks();
         let head = fid_pep { fid: fid_of::<Passive>(context), ops: table(&OPS), cm: table(&CM) };
-        object::open(out, head, Passive { settings, info: granted, format, state, forks, _fabric })
+        object::open(out, head, Passive { settings, info: granted, format, state, forks, fabric })
     })
 }
 

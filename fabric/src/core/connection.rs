@@ -89,7 +89,11 @@ impl Core<'_> {
             Phase::Listening { requests, .. } => requests.remove(&id),
             _ => None,
         };
-        let client = client.ok_or(Error::Invalid("the request has been answered already"))?;
+        let client = match (client, by) {
+            (Some(client), _) => client,
+            (None, None) => return Ok(()),
+            (None, Some(_)) => return Err(Error::Invalid("the request has been answered already")),
+        };
         let is_there = self.route(client).is_some();
         match by {
             _ if !is_there => {}

@@ -39,7 +39,7 @@ impl<T: Transport> EndpointHandle<T> {
         })
     }
 
-    /// Has this listener turn the request `id` down.
+    /// Has this listener turn the request `id` down, unless it has been answered.
     pub fn reject(&self, id: u64, data: &[u8]) -> Result<()> {
         self.control(|core| core.answer(id, None, data))
     }

@@ -34,6 +34,24 @@ impl<T: Transport> Worker<T> {
         None
     }
 
+    /// The source that a receive from `from` is for. Connections have no address vector, so a
+    /// context that only they use ignores it.
+    fn shared_source(&mut self, key: &Key<SharedRx>, from: Addr) -> Result<Addr> {
+        if from == Addr::UNSPECIFIED {
+            return Ok(from);
+        }
+        let mut has_connection = false;
+        let av = self.find_member(key, |core, _| {
+            has_connection |= core.phase().is_some();
+            core.phase().is_none().then(|| core.endpoint.av.clone())
+        });
+        match av {
+            Some(av) => av.get(from).map(|_| av.context_bits().split(from).0),
+            None if has_connection => Ok(Addr::UNSPECIFIED),
+            None => Ok(from),
+        }
+    }
+
     pub fn receive_shared(
         &mut self,
         key: &Key<SharedRx>,
@@ -41,12 +59,7 @@ impl<T: Transport> Worker<T> {
         receive: Receive,
     ) -> Result<()> {
         weft_os::require_memory()?;
-        if selector.from != Addr::UNSPECIFIED
-            && let Some(av) = self.find_member(key, |core, _| Some(core.endpoint.av.clone()))
-        {
-            av.get(selector.from)?;
-            selector.from = av.context_bits().split(selector.from).0;
-        }
+        selector.from = self.shared_source(key, selector.from)?;
         let is_tagged = selector.is_tagged();
         let shared = self.reports.shared_rx.get_mut(key).ok_or(UNUSED)?;
         let mut left = Some(PostedReceive::new(receive, &mut shared.multi_receives));
@@ -73,10 +86,11 @@ impl<T: Transport> Worker<T> {
     pub fn probe_shared(
         &mut self,
         key: &Key<SharedRx>,
-        selector: Selector,
+        mut selector: Selector,
         probe: Probe,
         context: usize,
     ) -> Result<()> {
+        selector.from = self.shared_source(key, selector.from)?;
         let found = self.find_member(key, |core, transport| {
             let has_message = core.has_message(&selector);
             core.endpoint.rx.has_missed_probe |= !has_message;

@@ -15,6 +15,7 @@ use libfabric_sys::*;
 use weft::Provider;
 use weft_fabric::address::Address;
 use weft_fabric::settings::Settings;
+use weft_os::Nic;
 
 pub use attributes::{
     ERROR_TEXT_LIMIT, MESSAGE_LIMIT, ON_REQUEST_ORDERS, RECEIVE_FLAGS, TRANSMIT_FLAGS, dscp,
@@ -62,6 +63,25 @@ pub fn domain_settings(
     let domain = info.domain_name.get_or_insert_with(|| c_text(name.text()));
     domains::settings_of(name, settings, &domain.to_string_lossy())
         .map_err(|Unmet(reason)| refuse(FI_ENOSYS, format!("fi_domain: {reason}")))
+}
+
+/// The hardware behind an endpoint at `socket_addr` in the domain that `info` names.
+pub fn nic_at(
+    provider: Provider,
+    settings: &Settings,
+    info: &Attributes,
+    socket_addr: SocketAddr,
+) -> Option<Nic> {
+    let domain = text(&info.domain_name);
+    let request = domains::Request {
+        name: domain.as_deref(),
+        socket_addr,
+        is_fixed: !socket_addr.ip().is_unspecified(),
+        suitable: &|_| true,
+        wants_all: false,
+        needs_card: false,
+    };
+    domains::list(name_in(provider, info), settings, &request).ok()?.into_iter().next()?.nic
 }
 
 /// The name under which `provider` gave the answer `info`.

@@ -9,6 +9,9 @@ pub const CASES: &[Case] = &[
     case!(carries_every_size).any_memory(),
     case!(data_goes_both_ways).ranks(1),
     case!(rejected).ranks(1),
+    case!(closing_instead_of_accepting).ranks(1),
+    case!(a_request_tells_of_the_hardware).weft_only().ranks(1),
+    case!(a_shared_context_ignores_sources).weft_only().ranks(1),
     case!(nobody_listens).ranks(1),
     case!(an_rdm_endpoint_is_no_listener).weft_only().ranks(1),
     case!(each_has_its_own_messages).ranks(1),
@@ -205,6 +208,51 @@ fn rejected(rank: Rank) {
         assert_eq!(client.outcome(&receive, &[]).err, FI_ECANCELED);
     }
     host.pair();
+}
+
+/// A server that fails to set its endpoint up must not leave the client waiting.
+fn closing_instead_of_accepting(rank: Rank) {
+    let host = Host::new(rank);
+    let (client, request) = host.request(&[]);
+    let request = request.info.unwrap();
+    drop(host.end(&request));
+    let event = client.event(FI_NOTIFY);
+    if rank.on_weft() {
+        assert_eq!(event.err, FI_ECONNREFUSED);
+        host.listener().reject(&request, &[]).unwrap();
+    }
+    host.pair();
+}
+
+/// Servers open their domain from the info of a request.
+fn a_request_tells_of_the_hardware(rank: Rank) {
+    let setup = Setup::new(FI_MSG).hint(|hints| hints.domain.mr_mode |= FI_MR_ALLOCATED);
+    let host = Host::with(rank, setup);
+    let (_client, request) = host.request(&[]);
+    let hardware = |info: &Info| (info.nic().map(|nic| nic.name), info.domain().mr_mode);
+    assert_eq!(hardware(&request.info.unwrap()), hardware(&host.info));
+}
+
+/// An answer to hints without capabilities has `FI_DIRECTED_RECV`, and connections pass any source.
+fn a_shared_context_ignores_sources(rank: Rank) {
+    let host = Host::with(rank, Setup::new(FI_TAGGED | FI_DIRECTED_RECV));
+    let (shared, (client, request)) = (host.domain.shared_rx().unwrap(), host.request(&[]));
+    let cq = host.domain.cq(FI_CQ_FORMAT_TAGGED, FI_WAIT_NONE, 0).unwrap();
+    let mut ep = host.domain.unbound_endpoint(&request.info.unwrap(), &cq, &cq, |_, _| {}).unwrap();
+    ep.bind_eq(&host.eq).unwrap();
+    ep.bind_queue(FI_RECV).unwrap();
+    ep.share_receives(&shared).unwrap();
+    ep.accept(&[]).unwrap();
+    client.event(FI_CONNECTED);
+    let server = End { ep, cq, eq: host.eq.clone(), rank };
+    for source in each([0, 77]) {
+        let buffer = host.filled(8, 0);
+        let receive = server.ep.post(&recv(&buffer).tag(1).peer(source)).unwrap();
+        let sent = client.ep.post(&send(&host.filled(8, 1)).tag(1)).unwrap();
+        assert_eq!(server.outcome(&receive, &[&client]).err, 0);
+        assert_eq!(client.outcome(&sent, &[&server]).err, 0);
+        buffer.check(1);
+    }
 }
 
 fn nobody_listens(rank: Rank) {
