@@ -96,7 +96,7 @@ bitflags::bitflags! {
     pub struct Progress: u8 {
         /// Something moved.
         const WORKED = 1;
-        /// Peers are owed something that could not leave yet, so another poll must follow even
+        /// Peers wait for something that could not leave yet, so another poll must follow even
         /// if the application makes no further call.
         const TX_PENDING = 1 << 1;
     }

@@ -31,11 +31,11 @@ pub enum Need {
 pub struct ProgressState {
     need: AtomicU8,
     /// Whether the thread was woken for this endpoint since the last tick.
-    pub was_announced: AtomicBool,
+    pub was_notified: AtomicBool,
     /// Whether the thread takes over when the application makes no calls.
     pub is_automatic: bool,
-    /// Whether the thread answers all traffic for now, as it must while a connection is being made.
-    is_attended: AtomicBool,
+    /// Whether a connection is being made, during which the thread answers all traffic.
+    is_connecting: AtomicBool,
     /// With automatic progress it replaces the ticks. Ticks that short would cost a busy host a
     /// third of a core.
     pub watchdog: Option<Watchdog>,
@@ -45,18 +45,18 @@ pub struct ProgressState {
 
 impl ProgressState {
     pub fn new(descriptors: Descriptors, is_automatic: bool, waker: Arc<Waker>) -> Result<Self> {
-        let (need, was_announced) = (AtomicU8::new(Need::None as u8), AtomicBool::new(false));
+        let (need, was_notified) = (AtomicU8::new(Need::None as u8), AtomicBool::new(false));
         let watchdog = is_automatic.then(|| Watchdog::new(TAKEOVER)).transpose()?;
-        let is_attended = AtomicBool::new(false);
+        let is_connecting = AtomicBool::new(false);
         let state =
-            Self { need, was_announced, is_automatic, is_attended, watchdog, descriptors, waker };
+            Self { need, was_notified, is_automatic, is_connecting, watchdog, descriptors, waker };
         state.schedule_progress();
         Ok(state)
     }
 
     #[inline]
     pub fn need(&self) -> Need {
-        // SeqCst: the thread arms its waker and then loads, and `announce` does the opposite.
+        // SeqCst: the thread arms its waker and then loads, and `notify_thread` does the opposite.
         match self.need.load(SeqCst) {
             0 => Need::None,
             1 => Need::Scheduled,
@@ -73,13 +73,13 @@ impl ProgressState {
 
     /// Whether the thread sleeps on all traffic while the application makes no calls.
     pub fn is_served(&self) -> bool {
-        self.is_automatic || self.is_attended.load(Relaxed)
+        self.is_automatic || self.is_connecting.load(Relaxed)
     }
 
     /// Call it under the worker's lock.
-    pub fn set_attended(&self, is_attended: bool) {
-        if !self.is_attended.swap(is_attended, Relaxed) && is_attended {
-            self.announce(Need::Busy);
+    pub fn set_connecting(&self, is_connecting: bool) {
+        if !self.is_connecting.swap(is_connecting, Relaxed) && is_connecting {
+            self.notify_thread(Need::Busy);
         }
     }
 
@@ -114,7 +114,7 @@ impl ProgressState {
         if !matches!(self.need(), Need::Scheduled | Need::Overdue) {
             match &self.watchdog {
                 Some(watchdog) => self.watch(watchdog, Instant::now()),
-                None => self.announce(Need::Scheduled),
+                None => self.notify_thread(Need::Scheduled),
             }
         }
     }
@@ -122,7 +122,7 @@ impl ProgressState {
     /// A poll has left something unsent.
     pub fn note_tx_pending(&self) {
         if self.need() == Need::None {
-            self.announce(Need::Blocked);
+            self.notify_thread(Need::Blocked);
         }
     }
 
@@ -135,7 +135,7 @@ impl ProgressState {
         let next = if tx_pending { Need::Scheduled } else { Need::None };
         match self.need() {
             need if need == next => {}
-            Need::None | Need::Blocked if next == Need::Scheduled => self.announce(next),
+            Need::None | Need::Blocked if next == Need::Scheduled => self.notify_thread(next),
             _ => self.set_need(next),
         }
     }
@@ -163,8 +163,8 @@ impl ProgressState {
         watchdog.reset(now);
     }
 
-    fn announce(&self, need: Need) {
-        self.was_announced.store(true, Relaxed);
+    fn notify_thread(&self, need: Need) {
+        self.was_notified.store(true, Relaxed);
         self.need.store(need as u8, SeqCst);
         self.waker.wake();
     }

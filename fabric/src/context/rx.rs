@@ -29,7 +29,7 @@ pub struct Envelope {
 impl Envelope {
     /// What a whole message takes up while it waits, besides its bytes.
     pub const EAGER_OVERHEAD: usize = 192;
-    /// What an announced message takes up, here and in its transport, besides its early bytes.
+    /// What a rendezvous message takes up, here and in its transport, besides its early bytes.
     pub const RTS_OVERHEAD: usize = 640;
 
     /// The longest message whose send never waits for a receive, below the unexpected limit.

@@ -224,7 +224,7 @@ impl Core<'_> {
     fn enter(&mut self, phase: Phase) {
         let Some(connection) = &mut self.endpoint.connection else { return };
         let (peer, has_ended) = (phase.peer(), matches!(phase, Phase::Ended));
-        self.endpoint.progress_state.set_attended(phase.is_handshake());
+        self.endpoint.progress_state.set_connecting(phase.is_handshake());
         let before = std::mem::replace(&mut connection.phase, phase);
         peer.into_iter().for_each(|peer| self.endpoint.peers.hold(peer));
         before.peer().into_iter().for_each(|peer| self.endpoint.peers.release(peer));

@@ -157,7 +157,7 @@ fn queue_copy(
     (iov, to): (&Iov, usize),
     len: usize,
 ) -> Result<(), Error> {
-    let (into, ticket) = (iov.device.as_deref(), WITHOUT_BLOCK + id.index() as u64);
+    let (into, context) = (iov.device.as_deref(), WITHOUT_BLOCK + id.index() as u64);
     // SAFETY: no operation completes under a queued copy.
-    unsafe { copier.copy_from_peer(import, from, into, iov.address + to, len, ticket) }
+    unsafe { copier.copy_from_peer(import, from, into, iov.address + to, len, context) }
 }

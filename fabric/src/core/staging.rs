@@ -17,7 +17,7 @@ use crate::{Cause, Iov};
 /// Blocks start at multiples of this, which copy engines like.
 const ALIGNMENT: usize = 256;
 
-/// A copy's ticket is the key of its block, or this plus its transfer's id if it has no block.
+/// A copy's context is the key of its block, or this plus its transfer's id if it has no block.
 pub(super) const WITHOUT_BLOCK: u64 = 1 << 63;
 
 /// Bytes on their way into or out of GPU memory. Hand it back with [`Core::unstage`].
@@ -124,8 +124,8 @@ impl Core<'_> {
         let Block { transfer: id, len, .. } = self.endpoint.staging.blocks[key];
         let mut done = 0;
         let iovs: SmallVec<[Iov; 2]> = self.buffer(id).iovs(offset, len).collect();
-        let (is_scattered, was_announced) = (iovs.len() > 1, self.copier().expect_more(true));
-        self.copier().expect_more(was_announced || more || is_scattered);
+        let (is_scattered, expected_more) = (iovs.len() > 1, self.copier().expect_more(true));
+        self.copier().expect_more(expected_more || more || is_scattered);
         for Iov { address, len: part, device } in iovs {
             let arena = self.endpoint.staging.blocks[key].arena().map(|(arena, _)| arena);
             let device = device.filter(|_| arena.is_some());
@@ -154,8 +154,8 @@ impl Core<'_> {
             self.note_copy(key, copied);
             done += part;
         }
-        self.copier().expect_more(was_announced);
-        if is_scattered && !(was_announced || more) {
+        self.copier().expect_more(expected_more);
+        if is_scattered && !(expected_more || more) {
             self.copier().flush();
         }
         self.endpoint.staging.free_if_unused(key);
@@ -189,12 +189,12 @@ impl Core<'_> {
 
     #[inline(never)]
     fn collect_copies(&mut self, wait: bool) -> Progress {
-        // The copies of one ticket mostly end together. Each run of them has a length and an outcome.
+        // The copies of one context mostly end together. Each run of them has a length and an outcome.
         let mut ended = SmallVec::<[(u64, u32, Result<(), Cause>); 8]>::new();
         let copier = &mut self.endpoint.staging.copier;
-        let note = |ticket, result: Result<(), weft_hmem::Error>| match ended.last_mut() {
-            Some((last, count, _)) if *last == ticket && result.is_ok() => *count += 1,
-            _ => ended.push((ticket, 1, result.map_err(device_failure))),
+        let note = |context, result: Result<(), weft_hmem::Error>| match ended.last_mut() {
+            Some((last, count, _)) if *last == context && result.is_ok() => *count += 1,
+            _ => ended.push((context, 1, result.map_err(device_failure))),
         };
         if wait {
             copier.drain(note)
@@ -202,10 +202,10 @@ impl Core<'_> {
             copier.poll(note)
         };
         let progress = if ended.is_empty() { Progress::empty() } else { Progress::WORKED };
-        for (ticket, count, outcome) in ended {
-            let id = match ticket.checked_sub(WITHOUT_BLOCK) {
+        for (context, count, outcome) in ended {
+            let id = match context.checked_sub(WITHOUT_BLOCK) {
                 Some(index) => TransferId::new(index as usize),
-                None => self.endpoint.staging.end_copies(ticket as usize, count, outcome),
+                None => self.endpoint.staging.end_copies(context as usize, count, outcome),
             };
             let transfer = self.transfer(id);
             transfer.outcome = transfer.outcome.and(outcome);

@@ -123,7 +123,7 @@ impl<T: Transport> Shared<T> {
                 last_tick = Instant::now();
                 spare_ticks = spare_ticks.saturating_sub(1);
                 for (due, watched) in due.iter_mut().zip(&endpoints) {
-                    if watched.state.was_announced.swap(false, Relaxed) {
+                    if watched.state.was_notified.swap(false, Relaxed) {
                         spare_ticks = SPARE_TICKS;
                     }
                     *due |= watched.state.tick();

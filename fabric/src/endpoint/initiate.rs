@@ -196,7 +196,7 @@ impl Core<'_> {
     }
 
     /// The peer of an operation that makes sense.
-    pub(crate) fn admit(
+    pub(crate) fn check_operation(
         &mut self,
         transport: &dyn Transport,
         operation: &Operation,
@@ -214,7 +214,7 @@ impl Core<'_> {
         transport: &mut dyn Transport,
         operation: Operation,
     ) -> Result<()> {
-        let peer = self.admit(transport, &operation)?;
+        let peer = self.check_operation(transport, &operation)?;
         self.post_to(transport, peer, operation)
     }
 

@@ -21,7 +21,7 @@ impl<T: Transport> Endpoint<T> {
         match &mut task {
             Task::Post(operation) => {
                 let (mut core, transport) = self.split(reports);
-                core.admit(transport, operation)?;
+                core.check_operation(transport, operation)?;
                 let is_source =
                     matches!(operation.action, Action::Send { .. } | Action::Write { .. });
                 if operation.flags.contains(OpFlags::INJECT) && is_source {
@@ -36,7 +36,7 @@ impl<T: Transport> Endpoint<T> {
                 let trial = AtomicTask { operands, compare, result, rma_iovs, ..**task };
                 let operation = self.operation_of(trial, false)?;
                 let (mut core, transport) = self.split(reports);
-                core.admit(transport, &operation)?;
+                core.check_operation(transport, &operation)?;
             }
             Task::Receive(_, receive) if receive.flags.contains(OpFlags::MULTI) => {
                 return Err(Error::Unsupported("a triggered multi-receive"));

@@ -139,7 +139,7 @@ impl<T: Transport> Worker<T> {
         most: usize,
         mut each: impl FnMut(Completion),
     ) -> (usize, Result<(), NeedsProgress>) {
-        if most == 0 || self.attend_to_duties(true).is_err() {
+        if most == 0 || self.handle_duties(true).is_err() {
             return (0, Err(NeedsProgress));
         }
         let waiting = self.take_completions(queue, most, &mut each);
@@ -171,7 +171,7 @@ impl<T: Transport> Worker<T> {
     /// progress thread.
     #[inline(always)]
     pub fn progress_inline(&mut self, is_repeat: bool) -> Result<Served, NeedsProgress> {
-        let further = self.attend_to_duties(!is_repeat)?;
+        let further = self.handle_duties(!is_repeat)?;
         match self.poll_links(0, |_| {}).1? {
             Served::Frames => Ok(Served::Frames),
             Served::Nothing if self.inline_polls.count_idle() => Ok(further),
@@ -242,7 +242,7 @@ impl<T: Transport> Worker<T> {
 
     /// It fails if the poll must be a general one. Only further endpoints serve anything here.
     #[inline(always)]
-    fn attend_to_duties(&mut self, notes_poll: bool) -> Result<Served, NeedsProgress> {
+    fn handle_duties(&mut self, notes_poll: bool) -> Result<Served, NeedsProgress> {
         if self.inline_polls.is_used_up()
             || (self.inline_polls.duties.contains(Duties::RECHECK) && !self.renew_grant())
         {

@@ -11,14 +11,14 @@ use world::{PEERS, Selection, World};
 
 #[derive(Clone, Debug)]
 enum Step {
-    /// A message comes whole or, given its share of early bytes, is announced.
+    /// A message comes eagerly or, given its share of early bytes, as an RTS.
     Arrive {
         peer: usize,
         tag: Option<u64>,
         len: usize,
         early: Option<usize>,
     },
-    /// More bytes of an announced message come.
+    /// More bytes of a rendezvous message come.
     Feed(Index, usize),
     Post(Selection, usize),
     Probe(Selection, Probe),

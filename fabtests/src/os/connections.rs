@@ -1,4 +1,4 @@
-//! Harm to this process's own TCP connections.
+//! Injecting faults into this process's own TCP connections.
 #![allow(unsafe_code)]
 
 use std::fs;

@@ -153,7 +153,7 @@ fn send_to_a_stopped_peer(rank: Rank) {
     node.trade(LONG, 3);
 }
 
-/// Some have been announced to the receiver, and some still wait for room.
+/// The receiver has the RTS of some, and some still wait for room.
 fn many_sends(rank: Rank) {
     let node = connected(rank, 0);
     let buffer = node.filled(8, 1);

@@ -105,15 +105,15 @@ fn gdrcopy_has_a_limit_each_way(rank: Rank) {
     let is_mapped = has_gdrcopy(rank) && is_resident(rank);
     for (len, [reads, writes]) in [(3 * KIB, [true, true]), (3 * KIB + 1, [false, true])] {
         let bytes = |path: &str| statistic(&node, &format!("bytes_{path}"));
-        let tally = || [bytes("gdrcopy"), bytes("cuda") + bytes("rocm")];
-        let before = tally();
+        let copied = || [bytes("gdrcopy"), bytes("cuda") + bytes("rocm")];
+        let before = copied();
         rank.barrier();
         pass(&node, len, 1);
         let expected = match is_mapped && if rank.is(0) { reads } else { writes } {
             true => [len, 0],
             false => [0, if needs_the_gpu(rank) { len } else { 0 }],
         };
-        assert_eq!([0, 1].map(|path| tally()[path] - before[path]), expected, "{len} bytes");
+        assert_eq!([0, 1].map(|path| copied()[path] - before[path]), expected, "{len} bytes");
     }
 }
 
