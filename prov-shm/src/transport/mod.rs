@@ -1,9 +1,10 @@
 //! The transport: an endpoint's connections, and how they are polled.
 
+mod inline;
+
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-
 use std::time::Duration;
 
 use weft_fabric::settings::Settings;
@@ -25,7 +26,6 @@ use crate::connector::{CONNECTOR, Connector};
 use crate::folder::Folder;
 use crate::handshake::{Established, Handshake, Reply};
 use crate::ring::Budget;
-
 use crate::sync::Sleeper;
 use crate::{barrier, gpu};
 
@@ -404,20 +404,12 @@ impl Transport for Shm {
         header: Header,
         payload: &[u8],
     ) -> bool {
-        let Some(connection) = self.connections.use_at(link.index, link.position) else {
-            return false;
-        };
-        match form {
-            SendForm::Small => connection.inject_small(header, payload),
-            SendForm::Eager => connection.channel.inject(header, payload),
-        }
+        self.inject_at(form, link, header, payload)
     }
 
     #[inline]
     fn inline_grant(&self, _core: &Core) -> Option<InlineGrant> {
-        let has_work = self.connections.active().iter().any(|member| member.connection.has_work());
-        let polls = self.sweep_interval.left();
-        (!has_work).then(|| InlineGrant { polls, has_idle_links: self.connections.has_idle() })
+        self.grant()
     }
 
     #[inline]
@@ -427,14 +419,7 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn find_arrival(&self) -> Option<usize> {
-        let active = self.connections.active();
-        let mut position = active.len();
-        loop {
-            position = position.checked_sub(1)?;
-            if active[position].connection.has_frames() {
-                return Some(position);
-            }
-        }
+        self.last_arrival()
     }
 
     #[inline(always)]
@@ -444,14 +429,7 @@ impl Transport for Shm {
         wants_one: bool,
         deliver: impl FnMut(PeerId, Header, RawBytes) -> bool,
     ) -> bool {
-        let Some([others @ .., member]) = self.connections.active_mut().get_mut(..=position) else {
-            return false;
-        };
-        member.is_used = true;
-        (others.is_empty()
-            || wants_one
-            || !others.iter().any(|other| other.connection.has_frames()))
-            && member.connection.receive_small(!wants_one, deliver)
+        self.receive_small_at(position, wants_one, deliver)
     }
 
     #[inline(always)]
@@ -465,27 +443,8 @@ impl Transport for Shm {
     fn poll_inline(
         &mut self,
         core: &mut Core,
-        mut deliver: impl FnMut(&mut Core, PeerId, Header, RawBytes) -> Delivery,
+        deliver: impl FnMut(&mut Core, PeerId, Header, RawBytes) -> Delivery,
     ) -> Result<Served, NeedsProgress> {
-        let mut served = Served::Nothing;
-        for member in self.connections.active_mut() {
-            let connection = &mut member.connection;
-            let Some(first) = connection.next_frame() else { continue };
-            member.is_used = true;
-            if served == Served::Nothing && connection.receive_inline(core, first, &mut deliver) {
-                continue;
-            }
-            served = Served::Frames;
-            match connection.serve_inline(core) {
-                Ok(false) => {}
-                Ok(true) => return Err(NeedsProgress),
-                Err(cause) => {
-                    let index = member.index;
-                    self.disconnect(core, index, cause);
-                    return Err(NeedsProgress);
-                }
-            }
-        }
-        Ok(served)
+        self.poll_active_inline(core, deliver)
     }
 }
