@@ -1,6 +1,8 @@
 //! Drives a whole endpoint from both sides, and checks each step against a model made of lists.
 
 mod mock;
+#[path = "../support/mock_transport.rs"]
+mod mock_transport;
 mod world;
 
 use proptest::prelude::*;

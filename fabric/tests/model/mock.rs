@@ -1,4 +1,4 @@
-//! A real endpoint on a transport that does only what the test tells it to.
+//! A real endpoint on the mock transport.
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, mpsc};
@@ -8,70 +8,9 @@ use weft_fabric::domain::{Bindings, Domain};
 use weft_fabric::handle::{EndpointHandle, QueueHandle};
 use weft_fabric::settings::Settings;
 use weft_fabric::transport::*;
-use weft_fabric::{Action, Cause, Completion, EndpointSpec, Header, Polled};
+use weft_fabric::{Cause, Completion, EndpointSpec, Polled};
 
-type Errand = Box<dyn FnOnce(&mut Core) + Send>;
-
-/// What the core has asked of the transport, and whether there is room.
-#[derive(Default)]
-pub struct MockState {
-    pub is_busy: bool,
-    /// Each send with its data.
-    pub started: Vec<(u64, TransferId)>,
-    /// The handles of the messages that got their buffers late.
-    pub resumed: Vec<u64>,
-    errand: Option<Errand>,
-}
-
-pub struct MockTransport(Arc<Mutex<MockState>>);
-
-impl Transport for MockTransport {
-    fn connect(&mut self, _: &mut Core, _: PeerId) -> Result<Link, Cause> {
-        panic!("every peer has called, and one that was lost must not be called back")
-    }
-
-    fn inject(&mut self, _: &mut Core, _: Link, _: &Header, _: &[u8]) -> bool {
-        false
-    }
-
-    fn start(&mut self, core: &mut Core, _: Link, transfer: TransferId) -> Result<(), Busy> {
-        let mut mock_state = self.0.lock().unwrap();
-        let Action::Send { header, .. } = core.action(transfer) else { unreachable!() };
-        (!mock_state.is_busy)
-            .then(|| mock_state.started.push((header.data.unwrap(), transfer)))
-            .ok_or(Busy)
-    }
-
-    fn resume(&mut self, _: &mut Core, origin: Origin) {
-        self.0.lock().unwrap().resumed.push(origin.handle);
-    }
-
-    fn revoke(&mut self, _: &mut Core, _: Origin) {
-        unreachable!("there is no region")
-    }
-
-    fn progress(&mut self, core: &mut Core) -> Progress {
-        let errand = self.0.lock().unwrap().errand.take();
-        errand.into_iter().for_each(|errand| errand(core));
-        Progress::empty()
-    }
-
-    fn full_poll(&mut self, _: &mut Core) -> Progress {
-        Progress::empty()
-    }
-
-    fn arm(&mut self, _: &mut Core) -> bool {
-        true
-    }
-
-    fn descriptors(&self) -> Descriptors {
-        Descriptors::default()
-    }
-
-    fn counters(&self, _: &mut dyn FnMut(&'static str, u64)) {}
-
-    fn close(&mut self, _: &mut Core) {}
-}
+use crate::mock_transport::{MockState, MockTransport};
 
 pub fn link(peer: usize) -> Link {
     Link { reach: Reach::Network, index: peer as u32 }
@@ -119,7 +58,7 @@ impl Stage {
         call: impl FnOnce(&mut Core) -> T + Send + 'static,
     ) -> T {
         let (sender, result) = mpsc::channel();
-        self.mock_state().errand = Some(Box::new(move |core| sender.send(call(core)).unwrap()));
+        self.mock_state().on_poll = Some(Box::new(move |core| sender.send(call(core)).unwrap()));
         self.read = self.entries();
         result.try_recv().unwrap()
     }
