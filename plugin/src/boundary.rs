@@ -1,5 +1,6 @@
 //! What crosses into C and out of it: error numbers, strings and arrays, but never a panic.
 
+use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -227,6 +228,33 @@ pub unsafe fn put_text(text: &str, out: *mut c_char, room: usize) -> usize {
         out.add(len).write(0);
     }
     len + 1
+}
+
+/// The longest text that comes with an error entry.
+pub const ERROR_TEXT_LIMIT: usize = 256;
+
+/// Answers a `strerror` slot: puts `text` in `out`, or without one in a buffer of this thread's.
+///
+/// # Safety
+///
+/// As for [`put_text`].
+pub unsafe fn put_error_text(
+    text: impl FnOnce() -> String,
+    out: *mut c_char,
+    room: usize,
+) -> *const c_char {
+    thread_local!(static TEXT: UnsafeCell<[c_char; ERROR_TEXT_LIMIT]> = const { UnsafeCell::new([0; _]) });
+    let (out, room) = if out.is_null() || room == 0 {
+        (TEXT.with(|text| text.get().cast()), ERROR_TEXT_LIMIT)
+    } else {
+        (out, room)
+    };
+    status(|| {
+        // SAFETY: the caller vouches for the room.
+        unsafe { put_text(&text(), out, room) };
+        Ok(())
+    });
+    out
 }
 
 /// A slot that returns `-FI_ENOSYS`, of whatever type the table wants. It takes the name of the

@@ -1,9 +1,7 @@
 //! `fid_cq`.
 
-use std::cell::UnsafeCell;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
-
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -14,11 +12,10 @@ use weft_fabric::handle::{InlineRead, QueueHandle, ReadStart};
 use weft_fabric::{Cause, Completion, Error, Polled};
 
 use crate::boundary::{
-    Errno, Result, attempt, cause_of, counted, errno_of, forbid_flags, given, put_start, put_text,
-    refuse, require, status, string,
+    ERROR_TEXT_LIMIT, Errno, Result, attempt, cause_of, counted, errno_of, forbid_flags, given,
+    put_error_text, put_start, put_text, refuse, require, status, string,
 };
 use crate::domain::Parent;
-use crate::info::ERROR_TEXT_LIMIT;
 use crate::names::{CAPABILITIES, OPERATION_FLAGS};
 use crate::object::{self, Class, body, fid_of, table};
 use crate::wait::{self, Readiness, Wait, Waitable};
@@ -365,23 +362,13 @@ unsafe extern "C" fn strerror(
     out: *mut c_char,
     len: usize,
 ) -> *const c_char {
-    thread_local!(static TEXT: UnsafeCell<[c_char; ERROR_TEXT_LIMIT]> = const { UnsafeCell::new([0; _]) });
-    let (out, len) = if out.is_null() || len == 0 {
-        (TEXT.with(|text| text.get().cast()), ERROR_TEXT_LIMIT)
-    } else {
-        (out, len)
+    let text = || match cause_of(errno) {
+        Some(cause) if !has_text(cause) => cause.to_string(),
+        // SAFETY: by the contract, `data` came with the error. Only some errors bring any.
+        Some(cause) => unsafe { string(data.cast()) }
+            .map_or(cause.to_string(), |text| text.to_string_lossy().into()),
+        None => "unknown error".into(),
     };
-    // SAFETY: by the contract, `data` came with the error. Only some errors bring any.
-    status(|| unsafe {
-        let text = match cause_of(errno) {
-            Some(cause) if !has_text(cause) => cause.to_string(),
-            Some(cause) => {
-                string(data.cast()).map_or(cause.to_string(), |text| text.to_string_lossy().into())
-            }
-            None => "unknown error".into(),
-        };
-        put_text(&text, out, len);
-        Ok(())
-    });
-    out
+    // SAFETY: by the contract.
+    unsafe { put_error_text(text, out, len) }
 }

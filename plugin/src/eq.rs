@@ -1,6 +1,5 @@
 //! `fid_eq`: the events of connections, and those that the application writes.
 
-use std::cell::UnsafeCell;
 use std::collections::VecDeque;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
@@ -15,11 +14,11 @@ use weft_fabric::{CONNECTION_DATA_LIMIT, Cause};
 use weft_os::{Waker, wait_readable};
 
 use crate::boundary::{
-    Errno, Result, array, cause_of, counted, errno_of, forbid_flags, given, put, put_start,
-    put_text, require, status,
+    Errno, Result, array, cause_of, counted, errno_of, forbid_flags, given, put, put_error_text,
+    put_start, require, status,
 };
 use crate::fabric::{Fabric, has_auth_keys};
-use crate::info::{ERROR_TEXT_LIMIT, free_info};
+use crate::info::free_info;
 use crate::names::{CAPABILITIES, OPERATION_FLAGS};
 use crate::object::{self, Class, Use, body, expect, fid_of, table};
 use crate::wait::{self, Readiness, Waitable};
@@ -303,19 +302,8 @@ unsafe extern "C" fn strerror(
     out: *mut c_char,
     len: usize,
 ) -> *const c_char {
-    thread_local!(static TEXT: UnsafeCell<[c_char; ERROR_TEXT_LIMIT]> = const { UnsafeCell::new([0; _]) });
-    let (out, len) = if out.is_null() || len == 0 {
-        (TEXT.with(|text| text.get().cast()), ERROR_TEXT_LIMIT)
-    } else {
-        (out, len)
-    };
-    status(|| {
-        let rejected = || "the listener has rejected the request".into();
-        // SAFETY: by the contract.
-        unsafe {
-            put_text(&cause_of(errno).map_or_else(rejected, |cause| cause.to_string()), out, len)
-        };
-        Ok(())
-    });
-    out
+    let rejected = || "the listener has rejected the request".into();
+    let text = || cause_of(errno).map_or_else(rejected, |cause| cause.to_string());
+    // SAFETY: by the contract.
+    unsafe { put_error_text(text, out, len) }
 }

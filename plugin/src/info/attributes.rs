@@ -11,6 +11,7 @@ use weft_fabric::{CONTEXT_LIMIT, DATAGRAM_LIMIT, INJECT_LIMIT, IOV_LIMIT, REGION
 
 use super::memory::Attributes;
 use super::unmet::{Result, at_most, offer_if, only_flags, unsupported};
+use crate::boundary::ERROR_TEXT_LIMIT;
 use crate::format::Format;
 use crate::names::{CAPABILITIES, Names, OPERATION_FLAGS, names};
 
@@ -24,9 +25,6 @@ pub const TYPES: [fi_ep_type; 3] = [FI_EP_RDM, FI_EP_MSG, FI_EP_DGRAM];
 
 /// The longest message, read or write.
 pub const MESSAGE_LIMIT: usize = 1 << 62;
-
-/// The longest text that comes with an error entry.
-pub const ERROR_TEXT_LIMIT: usize = 256;
 
 /// For counts that only memory limits.
 const MANY: usize = 1 << 24;

@@ -17,9 +17,7 @@ use weft_fabric::address::Address;
 use weft_fabric::settings::Settings;
 use weft_os::Nic;
 
-pub use attributes::{
-    ERROR_TEXT_LIMIT, MESSAGE_LIMIT, ON_REQUEST_ORDERS, RECEIVE_FLAGS, TRANSMIT_FLAGS, dscp,
-};
+pub use attributes::{MESSAGE_LIMIT, ON_REQUEST_ORDERS, RECEIVE_FLAGS, TRANSMIT_FLAGS, dscp};
 pub use memory::{Attributes, free_info};
 
 use unmet::{Unmet, offer_if, only_flags};
