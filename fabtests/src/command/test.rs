@@ -127,14 +127,11 @@ impl Options {
     }
 
     fn cases(&self) -> Result<Vec<&'static Case>> {
-        let matches = |case: &Case, filters: &[String]| {
-            filters.iter().any(|filter| case.name().contains(filter))
-        };
+        let matches =
+            |case: &Case, filters: &[String]| filters.iter().any(|filter| case.matches(filter));
         let available = || suite::all().filter(|case| self.slow || !case.slow);
-        if let Some(filter) = self
-            .filters
-            .iter()
-            .find(|&filter| !available().any(|case| case.name().contains(filter)))
+        if let Some(filter) =
+            self.filters.iter().find(|&filter| !available().any(|case| case.matches(filter)))
         {
             Err(format!("no case matches {filter:?}; see --list and --slow"))?;
         }

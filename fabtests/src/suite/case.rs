@@ -17,6 +17,7 @@ macro_rules! case {
 pub struct Case {
     module: &'static str,
     function: &'static str,
+    former_name: Option<&'static str>,
     pub(crate) script: fn(Rank),
     pub(crate) environment: fn(usize) -> Vec<(&'static str, &'static str)>,
     pub(crate) ranks: usize,
@@ -34,6 +35,7 @@ impl Case {
         Case {
             module,
             function,
+            former_name: None,
             script,
             environment: |_| Vec::new(),
             ranks: 2,
@@ -98,6 +100,16 @@ impl Case {
         environment: fn(usize) -> Vec<(&'static str, &'static str)>,
     ) -> Case {
         Case { environment, ..self }
+    }
+
+    /// Has filters find it by the full name that it was released under, too.
+    pub const fn formerly(self, name: &'static str) -> Case {
+        Case { former_name: Some(name), ..self }
+    }
+
+    /// Whether `filter` picks it.
+    pub fn matches(&self, filter: &str) -> bool {
+        self.name().contains(filter) || self.former_name.is_some_and(|name| name.contains(filter))
     }
 
     /// Such as `peek/claim`.

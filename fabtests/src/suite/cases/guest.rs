@@ -17,7 +17,10 @@ pub const CASES: &[Case] = &[
     case!(interrupted_all_the_time).weft_only(),
     case!(cross_copy_denied_later).weft_only().one_host(),
     case!(membarrier_denied_later).weft_only(),
-    case!(kernel_refuses_one_kind_of_send).weft_only().network(),
+    case!(kernel_refuses_one_kind_of_send)
+        .formerly("guest/kernel_refuses_a_send")
+        .weft_only()
+        .network(),
     case!(kernel_refuses_every_send)
         .weft_only()
         .network()
