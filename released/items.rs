@@ -1,0 +1,112 @@
+//! Every item at the root of the released crates. This only has to compile.
+#![allow(unused_imports)]
+
+mod api {
+    use weft::{
+        Access, Address, AtomicOp, Buffer, BufferMut, Builder, Claimed, Endpoint, Error, Failed,
+        Filter, Message, Number, Peer, Pending, Provider, Receiving, Region, Remote, bytes, cudarc,
+    };
+}
+
+mod hmem {
+    use weft_hmem::{
+        Config, Copied, Copier, Direction, Error, Export, GpuUuid, Iface, Import, Kind, Pinned,
+        Registration, Result, Traffic, available, cudarc, diagnose, gdrcopy_available, prefers_ipc,
+        process_token, settle, testing,
+    };
+}
+
+mod gdrcopy {
+    use gdrcopy_sys::{
+        Api, Error, GPU_PAGE_SIZE, LIBRARY, gdr_mh_t, gdr_t,
+    };
+}
+
+mod libfabric {
+    use libfabric_sys::{
+        FI_ADDR_EFA, FI_ADDR_NOTAVAIL, FI_ADDR_STR, FI_ADDR_UNSPEC, FI_AFFINITY, FI_ALIAS,
+        FI_ALLGATHER, FI_ALLREDUCE, FI_ALLTOALL, FI_ASYNC_IOV, FI_ATOMIC, FI_ATOMIC_READ,
+        FI_ATOMIC_WRITE, FI_AUTH_KEY, FI_AV_AUTH_KEY, FI_AV_COMPLETE, FI_AV_MAP, FI_AV_TABLE,
+        FI_AV_UNSPEC, FI_AV_USER_ID, FI_BACKLOG, FI_BAND, FI_BARRIER, FI_BFLOAT16, FI_BOR,
+        FI_BROADCAST, FI_BUS_PCI, FI_BUS_UNKNOWN, FI_BUS_UNSPEC, FI_BXOR, FI_CANCEL_WORK, FI_CLAIM,
+        FI_CLASS_AV, FI_CLASS_AV_SET, FI_CLASS_CNTR, FI_CLASS_CONNREQ, FI_CLASS_CQ, FI_CLASS_DOMAIN,
+        FI_CLASS_EP, FI_CLASS_EQ, FI_CLASS_FABRIC, FI_CLASS_INTERFACE, FI_CLASS_MC, FI_CLASS_MR,
+        FI_CLASS_NIC, FI_CLASS_PEP, FI_CLASS_POLL, FI_CLASS_RX_CTX, FI_CLASS_SEP, FI_CLASS_SRX_CTX,
+        FI_CLASS_STX_CTX, FI_CLASS_TX_CTX, FI_CLASS_UNSPEC, FI_CLASS_WAIT, FI_CNTR_EVENTS_BYTES,
+        FI_CNTR_EVENTS_COMP, FI_COLLECTIVE, FI_COMMIT_COMPLETE, FI_COMPARE_ATOMIC, FI_COMPLETION,
+        FI_CONNECTED, FI_CONNREQ, FI_CONTEXT, FI_CONTEXT2, FI_CQ_COND_NONE, FI_CQ_COND_THRESHOLD,
+        FI_CQ_FORMAT_CONTEXT, FI_CQ_FORMAT_DATA, FI_CQ_FORMAT_MSG, FI_CQ_FORMAT_TAGGED,
+        FI_CQ_FORMAT_UNSPEC, FI_CSWAP, FI_CSWAP_GE, FI_CSWAP_GT, FI_CSWAP_LE, FI_CSWAP_LT,
+        FI_CSWAP_NE, FI_DELIVERY_COMPLETE, FI_DIFF, FI_DIRECTED_RECV, FI_DISCARD, FI_DOUBLE,
+        FI_DOUBLE_COMPLEX, FI_DUP, FI_E2BIG, FI_EACCES, FI_EADDRINUSE, FI_EADDRNOTAVAIL, FI_EAGAIN,
+        FI_EALREADY, FI_EAVAIL, FI_EBADF, FI_EBADFLAGS, FI_EBUSY, FI_ECANCELED, FI_ECONNABORTED,
+        FI_ECONNREFUSED, FI_ECONNRESET, FI_ECRC, FI_EDOMAIN, FI_EFAULT, FI_EFIREWALLADDR,
+        FI_EHOSTDOWN, FI_EHOSTUNREACH, FI_EINPROGRESS, FI_EINTR, FI_EINVAL, FI_EIO, FI_EISCONN,
+        FI_EKEYREJECTED, FI_EMFILE, FI_EMSGSIZE, FI_ENABLE, FI_ENETDOWN, FI_ENETUNREACH, FI_ENOAV,
+        FI_ENOBUFS, FI_ENOCQ, FI_ENODATA, FI_ENODEV, FI_ENOENT, FI_ENOEQ, FI_ENOKEY, FI_ENOMEM,
+        FI_ENOMR, FI_ENOMSG, FI_ENOPROTOOPT, FI_ENORX, FI_ENOSPC, FI_ENOSYS, FI_ENOTCONN,
+        FI_EOPBADSTATE, FI_EOPNOTSUPP, FI_EOTHER, FI_EOVERFLOW, FI_EOVERRUN, FI_EPERM, FI_EPROTO,
+        FI_EP_DGRAM, FI_EP_MSG, FI_EP_RDM, FI_EP_UNSPEC, FI_EREMOTEIO, FI_ERRNO_OFFSET,
+        FI_ESHUTDOWN, FI_ETIMEDOUT, FI_ETOOSMALL, FI_ETRUNC, FI_EVENT, FI_EWOULDBLOCK,
+        FI_EXACT_DIRECTED_RECV, FI_FENCE, FI_FETCH_ATOMIC, FI_FIREWALL_ADDR, FI_FLOAT, FI_FLOAT16,
+        FI_FLOAT8_E4M3, FI_FLOAT8_E5M2, FI_FLOAT_COMPLEX, FI_FLUSH_WORK, FI_FORMAT_UNSPEC,
+        FI_GATHER, FI_GETFIDFLAG, FI_GETOPSFLAG, FI_GETWAIT, FI_GETWAITOBJ, FI_GET_RAW_MR,
+        FI_GET_VAL, FI_HMEM, FI_HMEM_CUDA, FI_HMEM_DEVICE_ONLY, FI_HMEM_HOST_ALLOC, FI_HMEM_NEURON,
+        FI_HMEM_P2P_DISABLED, FI_HMEM_P2P_ENABLED, FI_HMEM_P2P_PREFERRED, FI_HMEM_P2P_REQUIRED,
+        FI_HMEM_ROCR, FI_HMEM_SYNAPSEAI, FI_HMEM_SYSTEM, FI_HMEM_ZE, FI_INJECT, FI_INJECT_COMPLETE,
+        FI_INT128, FI_INT16, FI_INT32, FI_INT64, FI_INT8, FI_JOIN_COMPLETE, FI_KEY_NOTAVAIL,
+        FI_LAND, FI_LINK_DOWN, FI_LINK_UNKNOWN, FI_LINK_UP, FI_LOCAL_COMM, FI_LOCAL_MR, FI_LOG_AV,
+        FI_LOG_CNTR, FI_LOG_CORE, FI_LOG_CQ, FI_LOG_DEBUG, FI_LOG_DOMAIN, FI_LOG_EP_CTRL,
+        FI_LOG_EP_DATA, FI_LOG_EQ, FI_LOG_FABRIC, FI_LOG_INFO, FI_LOG_MR, FI_LOG_TRACE, FI_LOG_WARN,
+        FI_LONG_DOUBLE, FI_LONG_DOUBLE_COMPLEX, FI_LOR, FI_LXOR, FI_MAJOR, FI_MAJOR_VERSION,
+        FI_MAP_RAW_MR, FI_MATCH_COMPLETE, FI_MAX, FI_MIN, FI_MINOR, FI_MINOR_VERSION, FI_MORE,
+        FI_MR_ALLOCATED, FI_MR_BASIC, FI_MR_COLLECTIVE, FI_MR_COMPLETE, FI_MR_DMABUF,
+        FI_MR_ENDPOINT, FI_MR_HMEM, FI_MR_LOCAL, FI_MR_MMU_NOTIFY, FI_MR_PROV_KEY, FI_MR_RAW,
+        FI_MR_RMA_EVENT, FI_MR_SCALABLE, FI_MR_SINGLE_USE, FI_MR_UNSPEC, FI_MR_VIRT_ADDR, FI_MSG,
+        FI_MSG_PREFIX, FI_MSWAP, FI_MULTICAST, FI_MULTI_RECV, FI_NAMED_RX_CTX, FI_NAME_MAX, FI_NOOP,
+        FI_NOTIFY, FI_NUMERICHOST, FI_OPT_BUFFERED_LIMIT, FI_OPT_BUFFERED_MIN, FI_OPT_CM_DATA_SIZE,
+        FI_OPT_CUDA_API_PERMITTED, FI_OPT_ENDPOINT, FI_OPT_FIREWALL_ADDR, FI_OPT_FI_HMEM_P2P,
+        FI_OPT_INJECT_ATOMIC_SIZE, FI_OPT_INJECT_MSG_SIZE, FI_OPT_INJECT_RMA_SIZE,
+        FI_OPT_INJECT_TAGGED_SIZE, FI_OPT_MAX_ATOMIC_SIZE, FI_OPT_MAX_MSG_SIZE, FI_OPT_MAX_RMA_SIZE,
+        FI_OPT_MAX_TAGGED_SIZE, FI_OPT_MIN_MULTI_RECV, FI_OPT_RECV_BUF_SIZE, FI_OPT_RX_SIZE,
+        FI_OPT_SEND_BUF_SIZE, FI_OPT_SHARED_MEMORY_PERMITTED, FI_OPT_TX_SIZE, FI_OPT_XPU_TRIGGER,
+        FI_ORDER_ATOMIC_RAR, FI_ORDER_ATOMIC_RAW, FI_ORDER_ATOMIC_WAR, FI_ORDER_ATOMIC_WAW,
+        FI_ORDER_DATA, FI_ORDER_NONE, FI_ORDER_RAR, FI_ORDER_RAS, FI_ORDER_RAW, FI_ORDER_RMA_RAR,
+        FI_ORDER_RMA_RAW, FI_ORDER_RMA_WAR, FI_ORDER_RMA_WAW, FI_ORDER_SAR, FI_ORDER_SAS,
+        FI_ORDER_SAW, FI_ORDER_STRICT, FI_ORDER_WAR, FI_ORDER_WAS, FI_ORDER_WAW, FI_PARAM_BOOL,
+        FI_PARAM_INT, FI_PARAM_SIZE_T, FI_PARAM_STRING, FI_PEEK, FI_PEER, FI_PEER_TRANSFER, FI_PROD,
+        FI_PROGRESS_AUTO, FI_PROGRESS_CONTROL_UNIFIED, FI_PROGRESS_MANUAL, FI_PROGRESS_UNSPEC,
+        FI_PROTO_EFA, FI_PROTO_RXM, FI_PROTO_SHM, FI_PROTO_SOCK_TCP, FI_PROTO_UDP, FI_PROTO_UNSPEC,
+        FI_PROTO_XNET, FI_PROV_ATTR_ONLY, FI_QUEUE_WORK, FI_READ, FI_RECV, FI_REDUCE,
+        FI_REDUCE_SCATTER, FI_REFRESH, FI_REG_MR, FI_REMOTE_COMM, FI_REMOTE_CQ_DATA, FI_REMOTE_READ,
+        FI_REMOTE_WRITE, FI_RESCAN, FI_RMA, FI_RMA_EVENT, FI_RMA_PMEM, FI_RM_DISABLED,
+        FI_RM_ENABLED, FI_RM_UNSPEC, FI_RX_CQ_DATA, FI_SCATTER, FI_SELECTIVE_COMPLETION, FI_SEND,
+        FI_SETFIDFLAG, FI_SETOPSFLAG, FI_SET_VAL, FI_SHARED_AV, FI_SHARED_CONTEXT, FI_SHUTDOWN,
+        FI_SOCKADDR, FI_SOCKADDR_IB, FI_SOCKADDR_IN, FI_SOCKADDR_IN6, FI_SOCKADDR_IP, FI_SOURCE,
+        FI_SOURCE_ERR, FI_SUCCESS, FI_SUM, FI_SYMMETRIC, FI_SYNC_ERR, FI_TAGGED,
+        FI_TAGGED_DIRECTED_RECV, FI_TAGGED_MULTI_RECV, FI_TAG_BITS, FI_TAG_CCL, FI_TAG_MAX_FORMAT,
+        FI_TAG_MPI, FI_TC_BEST_EFFORT, FI_TC_BULK_DATA, FI_TC_DEDICATED_ACCESS, FI_TC_DSCP,
+        FI_TC_LABEL, FI_TC_LOW_LATENCY, FI_TC_NETWORK_CTRL, FI_TC_SCAVENGER, FI_TC_UNSPEC,
+        FI_THREAD_COMPLETION, FI_THREAD_DOMAIN, FI_THREAD_ENDPOINT, FI_THREAD_FID, FI_THREAD_SAFE,
+        FI_THREAD_UNSPEC, FI_TRANSMIT, FI_TRANSMIT_COMPLETE, FI_TRIGGER, FI_UINT128, FI_UINT16,
+        FI_UINT32, FI_UINT64, FI_UINT8, FI_UNIVERSE, FI_UNMAP_KEY, FI_VERSION, FI_VOID, FI_WAIT_FD,
+        FI_WAIT_MUTEX_COND, FI_WAIT_NONE, FI_WAIT_POLLFD, FI_WAIT_SET, FI_WAIT_UNSPEC,
+        FI_WAIT_YIELD, FI_WRITE, fi_addr_t, fi_alias, fi_atomic_attr, fi_av_attr, fi_av_set_attr,
+        fi_av_type, fi_bus_attr, fi_bus_type, fi_cntr_attr, fi_cntr_events, fi_collective_attr,
+        fi_collective_op, fi_context, fi_context2, fi_cq_attr, fi_cq_data_entry, fi_cq_entry,
+        fi_cq_err_entry, fi_cq_format, fi_cq_msg_entry, fi_cq_tagged_entry, fi_cq_wait_cond,
+        fi_datatype, fi_device_attr, fi_domain_attr, fi_ep_attr, fi_ep_type, fi_eq_attr,
+        fi_eq_cm_entry, fi_eq_entry, fi_eq_err_entry, fi_fabric, fi_fabric_attr, fi_fid_var,
+        fi_getinfo, fi_hmem_iface, fi_info, fi_ioc, fi_link_attr, fi_link_state, fi_log,
+        fi_log_enabled, fi_log_level, fi_log_subsys, fi_mr_attr, fi_mr_dmabuf, fi_mr_map_raw,
+        fi_mr_modify, fi_mr_raw_attr, fi_msg, fi_msg_atomic, fi_msg_collective, fi_msg_rma,
+        fi_msg_tagged, fi_op, fi_ops, fi_ops_atomic, fi_ops_av, fi_ops_av_set, fi_ops_cm,
+        fi_ops_cntr, fi_ops_collective, fi_ops_cq, fi_ops_domain, fi_ops_ep, fi_ops_eq,
+        fi_ops_fabric, fi_ops_mr, fi_ops_msg, fi_ops_poll, fi_ops_rma, fi_ops_tagged, fi_ops_wait,
+        fi_param, fi_param_define, fi_param_get, fi_param_type, fi_pci_attr, fi_poll_attr,
+        fi_progress, fi_provider, fi_resource_mgmt, fi_rma_ioc, fi_rma_iov, fi_rx_attr,
+        fi_threading, fi_tx_attr, fi_wait_attr, fi_wait_obj, fi_wait_pollfd, fid, fid_av,
+        fid_av_set, fid_cntr, fid_cq, fid_domain, fid_ep, fid_eq, fid_fabric, fid_mc, fid_mr,
+        fid_nic, fid_pep, fid_poll, fid_stx, fid_t, fid_wait, iovec,
+    };
+}
