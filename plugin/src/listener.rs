@@ -46,7 +46,6 @@ pub struct Requests {
 }
 
 // SAFETY: the pointers in `info` are null.
-#[expect(clippy::non_send_fields_in_send_ty, reason = "as above")]
 unsafe impl Send for Requests {}
 // SAFETY: likewise.
 unsafe impl Sync for Requests {}
