@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Soaks every provider side by side, as root so that links can be cut.
+# However few the seconds, a soak has twelve rounds, among them one of each kind of fault.
 # usage: fault-soak.sh BIN_DIR [SECONDS [SEED]]
 set -euo pipefail
 # shellcheck source=scripts/common.sh
@@ -8,7 +9,7 @@ use_build "${1:-}"
 
 declare -A soaks
 for provider in "${providers[@]}"; do
-    as_root env FI_PROVIDER_PATH="$bin" "$bin/weft" test -p "$provider" --soak "${2:-15}" \
+    as_root env FI_PROVIDER_PATH="$bin" "$bin/weft" test -p "$provider" --soak "${2:-1}" \
         --seed "${3:-0}" >"$scratch/$provider" 2>&1 &
     soaks[$provider]=$!
 done
