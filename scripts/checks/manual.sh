@@ -14,10 +14,10 @@ for file in libweft.rlib libweft_python.so weft-stand-ins; do
     [[ -e $bin/$file ]] || fail "$bin has no $file; build the whole workspace"
 done
 
-# The Python package, as its wheel lays it out.
+# The Python package, as its wheel lays it out. The module is copied, because python.sh links it anew.
 mkdir "$scratch/site"
 cp -r "$root/python/weft" "$scratch/site/"
-ln -sf "$bin/libweft_python.so" "$scratch/site/weft/_native.abi3.so"
+cp "$bin/libweft_python.so" "$scratch/site/weft/_native.abi3.so"
 ln -s "$bin" "$scratch/site/weft/bin"
 
 # A sample runs as a reader's would, with no variable of Weft's set. Its private network confines it.
