@@ -34,7 +34,8 @@ for provider in "${providers[@]}"; do
     expect "long ping-pong" "$provider: 3000000 B in .*" "$examples/ping_pong" 3000000 5
     expect "GPU transfer" "received 4194304 bytes .*" \
         env LD_LIBRARY_PATH="$("$built/weft-stand-ins" cuda)" "$examples/gpu_transfer"
-    expect "block list" "read: .* write: .*" \
+    # It frees its caches as programs do, without waiting for the peer to unmap them.
+    WEFT_STAND_IN_TOLERATE=free-while-imported expect "block list" "read: .* write: .*" \
         env LD_LIBRARY_PATH="$("$built/weft-stand-ins" cuda)" "$examples/block_list" cuda "$provider" 70 4099
     expect "sleeping server" "$replies" "$examples/sleeping_server"
     expect "C client" "$provider: hello" "$scratch/client" hello
