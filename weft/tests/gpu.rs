@@ -50,6 +50,13 @@ fn a_gpu_region_stays_usable_and_lent_memory_waits_for_its_marker() {
         unsafe { marker.mark(stream.cu_stream() as usize) }.unwrap();
         while !marker.is_passed().unwrap() {}
 
+        // An idle stream is passed without giving the GPU anything to do.
+        let events = weft_stand_ins::calls("cuEventRecord");
+        // SAFETY: as above.
+        unsafe { marker.mark(stream.cu_stream() as usize) }.unwrap();
+        assert!(marker.is_passed().unwrap());
+        assert_eq!(weft_stand_ins::calls("cuEventRecord"), events);
+
         let writing = endpoint.write(remote, source).unwrap();
         endpoint.wait(writing).unwrap();
         let written = stream.clone_dtoh(&region.view()).unwrap();
