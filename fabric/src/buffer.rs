@@ -6,19 +6,11 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use smallvec::SmallVec;
-use weft_hmem::{Copier, Direction, Registration};
+use weft_hmem::{Copier, Direction};
 use weft_os::RawBytes;
 
-/// A run of memory of one kind.
-#[derive(Clone, Debug)]
-pub struct Iov {
-    /// Where it starts.
-    pub address: usize,
-    /// Its length in bytes.
-    pub len: usize,
-    /// Its registration, if the CPU may not simply copy it.
-    pub device: Option<Arc<Registration>>,
-}
+use crate::iov::Iov;
+use crate::pinning::{LEAST_HOST_LEN, Pinnable};
 
 /// Memory on loan to an operation: one or more pieces, read as a single run of bytes.
 #[derive(Debug, Default)]
@@ -32,10 +24,14 @@ pub struct Buffer {
 
 #[derive(Debug)]
 enum Layout {
-    Iovs(SmallVec<[Iov; 2]>),
+    Iovs(SmallVec<[Iov; 2]>, Pinnables),
+    /// One borrowed run of host memory, at the buffer's address.
+    Registered(Pinnables),
     /// One run of host memory, at the buffer's address.
     Owned(SmallVec<[u8; 56]>),
 }
+
+type Pinnables = SmallVec<[Arc<Pinnable>; 1]>;
 
 impl Drop for Buffer {
     #[inline(always)]
@@ -76,20 +72,43 @@ impl Buffer {
             [Iov { address, len, device: None }] => Self::laid_out(address, len, None),
             [Iov { address, .. }, ..] => {
                 let len = iovs.iter().map(|iov| iov.len).sum();
-                Self::laid_out(address, len, Some(Box::new(Layout::Iovs(iovs))))
+                Self::laid_out(address, len, Some(Box::new(Layout::Iovs(iovs, Pinnables::new()))))
             }
         }
     }
 
     /// Adds the pieces of `other` at its end. Both are GPU memory.
     pub(crate) fn append(&mut self, mut other: Self) {
-        let (Some(Layout::Iovs(iovs)), Some(Layout::Iovs(more))) =
+        let (Some(Layout::Iovs(iovs, _)), Some(Layout::Iovs(more, _))) =
             (self.layout.as_deref_mut(), other.layout.as_deref_mut())
         else {
             unreachable!("GPU memory is always in pieces");
         };
         iovs.append(more);
         self.len += other.len;
+        self.add_pinnables(other.pinnables());
+    }
+
+    /// Names registrations through which an adapter may reach it.
+    pub fn add_pinnables(&mut self, added: &[Arc<Pinnable>]) {
+        for pinnable in added {
+            if self.layout.is_none() && self.len >= LEAST_HOST_LEN {
+                *self.layout = Some(Box::new(Layout::Registered(Pinnables::new())));
+            }
+            if let Some(Layout::Iovs(_, known) | Layout::Registered(known)) =
+                self.layout.as_deref_mut()
+                && !known.iter().any(|known| Arc::ptr_eq(known, pinnable))
+            {
+                known.push(pinnable.clone());
+            }
+        }
+    }
+
+    pub(crate) fn pinnables(&self) -> &[Arc<Pinnable>] {
+        match self.layout.as_deref() {
+            Some(Layout::Iovs(_, known) | Layout::Registered(known)) => known,
+            _ => &[],
+        }
     }
 
     /// `len` zeros that belong to the buffer itself.
@@ -108,7 +127,7 @@ impl Buffer {
     #[inline(always)]
     pub fn scattered(&self) -> Option<&[Iov]> {
         match self.layout.as_deref() {
-            Some(Layout::Iovs(iovs)) => Some(iovs),
+            Some(Layout::Iovs(iovs, _)) => Some(iovs),
             _ => None,
         }
     }
@@ -201,12 +220,18 @@ impl Buffer {
         // The lender's promise covers every part. A multi-receive buffer is released only after its
         // parts, and closing a region takes its parts back.
         let mut iovs = SmallVec::with_capacity(parts.size_hint().1.unwrap_or(0));
+        let mut pinnables = SmallVec::<[_; 4]>::new();
         for (buffer, offset, len) in parts {
+            if !buffer.pinnables().is_empty() {
+                pinnables.push(buffer.pinnables());
+            }
             if !matches!(buffer.layout.as_deref(), Some(Layout::Owned(_))) {
                 buffer.iovs(offset, len).for_each(|iov| iovs.push(iov));
             }
         }
-        Self::of_pieces(iovs)
+        let mut joined = Self::of_pieces(iovs);
+        pinnables.into_iter().for_each(|added| joined.add_pinnables(added));
+        joined
     }
 
     /// All of it, if it is one run of host memory.

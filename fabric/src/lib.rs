@@ -32,6 +32,7 @@ mod endpoint;
 mod error;
 pub mod handle;
 mod inline;
+mod iov;
 mod link;
 mod matcher;
 mod operation;
@@ -51,7 +52,7 @@ mod worker;
 
 pub use av::{Addr, AddressVector, AvSpec, ContextBits};
 pub use block_list::{Block, BlockList, ListAction, Notification};
-pub use buffer::{Buffer, Iov};
+pub use buffer::Buffer;
 pub use card_status::CardStatus;
 pub use completion::{Completion, CompletionFlags, ErrorEntry};
 pub use context::connection::{CONNECTION_DATA_LIMIT, ConnectionEvent, OnEvent};
@@ -61,6 +62,7 @@ pub use cq::Polled;
 pub use endpoint::{Counters, PeerCounters};
 pub use error::{Cause, Error, Result};
 pub use inline::{SMALL_MESSAGE, SendForm};
+pub use iov::Iov;
 pub use operation::{
     Action, CompletionLevel, Header, INJECT_LIMIT, IOV_LIMIT, OpFlags, Operation, Probe,
     REGION_IOV_LIMIT, Receive, Selector,

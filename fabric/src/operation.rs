@@ -106,7 +106,7 @@ bitflags::bitflags! {
     pub struct OpFlags: u32 {
         /// The receive buffer takes message after message until it is nearly full.
         const MULTI = 1 << 16;
-        /// Further operations follow at once, so its GPU copies may wait to share their batch.
+        /// Further operations follow at once, so it may wait to share their GPU batch or doorbell.
         const MORE = 1 << 18;
         /// It is deferred work, or the core's own, and is not reported as other operations are.
         /// Only the core sets it.
@@ -188,6 +188,13 @@ pub struct SendReceipt {
     pub(crate) context: usize,
     pub(crate) flags: OpFlags,
     pub(crate) is_tagged: bool,
+}
+
+impl SendReceipt {
+    /// Whether its caller has said that further operations follow at once.
+    pub fn expects_more(&self) -> bool {
+        self.flags.contains(OpFlags::MORE)
+    }
 }
 
 impl Selector {

@@ -3,27 +3,38 @@
 //! An adapter reaches only memory that it has *pinned*, and pinning is slow. So memory is pinned when
 //! the application registers it, and stays so until it closes the registration. Nothing else is ever
 //! pinned: only the application knows for how long an address leads to the same pages.
+//!
+//! An operation reaches a pin only through a registration that it names. One that merely has the
+//! same addresses may have been left open over memory that has since been freed.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
+use weft_os::PerProcess;
 
 use crate::{Access, Iov};
 
 /// Less host memory than this fits a packet, and is always copied.
-const LEAST_HOST_LEN: usize = 8 << 10;
+pub(crate) const LEAST_HOST_LEN: usize = 8 << 10;
 
 /// How long memory that an adapter had no room for is left alone.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// The tables that have had an adapter.
+static TABLES: PerProcess<Mutex<Vec<Weak<PinTable>>>> = PerProcess::new();
 
 /// Whose requests will name a pin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PinUse {
     /// This process's own. The pin outlives the registration until its last transfer ends.
-    Local,
+    Local {
+        /// Whether it is registered to be sent from, so that a receiver may read it.
+        is_source: bool,
+    },
     /// Those of peers, with this access. Closing the region revokes the pin at once.
     Remote(Access),
 }
@@ -51,23 +62,38 @@ pub struct Pin {
     pub address: u64,
     /// The key in this process's requests.
     pub lkey: u32,
-    /// The key in a peer's.
-    pub rkey: u32,
+    /// The key in a peer's, if peers may use it.
+    pub rkey: Option<u32>,
     /// What those for whom it was made may do to the memory.
     pub access: Access,
     handle: Mutex<Option<Box<dyn Send>>>,
+    is_revoked: AtomicBool,
     /// How many of its holders are [withdrawn](PinnedIov::withdraw).
     withdrawn: AtomicUsize,
 }
 
 impl Pin {
     /// A pin that lasts until `handle` drops.
-    pub fn new(address: u64, lkey: u32, rkey: u32, access: Access, handle: Box<dyn Send>) -> Self {
-        Self { address, lkey, rkey, access, handle: Some(handle).into(), withdrawn: 0.into() }
+    pub fn new(
+        address: u64,
+        lkey: u32,
+        rkey: Option<u32>,
+        access: Access,
+        handle: Box<dyn Send>,
+    ) -> Self {
+        let (handle, is_revoked, withdrawn) = (Some(handle).into(), false.into(), 0.into());
+        Self { address, lkey, rkey, access, handle, is_revoked, withdrawn }
     }
+
     /// Unpins the memory now. Requests that still name it fail.
     pub fn revoke(&self) {
-        self.handle.lock().take();
+        self.is_revoked.store(true, SeqCst);
+        // The lock is held until the adapter has let go, so that a second caller waits for that too.
+        *self.handle.lock() = None;
+    }
+
+    fn is_revoked(&self) -> bool {
+        self.is_revoked.load(SeqCst)
     }
 }
 
@@ -76,23 +102,50 @@ enum Attempt {
     Failed(PinError, Instant),
 }
 
+type Attempts = Vec<(Weak<dyn Adapter>, Attempt)>;
+
 /// One run of registered memory, and its pins.
-pub(crate) struct Pinnable {
+pub struct Pinnable {
+    /// No other of its domain has had this number.
+    pub(crate) serial: u64,
     memory: Iov,
     usage: PinUse,
     /// The latest attempt on each adapter. `None` once the registration is closed.
-    attempts: Mutex<Option<Vec<(Weak<dyn Adapter>, Attempt)>>>,
+    attempts: Mutex<Option<Attempts>>,
+}
+
+impl fmt::Debug for Pinnable {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_tuple("Pinnable").field(&self.memory).field(&self.usage).finish()
+    }
 }
 
 impl Pinnable {
+    /// `iov` as `adapter` reaches it, if it lies within this memory.
+    pub(crate) fn reach(
+        self: &Arc<Self>,
+        iov: &Iov,
+        adapter: &Arc<dyn Adapter>,
+    ) -> Option<PinnedIov> {
+        let pin = self.holds(iov).then(|| self.pin(adapter))?.ok()?;
+        let address = pin.address + (iov.address - self.memory.address) as u64;
+        Some(PinnedIov {
+            address,
+            len: iov.len,
+            pin,
+            registration: self.clone(),
+            is_withdrawn: false,
+        })
+    }
+
     /// The pin on `adapter`, which is made if there is none.
-    pub fn pin(&self, adapter: &Arc<dyn Adapter>) -> Result<Arc<Pin>, PinError> {
+    pub(crate) fn pin(&self, adapter: &Arc<dyn Adapter>) -> Result<Arc<Pin>, PinError> {
         let mut attempts = self.attempts.lock();
         let attempts = attempts.as_mut().ok_or(PinError::NotNow)?;
         let is_of_adapter =
             |known: &Weak<dyn Adapter>| std::ptr::addr_eq(known.as_ptr(), Arc::as_ptr(adapter));
         match attempts.iter().find(|(known, _)| is_of_adapter(known)).map(|(_, attempt)| attempt) {
-            Some(Attempt::Pinned(pin)) if pin.handle.lock().is_some() => return Ok(pin.clone()),
+            Some(Attempt::Pinned(pin)) if !pin.is_revoked() => return Ok(pin.clone()),
             Some(&Attempt::Failed(error, at))
                 if error == PinError::Unsupported || at.elapsed() < RETRY_PAUSE =>
             {
@@ -110,13 +163,20 @@ impl Pinnable {
     }
 
     /// Makes every key that peers have been given useless. Later pins have other keys.
-    pub fn revoke(&self) {
+    pub(crate) fn revoke(&self) {
         self.attempts.lock().iter().flatten().for_each(|(_, attempt)| attempt.revoke());
+    }
+
+    /// Drops the pins that no transfer of this process holds.
+    fn unpin_if_idle(&self) {
+        if let Some(attempts) = &mut *self.attempts.lock() {
+            attempts.retain(|(_, attempt)| !matches!(attempt, Attempt::Pinned(pin) if Arc::strong_count(pin) == 1));
+        }
     }
 
     fn close(&self) {
         let attempts = self.attempts.lock().take();
-        if self.usage != PinUse::Local {
+        if matches!(self.usage, PinUse::Remote(_)) {
             attempts.iter().flatten().for_each(|(_, attempt)| attempt.revoke());
         }
     }
@@ -151,6 +211,18 @@ pub struct PinnedIov {
 }
 
 impl PinnedIov {
+    /// Takes a new pin if this one has been revoked for the sake of another transfer.
+    #[inline]
+    pub fn renew(&mut self, adapter: &Arc<dyn Adapter>) {
+        if self.pin.is_revoked()
+            && !self.is_withdrawn
+            && let Ok(pin) = self.registration.pin(adapter)
+        {
+            self.address = pin.address + (self.address - self.pin.address);
+            self.pin = pin;
+        }
+    }
+
     /// Has later transfers take another pin, and revokes this one once no other transfer needs it.
     /// Call it until it returns true: a peer that has the key can then read no more.
     pub fn withdraw(&mut self) -> bool {
@@ -180,23 +252,13 @@ impl Drop for PinnedIov {
     }
 }
 
-/// Registrations may overlap. Among those of about one length, the ones that hold an address
-/// start shortly before it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
-    /// The base-2 logarithm of the length, rounded down.
-    size_class: u32,
-    address: usize,
-    serial: u64,
-}
-
 /// The registered memory of a domain, and the adapters of its endpoints.
 #[derive(Default)]
-pub(crate) struct PinTable(RwLock<Entries>);
+pub(crate) struct PinTable(Mutex<Entries>);
 
 #[derive(Default)]
 struct Entries {
-    memory: BTreeMap<Place, Arc<Pinnable>>,
+    memory: BTreeMap<u64, Arc<Pinnable>>,
     adapters: Vec<Weak<dyn Adapter>>,
     serial: u64,
 }
@@ -204,8 +266,8 @@ struct Entries {
 /// Keeps memory registered for adapters until it drops.
 pub struct Registered {
     table: Arc<PinTable>,
-    place: Place,
-    pub(crate) pinnable: Arc<Pinnable>,
+    /// What the [buffers](crate::Buffer::add_pinnables) in it name.
+    pub pinnable: Arc<Pinnable>,
     forks: u32,
 }
 
@@ -215,54 +277,51 @@ impl PinTable {
         if memory.len < if memory.device.is_some() { 1 } else { LEAST_HOST_LEN } {
             return None;
         }
-        let (size_class, address) = (memory.len.ilog2(), memory.address);
-        let pinnable = Arc::new(Pinnable { memory, usage, attempts: Some(Vec::new()).into() });
-        let mut entries = self.0.write();
+        let mut entries = self.0.lock();
         entries.serial += 1;
-        let place = Place { size_class, address, serial: entries.serial };
-        entries.memory.insert(place, pinnable.clone());
+        let (serial, attempts) = (entries.serial, Some(Vec::new()).into());
+        let pinnable = Arc::new(Pinnable { serial, memory, usage, attempts });
+        entries.memory.insert(serial, pinnable.clone());
         let adapters: Vec<_> = entries.adapters.iter().filter_map(Weak::upgrade).collect();
         drop(entries);
         adapters.iter().for_each(|adapter| _ = pinnable.pin(adapter));
-        Some(Registered { table: self.clone(), place, pinnable, forks: weft_os::watch_forks() })
+        Some(Registered { table: self.clone(), pinnable, forks: weft_os::watch_forks() })
     }
 
     /// Pins all registered memory on `adapter`, from now on too.
-    pub fn add_adapter(&self, adapter: &Arc<dyn Adapter>) {
-        let (mut entries, added) = (self.0.write(), Arc::downgrade(adapter));
-        entries.adapters.retain(|known| known.strong_count() > 0);
-        if entries.adapters.iter().any(|known| known.ptr_eq(&added)) {
-            return;
+    pub fn add_adapter(self: &Arc<Self>, adapter: &Arc<dyn Adapter>) {
+        add_once(&mut TABLES.get().lock(), self);
+        if add_once(&mut self.0.lock().adapters, adapter) {
+            self.memory().iter().for_each(|pinnable| _ = pinnable.pin(adapter));
         }
-        entries.adapters.push(added);
-        let memory: Vec<_> = entries.memory.values().cloned().collect();
-        drop(entries);
-        memory.iter().for_each(|pinnable| _ = pinnable.pin(adapter));
     }
 
-    /// `iov` as `adapter` reaches it, through the latest registration that holds it.
-    pub fn find(&self, iov: &Iov, adapter: &Arc<dyn Adapter>) -> Option<PinnedIov> {
-        let entries = self.0.read();
-        let longest = entries.memory.last_key_value()?.0.size_class;
-        let near = (iov.len.checked_ilog2()?..=longest).flat_map(|size_class| {
-            let reach = (1usize << size_class).saturating_mul(2);
-            let first = Place { size_class, address: iov.address.saturating_sub(reach), serial: 0 };
-            entries.memory.range(first..=Place { address: iov.address, serial: u64::MAX, ..first })
-        });
-        let holders = near.filter(|(_, known)| known.usage == PinUse::Local && known.holds(iov));
-        let registration = holders.max_by_key(|(place, _)| place.serial)?.1.clone();
-        drop(entries);
-        let pin = registration.pin(adapter).ok()?;
-        let address = pin.address + (iov.address - registration.memory.address) as u64;
-        Some(PinnedIov { address, len: iov.len, pin, registration, is_withdrawn: false })
+    fn memory(&self) -> Vec<Arc<Pinnable>> {
+        self.0.lock().memory.values().cloned().collect()
     }
+}
+
+/// False if `list` had it already.
+fn add_once<T: ?Sized>(list: &mut Vec<Weak<T>>, added: &Arc<T>) -> bool {
+    list.retain(|known| known.strong_count() > 0);
+    let is_new = !list.iter().any(|known| std::ptr::addr_eq(known.as_ptr(), Arc::as_ptr(added)));
+    list.extend(is_new.then(|| Arc::downgrade(added)));
+    is_new
+}
+
+/// Makes room under the limit on locked memory, for what cannot be copied instead. The next
+/// transfer that wants one of these pins makes it again, if there is still room.
+pub fn unpin_idle_host_memory() {
+    let tables: Vec<_> = TABLES.get().lock().iter().filter_map(Weak::upgrade).collect();
+    let memory = tables.iter().flat_map(|table| table.memory());
+    memory.filter(|known| known.memory.device.is_none()).for_each(|known| known.unpin_if_idle());
 }
 
 impl Drop for Registered {
     fn drop(&mut self) {
         // In a forked child a lock may be held by a thread that is gone.
         if self.forks == weft_os::watch_forks() {
-            self.table.0.write().memory.remove(&self.place);
+            self.table.0.lock().memory.remove(&self.pinnable.serial);
             self.pinnable.close();
         }
     }
@@ -273,6 +332,8 @@ mod tests {
     use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
     use super::*;
+
+    const LOCAL: PinUse = PinUse::Local { is_source: true };
 
     /// Numbers its pins from 1, and refuses memory at address 0.
     #[derive(Default)]
@@ -287,7 +348,7 @@ mod tests {
             if memory.address == 0 {
                 return Err(PinError::Unsupported);
             }
-            Ok(Pin::new(memory.address as u64, key, key, Access::all(), Box::new(())))
+            Ok(Pin::new(memory.address as u64, key, Some(key), Access::all(), Box::new(())))
         }
     }
 
@@ -303,40 +364,27 @@ mod tests {
     }
 
     #[test]
-    fn the_latest_open_registration_that_holds_a_buffer_serves_it() {
-        let (table, counting, adapter) = table();
-        let mut random = fastrand::Rng::with_seed(1);
-        let mut any = |least: usize| {
-            let most = least << random.u32(1..8);
-            host(random.usize(1..4 << 20), random.usize(least..most))
-        };
-        let mut open = Vec::new();
-        for key in 1..=300 {
-            let memory = any(LEAST_HOST_LEN);
-            open.push((key, memory.clone(), table.register(memory, PinUse::Local)));
-            if key % 3 == 0 {
-                open.remove(key as usize * 7 % open.len());
-            }
-            for buffer in [any(1), any(LEAST_HOST_LEN), open[open.len() / 2].1.clone()] {
-                let end = buffer.address + buffer.len;
-                let holds =
-                    |iov: &Iov| iov.address <= buffer.address && end <= iov.address + iov.len;
-                let latest = open.iter().rfind(|(_, iov, _)| holds(iov));
-                assert_eq!(
-                    table.find(&buffer, &adapter).map(|found| (found.pin.lkey, found.address)),
-                    latest.map(|(key, ..)| (*key, buffer.address as u64))
-                );
-            }
-        }
-        assert_eq!(counting.0.load(Relaxed), 300);
+    fn a_registration_serves_what_lies_within_it_while_it_is_open() {
+        let (table, _, adapter) = table();
+        let registered = table.register(host(4096, 1 << 20), LOCAL).unwrap();
+        let pinnable = registered.pinnable.clone();
+        let reach =
+            |address, len| pinnable.reach(&host(address, len), &adapter).map(|iov| iov.address);
+        assert_eq!(
+            [reach(4095, 2), reach(4097, 1 << 20), reach(5000, 9)],
+            [None, None, Some(5000)]
+        );
+        drop(registered);
+        assert_eq!(reach(5000, 9), None);
     }
 
     #[test]
     fn closing_revokes_the_pin_of_peers_and_leaves_that_of_a_transfer() {
         let ((table, _, adapter), memory) = (table(), host(4096, 1 << 20));
-        let local = table.register(memory.clone(), PinUse::Local);
+        let local = table.register(memory.clone(), LOCAL).unwrap();
         let remote = table.register(memory.clone(), PinUse::Remote(Access::all())).unwrap();
-        let (ours, theirs) = (table.find(&memory, &adapter), remote.pinnable.pin(&adapter));
+        let (ours, theirs) =
+            (local.pinnable.reach(&memory, &adapter), remote.pinnable.pin(&adapter));
         drop((local, remote));
         assert!(ours.unwrap().pin.handle.lock().is_some());
         assert!(theirs.unwrap().handle.lock().is_none());
@@ -345,11 +393,11 @@ mod tests {
     #[test]
     fn a_withdrawn_pin_serves_no_new_transfer_and_is_revoked_after_its_last() {
         let ((table, _, adapter), memory) = (table(), host(4096, 1 << 20));
-        let _registered = table.register(memory.clone(), PinUse::Local);
-        let find = || table.find(&memory, &adapter).unwrap();
-        let (mut first, mut second, other) = (find(), find(), find());
+        let registered = table.register(memory.clone(), LOCAL).unwrap();
+        let reach = || registered.pinnable.reach(&memory, &adapter).unwrap();
+        let (mut first, mut second, other) = (reach(), reach(), reach());
         assert!(!first.withdraw() && !second.withdraw());
-        assert_eq!(find().pin.lkey, 2);
+        assert_eq!(reach().pin.lkey, 2);
         assert!(other.pin.handle.lock().is_some());
         drop(other);
         assert!(first.withdraw() && second.pin.handle.lock().is_none());
@@ -358,8 +406,8 @@ mod tests {
     #[test]
     fn memory_that_an_adapter_cannot_reach_is_tried_once() {
         let ((table, counting, adapter), memory) = (table(), host(0, 1 << 20));
-        let _registered = table.register(memory.clone(), PinUse::Local);
-        assert!(table.find(&memory, &adapter).is_none());
+        let registered = table.register(memory.clone(), LOCAL).unwrap();
+        assert!(registered.pinnable.reach(&memory, &adapter).is_none());
         assert_eq!(counting.0.load(Relaxed), 1);
     }
 }

@@ -91,6 +91,8 @@ pub struct RemoteRegion {
     pub address: u64,
     /// The adapter's key.
     pub rkey: u32,
+    /// Tells it from the regions that have its key before or after it.
+    pub serial: u64,
 }
 
 impl RemoteRegion {
@@ -221,8 +223,10 @@ impl RegionCache {
         }
     }
 
-    pub(crate) fn pins(&self) -> &PinTable {
-        &self.table.pins
+    /// Whether `key` is still that of the region that was [shared](Self::share) with `serial`.
+    pub(crate) fn has_serial(&self, key: u64, serial: u64) -> bool {
+        let pinnable = self.regions.get(&key).and_then(|region| region.shared.pinnable.as_ref());
+        pinnable.is_some_and(|pinnable| pinnable.serial == serial)
     }
 
     /// How this endpoint's peers can reach a region through `adapter`.
@@ -246,7 +250,8 @@ impl RegionCache {
             access: access & pin.access,
             counted: if counter.is_some() { Access::WRITE } else { Access::empty() },
             address: pin.address,
-            rkey: pin.rkey,
+            rkey: pin.rkey.ok_or(PinError::Unsupported)?,
+            serial: pinnable.serial,
         })
     }
 

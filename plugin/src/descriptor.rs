@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use weft_fabric::Error;
 use weft_fabric::hmem::Registration;
+use weft_fabric::pinning::Pinnable;
 
 use crate::boundary::Result;
 
@@ -18,11 +19,17 @@ pub struct Descriptor {
     itself: *const Self,
     /// Those of the segments that the CPU may not simply copy.
     devices: Vec<Arc<Registration>>,
+    /// Those of the segments that a card may pin.
+    pub pinnables: Vec<Arc<Pinnable>>,
+    /// Whether it has neither, and so adds nothing to a buffer's address.
+    pub is_plain: bool,
 }
 
 impl Descriptor {
-    pub fn new(devices: Vec<Arc<Registration>>) -> Box<Self> {
-        let mut descriptor = Box::new(Self { itself: std::ptr::null(), devices });
+    pub fn new(devices: Vec<Arc<Registration>>, pinnables: Vec<Arc<Pinnable>>) -> Box<Self> {
+        let is_plain = devices.is_empty() && pinnables.is_empty();
+        let mut descriptor =
+            Box::new(Self { itself: std::ptr::null(), devices, pinnables, is_plain });
         descriptor.itself = &raw const *descriptor;
         descriptor
     }
@@ -32,7 +39,6 @@ impl Descriptor {
     }
 
     /// Whether the CPU may simply copy all that it describes.
-    #[inline(always)]
     pub fn is_host(&self) -> bool {
         self.devices.is_empty()
     }

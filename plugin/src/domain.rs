@@ -39,6 +39,16 @@ pub struct Parent {
 }
 
 impl Domain {
+    /// Whether a card may pin its registered GPU memory.
+    pub fn uses_efa(&self) -> bool {
+        self.provider.uses_efa(self.core.settings())
+    }
+
+    /// Only under `FI_MR_ALLOCATED` does a host address keep its pages while it is registered.
+    pub fn pins_host_memory(&self) -> bool {
+        self.uses_efa() && self.config.mr_mode & FI_MR_ALLOCATED != 0
+    }
+
     /// Call it when a counter closes.
     pub fn forget_trigger(&self, counter: *mut fid_cntr) {
         self.triggers.lock().remove(&counter.addr());

@@ -193,20 +193,22 @@ unsafe extern "C" fn regattr(
             None => segment(domain, attr.iface, range, dma_bufs.map(|all| &all[index])),
         });
         let segments = segments.collect::<Result<Vec<Iov>>>()?;
-        let descriptor =
-            Descriptor::new(segments.iter().filter_map(|iov| iov.device.clone()).collect());
         let base = match segments.first() {
             Some(first) if domain.config.mr_mode & FI_MR_VIRT_ADDR != 0 => first.address as u64,
             _ => 0,
         };
 
-        // Only under FI_MR_ALLOCATED does a host address keep its pages while it is registered.
         let is_pinnable =
-            |iov: &Iov| iov.device.is_some() || domain.config.mr_mode & FI_MR_ALLOCATED != 0;
+            |iov: &Iov| domain.pins_host_memory() || (iov.device.is_some() && domain.uses_efa());
+        let is_source = attr.access & (FI_SEND | FI_WRITE) != 0;
         let mut _registered = Vec::new();
         for segment in segments.iter().filter(|iov| is_pinnable(iov)) {
-            _registered.extend(parent.core.register_memory(segment.clone())?);
+            _registered.extend(parent.core.register_memory(segment.clone(), is_source)?);
         }
+        let descriptor = Descriptor::new(
+            segments.iter().filter_map(|iov| iov.device.clone()).collect(),
+            _registered.iter().map(|registered| registered.pinnable.clone()).collect(),
+        );
 
         // Local registrations need no key, and Open MPI gives them all the same.
         let (is_remote, mut key) = (attr.access & REMOTE_ACCESS != 0, attr.requested_key);
@@ -218,7 +220,8 @@ unsafe extern "C" fn regattr(
                 [] => domain.config.job_key.clone(),
                 own => Some(own.to_vec()),
             };
-            let memory = Buffer::from_iovs(segments.clone());
+            let mut memory = Buffer::from_iovs(segments.clone());
+            memory.add_pinnables(&descriptor.pinnables);
             key = parent.core.open_region(RegionSpec {
                 takes_offsets: domain.config.has_rma_event,
                 single_use: flags & FI_MR_SINGLE_USE != 0,
@@ -306,8 +309,7 @@ fn segment(
     let memory = Registration::new(address, len, iface, &domain.core.settings().hmem());
     let mut memory = memory.map_err(weft_fabric::Error::from)?;
     // Only a card needs the descriptor, and for CUDA memory Weft can make a dma-buf at any time.
-    let is_needed =
-        memory.iface() == Iface::Rocr && domain.provider.uses_efa(domain.core.settings());
+    let is_needed = memory.iface() == Iface::Rocr && domain.uses_efa();
     if let Some(dma_buf) = dma_buf.filter(|_| is_needed) {
         // SAFETY: the number is not negative, and the kernel checks the rest.
         let copy = unsafe { BorrowedFd::borrow_raw(dma_buf.fd) }.try_clone_to_owned();

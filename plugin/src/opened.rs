@@ -1,11 +1,11 @@
 //! The fabrics and domains that are open, which `fi_getinfo` points its answers to.
 
 use std::ffi::{CString, c_int};
-use std::sync::OnceLock;
 
 use libfabric_sys::*;
 use parking_lot::Mutex;
 use weft::Provider;
+use weft_os::PerProcess;
 
 use crate::format::Format;
 
@@ -33,27 +33,9 @@ pub struct Opened {
     pub domain: Option<(usize, DomainConfig)>,
 }
 
-/// The list of one process. A forked child starts another, since it can neither use what its parent
-/// opened nor count on the parent's lock being free.
-struct List {
-    forks: u32,
-    objects: Mutex<Vec<Opened>>,
-    child: OnceLock<Box<List>>,
-}
-
 fn objects() -> &'static Mutex<Vec<Opened>> {
-    static FIRST: OnceLock<Box<List>> = OnceLock::new();
-    let (forks, mut slot) = (weft_os::forks(), &FIRST);
-    loop {
-        let list = slot.get_or_init(|| {
-            let forks = weft_os::watch_forks();
-            Box::new(List { forks, objects: Mutex::default(), child: OnceLock::new() })
-        });
-        if list.forks == forks {
-            return &list.objects;
-        }
-        slot = &list.child;
-    }
+    static OBJECTS: PerProcess<Mutex<Vec<Opened>>> = PerProcess::new();
+    OBJECTS.get()
 }
 
 pub fn add(opened: Opened) {

@@ -91,6 +91,7 @@ struct request {
     enum status status;
     uint32_t moved, retries;
     uint64_t not_before;
+    bool is_spared;
     struct request *next;
 };
 
@@ -121,7 +122,6 @@ static uint8_t completion_flags(enum queue_type queue, const struct send_entry *
 
 /* The phase bit publishes an entry, so it is written last. */
 static void complete(struct cq *cq, struct completion completion) {
-    
     struct completion *place = (void *)(cq->ring.bytes + cq->produced % cq->depth * cq->entry_size);
     uint8_t flags = completion.flags | (cq->produced / cq->depth % 2 == 0);
     completion.flags = place->flags;
@@ -176,15 +176,22 @@ static uint64_t length_of(const struct send_entry *entry) {
     return (entry->len > 0 ? entry->gather[0].len : 0) + (uint64_t)(entry->len > 1 ? entry->gather[1].len : 0);
 }
 
-static bool is_subject_to_faults(const struct send_entry *entry) { return length_of(entry) >= (uint64_t)panel->fail_from_length; }
+/* Settled when the card fetches the request. */
+static bool spares(const struct send_entry *entry) {
+    long len = length_of(entry);
+    if (len < panel->fail_from_length || (panel->fail_to_length && len > panel->fail_to_length))
+        return true;
+    return panel->spared_requests > 0 && panel->spared_requests--;
+}
 
 /* The status that a test has asked for, once. */
-static enum status injected(atomic_long *fault, const struct send_entry *entry) {
-    return *fault && is_subject_to_faults(entry) ? atomic_exchange(fault, OK) : OK;
+static enum status injected(atomic_long *fault, const struct request *request) {
+    return *fault && !request->is_spared ? atomic_exchange(fault, OK) : OK;
 }
 
 /* Takes one of the target's receives for a packet, whose bytes are in flight, or for a write's immediate. */
-static enum status deliver(const struct qp *qp, const struct send_entry *entry, struct qp *target) {
+static enum status deliver(const struct qp *qp, const struct request *request, struct qp *target) {
+    const struct send_entry *entry = &request->entry;
     if (!waiting_entries(&target->receive))
         return NOT_READY;
     struct work_queue *queue = &target->receive;
@@ -210,7 +217,7 @@ static enum status deliver(const struct qp *qp, const struct send_entry *entry, 
             memcpy(completion.source_gid, qp->owner->card->gid, 16);
 
         const struct mr *mr = find_mr(target, receive.key, receive.address, receive.len, LOCAL_WRITE);
-        completion.status = !mr ? BAD_LOCAL_KEY : len > receive.len ? TOO_LONG : injected(&panel->fail_receive, entry);
+        completion.status = !mr ? BAD_LOCAL_KEY : len > receive.len ? TOO_LONG : injected(&panel->fail_receive, request);
         /* The pinned pages of a process that has died still take the bytes. */
         if (completion.status == OK)
             dma_write(mr, receive.address, in_flight, len);
@@ -222,7 +229,8 @@ static enum status deliver(const struct qp *qp, const struct send_entry *entry, 
     return status;
 }
 
-static enum status send_packet(const struct qp *qp, const struct send_entry *entry, struct qp *target) {
+static enum status send_packet(const struct qp *qp, const struct request *request, struct qp *target) {
+    const struct send_entry *entry = &request->entry;
     if (length_of(entry) > MTU || (entry->is_inline ? entry->len > qp->max_inline : entry->len > 2))
         return TOO_LONG;
     if (entry->is_inline)
@@ -234,7 +242,7 @@ static enum status send_packet(const struct qp *qp, const struct send_entry *ent
             return BAD_LOCAL_KEY;
         filled += part.len;
     }
-    enum status status = deliver(qp, entry, target);
+    enum status status = deliver(qp, request, target);
     if (status == OK) {
         panel->sends++;
         panel->inline_sends += entry->is_inline;
@@ -271,7 +279,7 @@ static enum status move_bytes(const struct qp *qp, struct request *request, stru
     if (request->moved < remote.len)
         return UNFINISHED;
 
-    enum status status = entry->has_immediate ? deliver(qp, entry, target) : OK;
+    enum status status = entry->has_immediate ? deliver(qp, request, target) : OK;
     if (status == OK) {
         ++*(is_read ? &panel->reads : &panel->writes);
         *(is_read ? &panel->read_bytes : &panel->written_bytes) += remote.len;
@@ -284,7 +292,7 @@ static enum status execute(struct qp *qp, struct request *request) {
     if (qp->state == QP_ERROR)
         return FLUSHED;
     struct qp *target;
-    enum status status = injected(&panel->fail_request, entry);
+    enum status status = injected(&panel->fail_request, request);
     if (status == FLUSHED || status == INTERNAL_ERROR)
         qp->state = QP_ERROR;
     if (status != OK || (status = find_target(qp, entry, &target)) != OK)
@@ -292,7 +300,7 @@ static enum status execute(struct qp *qp, struct request *request) {
     if (entry->operation > RDMA_WRITE)
         return UNSUPPORTED;
 
-    status = entry->operation == SEND ? send_packet(qp, entry, target) : move_bytes(qp, request, target);
+    status = entry->operation == SEND ? send_packet(qp, request, target) : move_bytes(qp, request, target);
     if (status == NOT_READY && (qp->rnr_retries == RETRY_FOR_EVER || request->retries++ < qp->rnr_retries)) {
         request->not_before = microseconds() + RETRY_MICROSECONDS;
         return UNFINISHED;
@@ -312,7 +320,8 @@ static void fetch_requests(struct qp *qp) {
         while (*end)
             end = &(*end)->next;
         *end = calloc(1, sizeof **end);
-        **end = (struct request){entry, UNFINISHED};
+        **end = (struct request){entry, UNFINISHED, .is_spared = spares(&entry)};
+        panel->muted += panel->is_mute && !(*end)->is_spared;
         if (random() % DETOUR_ODDS == 0)
             (*end)->not_before = microseconds() + DETOUR_MICROSECONDS;
     }
@@ -323,7 +332,7 @@ static bool run_qp(struct qp *qp, uint64_t now) {
     bool is_busy = false, has_passed_one = false;
     fetch_requests(qp);
     for (struct request **link = &qp->requests, *request; (request = *link);) {
-        bool may_step = request->not_before <= now && !(panel->is_mute && is_subject_to_faults(&request->entry));
+        bool may_step = request->not_before <= now && !(panel->is_mute && !request->is_spared);
         bool steps = may_step && random() % 4 != 0;
         is_busy |= may_step;
         if (steps && request->status != UNFINISHED) {

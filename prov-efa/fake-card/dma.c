@@ -9,6 +9,8 @@
 enum { STALE_BYTE = 0xdd };
 
 struct mr *find_mr(const struct qp *qp, uint32_t key, uint64_t iova, uint64_t len, unsigned access) {
+    if (access & (REMOTE_READ | REMOTE_WRITE))
+        key ^= REMOTE_KEY_BIT;
     struct mr *mr = key < MAX_MRS ? qp->owner->card->mrs[key] : NULL;
     if (!mr || mr->pd != qp->pd || (mr->access & access) != access)
         return NULL;

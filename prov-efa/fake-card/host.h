@@ -24,6 +24,9 @@ enum {
     MAX_MRS = 1 << 16,
 };
 
+/* A registration's remote key is its local key with this bit, so that neither works as the other. */
+enum { REMOTE_KEY_BIT = 1 << 22 };
+
 enum { SEND_ENTRY_SIZE = 64, RECEIVE_ENTRY_SIZE = 16 };
 enum access { LOCAL_WRITE = 1, REMOTE_WRITE = 2, REMOTE_READ = 4 };
 enum qp_state { QP_RESET, QP_INIT, QP_READY_TO_RECEIVE, QP_READY_TO_SEND, QP_ERROR = 6 };

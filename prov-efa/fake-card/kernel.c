@@ -218,8 +218,9 @@ static int register_mr(struct context *context, const struct call *call, int fd,
     *context->card->mrs[key] = mr;
     mr.pd->users++;
     panel->registrations++;
+    panel->readable += !!(mr.access & REMOTE_READ);
     panel->dma_buf_registrations += is_dma_buf;
-    *out = (struct ib_uverbs_reg_mr_resp){key, key, key};
+    *out = (struct ib_uverbs_reg_mr_resp){.mr_handle = key, .lkey = key, .rkey = key | REMOTE_KEY_BIT};
     return 0;
 }
 
@@ -231,6 +232,7 @@ static int deregister_mr(struct context *context, uint32_t key) {
         munmap(mr->gpu, mr->gpu_len);
     mr->pd->users--;
     panel->deregistrations++;
+    panel->readable -= !!(mr->access & REMOTE_READ);
     REMOVE(context, mr, key);
     return 0;
 }
@@ -429,6 +431,7 @@ int serve_call(struct context *context, const struct call *call, int passed, str
 
     switch (call->command & ~IB_USER_VERBS_CMD_FLAG_EXTENDED) {
     case CALL_OPEN:
+        usleep(atomic_exchange(&panel->open_delay, 0));
         return context->card->index == 0 ? options.open_error : 0;
     case CALL_UNMAPPED:
         return note_unmapped(context->pid, *(const struct address_range *)in);

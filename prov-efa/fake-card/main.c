@@ -39,7 +39,7 @@ static const char USAGE[] =
     "  --peer-memory       GPU memory can be registered by its address\n"
     "  --no-iova           registrations ignore the address that they ask for\n"
     "  --late-handles      the first packets from a new peer do not say who sent them\n"
-    "  --mute              no request ever completes\n"
+    "  --mute-after N      only the first N requests ever complete\n"
     "  --count-doorbells   trap each doorbell, on x86-64 only\n"
     "  --report            print the counters at the end\n";
 
@@ -52,7 +52,7 @@ struct card cards[MAX_CARDS];
 
 static struct context *contexts;
 static int epoll, misuses;
-static int is_mute, counts_doorbells, reports;
+static int is_mute, spared_requests, counts_doorbells, reports;
 static pid_t command;
 static volatile sig_atomic_t has_child_ended;
 
@@ -80,7 +80,7 @@ static void parse_options(int argc, char **argv) {
         {"peer-memory", no_argument, NULL, 'p'},
         {"no-iova", no_argument, NULL, 'i'},
         {"late-handles", no_argument, NULL, 'h'},
-        {"mute", no_argument, &is_mute, true},
+        {"mute-after", required_argument, NULL, 'm'},
         {"count-doorbells", no_argument, &counts_doorbells, true},
         {"report", no_argument, &reports, true},
         {0},
@@ -96,6 +96,7 @@ static void parse_options(int argc, char **argv) {
         case 'd': options.lacks_dma_buf = true; break;
         case 'p': options.has_peer_memory = true; break;
         case 'i': options.ignores_iova = true; break;
+        case 'm': is_mute = true, spared_requests = atoi(optarg); break;
         case 'h': options.has_late_handles = true; break;
         }
     }
@@ -143,6 +144,7 @@ static void build_host(const char *root) {
     must(ftruncate(file, sizeof *panel), "the panel");
     panel = mmap(NULL, sizeof *panel, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     panel->is_mute = is_mute;
+    panel->spared_requests = spared_requests;
     must(fchdir(here), "the current folder");
 }
 

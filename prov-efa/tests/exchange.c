@@ -19,7 +19,6 @@ enum { ROOM = 4 << 20, BURST = 100, DATA = 0x1234abcd };
 /* Eager, medium, long-CTS and long-read, and the edges between them. */
 static const size_t SIZES[] = {0, 1, 8, 4096, 8700, 8800, 8929, 40001, 65536, 65537, 700001, 1 << 20, (3 << 20) + 5};
 
-
 static int line;
 static struct fid_cq *cq;
 static struct fid_ep *ep;
@@ -46,7 +45,6 @@ static void poll_once(void) {
         arrival = entry.flags & (FI_RECV | FI_REMOTE_WRITE) ? entry : arrival;
     }
 }
-
 
 #define POST(call) do { long posted; while ((posted = (call)) == -FI_EAGAIN) poll_once(); require(!posted, #call, posted); pending++; } while (0)
 #define RUN(call) do { POST(call); finish(); } while (0)
@@ -105,6 +103,13 @@ static void burst(bool leads) {
         check(local + index * stride, stride >> index % 9, index);
 }
 
+/* At a lower level of completion, the next read could overtake it. */
+static void write_and_deliver(size_t len) {
+    struct fi_rma_iov range = {theirs.address, len, theirs.key};
+    struct fi_msg_rma message = {&(struct iovec){local, len}, &descriptor, 1, peer, &range, 1};
+    RUN(fi_writemsg(ep, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+}
+
 static void write_and_read(bool leads, size_t len) {
     fill(local, len, len);
     fill(exposed, len, len + 1);
@@ -122,12 +127,12 @@ static void write_and_read(bool leads, size_t len) {
     barrier();
     if (leads) {
         /* With no completion data, the card can write to libfabric's regions too. */
-        RUN(fi_write(ep, local, len / 2, descriptor, peer, theirs.address, theirs.key, NULL));
+        write_and_deliver(len / 2);
         fill(local, len, len + 3);
         RUN(fi_read(ep, local, len / 2, descriptor, peer, theirs.address, theirs.key, NULL));
         check(local, len / 2, len);
         fill(local, len, len + 2);
-        RUN(fi_write(ep, local, len / 2, descriptor, peer, theirs.address, theirs.key, NULL));
+        write_and_deliver(len / 2);
         fill(local, len, len + 3);
         RUN(fi_read(ep, local, len, descriptor, peer, theirs.address, theirs.key, NULL));
         check(local, len, len + 2);

@@ -26,8 +26,8 @@ struct node {
 static int mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
 static const char *domain_name;
 
-/* Most cases use these two. Both are polled, unless one is passive. */
-static struct node a, b;
+/* Most cases use the first two. All that are open are polled, unless one is passive. */
+static struct node a, b, c;
 static const struct node *passive;
 
 static inline struct fi_info *answers(void) {
@@ -42,7 +42,8 @@ static inline struct fi_info *answers(void) {
     return info;
 }
 
-static inline void open_node(struct node *node) {
+/* All but fi_enable, which opens the card. */
+static inline void prepare_node(struct node *node) {
     *node = (struct node){answers()};
     MUST(fi_fabric(node->info->fabric_attr, &node->fabric, NULL));
     MUST(fi_domain(node->fabric, node->info, &node->domain, NULL));
@@ -51,6 +52,10 @@ static inline void open_node(struct node *node) {
     MUST(fi_endpoint(node->domain, node->info, &node->ep, NULL));
     MUST(fi_ep_bind(node->ep, &node->av->fid, 0));
     MUST(fi_ep_bind(node->ep, &node->cq->fid, FI_TRANSMIT | FI_RECV));
+}
+
+static inline void open_node(struct node *node) {
+    prepare_node(node);
     MUST(fi_enable(node->ep));
 }
 
@@ -63,27 +68,28 @@ static inline void close_node(struct node *node) {
 
 static inline void poll_node(struct node *node) {
     struct fi_cq_err_entry error = {0};
-    ssize_t count = node == passive ? 0 : fi_cq_read(node->cq, &node->entry, 1);
+    ssize_t count = node == passive || !node->cq ? 0 : fi_cq_read(node->cq, &node->entry, 1);
     if (count == 1) {
         node->completed++;
     } else if (count == -FI_EAVAIL && fi_cq_readerr(node->cq, &error, 0) == 1) {
         node->failed++;
         node->error = error.err;
         fi_cq_strerror(node->cq, error.prov_errno, error.err_data, node->error_text, sizeof node->error_text);
-    } else {
+    } else if (node->cq) {
         sched_yield();
     }
 }
 
-static inline void poll_both(void) {
+static inline void poll_all(void) {
     poll_node(&a);
     poll_node(&b);
+    poll_node(&c);
 }
 
 /* Waits for one of the node's operations. Returns its error, or 0. */
 static inline int outcome(struct node *node) {
     while (!node->completed && !node->failed)
-        poll_both();
+        poll_all();
     if (node->failed) {
         node->failed--;
         return node->error;

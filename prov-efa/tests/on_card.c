@@ -6,6 +6,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -26,6 +27,27 @@ static struct panel *panel, before;
 
 static void mark(void) { memcpy(&before, panel, sizeof before); }
 
+/* The cards hold back the requests from this length on, until unmute. */
+static void mute_from(long len) {
+    mark();
+    panel->fail_from_length = len;
+    panel->is_mute = true;
+}
+
+/* Returns once a request that was held back has ended. */
+static void unmute(void) {
+    mark();
+    panel->is_mute = false;
+    while (SINCE_MARK(failures) + SINCE_MARK(reads) + SINCE_MARK(writes) + SINCE_MARK(sends) == 0)
+        poll_all();
+}
+
+/* Returns once a request is held back, or an operation of a's has ended. */
+static void await_muted(void) {
+    while (!SINCE_MARK(muted) && !a.completed && !a.failed)
+        poll_all();
+}
+
 struct buffer {
     unsigned char *bytes;
     struct fid_mr *region;
@@ -39,9 +61,13 @@ static struct buffer register_at(struct node *node, unsigned char *bytes, uint64
 
 static struct buffer new_buffer(struct node *node) { return register_at(node, allocate(MIB), ALL_ACCESS, 1, 0); }
 
+static void start_write(struct buffer ours, struct buffer theirs) {
+    MUST(fi_write(a.ep, ours.bytes, MIB, fi_mr_desc(ours.region), a.peer, theirs.address, theirs.key, NULL));
+}
+
 /* These move a whole buffer of a's to or from one of b's, and return the error. */
 static int write_to(struct buffer ours, struct buffer theirs) {
-    MUST(fi_write(a.ep, ours.bytes, MIB, fi_mr_desc(ours.region), a.peer, theirs.address, theirs.key, NULL));
+    start_write(ours, theirs);
     return outcome(&a);
 }
 
@@ -132,6 +158,63 @@ static void unregistered_buffers_are_never_registered(void) {
     require(SINCE_MARK(registrations) == 0, "memory was registered", SINCE_MARK(registrations));
 }
 
+/* Programs that cache registrations keep them open over memory that they have freed. */
+static void only_a_descriptor_leads_to_a_registration(void) {
+    open_pair();
+    struct buffer old[] = {new_buffer(&a), new_buffer(&b)};
+    unsigned char *source = old[0].bytes, *sink = old[1].bytes;
+    transfer_each_way(old[0], old[1], 0);
+    replace_pages(source);
+    replace_pages(sink);
+    for (size_t len = MIB; len >= MIB / 4; len /= 4) {
+        fill(source, len, 5);
+        send_message(&a, &b, source, sink, len);
+        check(sink, len, 5);
+    }
+    struct buffer ours = register_at(&a, source, ALL_ACCESS, 1, 0), theirs = register_at(&b, sink, ALL_ACCESS, 1, 0);
+    fill(source, MIB, 6);
+    MUST(fi_recv(b.ep, sink, MIB, NULL, b.peer, NULL));
+    MUST(fi_send(a.ep, source, MIB, fi_mr_desc(ours.region), a.peer, NULL));
+    MUST(outcome(&a) || outcome(&b));
+    check(sink, MIB, 6);
+    mark();
+    transfer_each_way(ours, theirs, 7);
+    require(SINCE_MARK(reads) + SINCE_MARK(writes) == 3, "the new registrations were not used", SINCE_MARK(reads));
+}
+
+static void peers_cannot_read_what_is_only_received_into(void) {
+    open_pair();
+    struct buffer theirs = new_buffer(&b);
+    mark();
+    struct buffer ours = register_at(&a, allocate(MIB), FI_RECV | FI_READ | FI_REMOTE_WRITE, 1, 0);
+    require(SINCE_MARK(registrations) > 0 && SINCE_MARK(readable) == 0, "peers may read it", SINCE_MARK(readable));
+    /* Weft allows all local access all the same. */
+    transfer_each_way(ours, theirs, 0);
+}
+
+static void a_registration_may_be_too_long_to_pin(void) {
+    open_pair();
+    unsigned char *bytes = allocate(MIB);
+    for (int round = 0; round < 40; round++)
+        MUST(fi_close(&register_memory(a.domain, bytes, SIZE_MAX >> round % 4, ALL_ACCESS, 1, 0)->fid));
+    struct buffer ours = new_buffer(&a), theirs = new_buffer(&b);
+    mark();
+    transfer_each_way(ours, theirs, 0);
+    require(SINCE_MARK(reads) + SINCE_MARK(writes) == 3, "later memory was not pinned", SINCE_MARK(reads));
+}
+
+/* For `ulimit -l 8192`. */
+static void endpoints_come_before_registrations(void) {
+    open_pair();
+    struct buffer ours = new_buffer(&a), theirs = new_buffer(&b);
+    transfer_each_way(ours, theirs, 0);
+    for (int count = 0; count < 8; count++)
+        new_buffer(&a);
+    for (int count = 0; count < 6; count++)
+        open_node(&c);
+    transfer_each_way(ours, theirs, 3);
+}
+
 static void pages_may_change_without_fi_mr_allocated(void) {
     mr_mode &= ~FI_MR_ALLOCATED;
     open_pair();
@@ -197,6 +280,80 @@ static void a_chosen_key_may_move_to_other_memory(void) {
     check(first.bytes, MIB, 9);
 }
 
+/* The card has the write when the region closes, and gives its key to the next one. */
+static void a_write_under_way_misses_the_next_region(void) {
+    open_pair();
+    struct buffer ours = new_buffer(&a), theirs = new_buffer(&b);
+    mute_from(MIB);
+    start_write(ours, theirs);
+    await_muted();
+    MUST(fi_close(&theirs.region->fid));
+    register_at(&b, theirs.bytes, ALL_ACCESS, 1, 0);
+    fill(theirs.bytes, MIB, 7);
+    panel->is_mute = false;
+    outcome(&a);
+    check(theirs.bytes, MIB, 7);
+}
+
+static void a_denied_write_changes_no_range(void) {
+    open_pair();
+    struct buffer ours = new_buffer(&a), first = new_buffer(&b), second = new_buffer(&b);
+    struct fi_rma_iov ranges[] = {{first.address, MIB / 2, first.key}, {second.address, MIB / 2, second.key}};
+    void *descriptor = fi_mr_desc(ours.region);
+    struct fi_msg_rma write = {&(struct iovec){ours.bytes, MIB}, &descriptor, 1, a.peer, ranges, 2};
+    fill(ours.bytes, MIB, 1);
+    MUST(fi_writemsg(a.ep, &write, FI_COMPLETION) || outcome(&a));
+    check(first.bytes, MIB / 2, 1);
+    MUST(fi_close(&second.region->fid));
+    fill(first.bytes, MIB, 2);
+    MUST(fi_writemsg(a.ep, &write, FI_COMPLETION));
+    denied(outcome(&a), "a write to an open region and a closed one");
+    check(first.bytes, MIB, 2);
+}
+
+static void a_refused_key_is_asked_for_again(void) {
+    mr_mode &= ~(FI_MR_PROV_KEY | FI_MR_VIRT_ADDR);
+    open_pair();
+    struct buffer ours = new_buffer(&a);
+    const uint64_t accesses[] = {FI_REMOTE_READ, FI_REMOTE_WRITE}, flags[] = {0, SINGLE_USE};
+    for (int key = 0; key < 2; key++) {
+        struct buffer theirs = register_at(&b, allocate(MIB), accesses[key], key, flags[key]);
+        write_to(ours, theirs);
+        MUST(fi_close(&theirs.region->fid));
+        theirs = register_at(&b, theirs.bytes, ALL_ACCESS, key, 0);
+        for (mark(); !SINCE_MARK(writes); usleep(50000))
+            MUST(write_to(ours, theirs));
+    }
+}
+
+/* The region closes between the write and the packet that tells of it, and another gets its key. */
+static void a_write_that_has_landed_succeeds(void) {
+    mr_mode &= ~(FI_MR_PROV_KEY | FI_MR_VIRT_ADDR);
+    open_pair();
+    struct buffer ours = new_buffer(&a);
+    struct fid_cntr *counter;
+    MUST(fi_cntr_open(b.domain, &(struct fi_cntr_attr){0}, &counter, NULL));
+    for (int is_replaced = 0; is_replaced < 2; is_replaced++) {
+        struct buffer theirs = register_at(&b, allocate(MIB), ALL_ACCESS, is_replaced, 0);
+        MUST(write_to(ours, theirs));
+        fill(ours.bytes, MIB, 1);
+        panel->fail_to_length = MIB - 1;
+        mute_from(0);
+        MUST(fi_writedata(a.ep, ours.bytes, MIB, fi_mr_desc(ours.region), DATA, a.peer, 0, theirs.key, NULL));
+        while (!SINCE_MARK(writes))
+            poll_all();
+        MUST(fi_close(&theirs.region->fid));
+        if (is_replaced)
+            MUST(fi_mr_bind(register_at(&b, allocate(MIB), ALL_ACCESS, theirs.key, 0).region, &counter->fid, FI_REMOTE_WRITE));
+        panel->is_mute = false;
+        succeeds(&a);
+        succeeds(&b);
+        check(theirs.bytes, MIB, 1);
+        require(b.entry.data == DATA && b.entry.len == MIB, "wrong completion", b.entry.len);
+        require(fi_cntr_read(counter) == 0, "the next region counted it", fi_cntr_read(counter));
+    }
+}
+
 static void the_target_gets_data_and_counts(void) {
     open_pair();
     struct buffer ours = new_buffer(&a), theirs = new_buffer(&b);
@@ -255,8 +412,7 @@ static void a_cancelled_send_is_not_read(void) {
     struct buffer ours = new_buffer(&a), theirs = new_buffer(&b);
     warm_up();
     fill(theirs.bytes, MIB, 1);
-    panel->fail_from_length = MIB;
-    panel->is_mute = true;
+    mute_from(MIB);
     MUST(fi_recv(b.ep, theirs.bytes, MIB, fi_mr_desc(theirs.region), b.peer, NULL));
     MUST(fi_send(a.ep, ours.bytes, MIB, fi_mr_desc(ours.region), a.peer, &ours));
     /* Messages are matched in order, so after this one the read is posted. */
@@ -286,7 +442,7 @@ int clock_gettime(clockid_t clock, struct timespec *time) {
 }
 
 /* Returns the doorbells that 64 sends ring. The progress thread may add one by sending a batch early. */
-static long burst(void) {
+static long burst(uint64_t more) {
     enum { COUNT = 64 };
     char bytes[COUNT][8] = {0};
     for (int index = 0; index < COUNT; index++)
@@ -294,8 +450,9 @@ static long burst(void) {
     passive = &b;
     mark();
     is_clock_stopped = true;
+    struct fi_msg message = {&(struct iovec){"8 bytes", 8}, NULL, 1, a.peer};
     for (int index = 0; index < COUNT; index++)
-        MUST(fi_send(a.ep, "8 bytes", 8, NULL, a.peer, NULL));
+        MUST(fi_sendmsg(a.ep, &message, FI_COMPLETION | (index < COUNT - 1 ? more : 0)));
     is_clock_stopped = false;
     for (int index = 0; index < COUNT; index++)
         succeeds(&a);
@@ -310,14 +467,17 @@ static long burst(void) {
 
 static void a_burst_shares_doorbells(void) {
     open_pair();
-    long first = 64, next = 64;
-    for (int attempt = 0; attempt < 100 && (first > 5 || next > 4); attempt++) {
+    long announced = 64, first = 64, next = 64;
+    for (int attempt = 0; attempt < 100 && (announced > 4 || first > 5 || next > 4); attempt++) {
         warm_up();
-        first = burst();
-        next = burst();
+        announced = burst(FI_MORE);
+        warm_up();
+        first = burst(0);
+        next = burst(0);
     }
-    printf("    64 sends: %ld doorbells after lone sends, and %ld after a burst\n", first, next);
-    require(first > 0 && first <= 5 && next <= 4, "too many doorbells", next);
+    printf("    64 sends: %ld doorbells with FI_MORE; without, %ld after a burst and %ld after lone sends\n", announced, next, first);
+    /* A lone send leaves at once, and the other 63 need four doorbells of 16. */
+    require(announced > 0 && announced <= 4 && next <= 4 && first <= 5, "too many doorbells", announced);
 }
 
 /* Both ends must hear of it, or they hang until the alarm. */
@@ -355,21 +515,105 @@ static void every_status_fails_both_ends_and_is_named(void) {
     require(read_from(ours, theirs) == FI_EHOSTUNREACH && strstr(a.error_text, "security group"), a.error_text, a.error);
 }
 
-static void a_card_that_stops_times_out(void) {
+/* Opens a link that times out soon, with a buffer at each end. */
+static void open_impatient_pair(struct buffer *ours, struct buffer *theirs) {
     setenv("FI_WEFT_TIMEOUT", "2s", true);
     open_pair();
-    struct buffer ours = new_buffer(&a), theirs = new_buffer(&b);
-    MUST(read_from(ours, theirs));
-    fill(ours.bytes, MIB, 1);
-    panel->fail_from_length = MIB;
-    panel->is_mute = true;
-    int error = read_from(ours, theirs);
-    require(error == FI_ETIMEDOUT, "the read did not time out", error);
-    mark();
+    *ours = new_buffer(&a), *theirs = new_buffer(&b);
+    transfer_each_way(*ours, *theirs, 0);
+}
+
+static void timed_out(int error) { require(error == FI_ETIMEDOUT, "it did not time out", error); }
+
+static void a_read_that_timed_out_fills_nothing(void) {
+    struct buffer ours, theirs;
+    open_impatient_pair(&ours, &theirs);
+    fill(ours.bytes, MIB, 5);
+    mute_from(MIB);
+    timed_out(read_from(ours, theirs));
+    unmute();
+    check(ours.bytes, MIB, 5);
+}
+
+static void a_write_that_timed_out_takes_nothing(void) {
+    struct buffer ours, theirs;
+    open_impatient_pair(&ours, &theirs);
+    fill(theirs.bytes, MIB, 5);
+    mute_from(MIB);
+    timed_out(write_to(ours, theirs));
+    fill(ours.bytes, MIB, 6);
+    unmute();
+    check(theirs.bytes, MIB, 5);
+}
+
+/* Only the packets that the card gathers from the buffer are as long as this. */
+static void a_send_that_timed_out_takes_nothing(void) {
+    struct buffer ours, theirs;
+    open_impatient_pair(&ours, &theirs);
+    mute_from(8928);
+    timed_out(send_to(ours, theirs, MIB / 4));
+    require(SINCE_MARK(muted) > 0, "no packet was held back", 0);
+    unmute();
+    require(SINCE_MARK(gathered_sends) == 0, "the card took bytes afterwards", SINCE_MARK(gathered_sends));
+}
+
+static void a_lost_request_times_out_among_others(void) {
+    struct buffer ours, theirs;
+    open_impatient_pair(&ours, &theirs);
+    mute_from(MIB);
+    start_write(ours, theirs);
+    for (; !a.failed; usleep(10000)) {
+        fi_inject(a.ep, NULL, 0, a.peer);
+        poll_all();
+    }
+    timed_out(outcome(&a));
+}
+
+/* The timeout revokes the registration that a message to c waits to be read from. */
+static void a_timeout_spares_other_links(void) {
+    struct buffer ours, theirs;
+    open_impatient_pair(&ours, &theirs);
+    fi_addr_t peer = a.peer;
+    open_node(&c);
+    introduce(&a, &c);
+    introduce(&c, &a);
+    struct buffer other = new_buffer(&c);
+    fill(ours.bytes, MIB, 5);
+    MUST(fi_send(a.ep, ours.bytes, MIB, fi_mr_desc(ours.region), a.peer, NULL));
+    a.peer = peer;
+    mute_from(MIB);
+    timed_out(write_to(ours, theirs));
+    unmute();
+    MUST(fi_recv(c.ep, other.bytes, MIB, fi_mr_desc(other.region), c.peer, NULL));
+    succeeds(&c);
+    succeeds(&a);
+    check(other.bytes, MIB, 5);
+}
+
+static void *unmute_soon(void *unused) {
+    usleep(100000);
     panel->is_mute = false;
-    while (SINCE_MARK(failures) + SINCE_MARK(reads) == 0)
-        poll_both();
-    check(ours.bytes, MIB, 1);
+    return NULL;
+}
+
+/* The target's card reads a write to a single-use region, so closing the region waits for that card. */
+static void a_card_that_recovers_is_awaited_again(void) {
+    open_pair();
+    struct buffer ours = new_buffer(&a);
+    for (int recovers = 0; recovers < 2; recovers++) {
+        struct buffer theirs = register_at(&b, allocate(MIB), ALL_ACCESS, 1, SINGLE_USE);
+        pthread_t thread;
+        mute_from(MIB);
+        start_write(ours, theirs);
+        await_muted();
+        MUST(recovers && pthread_create(&thread, NULL, unmute_soon, NULL));
+        MUST(fi_close(&theirs.region->fid));
+        require(panel->is_mute == !recovers, "closing did not wait for the card", 0);
+        denied(outcome(&a), "a write to a region that closed");
+        if (!recovers)
+            unmute();
+        warm_up();
+    }
 }
 
 static long queue_pairs(void) {
@@ -436,6 +680,30 @@ static void a_child_keeps_nothing_of_the_card(void) {
         usleep(1000);
 }
 
+static pthread_barrier_t start;
+
+static void *open_at_once(void *node) {
+    prepare_node(node);
+    pthread_barrier_wait(&start);
+    MUST(fi_enable(((struct node *)node)->ep));
+    return NULL;
+}
+
+/* For several cards. */
+static void endpoints_that_race_share_a_card(void) {
+    enum { COUNT = 8 };
+    static struct node nodes[COUNT];
+    pthread_t threads[COUNT];
+    panel->open_delay = 200000;
+    pthread_barrier_init(&start, NULL, COUNT);
+    for (int index = 0; index < COUNT; index++)
+        MUST(pthread_create(&threads[index], NULL, open_at_once, &nodes[index]));
+    for (int index = 0; index < COUNT; index++)
+        pthread_join(threads[index], NULL);
+    for (int card = 0; card < MAX_CARDS; card++)
+        require(panel->queue_pairs[card] % COUNT == 0, "a card has only some of them", panel->queue_pairs[card]);
+}
+
 /* Prints what ibv_is_fork_initialized says: 0 for no, and 1 for yes. */
 static void fork_protection(void) {
     open_node(&a);
@@ -459,7 +727,21 @@ int main(int argc, char **argv) {
         CASE(a_cancelled_send_is_not_read),
         CASE(a_burst_shares_doorbells),
         CASE(every_status_fails_both_ends_and_is_named),
-        CASE(a_card_that_stops_times_out),
+        CASE(a_read_that_timed_out_fills_nothing),
+        CASE(a_write_that_timed_out_takes_nothing),
+        CASE(a_send_that_timed_out_takes_nothing),
+        CASE(a_lost_request_times_out_among_others),
+        CASE(a_timeout_spares_other_links),
+        CASE(a_card_that_recovers_is_awaited_again),
+        CASE(only_a_descriptor_leads_to_a_registration),
+        CASE(peers_cannot_read_what_is_only_received_into),
+        CASE(a_registration_may_be_too_long_to_pin),
+        CASE(endpoints_come_before_registrations),
+        CASE(a_write_under_way_misses_the_next_region),
+        CASE(a_denied_write_changes_no_range),
+        CASE(a_refused_key_is_asked_for_again),
+        CASE(a_write_that_has_landed_succeeds),
+        CASE(endpoints_that_race_share_a_card),
         CASE(four_ranks),
         CASE(domains),
         CASE(a_child_keeps_nothing_of_the_card),

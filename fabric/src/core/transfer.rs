@@ -123,6 +123,12 @@ impl Core<'_> {
         matches!(role, Role::Initiator { flags, .. } if flags.contains(OpFlags::INJECT))
     }
 
+    /// Whether its caller has said that further operations follow at once.
+    pub fn expects_more(&self, id: TransferId) -> bool {
+        let role = &self.endpoint.transfers[id.index()].role;
+        matches!(role, Role::Initiator { flags, .. } if flags.contains(OpFlags::MORE))
+    }
+
     /// The transfer's local memory. That of a message is empty until it is matched, and may be
     /// shorter than the message.
     pub fn buffer(&self, id: TransferId) -> &Buffer {

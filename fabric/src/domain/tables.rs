@@ -89,9 +89,9 @@ impl<T: Transport> Domain<T> {
 
     /// Lets network adapters reach `memory` for this domain's own operations. Its addresses must
     /// keep their pages until the result drops. That is `None` if the memory is always copied.
-    pub fn register_memory(&self, memory: Iov) -> Result<Option<Registered>> {
+    pub fn register_memory(&self, memory: Iov, is_source: bool) -> Result<Option<Registered>> {
         self.require_own()?;
-        Ok(self.regions.pins.register(memory, PinUse::Local))
+        Ok(self.regions.pins.register(memory, PinUse::Local { is_source }))
     }
 
     /// Lets the peers of every endpoint reach a region. Returns its key.

@@ -22,6 +22,8 @@ const UNCHECKED_LIMIT: usize = 64 << 10;
 pub enum Memory {
     /// Without `FI_HMEM` it is all host memory, and descriptors are ignored.
     Host,
+    /// It is all host memory too, but a card reaches what comes with a descriptor.
+    Pinned,
     /// Under `FI_MR_HMEM` device memory comes with a descriptor.
     Described,
     /// Otherwise the driver is asked about whatever comes without one.
@@ -31,6 +33,7 @@ pub enum Memory {
 impl Memory {
     pub fn of(domain: &Domain) -> Self {
         match domain.config.has_hmem {
+            false if domain.pins_host_memory() => Self::Pinned,
             false => Self::Host,
             true if domain.config.mr_mode & FI_MR_HMEM != 0 => Self::Described,
             true => Self::Detected,
@@ -38,6 +41,10 @@ impl Memory {
     }
 
     pub fn has_devices(self) -> bool {
+        matches!(self, Self::Described | Self::Detected)
+    }
+
+    pub fn reads_descriptors(self) -> bool {
         self != Self::Host
     }
 
@@ -52,7 +59,7 @@ impl Memory {
         }
         if LAST_CHECKED.get() != address {
             let reason = match self {
-                Self::Host => NEEDS_HMEM,
+                Self::Host | Self::Pinned => NEEDS_HMEM,
                 _ => {
                     "the buffer is GPU memory, but did not come with the descriptor of its registration"
                 }
@@ -75,31 +82,39 @@ impl Memory {
     ) -> Result<Buffer> {
         require(runs.len() <= IOV_LIMIT, FI_EINVAL, "too many iovecs")?;
         let (mut iovs, mut total) = (ArrayVec::<Iov, IOV_LIMIT>::new(), 0usize);
+        let mut pinnables = ArrayVec::<_, IOV_LIMIT>::new();
         for (index, (start, len)) in runs.enumerate() {
             total = total.saturating_add(len);
             require(total <= MESSAGE_LIMIT, FI_EMSGSIZE, "the buffer is too long")?;
             require(len == 0 || !start.is_null(), FI_EINVAL, "a buffer is NULL")?;
             let (address, mut device) = (start.expose_provenance(), None);
             let mut descriptor = std::ptr::null_mut();
-            if self.has_devices() {
+            if self.reads_descriptors() && !descriptors.is_null() && len > 0 {
                 // SAFETY: the caller vouches for the descriptors.
-                device = unsafe {
-                    if !descriptors.is_null() {
-                        descriptor = *descriptors.add(index);
-                    }
-                    Descriptor::device_of(descriptor, address, len, self.is_described())?
+                let known = unsafe {
+                    descriptor = *descriptors.add(index);
+                    descriptor.cast::<Descriptor>().as_ref()
                 };
+                pinnables.extend(known.map(|known| &known.pinnables).filter(|all| !all.is_empty()));
+            }
+            if self.has_devices() {
+                // SAFETY: as above.
+                device = unsafe {
+                    Descriptor::device_of(descriptor, address, len, self.is_described())
+                }?;
             }
             // Of many short pieces, the one that takes the buffer over the limit stands for all.
             let is_due = total > UNCHECKED_LIMIT
                 && (len > UNCHECKED_LIMIT || total - len <= UNCHECKED_LIMIT);
-            if is_due && descriptor.is_null() && self != Self::Detected {
+            if is_due && (!self.has_devices() || (self.is_described() && descriptor.is_null())) {
                 self.check_host(address)?;
             }
             iovs.push(Iov { address, len, device });
         }
         // SAFETY: the caller vouches for the memory.
-        Ok(unsafe { Buffer::from_iovs(iovs) })
+        let mut buffer = unsafe { Buffer::from_iovs(iovs) };
+        pinnables.into_iter().for_each(|added| buffer.add_pinnables(added));
+        Ok(buffer)
     }
 }
 
@@ -150,10 +165,10 @@ impl Local for Contiguous {
     #[inline(always)]
     unsafe fn host(self, memory: Memory, limit: usize) -> Option<(*const u8, usize)> {
         let Self(start, len, descriptor) = self;
-        // SAFETY: the caller vouches for it. Without `FI_HMEM` it may be anything.
+        // SAFETY: the caller vouches for it. For plain host memory it may be anything.
         let descriptor = || unsafe { descriptor.cast::<Descriptor>().as_ref() };
         let is_host = memory == Memory::Host
-            || descriptor().map_or(memory.is_described(), Descriptor::is_host);
+            || descriptor().map_or(memory != Memory::Detected, |known| known.is_plain);
         if is_host && !start.is_null() && len <= limit {
             return Some((start.cast(), len));
         }
@@ -173,10 +188,10 @@ impl Local for Vectored {
     #[inline(always)]
     unsafe fn host(self, memory: Memory, limit: usize) -> Option<(*const u8, usize)> {
         let Self(iov, descriptors, 1) = self else { return None };
-        // SAFETY: the caller vouches for it. Without `FI_HMEM` the descriptors may be anything.
+        // SAFETY: the caller vouches for it. For plain host memory the descriptors may be anything.
         unsafe {
             let &iovec { iov_base, iov_len } = iov.as_ref()?;
-            let is_described = memory.has_devices() && !descriptors.is_null();
+            let is_described = memory.reads_descriptors() && !descriptors.is_null();
             let descriptor = if is_described { *descriptors } else { std::ptr::null_mut() };
             Contiguous(iov_base, iov_len, descriptor).host(memory, limit)
         }

@@ -277,7 +277,7 @@ pub fn tables(endpoint: &Endpoint) -> &'static (fi_ops_msg, fi_ops_tagged) {
         [both::<true, false>(), both::<true, true>()],
     ];
     let is_connected = matches!(endpoint.owner().role, Role::Connected);
-    &TABLES[usize::from(!endpoint.memory.has_devices())][usize::from(is_connected)]
+    &TABLES[usize::from(!endpoint.memory.reads_descriptors())][usize::from(is_connected)]
 }
 
 pub const fn untagged_ops<const HOST_ONLY: bool, const CONNECTED: bool>() -> fi_ops_msg {

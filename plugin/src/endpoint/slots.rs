@@ -67,7 +67,7 @@ macro_rules! slots {
 pub(super) use slots;
 
 /// Defines slots whose body only gathers the arguments into a [`Post`]. With `HOST_ONLY` they are
-/// for an endpoint without `FI_HMEM`, and with `CONNECTED` for one of type `FI_EP_MSG`.
+/// for an endpoint that ignores descriptors, and with `CONNECTED` for one of type `FI_EP_MSG`.
 ///
 /// The general path is a function of its own with the same arguments. So the inline path saves
 /// no registers for it, and reaches it by a jump.

@@ -172,11 +172,6 @@ pub trait Device: Send {
         Access::empty()
     }
 
-    /// Whether peers may keep the adapter's keys, because an outdated one is sure to be refused.
-    fn has_lasting_keys(&self) -> bool {
-        false
-    }
-
     /// The peer's card, if it has been introduced.
     fn peer_card(&self, _link: u32) -> Option<PeerCard> {
         None
@@ -255,6 +250,10 @@ pub trait Device: Send {
     fn read_local(&mut self, _core: &mut Core, _link: u32, _bytes: &[u8], _: Destination) -> bool {
         false
     }
+
+    /// Sees to it that the device itself no longer touches the buffer of a transfer that has failed.
+    /// Call it before [`Self::release`], which takes it that the packets under way have arrived.
+    fn abandon(&mut self, _transfer: TransferId) {}
 
     /// Lets go of the transfer's buffer, dropping the packets and reads that still need it.
     fn release(&mut self, link: u32, transfer: TransferId);

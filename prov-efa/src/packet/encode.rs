@@ -151,16 +151,22 @@ impl Writer<'_> {
             Body::KeyRequest { key } => (KEY_REQUEST, self.connid().u64s([key])),
             Body::KeyResponse { key, region, may_keep } => {
                 self.flag(flag::TAKES_OFFSETS, region.takes_offsets).flag(flag::MAY_KEEP, may_keep);
-                self.connid().u64s([key, region.base, region.len as u64, region.address]);
+                self.connid().u64s([
+                    key,
+                    region.base,
+                    region.len as u64,
+                    region.address,
+                    region.serial,
+                ]);
                 self.u32s([region.rkey])
                     .out
                     .put_slice(&[region.access.bits(), region.counted.bits()]);
                 (KEY_RESPONSE, self)
             }
-            Body::Accessed { send_id, access, ref rma_iovs, data } => {
+            Body::Accessed { send_id, access, ref rma_iovs, serial, data } => {
                 self.flag(flag::WAS_WRITE, access == Access::WRITE)
                     .flag(flag::CQ_DATA, data.is_some());
-                self.connid().u32s([send_id, count(rma_iovs)]).u64s([data.unwrap_or(0)]);
+                self.connid().u32s([send_id, count(rma_iovs)]).u64s([serial, data.unwrap_or(0)]);
                 (ACCESSED, self.rma_iovs(rma_iovs))
             }
             Body::Credit(grant) => (

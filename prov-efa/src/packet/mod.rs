@@ -238,6 +238,8 @@ pub enum Body {
         send_id: u32,
         access: Access,
         rma_iovs: RmaIovs,
+        /// That of the region, whose key may be another's by now.
+        serial: u64,
         data: Option<u64>,
     },
 }

@@ -162,20 +162,29 @@ impl Reader<'_> {
                 self.connid()?;
                 let (key, base, len, address) =
                     (self.u64()?, self.u64()?, self.size()?, self.u64()?);
-                let rkey = self.u32()?;
+                let (serial, rkey) = (self.u64()?, self.u32()?);
                 let (access, counted) =
                     (Access::from_bits(self.take()?)?, Access::from_bits(self.take()?)?);
                 let takes_offsets = self.has(flag::TAKES_OFFSETS);
-                let region =
-                    RemoteRegion { base, takes_offsets, len, access, counted, address, rkey };
+                let region = RemoteRegion {
+                    base,
+                    takes_offsets,
+                    len,
+                    access,
+                    counted,
+                    address,
+                    rkey,
+                    serial,
+                };
                 Body::KeyResponse { key, region, may_keep: self.has(flag::MAY_KEEP) }
             }
             ACCESSED => {
                 self.connid()?;
-                let (send_id, count, data) = (self.u32()?, self.u32()?, self.u64()?);
+                let (send_id, count) = (self.u32()?, self.u32()?);
+                let (serial, data) = (self.u64()?, self.u64()?);
                 let access = if self.has(flag::WAS_WRITE) { Access::WRITE } else { Access::READ };
                 let data = (self.has(flag::CQ_DATA) && access == Access::WRITE).then_some(data);
-                Body::Accessed { send_id, access, rma_iovs: self.rma_iovs(count)?, data }
+                Body::Accessed { send_id, access, rma_iovs: self.rma_iovs(count)?, serial, data }
             }
             CREDIT => {
                 self.connid()?;

@@ -29,8 +29,16 @@ fn catalogue() -> Vec<(Body, u8, usize, usize)> {
     let write = |form| Body::Write { rma_iovs: rma_iovs(len), data: None, form };
     let long_read = Form::LongRead { len, send_id, sources: rma_iovs(len) };
     let (access, counted) = (Access::all(), Access::WRITE);
-    let region =
-        RemoteRegion { base: 5, takes_offsets: true, len, access, counted, address: 6, rkey: 7 };
+    let region = RemoteRegion {
+        base: 5,
+        takes_offsets: true,
+        len,
+        access,
+        counted,
+        address: 6,
+        rkey: 7,
+        serial: 8,
+    };
     let mut all = vec![
         (Body::Cts { send_id, recv_id, window: 9, of_read: true }, 3, 24, 0),
         (Body::Data { recv_id, offset: 9 }, 4, 24, 8),
@@ -46,20 +54,27 @@ fn catalogue() -> Vec<(Body, u8, usize, usize)> {
                 send_id,
                 access: Access::WRITE,
                 rma_iovs: rma_iovs(len),
+                serial: 8,
                 data: Some(1),
             },
             58,
-            48,
+            56,
             0,
         ),
         (
-            Body::Accessed { send_id, access: Access::READ, rma_iovs: rma_iovs(len), data: None },
+            Body::Accessed {
+                send_id,
+                access: Access::READ,
+                rma_iovs: rma_iovs(len),
+                serial: 8,
+                data: None,
+            },
             58,
-            48,
+            56,
             0,
         ),
         (Body::KeyRequest { key: 1 }, 59, 16, 0),
-        (Body::KeyResponse { key: 1, region, may_keep: true }, 60, 46, 0),
+        (Body::KeyResponse { key: 1, region, may_keep: true }, 60, 54, 0),
         (Body::Matched { send_id: 1 }, 61, 12, 0),
         (Body::Cancel { msg_id: 1, of: 2, is_final: true }, 62, 20, 0),
         (Body::Credit(Grant { bytes: 1, window: 2, congested: true }), 63, 20, 0),

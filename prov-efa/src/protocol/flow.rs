@@ -41,8 +41,8 @@ pub enum End {
 pub enum RdmaStep {
     AwaitingKeys,
     Moving {
-        /// Whether the target must be told afterwards.
-        is_reported: bool,
+        /// The serial of the region, if the target must be told afterwards.
+        reported: Option<u64>,
     },
     /// The target has been told, and its receipt is due.
     Reported,

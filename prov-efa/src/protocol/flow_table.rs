@@ -29,6 +29,11 @@ impl Peer {
     }
 
     pub(super) fn end_flow(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
+        if outcome.is_err()
+            && let Some(flow) = self.flows.get(&id)
+        {
+            cx.device.abandon(flow.transfer);
+        }
         if let Some(transfer) = self.remove_flow(cx, id) {
             cx.core.finish(transfer, outcome);
         }

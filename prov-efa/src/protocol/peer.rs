@@ -1,6 +1,7 @@
 //! One link: who is at its other end, what they can do, and the packets that go there.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use weft_fabric::transport::{Link, PeerId, Progress, Traffic};
@@ -46,8 +47,10 @@ pub struct Peer {
     pub(super) features: Features,
     /// Whether its handshake or its introduction has said what they are.
     pub(super) knows_features: bool,
-    /// How the card reaches the peer's regions, by their keys. `None` while the answer is due.
-    pub(super) keys: HashMap<u64, Option<RemoteRegion>>,
+    /// How the card reaches the peer's regions, by their keys, and when it said so. `None` while the answer is due.
+    pub(super) keys: HashMap<u64, Option<(RemoteRegion, Instant)>>,
+    /// The length of the longest region that the peer's card has been given a key to.
+    pub(super) longest_shared: usize,
     /// What this end calls itself on this link.
     ours: RawAddress,
     their_connid: u32,
@@ -102,6 +105,7 @@ impl Peer {
             features: Features::empty(),
             knows_features: false,
             keys: HashMap::default(),
+            longest_shared: 0,
             ours: RawAddress::default(),
             their_connid: 0,
             authenticated: true,
@@ -305,8 +309,8 @@ impl Peer {
             Body::KeyResponse { key, region, may_keep } => {
                 self.receive_key(cx, key, region, may_keep)
             }
-            Body::Accessed { send_id, access, rma_iovs, data } => {
-                self.serve_accessed(cx, send_id, access, &rma_iovs, data)
+            Body::Accessed { send_id, access, rma_iovs, serial, data } => {
+                self.serve_accessed(cx, send_id, access, (&rma_iovs, serial), data)
             }
             Body::Handshake { features, device_version } => {
                 self.learn_features(cx, features, device_version);

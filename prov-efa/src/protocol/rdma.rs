@@ -7,6 +7,8 @@
 //!
 //! A target that counts accesses or gets completion data is told once the bytes have moved.
 
+use std::time::Duration;
+
 use weft_fabric::pinning::PinError;
 use weft_fabric::transport::{Core, TransferId};
 use weft_fabric::{Access, Action, Cause, RemoteRegion, RmaIov, RmaIovs};
@@ -19,6 +21,9 @@ use crate::packet::{Body, Features};
 
 /// The most answers that are kept for one peer.
 const KEPT_KEYS: usize = 4096;
+
+/// How long a refusal is kept. Nothing tells when its key passes to another region.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(1);
 
 /// What a read or a write does at its target.
 struct Request {
@@ -41,6 +46,10 @@ impl Request {
     fn ranges(&self) -> impl Iterator<Item = &RmaIov> {
         self.rma_iovs.iter().filter(|rma_iov| rma_iov.len != 0)
     }
+
+    fn spans_regions(&self) -> bool {
+        self.ranges().zip(self.ranges().skip(1)).any(|(one, next)| one.key != next.key)
+    }
 }
 
 impl Peer {
@@ -59,7 +68,11 @@ impl Peer {
                 self.keys.retain(|_, answer| answer.is_none());
             }
             for key in request.ranges().map(|rma_iov| rma_iov.key.get()) {
-                if !self.keys.contains_key(&key) {
+                let is_outdated = |(region, at): (RemoteRegion, _)| {
+                    !region.access.contains(request.access)
+                        && cx.device.now() - at >= REFUSAL_LIFETIME
+                };
+                if self.keys.get(&key).is_none_or(|answer| answer.is_some_and(is_outdated)) {
                     self.keys.insert(key, None);
                     self.send_control(cx, Body::KeyRequest { key });
                 }
@@ -88,6 +101,8 @@ impl Peer {
     fn suits_rdma(&self, cx: &mut Context, transfer: TransferId, request: &Request) -> bool {
         let is_write = request.access == Access::WRITE;
         let is_offered = match (self.is_weft(), is_write) {
+            // The card checks each key alone, and a write that is denied must change no region.
+            (true, true) if request.spans_regions() => false,
             (true, _) => self.features.contains(Features::READS_SOURCES),
             (false, false) => self.features.contains(Features::RDMA_READ),
             // Only a Weft target can be told of a write afterwards.
@@ -114,7 +129,7 @@ impl Peer {
         if request.ranges().any(|rma_iov| self.keys.get(&rma_iov.key.get()) == Some(&None)) {
             return;
         }
-        let Some((ranges, is_counted)) = self.translate(&request) else {
+        let Some((ranges, reported)) = self.translate(&request) else {
             return self.restart_as_packets(cx, id);
         };
         let ours = Destination { transfer, offset: 0, flow_id: id };
@@ -123,29 +138,32 @@ impl Peer {
         } else {
             cx.device.read(cx.core, self.index, &ranges, ours);
         }
-        self.set_step(id, RdmaStep::Moving { is_reported: is_counted || request.data.is_some() });
+        self.set_step(id, RdmaStep::Moving { reported });
     }
 
-    /// The request's ranges as the peer's card knows them, and whether the peer counts the access.
-    fn translate(&mut self, request: &Request) -> Option<(RmaIovs, bool)> {
+    /// The request's ranges as the peer's card knows them, and the serial of a region whose owner
+    /// must be told of the access.
+    fn translate(&mut self, request: &Request) -> Option<(RmaIovs, Option<u64>)> {
         if !self.is_weft() {
             let fit = request.ranges().all(|rma_iov| u32::try_from(rma_iov.key.get()).is_ok());
-            return fit.then(|| (request.rma_iovs.clone(), false));
+            return fit.then(|| (request.rma_iovs.clone(), None));
         }
-        let (mut ranges, mut is_counted) = (RmaIovs::new(), false);
+        let (mut ranges, mut reported) = (RmaIovs::new(), None);
         for rma_iov in request.ranges() {
             let key = rma_iov.key.get();
-            let region =
-                (*self.keys.get(&key)?).filter(|region| region.access.contains(request.access))?;
+            let (region, _) = (*self.keys.get(&key)?)?;
+            region.access.contains(request.access).then_some(())?;
             let Some(range) = region.translate(rma_iov) else {
                 // The key may be another region's by now.
                 self.keys.remove(&key);
                 return None;
             };
             ranges.push(range);
-            is_counted |= region.counted.contains(request.access);
+            if request.data.is_some() || region.counted.contains(request.access) {
+                reported = Some(region.serial);
+            }
         }
-        Some((ranges, is_counted))
+        Some((ranges, reported))
     }
 
     fn set_step(&mut self, id: u32, step: RdmaStep) {
@@ -162,7 +180,7 @@ impl Peer {
 
     /// The card has ended the flow `id`. It fails only if the peer's card refuses a key or a range.
     pub(super) fn rdma_ended(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
-        let Flow { transfer, len, end: End::Rdma(RdmaStep::Moving { is_reported }), .. } =
+        let Flow { transfer, len, end: End::Rdma(RdmaStep::Moving { reported }), .. } =
             self.flows[&id]
         else {
             return;
@@ -179,9 +197,11 @@ impl Peer {
         if outcome.is_ok() {
             cx.common.counters.count_rdma(&mut self.traffic, request.access, len);
         }
-        if outcome.is_ok() && is_reported {
+        if outcome.is_ok()
+            && let Some(serial) = reported
+        {
             let Request { access, rma_iovs, data } = request;
-            self.send_control(cx, Body::Accessed { send_id: id, access, rma_iovs, data });
+            self.send_control(cx, Body::Accessed { send_id: id, access, rma_iovs, serial, data });
             self.set_step(id, RdmaStep::Reported);
         } else {
             self.end_flow(cx, id, outcome);
@@ -196,7 +216,7 @@ impl Peer {
         may_keep: bool,
     ) -> Result<(), Cause> {
         let Some(answer @ None) = self.keys.get_mut(&key) else { return Err(Cause::Protocol) };
-        *answer = Some(region);
+        *answer = Some((region, cx.device.now()));
         let waits = |flow: &Flow| matches!(flow.end, End::Rdma(RdmaStep::AwaitingKeys));
         let mut waiting: Vec<u32> =
             self.flows.iter().filter(|(_, flow)| waits(flow)).map(|(&id, _)| id).collect();
@@ -213,9 +233,10 @@ impl Peer {
         let adapter = cx.device.adapter().ok_or(PinError::Unsupported);
         let (region, may_keep) =
             match adapter.and_then(|adapter| cx.core.share_region(key, adapter)) {
-                Ok(region) => (region, cx.device.has_lasting_keys()),
+                Ok(region) => (region, true),
                 Err(error) => (RemoteRegion::default(), error == PinError::Unsupported),
             };
+        self.longest_shared = self.longest_shared.max(region.len);
         self.send_control(cx, Body::KeyResponse { key, region, may_keep });
         Ok(())
     }
@@ -226,17 +247,16 @@ impl Peer {
         cx: &mut Context,
         send_id: u32,
         access: Access,
-        rma_iovs: &[RmaIov],
+        (rma_iovs, serial): (&[RmaIov], u64),
         data: Option<u64>,
     ) -> Result<(), Cause> {
         self.check_one_sided(cx)?;
-        match cx.core.open_rma_target(self.id, self.origin(0), rma_iovs, access, data) {
-            Ok(target) => {
-                cx.core.finish(target, Ok(()));
-                self.send_control(cx, Body::Receipt { send_id, msg_id: 0 });
-            }
-            Err(cause) => self.send_error(cx, send_id, cause),
+        // The region may be gone, so no more than this can be checked.
+        if rma_iovs.iter().any(|rma_iov| rma_iov.len.get() > self.longest_shared as u64) {
+            return Err(Cause::Protocol);
         }
+        cx.core.report_adapter_access(self.id, (rma_iovs, serial), access, data);
+        self.send_control(cx, Body::Receipt { send_id, msg_id: 0 });
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The end of a flow that wants the bytes.
 
-use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
+use weft_fabric::{Access, CardStatus, Cause, RmaIov, RmaIovs};
 
 use super::context::Context;
 use super::device_copy::Payload;
@@ -129,11 +129,19 @@ impl Peer {
     }
 
     pub(super) fn read_ended(&mut self, cx: &mut Context, id: u32, outcome: Result<(), Cause>) {
+        let is_weft = self.is_weft();
         match self.flows.get_mut(&id).map(|flow| &mut flow.end) {
             Some(End::Sink(sink)) => {
                 sink.reads = sink.reads.saturating_sub(1);
                 match outcome {
                     Ok(()) => self.advance_sink(cx, id),
+                    // The source's pin may have been revoked for the sake of another transfer.
+                    Err(Cause::Card(CardStatus::BadRemoteKey))
+                        if is_weft && matches!(sink.rest, Rest::Read) =>
+                    {
+                        sink.rest = Rest::Unreadable;
+                        self.advance_sink(cx, id);
+                    }
                     Err(cause) => self.abort(cx, id, cause),
                 }
             }

@@ -1,6 +1,6 @@
 //! Packets that are well formed, and disagree with what came before.
 
-use weft_fabric::{Action, Cause, CompletionLevel, Header, RmaIov};
+use weft_fabric::{Access, Action, Cause, CompletionLevel, Header, RmaIov};
 
 use super::network::{FaultModel, Network};
 use super::world::{Medium, World};
@@ -56,6 +56,8 @@ fn a_packet_out_of_turn_ends_the_link() {
         (message(0, Form::LongCts { len: 99, send_id: 7, receipt: false }, after_nack), 0)
     };
     let medium = |len| (message(0, Form::Medium { len, offset: 0, receipt: None }, false), 0);
+    let (access, rma_iovs) = (Access::WRITE, [RmaIov::new(0, 8, 1)].into());
+    let accessed = Body::Accessed { send_id: 7, access, rma_iovs, serial: 1, data: Some(1) };
     let weft = Features::WEFT;
     assert!(!ends_link(
         weft,
@@ -72,6 +74,7 @@ fn a_packet_out_of_turn_ends_the_link() {
             "a key that was not asked for",
             vec![(Body::KeyResponse { key: 1, region: Default::default(), may_keep: true }, 0)],
         ),
+        ("an access to a region that was not shared", vec![(accessed, 0)]),
         ("a receipt that was not asked for", vec![receipt(SEND)]),
         ("a receipt for bytes that have not left", vec![receipt(WRITE)]),
         (

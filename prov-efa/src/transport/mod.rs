@@ -222,6 +222,15 @@ impl Efa {
         last | worked
     }
 
+    /// Lets the coming post share a doorbell with those that its caller has announced.
+    #[inline]
+    fn expect_more(&mut self) {
+        if self.is_on_card && !self.burst.is_on() {
+            self.burst_posts = 0;
+            self.burst.flushed(Instant::now());
+        }
+    }
+
     /// Sends what a call has queued, unless it is short and more is likely to follow.
     #[inline]
     fn after_post(&mut self, core: &mut Core, index: u32, len: usize, has_completion: bool) {
@@ -353,6 +362,9 @@ impl Transport for Efa {
             sent
         });
         if sent {
+            if receipt.expects_more() {
+                self.expect_more();
+            }
             self.after_post(core, link.index, payload.len(), core.is_observed(receipt));
         }
         sent
@@ -364,7 +376,11 @@ impl Transport for Efa {
 
     fn start(&mut self, core: &mut Core, link: Link, transfer: TransferId) -> Result<(), Busy> {
         let (len, is_observed) = (core.buffer(transfer).len(), core.is_transfer_observed(transfer));
+        let expects_more = core.expects_more(transfer);
         self.with(core, link.index, |peer, cx| peer.start(cx, transfer))?;
+        if expects_more {
+            self.expect_more();
+        }
         self.after_post(core, link.index, len, is_observed);
         Ok(())
     }

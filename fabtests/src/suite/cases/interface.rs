@@ -103,6 +103,9 @@ fn hosts_traffic_leaves_by_the_one_chosen(rank: Rank) {
         os::set_variable("FI_WEFT_IFACE", second);
     }
     let node = rank.join(EVERYTHING);
+    if is_on_card(&node) {
+        rank.skip("a card's traffic takes no IP interface");
+    }
     if rank.is(0) {
         assert_eq!(node.run(send(&node.filled(4 * MIB, 1)).tag(1)).err, FI_SUCCESS);
         assert!(os::bytes_sent(second) > 4 * MIB && os::bytes_sent(os::INTERFACE) < 4 * KIB);

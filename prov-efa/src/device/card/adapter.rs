@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::{io, mem};
 
 use foldhash::HashMap;
+use rustix::io::Errno;
 use weft_fabric::Access;
 
 use super::inventory::CardInfo;
@@ -71,9 +72,11 @@ pub struct AddressHandle {
     pub number: u16,
 }
 
+type HandlesByGid = HashMap<[u8; 16], (Owned<c_void>, AddressHandle)>;
+
 /// An open card. The fields drop in the order that the library demands.
 pub struct CardAdapter {
-    handles: Mutex<HashMap<[u8; 16], (Owned<c_void>, AddressHandle)>>,
+    handles: Mutex<HandlesByGid>,
     pub pd: Owned<c_void>,
     _descriptors: [NotInherited; 2],
     pub context: Owned<Context>,
@@ -83,7 +86,8 @@ pub struct CardAdapter {
     pub abilities: Abilities,
     /// Whether a fork leaves this process its pinned pages.
     pub is_fork_safe: bool,
-    /// Whether the self-check has found that a registration can be given any address.
+    /// Whether the self-check has found that a registration can be given any address. Otherwise
+    /// none of the application's memory is pinned, since no request could be kept from it for good.
     pub takes_iovas: OnceLock<bool>,
     next_iova: AtomicU64,
     itself: Weak<Self>,
@@ -121,11 +125,6 @@ impl CardAdapter {
         }))
     }
 
-    /// Whether this process opened it.
-    pub fn is_own(&self) -> bool {
-        self.context.is_own()
-    }
-
     /// The handle for the card with `gid`. One serves all its queue pairs.
     pub fn handle(&self, gid: [u8; 16]) -> io::Result<AddressHandle> {
         let mut handles = self.handles.lock().unwrap_or_else(PoisonError::into_inner);
@@ -149,12 +148,27 @@ impl CardAdapter {
         }
     }
 
-    /// An address for a registration that no other has had. The card gives out the keys of closed
-    /// registrations again, so only this keeps a peer's outdated request from reaching a new one.
-    pub fn unused_iova(&self, address: usize, len: usize) -> u64 {
+    /// Registers `len` bytes at `address`, under an address that no other registration has had. The
+    /// card gives out the keys of closed registrations again, so only this keeps an outdated request
+    /// from reaching a new one.
+    pub fn register_at_unused_iova(
+        &self,
+        pages: Pages,
+        address: usize,
+        len: usize,
+        access: c_int,
+    ) -> io::Result<Region> {
         let skip = address as u64 % IOVA_ALIGNMENT;
-        self.next_iova.fetch_add((skip + len as u64).next_multiple_of(IOVA_ALIGNMENT), Relaxed)
-            + skip
+        let span = skip
+            .checked_add(len as u64)
+            .and_then(|end| end.checked_next_multiple_of(IOVA_ALIGNMENT));
+        let span = span.ok_or(Errno::OVERFLOW)?;
+        let start = self.next_iova.try_update(Relaxed, Relaxed, |next| next.checked_add(span));
+        let start = start.map_err(|_| Errno::OVERFLOW)?;
+        self.register(pages, address, len, start + skip, access).inspect_err(|_| {
+            // A few absurd lengths would otherwise use up all addresses.
+            let _ = self.next_iova.compare_exchange(start + span, start, Relaxed, Relaxed);
+        })
     }
 
     /// Registers `len` bytes at `address`, which requests will call `iova`.

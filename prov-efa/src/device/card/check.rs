@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use weft_fabric::{Access, CardStatus};
 
 use super::adapter::Pages;
+use super::pin::{may_pass, with_priority};
 use super::problem::Problem;
 use super::queue::{Completion, Operation, Queue, Remote, Request, Target};
 use super::verbs::REMOTE_READ;
@@ -26,7 +27,9 @@ pub fn start(queue: &mut Queue) -> Result<(), Problem> {
     queue.slot(0)[..GREETING.len()].copy_from_slice(GREETING);
     post(queue, 0, itself, Operation::Send { len: GREETING.len(), gathered: None })?;
     for _ in 0..2 {
-        if let Completion::Packet { from, packet } = wait(queue)? {
+        if let Completion::Packet { from, packet } =
+            succeeded(wait(queue, "a packet to itself did not arrive")?)?
+        {
             require(*packet == *GREETING, "a packet arrived changed")?;
             require(
                 from.is_none_or(|from| from == queue.address.qp),
@@ -37,24 +40,46 @@ pub fn start(queue: &mut Queue) -> Result<(), Problem> {
 
     if queue.abilities().rdma.contains(Access::READ) {
         let greeting = queue.slot(0).as_ptr();
-        read_greeting(queue, itself, queue.remote(greeting))?;
+        read_greeting(queue, itself, queue.remote(greeting))??;
         let adapter = queue.adapter.clone();
-        adapter.takes_iovas.get_or_init(|| {
-            let (address, len) = (greeting.expose_provenance(), GREETING.len());
-            let iova = adapter.unused_iova(address, len);
-            adapter.register(Pages::Mapped, address, len, iova, REMOTE_READ).is_ok_and(|region| {
-                read_greeting(queue, itself, Remote { key: region.rkey, address: iova }).is_ok()
-            })
-        });
+        if adapter.takes_iovas.get().is_none() {
+            let takes_iovas = takes_iovas(queue, itself, greeting)?;
+            if adapter.takes_iovas.set(takes_iovas).is_ok() && !takes_iovas {
+                weft_os::announce(format_args!(
+                    "EFA card {} cannot register memory under a chosen address, so all buffers are copied",
+                    adapter.card.name
+                ));
+            }
+        }
     }
     Ok(())
 }
 
-fn read_greeting(queue: &mut Queue, itself: Target, from: Remote) -> Result<(), Problem> {
+fn takes_iovas(queue: &mut Queue, itself: Target, greeting: *const u8) -> Result<bool, Problem> {
+    let (address, len) = (greeting.expose_provenance(), GREETING.len());
+    match with_priority(|| {
+        queue.adapter.register_at_unused_iova(Pages::Mapped, address, len, REMOTE_READ)
+    }) {
+        Ok(region) => {
+            let from = Remote { key: region.rkey, address: region.address };
+            Ok(read_greeting(queue, itself, from)?.is_ok())
+        }
+        Err(error) if may_pass(&error) => Err(Problem::of_call("ibv_reg_mr", error)),
+        Err(_) => Ok(false),
+    }
+}
+
+/// After the outer error the read may still be under way. The inner one is how it ended.
+fn read_greeting(
+    queue: &mut Queue,
+    itself: Target,
+    from: Remote,
+) -> Result<Result<(), Problem>, Problem> {
     queue.slot(1)[..GREETING.len()].fill(0);
     post(queue, 1, itself, Operation::Read(queue.iov(1, GREETING.len()), from))?;
-    wait(queue)?;
-    require(queue.slot(1).starts_with(GREETING), "a read brought other bytes")
+    let completion = succeeded(wait(queue, "a read from itself did not end")?);
+    Ok(completion
+        .and_then(|_| require(queue.slot(1).starts_with(GREETING), "a read brought other bytes")))
 }
 
 fn require(holds: bool, otherwise: &str) -> Result<(), Problem> {
@@ -66,20 +91,24 @@ fn post(queue: &mut Queue, slot: usize, to: Target, operation: Operation) -> Res
     posted.map_err(|error| Problem::of_call("ibv_wr_complete", error))
 }
 
-fn wait(queue: &mut Queue) -> Result<Completion, Problem> {
+fn succeeded(completion: Completion) -> Result<Completion, Problem> {
+    match completion {
+        Completion::Request { status: Err(status), .. } | Completion::ReceiveFailed(status) => {
+            Err(Problem::SelfCheck(CardStatus::new(status).to_string()))
+        }
+        completion => Ok(completion),
+    }
+}
+
+fn wait(queue: &mut Queue, if_late: &str) -> Result<Completion, Problem> {
     let (deadline, mut completions) = (Instant::now() + TIMEOUT, VecDeque::new());
     loop {
         let is_late = Instant::now() > deadline;
         queue.poll(1, &mut completions);
-        match completions.pop_front() {
-            Some(
-                Completion::Request { status: Err(status), .. } | Completion::ReceiveFailed(status),
-            ) => {
-                return Err(Problem::SelfCheck(CardStatus::new(status).to_string()));
-            }
-            Some(completion) => return Ok(completion),
-            None => require(!is_late, "a packet to itself did not arrive")?,
+        if let Some(completion) = completions.pop_front() {
+            return Ok(completion);
         }
+        require(!is_late, if_late)?;
         std::thread::yield_now();
     }
 }

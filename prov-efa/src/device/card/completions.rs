@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use weft_fabric::{CardStatus, Cause};
 
 use super::queue::Completion;
-use super::state::Card;
+use super::state::{Awaited, Card};
 use super::work::{Posted, Work};
 use crate::device::{Event, Via};
 
@@ -123,47 +124,58 @@ impl Card {
         Some(Event::Failed { link, cause })
     }
 
-    /// Fails the links for which the card has completed nothing within the timeout.
+    /// Fails the links whose oldest request has been that for the whole timeout, however many later
+    /// ones have completed.
     pub(super) fn fail_stalled_links(&mut self, now: Instant) {
         if self.free.len() == self.posted.len() {
             return;
         }
         self.ring();
         while self.reap() > 0 {}
-        for (&index, link) in self.links.iter_mut().filter(|(_, link)| link.posted > 0) {
-            let since = *link.stalled_since.get_or_insert(now);
-            if now.saturating_duration_since(since) >= self.timeout && !link.has_failed {
+        let mut oldest = HashMap::default();
+        for &Posted { link, serial, .. } in self.posted.iter().flatten() {
+            let least = oldest.entry(link).or_insert(serial);
+            *least = serial.min(*least);
+        }
+        // The lost requests of links that have ended keep their slots.
+        let slot = self.free.is_empty().then_some(Awaited::Slot(self.counters.requests));
+        for (&index, link) in self.links.iter_mut().filter(|(_, link)| !link.has_failed) {
+            let completion = oldest.get(&Some(index)).copied().map(Awaited::Completion);
+            let awaited = completion.or(slot.filter(|_| !link.waiting.is_empty()));
+            link.awaited.take_if(|(known, _)| Some(*known) != awaited);
+            let Some(awaited) = awaited else { continue };
+            let (_, since) = *link.awaited.get_or_insert((awaited, now));
+            if now.saturating_duration_since(since) >= self.timeout {
                 let card = &self.queue.adapter.card.name;
-                log::warn!("EFA card {card} has completed no request within FI_WEFT_TIMEOUT");
-                (link.has_failed, link.is_stuck) = (true, true);
+                log::warn!("EFA card {card} has not completed a request within FI_WEFT_TIMEOUT");
+                link.has_failed = true;
+                let of_link =
+                    self.posted.iter_mut().flatten().filter(|posted| posted.link == Some(index));
+                of_link.for_each(|posted| posted.is_overdue = true);
                 self.events.push_back(Event::Failed { link: index, cause: Cause::TimedOut });
             }
         }
     }
 
-    /// Waits until the card has finished all that `matters`. If it does not, memory that it might
-    /// still write to is taken away from it.
+    /// Waits until the card has finished all that `matters`. If it does not, the memory that it might
+    /// still read or write is taken away from it.
     pub(super) fn wait_for(&mut self, matters: impl Fn(&Posted) -> bool) {
         self.ring();
         let deadline = weft_os::deadline_after(FINISH_TIMEOUT);
-        let is_awaited = |card: &Self, posted: &Posted| {
-            let link = posted.link.and_then(|index| card.links.get(&index));
-            link.is_some_and(|link| !link.is_stuck) && matters(posted)
-        };
-        while self.posted.iter().flatten().any(|posted| is_awaited(self, posted)) {
+        let is_awaited =
+            |posted: &Posted| posted.link.is_some() && !posted.is_overdue && matters(posted);
+        while self.posted.iter().flatten().any(is_awaited) {
             let is_late = Instant::now() > deadline;
-            if self.reap() == 0 {
-                if is_late {
-                    break;
-                }
-                std::thread::yield_now();
+            if self.reap() > 0 {
+                continue;
             }
-        }
-        for posted in self.posted.iter().flatten().filter(|posted| matters(posted)) {
-            if let Some(link) = posted.link.and_then(|index| self.links.get_mut(&index)) {
-                link.is_stuck = true;
+            if is_late {
+                // All the others have had as long.
+                self.posted.iter_mut().flatten().for_each(|posted| posted.is_overdue = true);
             }
-            posted.pin.iter().filter(|_| posted.work.fills()).for_each(|pin| pin.revoke());
+            std::thread::yield_now();
         }
+        let unfinished = self.posted.iter().flatten().filter(|posted| matters(posted));
+        unfinished.flat_map(|posted| &posted.pin).for_each(|pin| pin.revoke());
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use weft_fabric::pinning::Adapter;
+use weft_fabric::pinning::{Adapter, PinnedIov};
 use weft_fabric::transport::{Core, Progress, TransferId};
 use weft_fabric::{Access, Cause, RmaIov, RmaIovs};
 use weft_os::Fd;
@@ -11,7 +11,6 @@ use weft_os::Fd;
 use super::completions::FINISH_TIMEOUT;
 use super::queue::{Operation, Remote};
 use super::state::{Card, Reached};
-use super::verbs::Sge;
 use super::work::{Posted, Waiting, Work};
 use crate::address::RawAddress;
 use crate::device::{
@@ -30,25 +29,20 @@ const POLL_PERIOD: Duration = Duration::from_millis(4);
 
 impl Card {
     /// Queues the parts of a read or a write, each within one piece at either end.
-    fn start_rdma(
-        &mut self,
-        link: u32,
-        remotes: &[RmaIov],
-        of: Destination,
-        operation: fn(Sge, Remote) -> Operation,
-    ) {
+    fn start_rdma(&mut self, link: u32, remotes: &[RmaIov], of: Destination, is_read: bool) {
         let (mut offset, longest) = (of.offset, self.queue.abilities().longest_rdma);
         for remote in remotes {
             let (start, end) = (offset, offset + remote.len.get() as usize);
             while offset < end
                 && let Some(reached) = self.reached.get_mut(&of.transfer)
-                && let Some(local) = reached.iov(offset, longest.min(end - offset))
+                && let Some(iov) = reached.iov(&self.adapter, offset, longest.min(end - offset))
             {
                 let address = remote.address.get().wrapping_add((offset - start) as u64);
                 let remote = Remote { key: remote.key.get() as u32, address };
                 reached.parts += 1;
-                self.enqueue(link, Waiting::Rdma(operation(local, remote), of));
-                offset += local.len as usize;
+                let (local, len) = (Destination { offset, ..of }, iov.len as usize);
+                self.enqueue(link, Waiting::Rdma { local, remote, len, is_read });
+                offset += len;
             }
         }
     }
@@ -76,10 +70,6 @@ impl Device for Card {
 
     fn rdma(&self) -> Access {
         self.queue.abilities().rdma
-    }
-
-    fn has_lasting_keys(&self) -> bool {
-        self.queue.adapter.has_lasting_keys()
     }
 
     fn attach(&mut self, link: u32, peer: RawAddress) -> Result<Path, Cause> {
@@ -225,12 +215,9 @@ impl Device for Card {
     fn expose(&mut self, core: &mut Core, _link: u32, transfer: TransferId) -> Option<RmaIovs> {
         self.reaches(core, transfer, Access::READ).then_some(())?;
         let pieces = self.reached[&transfer].pieces.iter();
-        (pieces.len() <= RMA_IOV_LIMIT).then_some(())?;
-        Some(
-            pieces
-                .map(|piece| RmaIov::new(piece.address, piece.len, piece.pin.rkey.into()))
-                .collect(),
-        )
+        let rma_iov =
+            |piece: &PinnedIov| Some(RmaIov::new(piece.address, piece.len, piece.pin.rkey?.into()));
+        (pieces.len() <= RMA_IOV_LIMIT).then(|| pieces.map(rma_iov).collect())?
     }
 
     fn withdraw(&mut self, transfer: TransferId) -> bool {
@@ -240,18 +227,15 @@ impl Device for Card {
     }
 
     fn read(&mut self, _core: &mut Core, link: u32, sources: &[RmaIov], into: Destination) {
-        self.start_rdma(link, sources, into, Operation::Read);
+        self.start_rdma(link, sources, into, true);
     }
 
     fn write(&mut self, link: u32, targets: &[RmaIov], from: Destination) {
-        self.start_rdma(link, targets, from, Operation::Write);
+        self.start_rdma(link, targets, from, false);
     }
 
     fn read_local(&mut self, _core: &mut Core, link: u32, bytes: &[u8], into: Destination) -> bool {
-        let local = self
-            .reached
-            .get(&into.transfer)
-            .and_then(|reached| reached.iov(into.offset, bytes.len()));
+        let local = self.iov_of(into.transfer, into.offset, bytes.len());
         let local = local.filter(|local| local.len as usize == bytes.len());
         let (Some(local), false) = (local, self.free.is_empty()) else { return false };
         // A packet that had to wait for its turn is no longer in its slot.
@@ -268,6 +252,12 @@ impl Device for Card {
         let read = Operation::Read(local, self.queue.remote(start));
         self.add(link, Some(self.itself), read, work, Some(into));
         true
+    }
+
+    fn abandon(&mut self, transfer: TransferId) {
+        if self.reached.get(&transfer).is_some_and(|reached| reached.posted > 0) {
+            self.wait_for(|posted| posted.transfer == Some(transfer));
+        }
     }
 
     fn release(&mut self, index: u32, transfer: TransferId) {

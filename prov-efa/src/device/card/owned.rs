@@ -34,7 +34,7 @@ impl<T> Owned<T> {
     }
 
     /// Whether this process made it.
-    pub fn is_own(&self) -> bool {
+    fn is_own(&self) -> bool {
         self.forks == weft_os::watch_forks()
     }
 }

@@ -18,9 +18,12 @@ impl Adapter for CardAdapter {
         &self.card.name
     }
     fn pin(&self, memory: &Iov, usage: PinUse) -> Result<Pin, PinError> {
+        if self.takes_iovas.get() != Some(&true) {
+            return Err(PinError::Unsupported);
+        }
         let (access, region) = match usage {
             // Read-only pages can still be sent from.
-            PinUse::Local => self.pin_for(memory, usage, Access::all()).or_else(|error| {
+            PinUse::Local { .. } => self.pin_for(memory, usage, Access::all()).or_else(|error| {
                 match Errno::from_io_error(&error) {
                     Some(Errno::FAULT) => self.pin_for(memory, usage, Access::READ),
                     _ => Err(error),
@@ -33,31 +36,29 @@ impl Adapter for CardAdapter {
         }
         .map_err(|error| self.explain(memory, &error))?;
         let Region { address, lkey, rkey, .. } = region;
-        Ok(Pin::new(address, lkey, rkey, access, Box::new(region)))
+        let is_remote = self.access_flags(usage, access) & (REMOTE_READ | REMOTE_WRITE) != 0;
+        Ok(Pin::new(address, lkey, is_remote.then_some(rkey), access, Box::new(region)))
     }
 }
 
 impl CardAdapter {
-    /// Whether a key that a peer has kept can never reach other memory than it was for.
-    pub fn has_lasting_keys(&self) -> bool {
-        self.takes_iovas.get() == Some(&true)
-    }
-
     fn access_flags(&self, usage: PinUse, access: Access) -> c_int {
+        let remote = match usage {
+            // A long message is read by its receiver.
+            PinUse::Local { is_source: true } => Access::READ & self.abilities.rdma,
+            PinUse::Local { is_source: false } => Access::empty(),
+            PinUse::Remote(_) => access,
+        };
         let flag = |applies: bool, flag| if applies { flag } else { 0 };
-        let is_written = access.contains(Access::WRITE);
-        // A long message is read by its receiver.
-        flag((access & self.abilities.rdma).contains(Access::READ), REMOTE_READ)
-            | flag(is_written, LOCAL_WRITE)
-            | flag(is_written && usage != PinUse::Local, REMOTE_WRITE)
+        flag(access.contains(Access::WRITE), LOCAL_WRITE)
+            | flag(remote.contains(Access::READ), REMOTE_READ)
+            | flag(remote.contains(Access::WRITE), REMOTE_WRITE)
     }
 
     fn pin_for(&self, memory: &Iov, usage: PinUse, access: Access) -> io::Result<(Access, Region)> {
         let &Iov { address, len, ref device } = memory;
-        let iova =
-            if self.has_lasting_keys() { self.unused_iova(address, len) } else { address as u64 };
-        let register =
-            |pages| self.register(pages, address, len, iova, self.access_flags(usage, access));
+        let flags = self.access_flags(usage, access);
+        let register = |pages| self.register_at_unused_iova(pages, address, len, flags);
         let region = match device {
             None if self.is_fork_safe => register(Pages::Mapped),
             None => Err(io::Error::other("ibv_fork_init came too late; set RDMAV_FORK_SAFE=1")),
@@ -104,8 +105,19 @@ impl CardAdapter {
     }
 }
 
+/// Runs a registration that an endpoint cannot do without. The application's pins give way to it.
+pub fn with_priority(register: impl Fn() -> io::Result<Region>) -> io::Result<Region> {
+    register().or_else(|error| match Errno::from_io_error(&error) {
+        Some(Errno::NOMEM) => {
+            weft_fabric::pinning::unpin_idle_host_memory();
+            register()
+        }
+        _ => Err(error),
+    })
+}
+
 /// Whether a failure is for want of something, and says nothing against the memory itself.
-fn may_pass(error: &io::Error) -> bool {
+pub fn may_pass(error: &io::Error) -> bool {
     use Errno as E;
     error.kind() == io::ErrorKind::OutOfMemory
         || matches!(

@@ -13,6 +13,7 @@ use weft_os::{Fd, Mapping};
 
 use super::adapter::{Abilities, AddressHandle, CardAdapter, PORT, Pages, Region};
 use super::owned::{NotInherited, Owned, check, keep_mappings_from_children, not_inherited};
+use super::pin::with_priority;
 use super::problem::{Problem, locked_memory_limit};
 use super::verbs::*;
 use crate::address::{QpAddress, RawAddress};
@@ -21,7 +22,7 @@ use crate::device::lent::{Lent, Slot};
 /// The most requests that are posted. There are twice as many receives.
 const SEND_DEPTH: usize = 512;
 
-/// Where locked memory is short, the queues shrink as far as this.
+/// Where locked memory is short, the queues shrink to this, which leaves room for other endpoints.
 const LEAST_SEND_DEPTH: usize = 32;
 
 /// Receives are posted this many at a time.
@@ -282,7 +283,7 @@ impl Queue {
     }
 }
 
-/// The packet buffers for the deepest queues that locked memory allows, and that send depth.
+/// The packet buffers for deep queues or, if locked memory is short, for shallow ones, and that send depth.
 fn pin_buffers(adapter: &CardAdapter) -> Result<(usize, Mapping, Region), Problem> {
     let Abilities { mtu, rdma, send_depth, receive_depth, .. } = adapter.abilities;
     let access = LOCAL_WRITE | if rdma.contains(Access::READ) { REMOTE_READ } else { 0 };
@@ -292,7 +293,9 @@ fn pin_buffers(adapter: &CardAdapter) -> Result<(usize, Mapping, Region), Proble
         let len = 3 * depth * mtu;
         let memory = Mapping::private(len).map_err(|error| Problem::of_call("mmap", error))?;
         let address = memory.as_ptr().expose_provenance();
-        match adapter.register(Pages::Mapped, address, len, address as u64, access) {
+        match with_priority(|| {
+            adapter.register(Pages::Mapped, address, len, address as u64, access)
+        }) {
             Ok(region) => {
                 if depth < deepest {
                     static ANNOUNCED: Once = Once::new();
@@ -307,7 +310,7 @@ fn pin_buffers(adapter: &CardAdapter) -> Result<(usize, Mapping, Region), Proble
                 return Ok((depth, memory, region));
             }
             Err(error) => match Errno::from_io_error(&error) {
-                Some(Errno::NOMEM) if depth > LEAST_SEND_DEPTH => depth /= 2,
+                Some(Errno::NOMEM) if depth > LEAST_SEND_DEPTH => depth = LEAST_SEND_DEPTH,
                 Some(Errno::NOMEM | Errno::PERM) => return Err(Problem::LockedMemory(len)),
                 _ => return Err(Problem::of_call("ibv_reg_mr", error)),
             },

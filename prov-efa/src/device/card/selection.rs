@@ -1,12 +1,12 @@
 //! Finding a card that works, and telling the user of each that does not.
 
 use std::collections::BTreeSet;
-
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use rustix::io::Errno;
 use weft_fabric::settings::Settings;
 use weft_fabric::{Error, Result};
+use weft_os::PerProcess;
 
 use super::adapter::CardAdapter;
 use super::inventory::{self, CardInfo};
@@ -15,7 +15,7 @@ use super::queue::Queue;
 use super::{check, placement};
 
 /// The cards that this process has open. Its endpoints share them, and so its memory is pinned once.
-static OPEN: Mutex<Vec<Weak<CardAdapter>>> = Mutex::new(Vec::new());
+static OPEN: PerProcess<Mutex<Vec<Weak<CardAdapter>>>> = PerProcess::new();
 
 /// The cards that the settings allow and that show no problem, the nearest first.
 pub fn usable_cards(settings: &Settings) -> Vec<CardInfo> {
@@ -65,16 +65,16 @@ fn start(adapter: Arc<CardAdapter>) -> Result<Box<Queue>, Problem> {
 
 #[inline(never)]
 fn take_one_of(equals: &[&CardInfo]) -> (usize, Result<Arc<CardAdapter>, Problem>) {
-    // A forked child may find the lock taken for good. Without the list, a card is just opened twice.
-    let open = OPEN.try_lock().map_or(Vec::new(), |open| open.clone());
-    for adapter in open.iter().filter_map(Weak::upgrade).filter(|adapter| adapter.is_own()) {
+    // The lock is held while a card opens, so that the first endpoints of two threads share that.
+    let mut open = OPEN.get().lock().unwrap_or_else(PoisonError::into_inner);
+    for adapter in open.iter().filter_map(Weak::upgrade) {
         if let Some(position) = equals.iter().position(|card| card.name == adapter.card.name) {
             return (position, Ok(adapter));
         }
     }
     let (position, claim) = placement::claim(equals);
     let adapter = CardAdapter::open(equals[position], claim);
-    if let (Ok(adapter), Ok(mut open)) = (&adapter, OPEN.try_lock()) {
+    if let Ok(adapter) = &adapter {
         open.retain(|known| known.strong_count() > 0);
         open.push(Arc::downgrade(adapter));
     }

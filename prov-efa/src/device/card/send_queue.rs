@@ -1,10 +1,11 @@
 //! The send queue: which work gets a slot, and when the card hears of it.
 
 use weft_fabric::Cause;
-use weft_fabric::transport::Core;
+use weft_fabric::transport::{Core, TransferId};
 
 use super::queue::{Operation, Request, Target};
 use super::state::{Card, Link};
+use super::verbs::Sge;
 use super::work::{Posted, Waiting, Work};
 use crate::device::{Destination, Event, Outgoing};
 
@@ -72,19 +73,27 @@ impl Card {
                     self.add_packet(index, packet, &[])
                 }
                 (Waiting::Packet(packet), Some(core)) => self.add_borrowing(core, index, packet),
-                (Waiting::Rdma(operation, of), Some(_)) => {
-                    let is_read = matches!(operation, Operation::Read(..));
-                    self.add(
-                        index,
-                        None,
-                        operation,
-                        Work::Rdma { flow_id: of.flow_id, is_read },
-                        Some(of),
-                    );
+                (Waiting::Rdma { local, remote, len, is_read }, Some(_)) => {
+                    let Some(iov) = self.iov_of(local.transfer, local.offset, len) else {
+                        continue;
+                    };
+                    let operation = if is_read { Operation::Read } else { Operation::Write };
+                    let work = Work::Rdma { flow_id: local.flow_id, is_read };
+                    self.add(index, None, operation(iov, remote), work, Some(local));
                 }
                 (_, None) => {}
             }
         }
+    }
+
+    /// Up to `len` bytes at `offset` of a transfer's buffer, if the card reaches that.
+    pub(super) fn iov_of(
+        &mut self,
+        transfer: TransferId,
+        offset: usize,
+        len: usize,
+    ) -> Option<Sge> {
+        self.reached.get_mut(&transfer)?.iov(&self.adapter, offset, len)
     }
 
     /// The slot that the next request will take. There must be one.
@@ -105,9 +114,8 @@ impl Card {
     /// The card gathers a payload that it reaches. Any other is copied, and then borrowed no more.
     fn add_borrowing(&mut self, core: &Core, index: u32, mut packet: Outgoing) {
         let Some(payload) = packet.zero_copy else { return };
-        let reached =
-            self.reached.get(&payload.transfer).filter(|_| self.queue.abilities().gathers);
-        let gathered = reached.and_then(|reached| reached.iov(payload.offset, payload.len));
+        let gathered = self.iov_of(payload.transfer, payload.offset, payload.len);
+        let gathered = gathered.filter(|_| self.queue.abilities().gathers);
         if gathered.is_none() {
             packet.zero_copy = None;
             return self.add_packet(index, packet, payload.bytes(core));
@@ -145,7 +153,9 @@ impl Card {
         });
         link.posted += 1;
         self.free.pop();
-        self.posted[slot] = Some(Posted { link: Some(index), work, transfer, pin });
+        let serial = self.counters.requests + self.batch.len() as u64;
+        self.posted[slot] =
+            Some(Posted { link: Some(index), work, transfer, pin, serial, is_overdue: false });
         self.batch.push(Request { slot, to, operation });
     }
 
@@ -176,7 +186,6 @@ impl Card {
         self.free.push(slot);
         if let Some(link) = posted.link.and_then(|index| self.links.get_mut(&index)) {
             link.posted -= 1;
-            (link.stalled_since, link.is_stuck) = (None, false);
         }
         if let Some(reached) = posted.transfer.and_then(|transfer| self.reached.get_mut(&transfer))
         {

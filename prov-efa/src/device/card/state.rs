@@ -27,12 +27,19 @@ pub struct Link {
     pub is_active: bool,
     /// Whether it has a control connection, which can forward packets at close.
     pub has_control: bool,
-    /// Since when requests are posted and none has completed, as far as a periodic check has seen.
-    pub stalled_since: Option<Instant>,
-    /// Whether a wait for its requests has been given up, and none has completed since.
-    pub is_stuck: bool,
+    /// What the periodic check last found it waiting for, and since when.
+    pub awaited: Option<(Awaited, Instant)>,
     /// Whether its failure has been reported, or is about to be.
     pub has_failed: bool,
+}
+
+/// What a link needs of the card next, by the [serial](Posted::serial) of a request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Awaited {
+    /// The end of its oldest request.
+    Completion(u64),
+    /// A slot for the card's next request, since all are taken.
+    Slot(u64),
 }
 
 /// A transfer's buffer that the card reaches.
@@ -47,8 +54,14 @@ pub struct Reached {
 
 impl Reached {
     /// Up to `len` bytes at `offset`, as the card names them.
-    pub fn iov(&self, mut offset: usize, len: usize) -> Option<Sge> {
-        self.pieces.iter().find_map(|piece| {
+    pub fn iov(
+        &mut self,
+        adapter: &Arc<dyn Adapter>,
+        mut offset: usize,
+        len: usize,
+    ) -> Option<Sge> {
+        self.pieces.iter_mut().find_map(|piece| {
+            piece.renew(adapter);
             let rest = piece.len.checked_sub(offset).filter(|&rest| rest > 0);
             let address = piece.address + offset as u64;
             offset = offset.saturating_sub(piece.len);
@@ -57,7 +70,8 @@ impl Reached {
     }
 
     pub fn pin_of(&self, iov: Sge) -> Option<Arc<Pin>> {
-        self.pieces.iter().map(|piece| &piece.pin).find(|pin| pin.lkey == iov.lkey).cloned()
+        let holds = |piece: &&PinnedIov| iov.address.wrapping_sub(piece.address) < piece.len as u64;
+        self.pieces.iter().find(holds).map(|piece| piece.pin.clone())
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use weft_fabric::pinning::Pin;
 use weft_fabric::transport::TransferId;
 
-use super::queue::Operation;
+use super::queue::Remote;
 use crate::device::lent::Lent;
 use crate::device::{Destination, Outgoing};
 
@@ -13,7 +13,12 @@ use crate::device::{Destination, Outgoing};
 pub enum Waiting {
     Packet(Outgoing),
     /// One part of a read or a write.
-    Rdma(Operation, Destination),
+    Rdma {
+        local: Destination,
+        remote: Remote,
+        len: usize,
+        is_read: bool,
+    },
 }
 
 impl Waiting {
@@ -24,7 +29,7 @@ impl Waiting {
     pub fn needs(&self, transfer: TransferId) -> bool {
         match self {
             Self::Packet(packet) => packet.borrows(transfer),
-            Self::Rdma(_, of) => of.transfer == transfer,
+            Self::Rdma { local, .. } => local.transfer == transfer,
         }
     }
 }
@@ -38,6 +43,10 @@ pub struct Posted {
     pub transfer: Option<TransferId>,
     /// Keeps that buffer registered for as long as the card may touch it.
     pub pin: Option<Arc<Pin>>,
+    /// How many requests came before it.
+    pub serial: u64,
+    /// Whether a wait for it has been given up, so that no further one is tried.
+    pub is_overdue: bool,
 }
 
 pub enum Work {
@@ -47,11 +56,4 @@ pub enum Work {
     Rdma { flow_id: u32, is_read: bool },
     /// A read from the request's own slot, or from that of a packet.
     LocalRead { flow_id: u32, _source: Option<Lent> },
-}
-
-impl Work {
-    /// Whether the card writes to the application's memory for it.
-    pub fn fills(&self) -> bool {
-        matches!(self, Self::Rdma { is_read: true, .. } | Self::LocalRead { .. })
-    }
 }
