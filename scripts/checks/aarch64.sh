@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Builds everything for aarch64, and runs under QEMU the crates' tests, a part of the conformance suite
+# Links Weft for aarch64, and runs under QEMU the crates' tests, a part of the conformance suite
 # and the packaged program. That shows wrong layouts and calls. It does not show weak memory ordering.
 set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
 cd "$root"
 
-# Test programs that would take minutes, or need a libfabric for aarch64.
-programs_left_out='allocations|command|gpu|launch|loom|model'
+# The other integration tests would take minutes, or need a libfabric for aarch64.
+integration_tests=(api channel settings stats)
 tests_left_out=(
     # QEMU has no cross-memory attach, and is slow to reserve the addresses of a stand-in GPU.
     cma::tests gpu_tests
@@ -19,26 +19,24 @@ tests_left_out=(
 )
 cases=(message/unaligned message/remote_data rma/inject atomic/every_form wait/first_contact_wakes)
 
-skip() {
-    [[ -z ${CI:-} ]] || fail "$1"
-    echo "skipped: $1"
-    exit
-}
-
 build_for aarch64
 built=${CARGO_TARGET_DIR:-$root/target}/$CARGO_BUILD_TARGET/debug
 
 if [[ ${WEFT_IN_NAMESPACE:-} != yes ]]; then
     [[ -d $(rustc --print target-libdir --target "$CARGO_BUILD_TARGET") ]] || rustup target add "$CARGO_BUILD_TARGET" ||
-        skip "Rust's $CARGO_BUILD_TARGET target cannot be installed"
-    hash aarch64-linux-gnu-gcc qemu-aarch64-static || skip "scripts/setup.sh has not run"
-    # Compiling takes longer than all the tests, so it is made as quick as can be.
+        leave_out "aarch64, for want of Rust's $CARGO_BUILD_TARGET target"
+    hash aarch64-linux-gnu-gcc qemu-aarch64-static || leave_out "aarch64, for want of the cross compiler or QEMU"
+    # Compiling takes longer than all the tests, so it is made as quick as can be. Both commands take
+    # the same packages and a test, and so the same features: no library is compiled twice.
+    export CARGO_INCREMENTAL=0
+    options=(--quiet --locked --workspace --exclude weft-python --lib "${integration_tests[@]/#/--test=}"
+        --config profile.dev.opt-level=0 --config profile.dev.debug=false)
+    cargo build "${options[@]}" --bins
+    echo "ok  the providers and programs link for $CARGO_BUILD_TARGET"
     WEFT_TEST_PROGRAMS=$(
-        CARGO_INCREMENTAL=0 cargo build --quiet --locked --workspace --all-targets --message-format json-render-diagnostics \
-            --config profile.dev.opt-level=0 --config 'profile.dev.package."*".opt-level=0' --config profile.dev.debug=false |
+        cargo test "${options[@]}" --no-run --message-format json-render-diagnostics |
             sed -n 's/.*"test":true},"features".*"executable":"\([^"]*\/deps\/[^"]*\)".*/\1/p'
     )
-    echo "ok  the workspace links for $CARGO_BUILD_TARGET"
     WEFT_TEST_PROGRAMS=$WEFT_TEST_PROGRAMS WEFT_IN_NAMESPACE=yes exec unshare --map-root-user --mount --net "$root/scripts/checks/aarch64.sh"
 fi
 ip link set lo up
@@ -46,17 +44,17 @@ use_build "$built"
 
 # The tests start copies of themselves, so the kernel must know the emulator. Since Linux 6.7 a user
 # namespace has a table of its own for that. The processor is that of Graviton 2.
-mount -t binfmt_misc none /proc/sys/fs/binfmt_misc || skip "this kernel has no binfmt_misc for a user namespace"
+mount -t binfmt_misc none /proc/sys/fs/binfmt_misc ||
+    leave_out "the tests on aarch64, for want of binfmt_misc in a user namespace"
 printf '#!/bin/sh\nexec %s -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$@"\n' "$(command -v qemu-aarch64-static)" >"$scratch/qemu"
 chmod +x "$scratch/qemu"
 printf ':aarch64:M:18:\\xb7\\x00::%s:' "$scratch/qemu" >/proc/sys/fs/binfmt_misc/register
 
-passed=0
-while read -r program; do
-    CC=aarch64-linux-gnu-gcc RUST_BACKTRACE=0 "$program" "${tests_left_out[@]/#/--skip=}" >"$scratch/log" 2>&1 </dev/null ||
-        fail "$(cat "$scratch/log")"
-    passed=$((passed + $(grep -oP '^test result: ok\. \K\d+' "$scratch/log" | tail -n 1)))
-done < <(grep -vE "/($programs_left_out)-[0-9a-f]+$" <<<"$WEFT_TEST_PROGRAMS")
+# shellcheck disable=SC2016
+CC=aarch64-linux-gnu-gcc RUST_BACKTRACE=0 xargs -P "$(nproc)" -I PROGRAM \
+    bash -c 'log=$0/${1##*/}.log; timeout 300 "$@" >"$log" 2>&1 || { cat "$log" && false; }' \
+    "$scratch" PROGRAM "${tests_left_out[@]/#/--skip=}" <<<"$WEFT_TEST_PROGRAMS" || fail "a test failed under emulation"
+passed=$(awk '/^test result: ok/ { last[FILENAME] = $4 } END { for (file in last) sum += last[file]; print sum + 0 }' "$scratch"/*.log)
 ((passed > 0)) || fail "no test program was found"
 echo "ok  $passed tests of the crates pass under emulation"
 
