@@ -5,6 +5,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyInt, PyMemoryView};
 use weft::Block;
 
+use crate::word::Word;
+
 /// Equal blocks by their indices: block `local[i]` of a buffer pairs with `remote[i]` of a region.
 ///
 /// `size` is the bytes in a block. The indices may be lists, or one-dimensional arrays or tensors of
@@ -15,8 +17,8 @@ pub struct Blocks(pub Vec<Block>);
 #[pymethods]
 impl Blocks {
     #[new]
-    fn new(local: &Bound<PyAny>, remote: &Bound<PyAny>, size: u64) -> PyResult<Self> {
-        Self::pair(integers(local)?, integers(remote)?, size, |_| size)
+    fn new(local: &Bound<PyAny>, remote: &Bound<PyAny>, size: Word) -> PyResult<Self> {
+        Self::pair(integers(local)?, integers(remote)?, size.0, |_| size.0)
     }
 
     /// Blocks by their offsets in bytes. `sizes` is one length for all, or one for each.
@@ -28,7 +30,7 @@ impl Blocks {
     ) -> PyResult<Self> {
         let (local, remote) = (integers(local)?, integers(remote)?);
         if sizes.is_instance_of::<PyInt>() || sizes.len().is_err() {
-            let size = sizes.extract()?;
+            let Word(size) = sizes.extract()?;
             return Self::pair(local, remote, 1, |_| size);
         }
         let sizes = integers(sizes)?;
@@ -85,7 +87,7 @@ fn integers(array: &Bound<PyAny>) -> PyResult<Vec<u64>> {
     let values = match view {
         Ok(view) => decode(&view)?,
         Err(_) if array.hasattr("tolist")? => array.call_method0("tolist")?.extract()?,
-        Err(_) => array.extract::<Vec<i64>>()?,
+        Err(_) => return Ok(array.extract::<Vec<Word>>()?.iter().map(|word| word.0).collect()),
     };
     match values.iter().find(|&&value| value < 0) {
         Some(value) => Err(PyValueError::new_err(format!("a list of blocks holds {value}"))),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-/// The longest that a signal handler has to wait.
+/// The longest that a signal handler has to wait, if the signal does not end the wait itself.
 const SLICE: Duration = Duration::from_millis(50);
 
 /// When a call gives up, if ever.
@@ -37,7 +37,7 @@ impl Deadline {
             let left = self.0.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let slice = left.map_or(SLICE, |left| left.min(SLICE));
             let result = py.detach(|| wait(slice));
-            if result.is_some() || left == Some(slice) {
+            if result.is_some() || left == Some(Duration::ZERO) {
                 return Ok(result);
             }
             py.check_signals()?;

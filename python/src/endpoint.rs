@@ -19,6 +19,7 @@ use crate::listener::{Listener, meeting};
 use crate::loan::{Loan, Markers};
 use crate::region::Region;
 use crate::request::Request;
+use crate::word::{Mask, Word};
 use crate::work::Ending;
 
 /// See `weft.Endpoint`.
@@ -30,7 +31,7 @@ pub struct Endpoint {
 }
 
 /// A peer, a region's key, and an offset in it.
-type Place<'py> = (Bound<'py, Address>, u64, u64);
+type Place<'py> = (Bound<'py, Address>, u64, Word);
 
 type Counters = Vec<(&'static str, u64)>;
 
@@ -108,7 +109,7 @@ impl Endpoint {
     fn access(
         &self,
         buffer: (&Bound<PyAny>, Use),
-        (address, key, offset): Place,
+        (address, key, Word(offset)): Place,
         timeout: Option<f64>,
         start: impl FnOnce(Remote, RawBuffer) -> Operation<RawBuffer> + Send,
     ) -> PyResult<Request> {
@@ -126,11 +127,11 @@ impl Endpoint {
     #[inline]
     fn filter(
         &self,
-        tag: Option<u64>,
-        ignore: u64,
+        tag: Option<Word>,
+        ignore: Mask,
         source: Option<weft::Address>,
     ) -> Result<Filter, Error> {
-        let filter = tag.map_or(Filter::ANY, |tag| Filter::tag(tag).ignoring(ignore));
+        let filter = tag.map_or(Filter::ANY, |Word(tag)| Filter::tag(tag).ignoring(ignore.0));
         source.map_or(Ok(filter), |source| Ok(filter.from(self.number(source)?)))
     }
 }
@@ -224,11 +225,12 @@ impl Endpoint {
         &self,
         to: &Address,
         buffer: &Bound<PyAny>,
-        tag: u64,
-        data: Option<u64>,
+        tag: Word,
+        data: Option<Word>,
         timeout: Option<f64>,
     ) -> PyResult<Request> {
-        let header = data.map_or(Header::tag(tag), |data| Header::tag(tag).with_data(data));
+        let header = Header::tag(tag.0);
+        let header = data.map_or(header, |Word(data)| header.with_data(data));
         self.transfer((buffer, Use::Read), Some(to.0), timeout, |buffer| {
             Ok(self.endpoint.send(self.number(to.0)?, header, buffer))
         })
@@ -237,8 +239,8 @@ impl Endpoint {
     fn recv(
         &self,
         buffer: &Bound<PyAny>,
-        tag: Option<u64>,
-        ignore: u64,
+        tag: Option<Word>,
+        ignore: Mask,
         source: Option<&Address>,
         timeout: Option<f64>,
     ) -> PyResult<Request> {
@@ -251,8 +253,8 @@ impl Endpoint {
     fn probe(
         &self,
         py: Python,
-        tag: Option<u64>,
-        ignore: u64,
+        tag: Option<Word>,
+        ignore: Mask,
         source: Option<&Address>,
         timeout: Option<f64>,
     ) -> PyResult<Request> {
@@ -275,7 +277,7 @@ impl Endpoint {
         to: Place,
         buffer: &Bound<PyAny>,
         blocks: &Blocks,
-        notify: Option<u64>,
+        notify: Option<Word>,
         payload: PyBackedBytes,
         timeout: Option<f64>,
     ) -> PyResult<Request> {
@@ -290,7 +292,7 @@ impl Endpoint {
         at: Place,
         buffer: &Bound<PyAny>,
         blocks: &Blocks,
-        notify: Option<u64>,
+        notify: Option<Word>,
         payload: PyBackedBytes,
         timeout: Option<f64>,
     ) -> PyResult<Request> {
@@ -310,11 +312,11 @@ impl Endpoint {
     }
 }
 
-fn notification(tag: Option<u64>, payload: &[u8]) -> PyResult<Option<Notification<'_>>> {
+fn notification(tag: Option<Word>, payload: &[u8]) -> PyResult<Option<Notification<'_>>> {
     if tag.is_none() && !payload.is_empty() {
         return Err(PyValueError::new_err("a payload needs a tag in notify"));
     }
-    Ok(tag.map(|tag| Notification { tag, payload }))
+    Ok(tag.map(|Word(tag)| Notification { tag, payload }))
 }
 
 impl Drop for Endpoint {

@@ -18,6 +18,7 @@ mod loan;
 mod message;
 mod region;
 mod request;
+mod word;
 mod work;
 
 use pyo3::prelude::*;

@@ -16,6 +16,10 @@ use crate::errors::{exception, raise, raise_about};
 use crate::message::Message;
 use crate::work::{Output, Work};
 
+/// How many seconds a message that has begun to arrive may take beyond a timeout. Callers retry
+/// after a TimeoutError, and that message would be lost to them.
+const GRACE: f64 = 5.0;
+
 /// An operation under way. `wait` for it, or await it.
 ///
 /// Weft keeps its buffer alive until it ends. If the request is collected first, a receive is
@@ -63,7 +67,8 @@ impl Request {
     /// Waits without the GIL, and then keeps the outcome if there is one.
     #[inline]
     fn block(&self, timeout: Duration) -> Option<()> {
-        let has_ended = self.work.read().as_ref().is_none_or(|work| work.wait_timeout(timeout));
+        let has_ended =
+            self.work.read().as_ref().is_none_or(|work| work.wait_interruptibly(timeout));
         has_ended.then(|| self.keep_outcome())
     }
 
@@ -149,7 +154,21 @@ impl Request {
     /// still succeed, if its receiver turns out to have matched it.
     fn cancel(&self, py: Python) -> PyResult<bool> {
         self.endpoint.require_own().map_err(raise)?;
-        Ok(py.detach(|| self.work.read().as_ref().is_some_and(|work| work.cancel())))
+        Ok(py.detach(|| {
+            let is_cancelled = self.work.read().as_ref().is_some_and(|work| work.cancel());
+            // That lets go of the buffer, if the operation has ended.
+            self.block(Duration::ZERO);
+            is_cancelled
+        }))
+    }
+
+    /// Cancels it for a call whose time has run out, and returns how long that call still waits.
+    fn _time_out(&self, py: Python) -> PyResult<Option<f64>> {
+        if self.cancel(py)? {
+            return Ok(None);
+        }
+        let goes_on = py.detach(|| self.work.read().as_ref().is_some_and(|work| work.goes_on()));
+        Ok(Some(if goes_on { 0.0 } else { GRACE }))
     }
 
     /// The rest of the blocking call that has made it. A timeout or Ctrl-C cancels it.
@@ -158,9 +177,7 @@ impl Request {
         match request.wait_until(py, request.deadline) {
             Ok(true) => request.result(py),
             Ok(false) => {
-                if request.cancel(py)? {
-                    request.wait_until(py, Deadline::after(None)?)?;
-                }
+                request.wait_until(py, Deadline::after(request._time_out(py)?)?)?;
                 Self::_give_up(this)
             }
             Err(interrupt) => request.cancel(py).and(Err(interrupt)),

@@ -17,9 +17,13 @@ pub enum Output {
 
 /// As for an [`Operation`].
 pub trait Work: Send + Sync {
-    fn wait_timeout(&self, timeout: Duration) -> bool;
+    fn wait_interruptibly(&self, timeout: Duration) -> bool;
     fn poll_done(&self, context: &mut Context) -> Poll<()>;
     fn cancel(&self) -> bool;
+    /// Whether it has a point although nobody waits for it.
+    fn goes_on(&self) -> bool {
+        false
+    }
     /// It must have ended.
     fn finish(self: Box<Self>) -> Result<Output, Error>;
     /// Nobody will ask for its outcome.
@@ -28,7 +32,7 @@ pub trait Work: Send + Sync {
 
 /// What an operation ends with.
 pub trait Ending: Sized + 'static {
-    /// Whether the operation has a point although nobody waits for it.
+    /// See [`Work::goes_on`].
     const GOES_ON: bool = false;
 
     fn output(self) -> Output;
@@ -55,8 +59,12 @@ impl Ending for weft::Message {
 }
 
 impl<B: weft::Buffer + Sync, T: Ending> Work for Operation<B, T> {
-    fn wait_timeout(&self, timeout: Duration) -> bool {
-        Operation::wait_timeout(self, timeout)
+    fn wait_interruptibly(&self, timeout: Duration) -> bool {
+        Operation::wait_interruptibly(self, timeout)
+    }
+
+    fn goes_on(&self) -> bool {
+        T::GOES_ON
     }
 
     fn poll_done(&self, context: &mut Context) -> Poll<()> {
@@ -96,7 +104,7 @@ impl Meeting {
 }
 
 impl Work for Meeting {
-    fn wait_timeout(&self, timeout: Duration) -> bool {
+    fn wait_interruptibly(&self, timeout: Duration) -> bool {
         weft::block_on(poll_fn(|context| self.poll_done(context)), Some(timeout)).is_some()
     }
 

@@ -6,7 +6,7 @@ import os
 import time
 
 import pytest
-from support import LONG, MOMENT, Pair, pattern
+from support import LONG, MOMENT, PATIENCE, Pair, pattern
 
 import weft
 
@@ -98,3 +98,46 @@ def test_waiting_uses_no_processor(pair: Pair) -> None:
     with pytest.raises(weft.TimeoutError):
         pair[0].recv(bytearray(1), timeout=0.25)
     assert time.process_time() - start < 0.1
+
+
+def test_errors_are_those_of_the_blocking_calls(pair: Pair) -> None:
+    near, far = pair
+
+    async def main() -> None:
+        room = bytearray(1)
+        near.send(far.address, b"long")
+        try:
+            await far.recv_async(room)
+        except weft.TruncatedError as error:
+            room += bytes(error.size)
+        assert (await far.recv_async(room)).size == 4
+
+        receiving = asyncio.create_task(far.recv_async(room, source=near.address))
+        await asyncio.sleep(0)
+        far.remove_peer(near.address)
+        with pytest.raises(weft.CancelledError):
+            await receiving
+
+    asyncio.run(main())
+
+
+def test_a_client_that_gave_up_is_not_accepted(pair: Pair) -> None:
+    server, client = pair
+
+    async def main() -> None:
+        with server.listen("127.0.0.1") as listener:
+            with pytest.raises(weft.TimeoutError):
+                await client.connect_async("127.0.0.1", listener.port, timeout=0.3)
+            met = await asyncio.gather(
+                listener.accept_async(timeout=PATIENCE),
+                client.connect_async("127.0.0.1", listener.port, timeout=PATIENCE),
+            )
+            assert list(met) == [client.address, server.address]
+
+            accepting = asyncio.create_task(listener.accept_async(timeout=PATIENCE))
+            await asyncio.sleep(0)
+            server.close()
+            with pytest.raises(weft.ClosedError):
+                await accepting
+
+    asyncio.run(main())

@@ -114,7 +114,7 @@ def test_ctrl_c_ends_a_wait_and_cancels_it(pair: Pair) -> None:
     assert far.recv_bytes() == b"next" and room == bytes(4)
 
 
-def test_a_matched_receive_that_times_out_can_be_finished() -> None:
+def test_a_receive_whose_sender_stalls_can_be_finished() -> None:
     with weft.Endpoint("weft_tcp") as near:
         program = """
             import os, signal

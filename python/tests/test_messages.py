@@ -157,3 +157,49 @@ def test_a_bad_setting_is_named(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setenv("FI_WEFT_TIMEOUT", "soon")
     with pytest.raises(weft.SettingError, match="FI_WEFT_TIMEOUT"):
         weft.Endpoint()
+
+
+def test_polling_with_a_short_timeout_loses_no_long_message(pair: Pair) -> None:
+    near, far = pair
+    message, room = pattern(LONG) * 4, bytearray(4 * LONG)
+    sending = near.isend(far.address, message)
+    far.probe()
+    assert far.recv(room, timeout=0).size == len(message) and room == message
+    sending.wait()
+
+
+def test_a_message_never_names_a_later_peer(pair: Pair) -> None:
+    near, far = pair
+    earlier, later = far.irecv(bytearray(1)), far.irecv(bytearray(1))
+    near.send(far.address, b"1")
+    near.send(far.address, b"2")
+    assert later.wait().source == near.address
+    far.remove_peer(near.address)
+    far.add_peer(far.address)
+    assert earlier.wait().source is None
+
+
+def test_a_cancelled_receive_lets_go_of_its_buffer(pair: Pair) -> None:
+    room = bytearray(1)
+    receiving = pair[0].irecv(room)
+    assert receiving.cancel()
+    room += b"resized"
+
+
+def test_mistyped_arguments_are_named(pair: Pair) -> None:
+    near, far = pair
+    with pytest.raises(ValueError, match="not -1"):
+        near.send(far.address, b"", -1)
+    with pytest.raises(TypeError, match="bool"):
+        weft.Blocks([True, False], [0, 1], 8)
+    with far.register(bytearray(8)) as region:
+        with pytest.raises(TypeError, match="`remote`"):
+            near.write(region, b"x")  # type: ignore[arg-type]
+        with pytest.raises(TypeError, match="bool"):
+            near.write_blocks(
+                region.remote, b"x", weft.Blocks([0], [0], 1), notify=False
+            )
+    with pytest.raises(TypeError, match="host and a port"):
+        near.listen(0)  # type: ignore[arg-type]
+    near.send(far.address, b"masked", 0x1234)
+    assert far.recv_bytes(0x34, ignore=~0xFF) == b"masked"

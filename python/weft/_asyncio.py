@@ -85,8 +85,9 @@ async def wait(request: Request[T], timeout: float | None) -> T:
 async def finish(request: Request[T], timeout: float | None) -> T:
     """`Request._finish`."""
     try:
-        if not await _until_done(request, timeout) and request.cancel():
-            await _until_done(request, None)
+        if await _until_done(request, timeout):
+            return request.wait(0)
+        await _until_done(request, request._time_out())
     except asyncio.CancelledError:
         request.cancel()
         raise
@@ -112,4 +113,7 @@ async def run(
 ) -> T:
     """Starts an operation once its buffer is ready, and finishes it."""
     left = await until_ready(loan, timeout)
-    return await finish(start(loan), left)
+    request = start(loan)
+    # An exception keeps this frame, and the loan would keep the buffer exported.
+    del loan
+    return await finish(request, left)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import operator
 import socket
 import time
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any, Literal, Self
 
 from weft import _asyncio, _native
 from weft._buffer import Buffer
-from weft._errors import TimeoutError, TruncatedError
+from weft._errors import TruncatedError
 from weft._native import Address, Blocks, Message, Region, Request
 from weft._remote import RemoteRegion
 
@@ -26,10 +27,20 @@ def _first_socket(found: Sequence[tuple[Any, ...]]) -> str:
 
 
 def _resolve(host: str, port: int) -> str:
+    if not isinstance(host, str) or isinstance(port, str):
+        raise TypeError(f"give a host and a port number, not {host!r} and {port!r}")
+    port = operator.index(port)
     if not 0 <= port < 1 << 16:
         raise ValueError(f"{port} is not a port")
     found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
     return _first_socket(found)
+
+
+def _place(remote: RemoteRegion, offset: int) -> tuple[Address, int, int]:
+    if not isinstance(remote, RemoteRegion):
+        name = type(remote).__name__
+        raise TypeError(f"the target must be a region's `remote`, not a {name}")
+    return remote.address, remote.key, offset
 
 
 def _left(timeout: float | None, start: float) -> float | None:
@@ -45,7 +56,8 @@ class Endpoint:
 
     Blocking calls release the GIL and answer Ctrl-C. A `timeout` is in seconds. When it
     runs out, the operation is cancelled and TimeoutError is raised; if it is too late to
-    cancel, the operation goes on as that error's `request`.
+    cancel, the operation goes on as that error's `request`. A message that has begun to
+    arrive is first given five more seconds.
     """
 
     __slots__ = ("__weakref__", "_native")
@@ -212,7 +224,7 @@ class Endpoint:
         """`recv` for asyncio.
 
         If its task is cancelled after it has been matched, the message is consumed.
-        Neither `timeout` nor awaiting an `irecv` can lose a message in that way.
+        Where that matters, use `timeout` or await an `irecv`.
         """
         return await _asyncio.run(
             self._native.borrow(buffer),
@@ -291,13 +303,14 @@ class Endpoint:
         self, room: bytearray, tag: int | None, source: Address | None, ignore: int
     ) -> Request[Message] | None:
         """A receive that has its message. None if another has taken the probed one."""
-        request = self._native.recv(room, tag, ignore, source, 0)
+        request = self._native.recv(room, tag, ignore, source, None)
+        if request.cancel():
+            return None
         try:
-            request._finish()
+            if request.done():
+                request.wait()
         except TruncatedError:
             return None
-        except TimeoutError as error:
-            return error.request
         return request
 
     # Regions
@@ -325,14 +338,14 @@ class Endpoint:
         timeout: float | None = None,
     ) -> None:
         """Copies `buffer` to `offset` bytes into a region, and returns once it is there."""
-        place = remote.address, remote.key, offset
+        place = _place(remote, offset)
         self._native.write(place, buffer, timeout)._finish()
 
     def iwrite(
         self, remote: RemoteRegion, buffer: Buffer, offset: int = 0
     ) -> Request[None]:
         """Starts a `write`."""
-        return self._native.write((remote.address, remote.key, offset), buffer, None)
+        return self._native.write(_place(remote, offset), buffer, None)
 
     async def write_async(
         self,
@@ -343,7 +356,7 @@ class Endpoint:
         timeout: float | None = None,
     ) -> None:
         """`write` for asyncio."""
-        place = remote.address, remote.key, offset
+        place = _place(remote, offset)
         await _asyncio.run(
             self._native.borrow(buffer),
             lambda loan: self._native.write(place, loan, None),
@@ -359,14 +372,14 @@ class Endpoint:
         timeout: float | None = None,
     ) -> None:
         """Fills all of `buffer` from `offset` bytes into a region."""
-        place = remote.address, remote.key, offset
+        place = _place(remote, offset)
         self._native.read(place, buffer, timeout)._finish()
 
     def iread(
         self, remote: RemoteRegion, buffer: Buffer, offset: int = 0
     ) -> Request[None]:
         """Starts a `read`."""
-        return self._native.read((remote.address, remote.key, offset), buffer, None)
+        return self._native.read(_place(remote, offset), buffer, None)
 
     async def read_async(
         self,
@@ -377,7 +390,7 @@ class Endpoint:
         timeout: float | None = None,
     ) -> None:
         """`read` for asyncio."""
-        place = remote.address, remote.key, offset
+        place = _place(remote, offset)
         await _asyncio.run(
             self._native.borrow(buffer),
             lambda loan: self._native.read(place, loan, None),
@@ -403,7 +416,7 @@ class Endpoint:
         up to 4 KiB of `payload`. If a block fails it gets none, and any of the others
         may have been written.
         """
-        place = remote.address, remote.key, offset
+        place = _place(remote, offset)
         start = self._native.write_blocks
         start(place, buffer, blocks, notify, payload, timeout)._finish()
 
@@ -418,7 +431,7 @@ class Endpoint:
         payload: bytes = b"",
     ) -> Request[None]:
         """Starts a `write_blocks`."""
-        place = remote.address, remote.key, offset
+        place = _place(remote, offset)
         return self._native.write_blocks(place, buffer, blocks, notify, payload, None)
 
     async def write_blocks_async(
@@ -433,7 +446,7 @@ class Endpoint:
         timeout: float | None = None,
     ) -> None:
         """`write_blocks` for asyncio."""
-        place, start = (remote.address, remote.key, offset), self._native.write_blocks
+        place, start = _place(remote, offset), self._native.write_blocks
         await _asyncio.run(
             self._native.borrow(buffer),
             lambda loan: start(place, loan, blocks, notify, payload, None),
@@ -455,7 +468,7 @@ class Endpoint:
 
         The notification tells the region's owner that it may reuse them.
         """
-        place = remote.address, remote.key, offset
+        place = _place(remote, offset)
         start = self._native.read_blocks
         start(place, buffer, blocks, notify, payload, timeout)._finish()
 
@@ -470,7 +483,7 @@ class Endpoint:
         payload: bytes = b"",
     ) -> Request[None]:
         """Starts a `read_blocks`."""
-        place = remote.address, remote.key, offset
+        place = _place(remote, offset)
         return self._native.read_blocks(place, buffer, blocks, notify, payload, None)
 
     async def read_blocks_async(
@@ -485,7 +498,7 @@ class Endpoint:
         timeout: float | None = None,
     ) -> None:
         """`read_blocks` for asyncio."""
-        place, start = (remote.address, remote.key, offset), self._native.read_blocks
+        place, start = _place(remote, offset), self._native.read_blocks
         await _asyncio.run(
             self._native.borrow(buffer),
             lambda loan: start(place, loan, blocks, notify, payload, None),

@@ -152,9 +152,15 @@ impl Endpoint {
     }
 
     /// Undoes one [`add_peer`](Self::add_peer). After the last, receives that wait for this peer
-    /// alone are cancelled, and the same [`Peer`] may come to stand for another address.
+    /// alone are cancelled, and the same [`Peer`] may come to stand for another address. So a message
+    /// of its that has been received, but not yet waited for, then has no source.
     pub fn remove_peer(&mut self, peer: Peer) -> Result<(), Error> {
-        self.call(|this| this.domain.remove_address(&this.av, peer.0))
+        self.call(|this| this.domain.remove_address(&this.av, peer.0))?;
+        if self.address_of(peer).is_none() {
+            self.progress()?;
+            self.requests.forget_source(peer);
+        }
+        Ok(())
     }
 
     /// Makes a call into the core, once the handles that were dropped have been seen to.

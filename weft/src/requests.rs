@@ -15,8 +15,8 @@ use weft_fabric::domain::Domain;
 use weft_fabric::handle::EndpointHandle;
 use weft_fabric::{Addr, Cause, Completion, CompletionFlags, ErrorEntry};
 
-use crate::Message;
 use crate::router::Router;
+use crate::{Message, Peer};
 
 /// What the core is doing with a request.
 pub(crate) enum Entry {
@@ -169,6 +169,18 @@ impl RequestTable {
         match receives.pop_front() {
             Some(context) => self.finish(context, Ok(write)),
             None => arrived.push_back(write),
+        }
+    }
+
+    /// Takes `peer` out of the messages that nobody has asked for yet.
+    pub fn forget_source(&mut self, peer: Peer) {
+        let received = self.entries.values_mut().filter_map(|entry| match entry {
+            Entry::Done(Ok(message)) => Some(message),
+            _ => None,
+        });
+        let written = self.write_data.iter_mut().flat_map(|data| &mut data.arrived);
+        for message in received.chain(written) {
+            message.source.take_if(|source| *source == peer);
         }
     }
 

@@ -41,7 +41,7 @@ use crate::{
 /// A method that takes a [`Claimed`] or [`Region`] panics if that came from another endpoint.
 #[derive(Clone)]
 pub struct SharedEndpoint {
-    owner: Arc<Owner>,
+    pub(super) owner: Arc<Owner>,
     av: Arc<AddressVector>,
     address: Address,
     provider: Provider,

@@ -2,7 +2,8 @@
 //!
 //! The exchange has TCP endpoints of its own, so it takes no tag from the program, and the program's
 //! endpoint stays closed to those who lack its address. The client sends the address of its
-//! temporary endpoint and that of its own, and the server answers with its own.
+//! temporary endpoint and that of its own, and the server answers with its own. They do that twice,
+//! so that a client which gave up while nobody was accepting is not taken for one that waits.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -11,8 +12,9 @@ use weft_fabric::address;
 use super::endpoint::SharedEndpoint;
 use crate::{Address, Builder, Error, Filter, Peer, Provider};
 
-/// The tag of both messages. Its last byte is the version of the exchange.
+/// The tags of the two rounds. The last byte is the version of the exchange.
 const GREETING: u64 = u64::from_be_bytes(*b"weftmt\x00\x01");
+const CONFIRMATION: u64 = u64::from_be_bytes(*b"weftmt\x01\x01");
 
 /// A host and port at which clients [connect](SharedEndpoint::connect) to an endpoint.
 ///
@@ -24,35 +26,39 @@ pub struct Listener {
     endpoint: SharedEndpoint,
 }
 
-fn open_public(at: SocketAddr) -> Result<SharedEndpoint, Error> {
-    let mut builder = Builder::default().provider(Provider::Tcp).background_progress(false);
-    builder.public_at = Some(at);
-    builder.open_shared()
-}
-
 impl SharedEndpoint {
+    fn open_public(&self, at: SocketAddr) -> Result<SharedEndpoint, Error> {
+        self.progress()?;
+        let mut builder = Builder::default().provider(Provider::Tcp).background_progress(false);
+        builder.public_at = Some(at);
+        let public = builder.open_shared()?;
+        self.owner.add_dependant(&public.owner)?;
+        Ok(public)
+    }
     /// Listens for clients. Port 0 is any free port.
     pub fn listen(&self, at: SocketAddr) -> Result<Listener, Error> {
-        self.progress()?;
-        Ok(Listener { public: open_public(at)?, endpoint: self.clone() })
+        Ok(Listener { public: self.open_public(at)?, endpoint: self.clone() })
     }
 
     /// Exchanges addresses with the [`Listener`] at `server`, and adds its endpoint as a peer. It ends
     /// once the server has accepted, and fails with [`Error::Unreachable`] if nobody listens.
     pub async fn connect(&self, server: SocketAddr) -> Result<Peer, Error> {
-        self.progress()?;
         let anywhere: IpAddr = match server {
             SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         };
         let near = if server.ip().is_loopback() { server.ip() } else { anywhere };
-        let temporary = open_public((near, 0).into())?;
+        let temporary = self.open_public((near, 0).into())?;
         let listener = temporary.add_peer(Address(address::Address::plain(server)))?;
-        let answer = temporary.receive(Filter::tag(GREETING).from(listener), vec![0; Address::LEN]);
-        let greeting = [temporary.address().to_bytes(), self.address().to_bytes()].concat();
-        temporary.send(listener, GREETING, greeting).await?;
-        let (answer, message) = answer.await?;
-        self.add_peer(Address::from_bytes(&answer[..message.len])?)
+        let exchange = async |tag| {
+            let answer = temporary.receive(Filter::tag(tag).from(listener), vec![0; Address::LEN]);
+            let greeting = [temporary.address().to_bytes(), self.address().to_bytes()].concat();
+            temporary.send(listener, tag, greeting).await?;
+            let (answer, message) = answer.await?;
+            Address::from_bytes(&answer[..message.len])
+        };
+        exchange(GREETING).await?;
+        self.add_peer(exchange(CONFIRMATION).await?)
     }
 }
 
@@ -68,14 +74,16 @@ impl Listener {
         loop {
             self.public.arrival(Filter::ANY).await?;
             // Nothing is awaited from here on, so the future cannot be dropped halfway.
-            let Some((temporary, client)) = self.take_greeting()? else { continue };
-            let peer = self.endpoint.add_peer(client)?;
+            let Some((tag, temporary, client)) = self.take_greeting()? else { continue };
+            let peer = (tag == CONFIRMATION).then(|| self.endpoint.add_peer(client)).transpose()?;
             let temporary = self.public.add_peer(temporary)?;
             let answer = self.endpoint.address().to_bytes().to_vec();
-            // A client that has given up is a peer that has gone, which the next operation reports.
-            let _ = self.public.send(temporary, GREETING, answer).detach();
+            // It fails if the client has given up.
+            let _ = self.public.send(temporary, tag, answer).detach();
             self.public.remove_peer(temporary)?;
-            return Ok(peer);
+            if let Some(peer) = peer {
+                return Ok(peer);
+            }
         }
     }
 
@@ -84,11 +92,11 @@ impl Listener {
         self.public.close();
     }
 
-    /// The two addresses in the oldest message. Any other message is dropped.
-    fn take_greeting(&self) -> Result<Option<(Address, Address)>, Error> {
+    /// The tag and the two addresses of the oldest message. Any other message is dropped.
+    fn take_greeting(&self) -> Result<Option<(u64, Address, Address)>, Error> {
         let Some(claimed) = self.public.claim(Filter::ANY)? else { return Ok(None) };
         let (message, room) = (claimed.message(), vec![0; 2 * Address::LEN]);
-        if message.tag != GREETING || message.len != room.len() {
+        if ![GREETING, CONFIRMATION].contains(&message.tag) || message.len != room.len() {
             return Ok(None);
         }
         let receiving = self.public.receive_claimed(claimed, room);
@@ -97,6 +105,7 @@ impl Listener {
             return Ok(None);
         };
         let (temporary, client) = bytes.split_at(Address::LEN);
-        Ok(Address::from_bytes(temporary).ok().zip(Address::from_bytes(client).ok()))
+        let addresses = Address::from_bytes(temporary).ok().zip(Address::from_bytes(client).ok());
+        Ok(addresses.map(|(temporary, client)| (message.tag, temporary, client)))
     }
 }

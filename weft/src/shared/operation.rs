@@ -74,7 +74,7 @@ impl<B: Buffer, T> Operation<B, T> {
     /// Blocks until it has ended. It polls briefly, then sleeps, and never holds up other threads.
     #[inline]
     pub fn wait(mut self) -> Result<T, Failed<B>> {
-        self.block(None);
+        self.block(None, false);
         self.take_outcome()
     }
 
@@ -82,11 +82,18 @@ impl<B: Buffer, T> Operation<B, T> {
     #[must_use]
     #[inline]
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.block(Some(timeout))
+        self.block(Some(timeout), false)
+    }
+
+    /// The same, but a signal that this thread gets while it sleeps has it return early.
+    #[must_use]
+    #[inline]
+    pub fn wait_interruptibly(&self, timeout: Duration) -> bool {
+        self.block(Some(timeout), true)
     }
 
     #[inline]
-    fn block(&self, timeout: Option<Duration>) -> bool {
+    fn block(&self, timeout: Option<Duration>, is_interruptible: bool) -> bool {
         let Some((mut endpoint, pending)) = self.lock() else { return true };
         for _ in 0..if timeout == Some(Duration::ZERO) { 0 } else { QUICK_POLLS } {
             if endpoint.is_done(pending) {
@@ -101,7 +108,9 @@ impl<B: Buffer, T> Operation<B, T> {
             if left == Some(Duration::ZERO) {
                 return false;
             }
-            endpoint.sleep(left);
+            if endpoint.sleep(left) && is_interruptible {
+                return false;
+            }
             let Ok(again) = self.owner.state.lock() else { return true };
             endpoint = again;
         }

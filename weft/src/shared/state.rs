@@ -1,8 +1,8 @@
 //! The lock around a shared endpoint, sleeping beside it, and the driver thread.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -31,6 +31,8 @@ pub(super) struct State {
 pub(super) struct Owner {
     pub state: Arc<State>,
     driver: Thread,
+    /// The endpoints that listen or connect on its behalf, and close with it.
+    dependants: Mutex<Vec<Weak<Owner>>>,
 }
 
 /// The locked endpoint. Unlocking passes on the news of whatever has ended meanwhile.
@@ -53,7 +55,15 @@ impl Owner {
         });
         let driven = state.clone();
         let driver = weft_os::spawn("weft-driver", move || driven.drive()).map_err(Error::Os)?;
-        Ok(Self { state, driver: driver.thread().clone() })
+        Ok(Self { state, driver: driver.thread().clone(), dependants: Mutex::default() })
+    }
+
+    pub fn add_dependant(&self, other: &Arc<Self>) -> Result<(), Error> {
+        let _open = self.state.lock_open()?;
+        let mut dependants = self.dependants.lock();
+        dependants.retain(|dependant| dependant.strong_count() > 0);
+        dependants.push(Arc::downgrade(other));
+        Ok(())
     }
 
     /// Unlocks, and has the driver see to the operations that no thread waits for.
@@ -75,6 +85,8 @@ impl Owner {
         }
         drop(endpoint);
         self.driver.unpark();
+        let dependants = std::mem::take(&mut *self.dependants.lock());
+        dependants.iter().filter_map(Weak::upgrade).for_each(|dependant| dependant.close());
     }
 }
 
@@ -123,18 +135,24 @@ impl State {
 
 impl Locked<'_> {
     /// Unlocks, and makes progress until there is a completion to read, another thread has read one,
-    /// or the time is up. It may return sooner.
-    pub fn sleep(mut self, timeout: Option<Duration>) {
+    /// or the time is up. It may return sooner, and says whether it was interrupted by something else.
+    pub fn sleep(mut self, timeout: Option<Duration>) -> bool {
         let State { queue, wakers, endings, sleepers, .. } = self.state;
         let must_wake = self.publish();
         let seen = endings.load(Relaxed);
         sleepers.fetch_add(1, Relaxed);
         self.unlock(must_wake);
-        match queue.read_blocking(0, timeout, wakers, || endings.load(Relaxed) != seen, |_| {}) {
-            Ok(_) | Err(weft_fabric::Error::Interrupted) => {}
-            Err(_) => thread::sleep(RETRY_DELAY),
-        }
+        let has_news = || endings.load(Relaxed) != seen;
+        let was_interrupted = match queue.read_blocking(0, timeout, wakers, has_news, |_| {}) {
+            Ok(_) => false,
+            Err(weft_fabric::Error::Interrupted) => !has_news(),
+            Err(_) => {
+                thread::sleep(RETRY_DELAY);
+                false
+            }
+        };
         sleepers.fetch_sub(1, Relaxed);
+        was_interrupted
     }
 
     /// Records that operations have ended, if any have. True if a sleeper must then be woken.
