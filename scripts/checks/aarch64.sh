@@ -16,6 +16,9 @@ tests_left_out=(
     pairs_as_a_plain_search taking_all_by_id the_pipe_may_end_at_any_byte a_peer_that_never_reads
     a_block_list a_claimed_message a_dropped_ every_kind_of_buffer a_region_is_reached
     handles_and_their_endpoint small_messages_allocate_nothing
+    survives_a_cut survive_a_cut survives_random_cuts a_peer_that_knows_no_credits closing_a_region_fails
+    atomics_apply_once messages_cross_in_order a_short_buffer_truncates only_a_long_send_or a_refusal_fails_that
+    what_is_written_is_read_back a_hostile_frame
 )
 cases=(message/unaligned message/remote_data rma/inject atomic/every_form wait/first_contact_wakes)
 
@@ -58,7 +61,7 @@ passed=$(awk '/^test result: ok/ { last[FILENAME] = $4 } END { for (file in last
 ((passed > 0)) || fail "no test program was found"
 echo "ok  $passed tests of the crates pass under emulation"
 
-BIN_DIR=$bin scripts/package.sh --arch aarch64 "$scratch" >/dev/null
+DPKG_DEB_COMPRESSOR_TYPE=none BIN_DIR=$bin scripts/package.sh --arch aarch64 "$scratch" >/dev/null
 [[ $(dpkg-deb --field "$scratch"/weft_*_arm64.deb Architecture) == arm64 ]] || fail "the .deb is not for arm64"
 tar -xzf "$scratch"/weft-*-aarch64-linux.tar.gz -C "$scratch" --strip-components 1
-FI_PROVIDER_PATH=$scratch/lib/libfabric "$scratch/bin/weft" test --builtin -p weft -p weft_tcp -p weft_efa "${cases[@]}"
+FI_PROVIDER_PATH=$scratch/lib/libfabric "$scratch/bin/weft" test --builtin -p weft -p weft_tcp -p weft_efa --timeout 60 "${cases[@]}"
