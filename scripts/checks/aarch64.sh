@@ -64,4 +64,5 @@ echo "ok  $passed tests of the crates pass under emulation"
 DPKG_DEB_COMPRESSOR_TYPE=none BIN_DIR=$bin scripts/package.sh --arch aarch64 "$scratch" >/dev/null
 [[ $(dpkg-deb --field "$scratch"/weft_*_arm64.deb Architecture) == arm64 ]] || fail "the .deb is not for arm64"
 tar -xzf "$scratch"/weft-*-aarch64-linux.tar.gz -C "$scratch" --strip-components 1
-FI_PROVIDER_PATH=$scratch/lib/libfabric "$scratch/bin/weft" test --builtin -p weft -p weft_tcp -p weft_efa --timeout 60 "${cases[@]}"
+printf '%s\n' weft weft_tcp weft_efa | FI_PROVIDER_PATH=$scratch/lib/libfabric \
+    xargs -P 3 -I NAME "$scratch/bin/weft" test --builtin -p NAME --timeout 60 "${cases[@]}"
