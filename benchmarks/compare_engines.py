@@ -30,7 +30,7 @@ BLOCKS, BLOCK_BYTES = 4096, 32 << 10
 MOVED = BLOCKS * BLOCK_BYTES
 ROOM = 2 * MOVED
 MOST_ROUNDS, LEAST_ROUNDS, SECONDS = 21, 3, 0.25
-PATIENCE = float(os.environ.get("PATIENCE", "60"))
+TIMEOUT = float(os.environ.get("BENCHMARK_TIMEOUT", "60"))
 
 Write = Callable[[], object]
 
@@ -256,7 +256,7 @@ def measure(name: str, kind: str, tuning: dict[str, str]) -> list[float]:
     for end in (*ends, report):
         end.close()
     try:
-        return list(results.recv()) if results.poll(PATIENCE) else []
+        return list(results.recv()) if results.poll(TIMEOUT) else []
     except EOFError:
         return []
     finally:

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from namespace import has_own_network
 
 HERE = Path(__file__).resolve().parent
-DEADLINE_SECONDS = float(os.environ.get("PATIENCE", "120"))
+DEADLINE_SECONDS = float(os.environ.get("BENCHMARK_TIMEOUT", "120"))
 
 Command = Sequence[str | Path]
 Variables = Mapping[str, str]

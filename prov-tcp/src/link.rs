@@ -125,7 +125,7 @@ impl Link {
         MAIN..self.lanes.slots().end
     }
 
-    /// Takes a connection that has been made for this session.
+    /// Takes a connection that belongs to its session.
     #[inline(never)]
     #[allow(clippy::boxed_local, reason = "the box keeps the callers' stack frames small")]
     pub fn attach(

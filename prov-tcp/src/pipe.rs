@@ -57,7 +57,7 @@ pub struct SessionPipe {
     sent_before: (u64, bool),
     chunks: Unacknowledged,
     /// Whether any of them may be without a connection.
-    has_orphans: bool,
+    has_unassigned: bool,
     /// The bytes of those whose sends have completed already.
     copied_bytes: usize,
     /// The flow, offset and length of the loans that the channel has yet to be told of.
@@ -102,7 +102,7 @@ impl Default for SessionPipe {
             held: HeldSends::default(),
             sent_before: (0, true),
             chunks: Unacknowledged::default(),
-            has_orphans: false,
+            has_unassigned: false,
             copied_bytes: 0,
             returned: Vec::new(),
             wants_alarm: false,
@@ -152,26 +152,26 @@ impl SessionPipe {
             self.is_stuck = true;
             self.stream.rewind();
         }
-        self.orphan_chunks(slot);
+        self.unassign_chunks(slot);
         self.connections[slot] = None;
         while self.connections.len() > 1 && self.connections.pop_if(|it| it.is_none()).is_some() {}
     }
 
-    fn orphan_chunks(&mut self, slot: usize) {
+    fn unassign_chunks(&mut self, slot: usize) {
         for number in self.chunks.numbers() {
             if self.chunks.get(number).is_some_and(|chunk| chunk.slot == Some(slot)) {
-                self.orphan(number);
+                self.unassign(number);
             }
         }
     }
 
-    fn orphan(&mut self, number: u64) {
+    fn unassign(&mut self, number: u64) {
         let Some(chunk) = self.chunks.get(number) else { return };
         if let Some(connection) = chunk.slot.take().and_then(|slot| self.connections[slot].as_mut())
         {
             connection.load.outstanding -= chunk.len;
         }
-        self.has_orphans = true;
+        self.has_unassigned = true;
     }
 }
 
@@ -193,7 +193,10 @@ impl SessionPipe {
 
     #[inline]
     pub fn has_work(&self) -> bool {
-        self.has_pending() || !self.held.is_empty() || self.has_orphans || !self.returned.is_empty()
+        self.has_pending()
+            || !self.held.is_empty()
+            || self.has_unassigned
+            || !self.returned.is_empty()
     }
 
     /// Whether a send waits for the kernel to send bytes that it has taken.
@@ -219,7 +222,7 @@ impl SessionPipe {
             moved |=
                 self.connection(slot).is_some_and(Connection::has_pending) && self.flush_slot(slot);
         }
-        moved | (self.has_orphans && self.send_orphans(true))
+        moved | (self.has_unassigned && self.send_unassigned(true))
     }
 
     /// Sends the frames that have been written since, unless the connection was full a moment ago.
@@ -234,7 +237,7 @@ impl SessionPipe {
         };
         let moved = lane.flush(None);
         if lane.has_failed {
-            self.orphan_chunks(slot);
+            self.unassign_chunks(slot);
         }
         moved
     }
@@ -367,9 +370,9 @@ impl SessionPipe {
 
     /// Finds connections for the chunks that have lost theirs. True if any has got one.
     #[cold]
-    fn send_orphans(&mut self, with_loans: bool) -> bool {
+    fn send_unassigned(&mut self, with_loans: bool) -> bool {
         let (now, mut moved) = (Instant::now(), false);
-        self.has_orphans = false;
+        self.has_unassigned = false;
         for number in self.chunks.numbers() {
             let Some(chunk) = self.chunks.get(number).filter(|chunk| chunk.slot.is_none()) else {
                 continue;
@@ -387,7 +390,7 @@ impl SessionPipe {
                     self.send_chunk(number, slot, now);
                     moved = true;
                 }
-                None => self.has_orphans = true,
+                None => self.has_unassigned = true,
             }
         }
         moved
@@ -400,11 +403,11 @@ impl SessionPipe {
                 && connection.sending() == Some((number, true))
             {
                 match connection.give_up_chunk() {
-                    true => self.orphan(number),
+                    true => self.unassign(number),
                     false => connection.copy_chunk(),
                 }
                 if self.connection(slot).is_some_and(|connection| connection.has_failed) {
-                    self.orphan_chunks(slot);
+                    self.unassign_chunks(slot);
                 }
             }
         }
@@ -468,15 +471,15 @@ impl SessionPipe {
             if let Some((number, true)) = connection.sending()
                 && connection.give_up_chunk()
             {
-                self.orphan(number);
+                self.unassign(number);
             }
             match self.connection(slot).and_then(Connection::sending) {
                 Some((_, true)) => is_free &= slot != MAIN || self.stream.waiting() == 0,
                 _ => _ = self.flush_slot(slot),
             }
         }
-        if self.has_orphans {
-            self.send_orphans(false);
+        if self.has_unassigned {
+            self.send_unassigned(false);
         }
         is_free
     }
@@ -530,7 +533,7 @@ impl Pipe for SessionPipe {
     }
 
     fn lend(&mut self, Loan { key, offset, bytes, completes }: Loan) -> usize {
-        if self.has_orphans || self.chunks.is_full() {
+        if self.has_unassigned || self.chunks.is_full() {
             return 0;
         }
         let now = Instant::now();

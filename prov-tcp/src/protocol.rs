@@ -84,7 +84,7 @@ impl Protocol {
     }
 
     #[inline]
-    fn owes_ack(&self, after: u64) -> bool {
+    fn needs_ack(&self, after: u64) -> bool {
         self.received.has_new_chunks || self.received.position - self.acknowledged >= after
     }
 
@@ -94,13 +94,13 @@ impl Protocol {
         self.channel.has_work()
             || self.channel.pipe.has_work()
             || self.burst.is_on()
-            || self.owes_ack(ACK_AFTER)
+            || self.needs_ack(ACK_AFTER)
     }
 
     /// Sends all that is waiting, as far as the connections take it.
     pub fn advance(&mut self, core: &mut Core) -> Result<Progress, Cause> {
         self.burst.end();
-        if self.owes_ack(ACK_AFTER) {
+        if self.needs_ack(ACK_AFTER) {
             self.acknowledge()?;
         }
         let mut moved = self.channel.pipe.flush_blocked();
@@ -142,7 +142,7 @@ impl Protocol {
     /// Frees what both sides keep of a burst that is over. Call it now and then.
     pub fn trim(&mut self) -> Result<(), Cause> {
         self.channel.pipe.trim();
-        if self.owes_ack(ACK_AT_REST) { self.acknowledge() } else { Ok(()) }
+        if self.needs_ack(ACK_AT_REST) { self.acknowledge() } else { Ok(()) }
     }
 
     /// Makes one system call at most on a connection, and acts on what that brings.

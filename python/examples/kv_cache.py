@@ -21,7 +21,7 @@ PAGE_BYTES = int(sys.argv[3]) if len(sys.argv) > 3 else 32 << 10
 SHAPE = 2 * PAGES, PAGE_BYTES // 2
 ROUNDS = 21
 REGION, MOVED = 1, 2
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def request() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -64,7 +64,7 @@ def decode() -> None:
             spawner = multiprocessing.get_context("spawn")
             process = spawner.Process(target=prefill, args=[listener.port], daemon=True)
             process.start()
-            prefiller = listener.accept(timeout=PATIENCE)
+            prefiller = listener.accept(timeout=TIMEOUT)
         endpoint.send(prefiller, bytes(region.remote), REGION)
         for _ in range(2 * ROUNDS):
             endpoint.recv_bytes(MOVED, source=prefiller)

@@ -6,10 +6,10 @@
 #![deny(unsafe_code)]
 
 mod address;
-mod bell;
 mod blocks;
 mod deadline;
 mod dlpack;
+mod doorbell;
 mod endpoint;
 mod errors;
 mod export;
@@ -27,7 +27,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<address::Address>()?;
-    module.add_class::<bell::Bell>()?;
+    module.add_class::<doorbell::Doorbell>()?;
     module.add_class::<blocks::Blocks>()?;
     module.add_class::<endpoint::Endpoint>()?;
     module.add_class::<listener::Listener>()?;

@@ -10,8 +10,8 @@ use pyo3::prelude::*;
 use weft::{Error, SharedEndpoint};
 
 use crate::address::Address;
-use crate::bell::{Bell, Waiters};
 use crate::deadline::Deadline;
+use crate::doorbell::{Doorbell, Waiters};
 use crate::errors::{exception, raise, raise_about};
 use crate::message::Message;
 use crate::work::{Output, Work};
@@ -202,14 +202,14 @@ impl Request {
         }
     }
 
-    /// Whether it has ended. If not, `bell` gets `token` when it is worth asking again.
-    fn _poll(&self, py: Python, bell: &Bell, token: usize) -> PyResult<bool> {
+    /// Whether it has ended. If not, `doorbell` gets `token` when it is worth asking again.
+    fn _poll(&self, py: Python, doorbell: &Doorbell, token: usize) -> PyResult<bool> {
         if self.outcome.get().is_some() {
             return Ok(true);
         }
         self.endpoint.require_own().map_err(raise)?;
         let waiters = self.waiters.get_or_init(Arc::default);
-        waiters.add(&bell.0, token);
+        waiters.add(&doorbell.0, token);
         let waker = Waker::from(waiters.clone());
         Ok(py.detach(|| {
             let mut context = Context::from_waker(&waker);

@@ -11,7 +11,7 @@ import weft
 
 Pair = tuple[weft.Endpoint, weft.Endpoint]
 
-PATIENCE = 30
+TIMEOUT = 30
 MOMENT = 0.02
 LONG = 3 << 20
 
@@ -21,7 +21,7 @@ def pattern(size: int) -> bytes:
 
 
 def eventually(is_true: Callable[[], object]) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not is_true():
         assert time.monotonic() < deadline
         time.sleep(0.001)

@@ -6,7 +6,7 @@ import os
 import time
 
 import pytest
-from support import LONG, MOMENT, PATIENCE, Pair, pattern
+from support import LONG, MOMENT, TIMEOUT, Pair, pattern
 
 import weft
 
@@ -129,12 +129,12 @@ def test_a_client_that_gave_up_is_not_accepted(pair: Pair) -> None:
             with pytest.raises(weft.TimeoutError):
                 await client.connect_async("127.0.0.1", listener.port, timeout=0.3)
             met = await asyncio.gather(
-                listener.accept_async(timeout=PATIENCE),
-                client.connect_async("127.0.0.1", listener.port, timeout=PATIENCE),
+                listener.accept_async(timeout=TIMEOUT),
+                client.connect_async("127.0.0.1", listener.port, timeout=TIMEOUT),
             )
             assert list(met) == [client.address, server.address]
 
-            accepting = asyncio.create_task(listener.accept_async(timeout=PATIENCE))
+            accepting = asyncio.create_task(listener.accept_async(timeout=TIMEOUT))
             await asyncio.sleep(0)
             server.close()
             with pytest.raises(weft.ClosedError):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pytest
-from support import LONG, MOMENT, PATIENCE, Pair, eventually, pattern, start
+from support import LONG, MOMENT, TIMEOUT, Pair, eventually, pattern, start
 
 import weft
 
@@ -158,5 +158,5 @@ def test_the_interpreter_exits_cleanly_with_work_in_flight(pair: Pair) -> None:
         with pytest.raises(weft.Error):
             while True:
                 near.write(remote, bytes(1 << 20))
-        assert (child.communicate(timeout=PATIENCE)[1], child.returncode) == ("", 0)
+        assert (child.communicate(timeout=TIMEOUT)[1], child.returncode) == ("", 0)
     assert near.recv_bytes() == b"last words"

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 import pytest
-from support import LONG, PATIENCE, Pair, pattern, start
+from support import LONG, TIMEOUT, Pair, pattern, start
 
 import weft
 
@@ -35,7 +35,7 @@ def test_a_child_opens_its_own_endpoint(pair: Pair, method: str) -> None:
     context: Any = multiprocessing.get_context(method)
     child = context.Process(target=fill, args=(near.provider, region.remote, inherited))
     child.start()
-    child.join(PATIENCE)
+    child.join(TIMEOUT)
     assert child.exitcode == 0
     assert request.wait().size == 4 and memory == pattern(LONG)
 
@@ -52,7 +52,7 @@ def test_a_dead_peer_is_named_and_what_it_sent_is_kept(pair: Pair) -> None:
         near.listen("127.0.0.1") as listener,
         start(program, near.provider, listener.port) as child,
     ):
-        client = listener.accept(timeout=PATIENCE)
+        client = listener.accept(timeout=TIMEOUT)
         near.probe(1)
         receiving = near.irecv(bytearray(1), source=client)
         child.kill()
@@ -72,7 +72,7 @@ def test_connecting_reports_what_is_wrong(monkeypatch: pytest.MonkeyPatch) -> No
             assert caught.value.errno == errno.EADDRINUSE
             with monkeypatch.context() as patch, pytest.raises(weft.RejectedError):
                 patch.setenv("FI_WEFT_AUTH_KEY", "the key of another job")
-                client.connect("127.0.0.1", port, timeout=PATIENCE)
+                client.connect("127.0.0.1", port, timeout=TIMEOUT)
         with pytest.raises(weft.UnreachableError):
             client.connect("127.0.0.1", port)
 
@@ -84,6 +84,6 @@ def test_rust_and_libfabric_programs_are_peers(pair: Pair, variable: str) -> Non
     launcher = [sys.executable, "-m", "weft", "run", "-p", near.provider, "--"]
     command = [*launcher, os.environ[variable], "hello", str(near.address)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as client:
-        request = near.recv_bytes(1, timeout=PATIENCE)
+        request = near.recv_bytes(1, timeout=TIMEOUT)
         near.send(weft.Address(request[:-5]), request[-5:].upper(), 2)
-        assert client.communicate(timeout=PATIENCE)[0] == f"{near.provider}: HELLO\n"
+        assert client.communicate(timeout=TIMEOUT)[0] == f"{near.provider}: HELLO\n"

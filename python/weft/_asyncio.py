@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from weft._errors import TimeoutError
-from weft._native import Bell, Loan, Request
+from weft._native import Doorbell, Loan, Request
 
 T = TypeVar("T")
 
@@ -20,12 +20,12 @@ class _Waiters:
     """The futures of one loop that wait for news of requests, by each request's id."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = Bell()
+        self.doorbell = Doorbell()
         self.futures: dict[int, set[asyncio.Future[None]]] = {}
-        loop.add_reader(self.bell.fileno(), self.wake)
+        loop.add_reader(self.doorbell.fileno(), self.wake)
 
     def wake(self) -> None:
-        for token in self.bell.take():
+        for token in self.doorbell.take():
             for future in self.futures.get(token, ()):
                 if not future.done():
                     future.set_result(None)
@@ -63,7 +63,7 @@ async def _until_done(request: Request[Any], timeout: float | None) -> bool:
     waiters = _waiters()
     try:
         async with asyncio.timeout(timeout):
-            while not request._poll(waiters.bell, id(request)):
+            while not request._poll(waiters.doorbell, id(request)):
                 await waiters.news_of(id(request))
     except builtins.TimeoutError:
         return False

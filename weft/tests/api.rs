@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use weft::bytes::{Bytes, BytesMut};
 use weft::*;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const LONG: usize = 3 << 20;
 
 /// The endpoint under test, and a peer that makes progress by itself.
@@ -40,7 +40,7 @@ fn finish<B: Buffer, T>(
     start: impl FnOnce(&mut Endpoint) -> Result<Pending<B, T>, Failed<B>>,
 ) -> Result<T, Failed<B>> {
     let pending = start(endpoint)?;
-    assert!(endpoint.wait_timeout(&pending, PATIENCE));
+    assert!(endpoint.wait_timeout(&pending, TIMEOUT));
     endpoint.wait(pending)
 }
 
@@ -49,7 +49,7 @@ fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     loop {
         match attempt() {
             Some(value) => return value,
-            None => assert!(start.elapsed() < PATIENCE),
+            None => assert!(start.elapsed() < TIMEOUT),
         }
     }
 }

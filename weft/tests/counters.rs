@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use weft::*;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 type Values = HashMap<&'static str, u64>;
 
@@ -31,7 +31,7 @@ fn expect(transport: &str, read: impl Fn() -> Values, wanted: &[(&str, u64)]) {
         if wanted.iter().all(is_right) {
             return;
         }
-        assert!(start.elapsed() < PATIENCE, "{transport}: {wanted:?} are not in {values:?}");
+        assert!(start.elapsed() < TIMEOUT, "{transport}: {wanted:?} are not in {values:?}");
         std::thread::yield_now();
     }
 }

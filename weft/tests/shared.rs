@@ -10,7 +10,7 @@ use std::time::Duration;
 use weft::bytes::Bytes;
 use weft::*;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 const MOMENT: Duration = Duration::from_millis(20);
 const LONG: usize = 3 << 20;
 
@@ -40,7 +40,7 @@ fn pairs() -> impl Iterator<Item = Pair> {
 }
 
 fn run<F: Future>(future: F) -> F::Output {
-    block_on(future, Some(PATIENCE)).expect("it ends in time")
+    block_on(future, Some(TIMEOUT)).expect("it ends in time")
 }
 
 fn pattern(len: usize) -> Vec<u8> {
@@ -80,7 +80,7 @@ fn a_task_is_woken_once_its_message_comes_and_not_before() {
         assert!(woken.recv_timeout(MOMENT).is_err());
 
         run(far.send(to_near, 1, pattern(LONG))).unwrap();
-        woken.recv_timeout(PATIENCE).unwrap();
+        woken.recv_timeout(TIMEOUT).unwrap();
         assert!(run(receiving).unwrap().0 == pattern(LONG));
         assert_eq!(wakes.0.load(SeqCst), 1);
     }
@@ -96,7 +96,7 @@ fn threads_and_tasks_each_get_their_own_replies() {
                     for round in 0..50u64 {
                         near.send(to_far, tag, vec![round]).detach().unwrap();
                         let reply = near.receive(Filter::tag(tag), vec![0u64]);
-                        assert!(reply.wait_timeout(PATIENCE));
+                        assert!(reply.wait_timeout(TIMEOUT));
                         assert_eq!(reply.wait().unwrap().0, [round]);
                     }
                 });
@@ -129,12 +129,12 @@ fn dropping_a_future_cancels_it_and_frees_its_buffer_outside_the_lock() {
         assert_eq!(run(near.receive(Filter::ANY, vec![0u8; 8])).unwrap().0, pattern(8));
 
         assert!(block_on(near.send(to_far, 2, buffer(LONG)), Some(MOMENT)).is_none());
-        assert_eq!(is_freed.recv_timeout(PATIENCE), Ok(true));
+        assert_eq!(is_freed.recv_timeout(TIMEOUT), Ok(true));
 
         near.send(to_far, 3, buffer(LONG)).detach().unwrap();
         let (bytes, _) = run(far.receive(Filter::tag(3), vec![0u8; LONG])).unwrap();
         assert!(bytes == pattern(LONG));
-        assert_eq!(is_freed.recv_timeout(PATIENCE), Ok(true));
+        assert_eq!(is_freed.recv_timeout(TIMEOUT), Ok(true));
     }
 }
 
@@ -223,9 +223,7 @@ fn a_target_learns_of_writes_from_their_data_or_a_counter() {
             let write = run(receiving).unwrap();
             assert_eq!((write.data, write.len, write.source), (Some(data), 2, Some(to_near)));
         }
-        assert!(
-            counter.wait_until(Some(PATIENCE), |count| count.successes == 3).unwrap().is_some()
-        );
+        assert!(counter.wait_until(Some(TIMEOUT), |count| count.successes == 3).unwrap().is_some());
         assert_eq!(far.close_region(region)[..7], [9, 0, 0, 0, 1, 2, 0]);
     }
 }

@@ -207,11 +207,11 @@ fn await_call<T>(
     config: &Config,
 ) -> Result<Option<T>, Cause> {
     // The peer may notice the outage later than we do, and counts from then.
-    let (patience, cause) = match outage.was_closed {
+    let (limit, cause) = match outage.was_closed {
         true => (CALL_BACK, Cause::Disconnected),
         false => (config.timeout + 2 * last_chance(config.timeout), Cause::TimedOut),
     };
-    let left = patience.checked_sub(outage.began.elapsed()).ok_or(cause)?;
+    let left = limit.checked_sub(outage.began.elapsed()).ok_or(cause)?;
     poller.into_iter().for_each(|poller| poller.set_alarm(left));
     Ok(None)
 }

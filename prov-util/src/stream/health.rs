@@ -57,8 +57,8 @@ impl Health {
             let age = quiet.saturating_sub(interval).min(interval + keepalive_period(timeout));
             Unanswered { noticed: now, began: now.checked_sub(age).unwrap_or(now) }
         }));
-        let patience = SILENCE + 4 * Duration::from_micros(info.rtt_micros.into());
-        (now - unanswered.noticed >= patience).then_some(unanswered.began)
+        let limit = SILENCE + 4 * Duration::from_micros(info.rtt_micros.into());
+        (now - unanswered.noticed >= limit).then_some(unanswered.began)
     }
 }
 

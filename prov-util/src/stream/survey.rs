@@ -16,7 +16,7 @@ use super::probe::{Answer, Probe};
 const PROBE_LIMIT: usize = 32;
 
 /// How long a probe stays open.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The time between the questions on one path doubles, up to this.
 const LONGEST_PERIOD: Duration = Duration::from_secs(64);
@@ -37,13 +37,13 @@ impl Survey {
         self.probes.retain(|(index, probe, _)| {
             let answer = probe.answer();
             paths[*index].is_proven |= answer == Some(Answer::Alive);
-            answer.is_none() && age < PATIENCE
+            answer.is_none() && age < TIMEOUT
         });
         if age < self.period || Arc::strong_count(&config.open_probes) > PROBE_LIMIT {
             return;
         }
         (self.asked, self.period) =
-            (Some(Instant::now()), (2 * self.period).clamp(PATIENCE, LONGEST_PERIOD));
+            (Some(Instant::now()), (2 * self.period).clamp(TIMEOUT, LONGEST_PERIOD));
         for (index, path) in paths.iter().enumerate().filter(|(_, path)| !path.is_proven) {
             if let Ok(probe) = Probe::open(path.source, path.destination, peer.instance_id()) {
                 probe.ask(true);

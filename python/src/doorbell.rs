@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 
 /// A descriptor that is readable while some requests of one loop have news.
 #[pyclass(module = "weft._native", frozen)]
-pub struct Bell(pub Arc<Pipe>);
+pub struct Doorbell(pub Arc<Pipe>);
 
 /// It holds one byte while `tokens` has any.
 pub struct Pipe {
@@ -20,7 +20,7 @@ pub struct Pipe {
 }
 
 #[pymethods]
-impl Bell {
+impl Doorbell {
     #[new]
     fn new() -> PyResult<Self> {
         let (reader, writer) = std::io::pipe()?;
