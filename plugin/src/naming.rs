@@ -18,6 +18,8 @@ use crate::settings;
 /// How many runs of ports a scalable endpoint tries before it gives up.
 const PORT_ATTEMPTS: usize = 100;
 
+type Opened = weft_fabric::Result<(Vec<Router>, Address)>;
+
 /// What kind of name is wanted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -163,11 +165,7 @@ impl Naming {
     /// Replaces its transports. If that fails, it is as it was.
     fn open(&mut self, bind_config: BindConfig, settings: &Settings) -> Result<Address> {
         let opened = match (self.format, self.kind) {
-            (Format::Efa, _) => weft_efa::Efa::open_raw(settings).map(|(efa, address)| {
-                let router = Router::new(None, Some(efa));
-                self.provider.print_opening_line(&router, &address, settings);
-                (vec![router], address)
-            }),
+            (Format::Efa, _) => self.open_card(settings),
             (_, Kind::Scalable(count @ 2..)) => {
                 let is_possible = bind_config.earlier.is_none_or(|name| name.context(1).is_some());
                 if !is_possible {
@@ -175,10 +173,7 @@ impl Naming {
                 }
                 self.open_contexts(count, &bind_config, settings)
             }
-            _ => self
-                .provider
-                .open(&bind_config, settings)
-                .map(|(one, address)| (vec![one], address)),
+            _ => self.open_one(&bind_config, settings),
         };
         let (transports, address) = opened.inspect_err(settings::announce)?;
         (self.bind_config, self.transports) =
@@ -186,13 +181,24 @@ impl Naming {
         Ok(*self.address.insert(address))
     }
 
+    /// This and the next two are out of line, so that their frames do not add up on a small stack.
+    #[inline(never)]
+    fn open_one(&self, bind_config: &BindConfig, settings: &Settings) -> Opened {
+        let (router, address) = self.provider.open(bind_config, settings)?;
+        Ok((vec![router], address))
+    }
+
+    #[inline(never)]
+    fn open_card(&self, settings: &Settings) -> Opened {
+        let (efa, address) = weft_efa::Efa::open_raw(settings)?;
+        let router = Router::new(None, Some(efa));
+        self.provider.print_opening_line(&router, &address, settings);
+        Ok((vec![router], address))
+    }
+
     /// The contexts need consecutive ports. If any port will do, and one of them is taken, it tries others.
-    fn open_contexts(
-        &self,
-        count: usize,
-        bind_config: &BindConfig,
-        settings: &Settings,
-    ) -> weft_fabric::Result<(Vec<Router>, Address)> {
+    #[inline(never)]
+    fn open_contexts(&self, count: usize, bind_config: &BindConfig, settings: &Settings) -> Opened {
         let takes_any_port = bind_config.socket_addr.port() == 0;
         let range = settings.ports.as_ref().filter(|_| takes_any_port);
         let is_allowed = |context: &Address| {

@@ -181,6 +181,8 @@ impl Endpoint {
     /// # Safety
     ///
     /// `out` must be null or valid.
+    // Out of line, so that `fi_enable` does not pay for its frame.
+    #[inline(never)]
     pub(super) unsafe fn open_alias(
         &self,
         [transmit, receive]: [u64; 2],
