@@ -1,5 +1,7 @@
 //! Deciding when a polling loop should do something that costs too much for every poll.
 
+use std::time::Duration;
+
 use rustix::time::{ClockId, clock_gettime};
 
 /// Due after so many polls.
@@ -49,16 +51,16 @@ impl CoarseClock {
         Self::now() != self.seen
     }
 
-    /// Like [`Self::has_ticked`], but reports each tick once.
+    /// How far it has moved since the last call, which is zero unless it has ticked.
     #[inline]
-    pub fn take_tick(&mut self) -> bool {
+    pub fn take_tick(&mut self) -> Duration {
         let now = Self::now();
-        std::mem::replace(&mut self.seen, now) != now
+        Duration::from_nanos(now.abs_diff(std::mem::replace(&mut self.seen, now)))
     }
 
     #[inline(never)]
     fn now() -> i64 {
         let now = clock_gettime(ClockId::MonotonicCoarse);
-        now.tv_sec << 30 | now.tv_nsec
+        now.tv_sec * 1_000_000_000 + now.tv_nsec
     }
 }

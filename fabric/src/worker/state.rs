@@ -1,6 +1,7 @@
 //! What a worker owns, and its general poll.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use weft_os::{CoarseClock, Fd, Key, Pool, Waker};
 
@@ -18,6 +19,8 @@ const MOST_SKIPPED_POLLS: u32 = 64;
 
 /// An application that polls no more often than this in a tick of the coarse clock polls *seldom*.
 const SELDOM: u32 = 16;
+/// After a pause this long, which is more than a tick, the polls before it no longer count.
+const PAUSE: Duration = Duration::from_millis(11);
 /// The most rounds in which one such poll takes all that has arrived.
 const MOST_ROUNDS: u32 = 64;
 
@@ -123,8 +126,9 @@ impl<T: Transport> Worker<T> {
         self.count_inline_polls();
         // Transports look at idle peers only once in many polls, which for a caller that polls
         // seldom would be a long time.
-        let has_ticked = self.clock.take_tick();
-        let [now, before] = self.polls;
+        let elapsed = self.clock.take_tick();
+        let has_ticked = !elapsed.is_zero();
+        let [now, before] = if elapsed > PAUSE { [0, 0] } else { self.polls };
         self.polls = if has_ticked { [1, now] } else { [now.saturating_add(1), before] };
         let is_seldom = self.is_polled_seldom();
         let is_full = has_ticked || is_seldom;

@@ -119,6 +119,7 @@ fn rare_poll_finds_all_that_has_arrived(rank: Rank) {
         node.wait_all(&sends);
         return rank.barrier();
     }
+    spin(&node);
     let last = node.expect(8, |recv| recv.tag(2));
     let work_and_poll = || {
         thread::sleep(std::time::Duration::from_millis(15));
