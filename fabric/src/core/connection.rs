@@ -94,7 +94,7 @@ impl Core<'_> {
             (None, None) => return Ok(()),
             (None, Some(_)) => return Err(Error::Invalid("the request has been answered already")),
         };
-        let is_there = self.route(client).is_some();
+        let is_there = self.route(client).is_some() && !self.endpoint.peers[client].has_closed;
         match by {
             _ if !is_there => {}
             Some(by) => self.send_control(client, Control::Accept, with_address(by, data)),
