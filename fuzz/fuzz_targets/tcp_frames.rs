@@ -146,7 +146,7 @@ impl Session {
     fn connect(&mut self, slot: usize, back: usize) {
         let state = State { per_read: usize::MAX, room: 200_000, ..State::default() };
         let cable = self.cables[slot].insert(Arc::new(Cable(Mutex::new(state))));
-        self.protocol.attach(slot, Connection::new(cable.clone(), back % 2 == 0, None));
+        self.protocol.attach(slot, Connection::new(cable.clone(), back.is_multiple_of(2), None));
         if slot == 0 {
             let start = self.starts.get(self.starts.len().saturating_sub(back));
             let start = start.copied().unwrap_or(self.stream.len());

@@ -101,8 +101,8 @@ fn staging_takes_the_kernel_only_for_memory_that_it_can_reach() {
                     (target(iface, kind), without_gdrcopy(), vec![0; LEN]);
                 let (sent, mut received) = (pattern(1, MIB), vec![0; MIB]);
                 let pin = |host: &[u8]| {
-                    // SAFETY: the vectors outlive the pins.
                     is_pinned.then(|| {
+                        // SAFETY: the vectors outlive the pins.
                         unsafe { copier.pin(&memory.registration, host.as_ptr() as _, MIB) }
                             .unwrap()
                     })

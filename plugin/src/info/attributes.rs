@@ -390,8 +390,8 @@ mod tests {
             "domain_attr->cq_data_size is 9, and at most 8 is supported"
         );
         assert_eq!(
-            reason(|hints| hints.endpoint.type_ = FI_EP_DGRAM),
-            "ep_attr->type is FI_EP_DGRAM, which is not supported"
+            reason(|hints| hints.info.addr_format = FI_SOCKADDR_IB),
+            "addr_format is FI_SOCKADDR_IB, which is not supported"
         );
     }
 }
