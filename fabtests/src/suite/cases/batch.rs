@@ -152,7 +152,7 @@ fn a_refused_block_fails_alone(rank: Rank) {
 }
 
 fn a_block_that_waits_is_cancelled(rank: Rank) {
-    let node = rank.open(FI_TAGGED | FI_RMA);
+    let node = rank.adopt(rank.open(FI_TAGGED | FI_RMA));
     node.exchange_addresses();
     node.trade(8, 1);
     let (source, target) = (node.filled(100, 1), node.expose(node.buffer(100)));
