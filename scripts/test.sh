@@ -24,30 +24,40 @@ touch "$logs/failed"
 
 # Runs a command, and prints its output in one piece when it has ended.
 step() {
-    local start=$SECONDS log=$logs/$BASHPID.log verdict=passed
+    local start=$SECONDS log verdict=passed
+    log=$(mktemp --tmpdir="$logs" --suffix .log)
     "$@" >"$log" 2>&1 </dev/null || { verdict=FAILED && echo "$*" >>"$logs/failed"; }
     flock "$logs" cat <(echo "== $*") "$log" <(echo "== $verdict in $((SECONDS - start)) s")
 }
 
-# Most steps mostly wait, so two run at a time.
-start() {
-    while (($(jobs -pr | wc -l) >= 2)); do wait -n; done
-    step "$@" &
+# check NAME...   Runs those scripts of scripts/checks, one after the other.
+check() {
+    for name; do
+        step "scripts/checks/$name.sh" "$built"
+    done
+}
+
+suite() {
+    step "$built/weft" test --builtin -p "$1" -p "$2"
 }
 
 scripts/setup.sh | tee "$logs/setup.log"
 cargo build --locked --workspace --all-targets
 built=${CARGO_TARGET_DIR:-$root/target}/debug
 
-start "$built/weft" test --builtin
-start cargo test --locked --workspace --no-fail-fast
-for check in scripts/checks/*.sh; do
-    [[ $check == */package.sh ]] || start "$check" "$built"
+# These mostly wait or compile, so they run side by side.
+waiting=(fault-cases two-hosts) brief=(alias efa-loss examples libfabric nixl unprivileged)
+compiling=(released python aarch64)
+(suite weft_shm weft && check "${brief[@]}") &
+suite weft_tcp weft_efa &
+(step cargo test --locked --workspace --no-fail-fast && check "${compiling[@]}" "${waiting[@]}") &
+wait
+
+# The processes of the others spin, and would slow each other many times over.
+for script in scripts/checks/*.sh; do
+    name=$(basename "$script" .sh)
+    [[ " ${waiting[*]} ${brief[*]} ${compiling[*]} " == *" $name "* ]] || check "$name"
 done
-wait
-# It installs Weft for a moment, which no other check may see.
-start scripts/checks/package.sh "$built"
-wait
 
 grep -h '^left out: ' "$logs"/*.log || true
 [[ ! -s $logs/failed ]] || fail "$(paste -sd ';' "$logs/failed")"

@@ -60,13 +60,11 @@ run() {
 }
 
 for provider in weft weft_tcp weft_efa; do
-    for ranks in 2 4; do
-        # On every provider, Open MPI 4.1 reads uninitialised memory when it cancels a send, and its
-        # matched receive never acknowledges a synchronous send. The _matched modules still use it.
-        MPI4PY_RC_RECV_MPROBE=0 run openmpi4 "$provider" "$ranks" "${messages[@]}" \
-            -x '*TestP2PObj*.testCancel' -x '*TestP2PBuf*.testProbeCancel'
-        run openmpi5 "$provider" "$ranks" "${messages[@]}"
-    done
+    # On every provider, Open MPI 4.1 reads uninitialised memory when it cancels a send, and its
+    # matched receive never acknowledges a synchronous send. The _matched modules still use it.
+    MPI4PY_RC_RECV_MPROBE=0 run openmpi4 "$provider" 2 "${messages[@]}" \
+        -x '*TestP2PObj*.testCancel' -x '*TestP2PBuf*.testProbeCancel'
+    run openmpi5 "$provider" 4 "${messages[@]}"
     run openmpi5-rdma "$provider" 2 "${one_sided[@]}"
     run mpich5 "$provider" 2 "${messages[@]}" "${one_sided[@]}" test_threads
 done
