@@ -149,9 +149,20 @@ impl Provider {
             _ => Some(Tcp::open(&mut identity, bound, &with_spare_threads(settings))?),
         };
         let wants_shm = matches!(self, Self::Weft | Self::Shm) && bind_config.shared_memory;
-        let (router, address) = route(network, wants_shm, &mut identity, settings)?;
-        self.print_opening_line(&router, &address, settings);
-        Ok((router, address))
+        self.finish_opening(network, wants_shm, &mut identity, settings)
+    }
+
+    /// Out of line, so that the large router is not on the stack while the network opens.
+    #[inline(never)]
+    fn finish_opening(
+        self,
+        network: Option<Box<dyn Transport>>,
+        wants_shm: bool,
+        identity: &mut Identity,
+        settings: &Settings,
+    ) -> Result<(Router, Address)> {
+        route(network, wants_shm, identity, settings)
+            .inspect(|(router, address)| self.print_opening_line(router, address, settings))
     }
 
     /// Says, if that is wanted, what carries the traffic of the endpoint at `address`.

@@ -9,16 +9,18 @@ use libfabric_sys::*;
 use weft::Router;
 use weft_fabric::domain::Bindings;
 use weft_fabric::handle::EndpointHandle;
-use weft_fabric::{AddressVector, ConnectionEvent, EndpointKind, Event, OnEvent};
+use weft_fabric::{AddressVector, ConnectionEvent, EndpointKind, EndpointSpec, Event, OnEvent};
 
 use super::state::{Endpoint, Role, Setup, Side, op_flags};
 use crate::av::Av;
 use crate::boundary::{Result, forbid_flags, given, put, refuse, require};
 use crate::cntr::Cntr;
 use crate::cq::Cq;
+use crate::domain::CoreDomain;
 use crate::eq::{Eq, Events};
 use crate::info::{RECEIVE_FLAGS, TRANSMIT_FLAGS};
 use crate::names::{self, BINDING_FLAGS, OPERATION_FLAGS};
+use crate::naming::Naming;
 use crate::object::{Class, Held, Use, bind_once, downcast, handle_of, unknown_command};
 use crate::shared_tx::SharedTx;
 
@@ -31,6 +33,19 @@ fn raise_on(events: Arc<Events>, fid: usize) -> OnEvent {
         ConnectionEvent::Failed(cause) => events.raise_error(fid, Some(cause), Vec::new()),
         ConnectionEvent::Request { .. } => {}
     })
+}
+
+/// Out of line, so that the large router is not on the stack while the transports open.
+#[inline(never)]
+fn open_named(
+    domain: &CoreDomain,
+    naming: &mut Naming,
+    spec: EndpointSpec,
+    bindings: Bindings<Router>,
+) -> Result<EndpointHandle<Router>> {
+    let transport = naming.take_transport(0, domain.settings())?;
+    let opened = domain.open_endpoint(spec, bindings, transport);
+    Ok(opened.inspect_err(|_| _ = naming.release())?)
 }
 
 impl Endpoint {
@@ -88,13 +103,8 @@ impl Endpoint {
         let (tx_queue, rx_queue, counters) =
             (setup.tx_queue.clone(), setup.rx_queue.clone(), setup.counters.clone());
         let (domain, naming) = (&self.parent.core, setup.naming()?);
-        let transport = naming.take_transport(0, domain.settings())?;
-        let opened = domain.open_endpoint(
-            spec,
-            Bindings { av, tx_queue, rx_queue, counters, shared_rx },
-            transport,
-        );
-        Ok(opened.inspect_err(|_| _ = naming.release())?)
+        naming.address(domain.settings())?;
+        open_named(domain, naming, spec, Bindings { av, tx_queue, rx_queue, counters, shared_rx })
     }
 
     /// Fails if it has another address vector, and otherwise has this one from now on.
