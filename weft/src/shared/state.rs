@@ -167,6 +167,15 @@ impl Locked<'_> {
 
     #[inline]
     fn unlock(&mut self, must_wake: bool) {
+        if must_wake || self.requests.ended.as_ref().is_some_and(|ended| !ended.is_empty()) {
+            self.unlock_and_wake(must_wake);
+        } else {
+            self.guard = None;
+        }
+    }
+
+    #[inline(never)]
+    fn unlock_and_wake(&mut self, must_wake: bool) {
         let ended = self.requests.ended.as_mut().map(std::mem::take);
         self.guard = None;
         if must_wake {
