@@ -188,8 +188,8 @@ def gpu_blocks(setup: Setup) -> list[Contest]:
     program, count = setup.example("block_list"), setup.amount(4096, 64)
 
     def run(size: int, command: Command, variables: Variables) -> Times:
-        # The second process is the first one's child, so they share two cores.
-        command = pinned(cores_of_side(0, 2), [*command, str(count), str(size)])
+        # Both processes have threads of their own and of the driver's, so neither is pinned.
+        command = [*command, str(count), str(size)]
         speeds = figures(r"^(write|read): .* ([\d.]+) GB/s", command, variables)
         return {
             f"list-{kind}:{size}": size / 1e3 / each for kind, each in speeds.items()
