@@ -1,5 +1,5 @@
 /* Moves 8 bytes between two endpoints of one thread, for scripts/instructions.sh to count under
- * callgrind. Each counted call has a function to itself, and each scenario ends with a dump.
+ * callgrind. Each counted call has a function to itself, and each batch ends with a dump.
  * usage: instructions domain|safe host|hmem|msg
  * With hmem the endpoints ask for FI_HMEM, and with msg they are connected ones. */
 #define _GNU_SOURCE
@@ -10,7 +10,7 @@
 
 #include "endpoint.h"
 
-enum { FIRST_WARM_UP = 20000, WARM_UP = 500, ROUNDS = 2000, TAG = 7, KEY = 9 };
+enum { FIRST_WARM_UP = 200000, WARM_UP = 500, BATCHES = 9, ROUNDS = 256, TAG = 7, KEY = 9 };
 
 static struct endpoint initiator, target;
 static fi_addr_t peer;
@@ -154,17 +154,18 @@ static void run(const struct scenario *scenarios, enum fi_ep_type type, uint64_t
         REQUIRE(fi_mr_reg(target.domain, &remote, 8, access, 0, KEY, 0, &region, NULL) == 0);
     }
 
-    /* This connects, and lets the provider settle on its path for busy peers. That takes longer
-     * once an endpoint has slept, as a connected one does during its handshake. */
-    for (int i = 0; i < FIRST_WARM_UP * (type == FI_EP_MSG ? 10 : 1); i++) scenarios->round(scenarios);
+    /* This connects, and lets the provider settle on its path for busy peers. */
+    for (int i = 0; i < FIRST_WARM_UP; i++) scenarios->round(scenarios);
     CALLGRIND_START_INSTRUMENTATION;
     for (const struct scenario *scenario = scenarios; scenario->name; scenario++) {
         for (int i = 0; i < WARM_UP; i++) scenario->round(scenario);
-        CALLGRIND_ZERO_STATS;
-        for (int i = 0; i < ROUNDS; i++) scenario->round(scenario);
         char label[64];
         snprintf(label, sizeof label, "%s %d", scenario->name, ROUNDS);
-        CALLGRIND_DUMP_STATS_AT(label);
+        CALLGRIND_ZERO_STATS;
+        for (int batch = 0; batch < BATCHES; batch++) {
+            for (int i = 0; i < ROUNDS; i++) scenario->round(scenario);
+            CALLGRIND_DUMP_STATS_AT(label);
+        }
     }
 
     CALLGRIND_STOP_INSTRUMENTATION;

@@ -46,6 +46,13 @@ read_dump() {
         END { for (call in cost) print scenario, call, cost[call] / rounds }' "$1"
 }
 
+# Keeps the median of each call's batches. Callgrind is so slow that Weft now and then takes the
+# program for one that seldom polls, and makes a burst of full polls. That spoils a few batches.
+medians() {
+    sort -k 1,3 -k 4,4g | awk '{ lines[$1, $2, $3, ++count[$1, $2, $3]] = $0 }
+        END { for (call in count) print lines[call, int((count[call] + 1) / 2)] }'
+}
+
 locate=("$bin/weft-stand-ins")
 [[ -x ${locate[0]} ]] || locate=(cargo run -q --locked --manifest-path "$root/Cargo.toml" -p weft-stand-ins --)
 stand_in=$("${locate[@]}" cuda)
@@ -61,7 +68,7 @@ for column in "${columns[@]}"; do
     for dump in "$scratch/$column".*; do
         read_dump "$dump" | sed "s/^/$column /"
     done
-done >"$scratch/counts"
+done | medians >"$scratch/counts"
 
 awk -v names="${columns[*]}" '
     BEGIN {
