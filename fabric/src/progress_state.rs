@@ -8,9 +8,6 @@ use weft_os::{Descriptors, Waker, Watchdog};
 
 use crate::Result;
 
-/// With automatic progress, the thread takes over at most this long after the last poll.
-const TAKEOVER: Duration = Duration::from_micros(60);
-
 /// Whether the progress thread must poll an endpoint.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(u8)]
@@ -44,10 +41,15 @@ pub struct ProgressState {
 }
 
 impl ProgressState {
-    pub fn new(descriptors: Descriptors, is_automatic: bool, waker: Arc<Waker>) -> Result<Self> {
+    /// Progress is automatic if there is a `takeover`: the longest that the thread waits after a poll.
+    pub fn new(
+        descriptors: Descriptors,
+        takeover: Option<Duration>,
+        waker: Arc<Waker>,
+    ) -> Result<Self> {
         let (need, was_notified) = (AtomicU8::new(Need::None as u8), AtomicBool::new(false));
-        let watchdog = is_automatic.then(|| Watchdog::new(TAKEOVER)).transpose()?;
-        let is_connecting = AtomicBool::new(false);
+        let watchdog = takeover.map(Watchdog::new).transpose()?;
+        let (is_automatic, is_connecting) = (takeover.is_some(), AtomicBool::new(false));
         let state =
             Self { need, was_notified, is_automatic, is_connecting, watchdog, descriptors, waker };
         state.schedule_progress();

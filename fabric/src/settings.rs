@@ -84,6 +84,8 @@ settings! {
     auth_key: Option<String> = "", text;
     /// How long a host may be silent, or a link cut, before operations fail
     timeout: Duration = "30s", duration;
+    /// With automatic or background progress, how soon after the program's last poll Weft's thread takes over. If unset, 60us, but 500us for Python and for Rust's shared endpoints
+    takeover: Option<Duration> = "", short_duration;
     /// Memory per endpoint for messages that arrive before their receive. 0 means no limit
     unexpected_limit: usize = "64MiB", limit;
     /// How far the memory for such messages may grow while a receive waits for one that is queued behind them. Beyond this the receive fails. 0 means no limit
@@ -366,7 +368,7 @@ fn optional_size(value: &str) -> Result<Option<usize>, Expected> {
     (!value.is_empty()).then(|| size(value)).transpose()
 }
 
-fn duration(value: &str) -> Result<Duration, Expected> {
+fn time_within(range: RangeInclusive<Duration>, value: &str) -> Option<Duration> {
     let value = value.to_lowercase();
     let (number, units) = value.split_at(value.find(char::is_alphabetic).unwrap_or(value.len()));
     // Printing the number again completes one such as ".5".
@@ -374,8 +376,17 @@ fn duration(value: &str) -> Result<Duration, Expected> {
         let units = if units.is_empty() { "s" } else { units };
         humantime::parse_duration(&format!("{number}{units}")).ok()
     });
-    let sensible = Duration::from_millis(1)..=Duration::from_secs(86_400);
-    time.filter(|time| sensible.contains(time)).ok_or("a time such as 30s or 1h, from 1ms to a day")
+    time.filter(|time| range.contains(time))
+}
+
+fn duration(value: &str) -> Result<Duration, Expected> {
+    time_within(Duration::from_millis(1)..=Duration::from_secs(86_400), value)
+        .ok_or("a time such as 30s or 1h, from 1ms to a day")
+}
+
+fn short_duration(value: &str) -> Result<Option<Duration>, Expected> {
+    let time = time_within(Duration::from_micros(20)..=Duration::from_millis(100), value);
+    (!value.is_empty()).then(|| time.ok_or("a time such as 500us, from 20us to 100ms")).transpose()
 }
 
 #[cfg(test)]
@@ -455,8 +466,19 @@ mod tests {
     }
 
     #[test]
+    fn the_takeover_is_a_short_time() {
+        assert_eq!(Settings::default().takeover, None);
+        for value in ["500us", "500 µs", "500usec", "0.5ms"] {
+            let takeover = with("FI_WEFT_TAKEOVER", value).unwrap().takeover;
+            assert_eq!(takeover, Some(Duration::from_micros(500)), "{value}");
+        }
+    }
+
+    #[test]
     fn a_mistyped_value_is_named() {
         for (variable, value) in [
+            ("FI_WEFT_TAKEOVER", "500"),
+            ("FI_WEFT_TAKEOVER", "0us"),
             ("FI_WEFT_UNEXPECTED_LIMIT", "64q"),
             ("FI_WEFT_STATS", "maybe"),
             ("FI_WEFT_TIMEOUT", "-1"),

@@ -4,6 +4,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use weft_fabric::domain::{Bindings, Domain};
 use weft_fabric::handle::{CounterHandle, EndpointHandle, QueueHandle, WaitObject};
@@ -45,6 +46,8 @@ pub struct Endpoint {
 pub struct Builder {
     provider: Option<Provider>,
     pub(crate) background_progress: Option<bool>,
+    /// Another default for `FI_WEFT_TAKEOVER`.
+    pub(crate) takeover: Option<Duration>,
     keep_write_data: bool,
     /// A host and port that reach it without its address.
     pub(crate) public_at: Option<SocketAddr>,
@@ -86,6 +89,7 @@ impl Builder {
         let mut settings = Settings::from_env()?;
         // Only libfabric knows Weft by an alias.
         settings.alias = None;
+        settings.takeover = settings.takeover.or(self.takeover);
         let bind_config = match self.public_at {
             Some(socket_addr) => BindConfig { public: true, ..BindConfig::new(socket_addr) },
             None => BindConfig::new((provider.default_ip(&settings, |_| true)?, 0).into()),

@@ -12,6 +12,7 @@ mod tables;
 use std::collections::BTreeMap;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 use progress_thread::ProgressThread;
@@ -27,12 +28,16 @@ use crate::transport::Transport;
 use crate::worker::{Worker, WorkerLock};
 use crate::{AddressVector, Event, OpFlags, Result};
 
+/// The default of `FI_WEFT_TAKEOVER`.
+const TAKEOVER: Duration = Duration::from_micros(60);
+
 /// Endpoints on transports of type `T`, and the address vectors and regions that they share.
 pub struct Domain<T: Transport> {
     members: Mutex<Members<T>>,
     regions: Arc<RegionTable>,
     settings: Settings,
-    automatic_progress: bool,
+    /// Under automatic progress, how soon after a poll the progress thread takes over.
+    takeover: Option<Duration>,
     wakers: Wakers,
     forks: u32,
 }
@@ -93,8 +98,8 @@ impl<T: Transport> Domain<T> {
         Self {
             members: Mutex::default(),
             regions: Arc::default(),
+            takeover: automatic_progress.then(|| settings.takeover.unwrap_or(TAKEOVER)),
             settings,
-            automatic_progress,
             wakers: Wakers::default(),
             forks: weft_os::watch_forks(),
         }
@@ -148,8 +153,7 @@ impl<T: Transport> Domain<T> {
 
         *opened += 1;
         let id = EndpointId(*opened);
-        let progress =
-            progress_thread.new_state(transport.descriptors(), self.automatic_progress)?;
+        let progress = progress_thread.new_state(transport.descriptors(), self.takeover)?;
         let regions =
             RegionCache::new(self.regions.clone(), id, spec.remote_access, spec.auth_key.clone());
         let mut state =

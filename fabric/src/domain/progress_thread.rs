@@ -68,9 +68,9 @@ impl<T: Transport> ProgressThread<T> {
     pub fn new_state(
         &self,
         descriptors: Descriptors,
-        is_automatic: bool,
+        takeover: Option<Duration>,
     ) -> Result<Arc<ProgressState>> {
-        ProgressState::new(descriptors, is_automatic, self.shared.waker.clone()).map(Arc::new)
+        ProgressState::new(descriptors, takeover, self.shared.waker.clone()).map(Arc::new)
     }
 
     pub fn watch(&self, endpoint: EndpointHandle<T>, state: Arc<ProgressState>) {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use weft_fabric::{AddressVector, Event};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -13,6 +14,10 @@ use crate::{
     Error, Failed, Filter, Header, Message, Notification, Number, Peer, PeerCounters, Pending,
     Provider, Region, Remote,
 };
+
+/// Background progress is the default here, and a busy caller sets a timer once in this time. That
+/// takes 20 µs in some virtual machines.
+const TAKEOVER: Duration = Duration::from_micros(500);
 
 /// An endpoint that can be cloned and used from any number of threads and tasks at once.
 ///
@@ -50,9 +55,10 @@ pub struct SharedEndpoint {
 impl Builder {
     /// Opens a shared endpoint. It has [background progress](Self::background_progress) unless that
     /// was declined, and then advances only during calls and while an operation is awaited.
-    pub fn open_shared(self) -> Result<SharedEndpoint, Error> {
-        let background_progress = self.background_progress.unwrap_or(true);
-        let endpoint = self.background_progress(background_progress).open()?;
+    pub fn open_shared(mut self) -> Result<SharedEndpoint, Error> {
+        self.background_progress.get_or_insert(true);
+        self.takeover = Some(TAKEOVER);
+        let endpoint = self.open()?;
         let (av, address, provider) =
             (endpoint.av.clone(), endpoint.address(), endpoint.provider());
         Ok(SharedEndpoint { owner: Arc::new(Owner::new(endpoint)?), av, address, provider })
