@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from machine import Machine
+from groups import GROUPS
+from machine import Machine, Record
 from plots import PLOTS
 from programs import Failure
 from tables import TABLES, markdown
@@ -34,7 +35,8 @@ def machines_table(machines: Sequence[Machine]) -> str:
 def left_out_table(machines: Sequence[Machine]) -> str:
     groups: dict[tuple[str, str], list[str]] = {}
     for machine in machines:
-        for name, record in machine.groups.items():
+        for name in GROUPS:
+            record = machine.groups.get(name, Record(left_out="it was not run there"))
             for reason in filter(None, [record.left_out, *record.failures]):
                 groups.setdefault((machine.name, reason), []).append(f"`{name}`")
     rows = [[name, ", ".join(each), reason] for (name, reason), each in groups.items()]
