@@ -64,7 +64,7 @@ class Machine:
             self.gpu = output_of(query).splitlines()[0].replace(", ", ", driver ")
         for name, command in programs.items():
             with suppress(Failure, IndexError):
-                self.versions[name] = re.findall(r"\d+\.\d+[.\d]*", output_of(command))[
+                self.versions[name] = re.findall(r"\d+(?:\.\d+)+", output_of(command))[
                     0
                 ]
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import product
 from statistics import median
 
-from machine import Machine
+from machine import Machine, Record
 from tables import TABLES, Comparison, is_loss, label, ratio
 
-WIDTH, MARGIN, LEFT, RIGHT, PITCH = 780, 20, 350, 690, 23
+WIDTH, MARGIN, LEFT, RIGHT, PITCH = 780, 20, 330, 670, 23
 
 # The plot has a background of its own, so it can be read whatever the page's is.
 STYLE = """<style>
@@ -30,15 +31,20 @@ class Bar:
     # By default, the case's name in the table.
     text: str = ""
 
-    def on(self, machine: Machine) -> tuple[str, float] | None:
-        """Its text and speed-up. Of near and far rounds, it takes those of which there are more."""
+    def on(self, machines: Sequence[Machine]) -> tuple[str, str, float] | None:
+        """Its text, the first machine that has measured it, and the speed-up there.
+
+        Of near and far rounds, it takes those of which there are more.
+        """
         table = TABLES[self.table]
         assert isinstance(table, Comparison)
-        for record in filter(None, map(machine.groups.get, table.groups.split())):
+        for machine, group in product(machines, table.groups.split()):
+            record = machine.groups.get(group, Record())
             if {table.ours, self.other} <= set(record.figures.get(self.case, ())):
                 part = max(table.parts(record, self.case), key=len)
                 speed_up = median(part.ratios(table.ours, self.other))
-                return self.text or label(self.case).replace("`", ""), speed_up
+                words = self.text or label(self.case).replace("`", "")
+                return words, machine.name, speed_up
         return None
 
 
@@ -48,14 +54,12 @@ class Plot:
     sections: dict[str, Sequence[Bar]]
 
     def svg(self, machines: Sequence[Machine]) -> str:
-        """Each section is from the first machine that has measured it."""
-        sections = []
-        for heading, wanted in self.sections.items():
-            for machine in machines:
-                if bars := [bar for each in wanted if (bar := each.on(machine))]:
-                    sections.append((heading, machine.name, bars))
-                    break
-        powers = [math.log2(value) for *_, bars in sections for _, value in bars]
+        sections = [
+            (heading, bars)
+            for heading, wanted in self.sections.items()
+            if (bars := [bar for each in wanted if (bar := each.on(machines))])
+        ]
+        powers = [math.log2(value) for _, bars in sections for *_, value in bars]
         low, high = math.floor(min([-1, *powers])), math.ceil(max([2, *powers]))
 
         def x(power: float) -> float:
@@ -77,24 +81,16 @@ class Plot:
             ),
         ]
         y = 62
-        for heading, name, bars in sections:
+        for heading, bars in sections:
             y += 26
             parts.append(text(MARGIN, y, heading, 'font-weight="bold"'))
-            parts.append(
-                text(
-                    WIDTH - MARGIN,
-                    y,
-                    f"on the {name}",
-                    'class="faint" text-anchor="end"',
-                )
-            )
             y += 7
             for power in range(low, high + 1):
                 line = f"M{x(power)} {y}v{PITCH * len(bars)}"
                 parts.append(
                     f'<path class="{"grid" if power else "level"}" d="{line}"/>'
                 )
-            for words, value in bars:
+            for words, name, value in bars:
                 start, end = sorted((x(0), x(math.log2(value))))
                 kind = "loss" if is_loss(value) else "win"
                 outline = f"M{start} {y + 4}H{max(end, start + 1)}v15H{start}z"
@@ -103,6 +99,8 @@ class Plot:
                 parts.append(
                     text(end + 6, y + 16, ratio(value) + ", slower" * is_loss(value))
                 )
+                at_right = 'class="faint" text-anchor="end"'
+                parts.append(text(WIDTH - MARGIN, y + 16, name, at_right))
                 y += PITCH
         for power in range(low, high + 1) if sections else ():
             tick = f"{2**power:g}×" if power else "same"
@@ -126,6 +124,7 @@ def messages(table: str, other: str) -> list[Bar]:
         Bar(table, "latency:8", other, "Latency of 8-byte messages"),
         Bar(table, "rate:8", other, "Rate of 8-byte messages"),
         Bar(table, "latency:16384", other, "Latency of 16 KiB messages"),
+        Bar(table, "rate:65536", other, "Bandwidth of 64 KiB messages"),
         Bar(table, "rate:1048576", other, "Bandwidth of 1 MiB messages"),
     ]
 
@@ -143,6 +142,7 @@ PLOTS = {
             "Within a host, against UCX": messages("shm", "ucx"),
             "Under Open MPI, against its own shared memory": [
                 *messages("mpi-pair", "ob1"),
+                Bar("mpi-collectives", "barrier", "ob1", "Barrier of 16 ranks"),
                 Bar(
                     "mpi-collectives",
                     "alltoall:32768",
