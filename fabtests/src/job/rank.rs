@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt::Display;
-use std::io::{self, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -166,6 +166,19 @@ impl Rank {
         if !present {
             self.lacks(what);
         }
+    }
+
+    /// Forks a child that speaks for this rank until it ends. What the other ranks have said so far
+    /// is the child's to hear, so the parent forgets what it has read ahead.
+    pub fn continue_in_child(self, body: impl FnOnce()) -> os::Child {
+        let child = os::Child::fork(|| {
+            os::die_with_parent();
+            body();
+        });
+        let Inbox { link, unread } = &mut *self.0.inbox.lock().unwrap();
+        link.consume(link.buffer().len());
+        unread.clear();
+        child
     }
 
     /// Sends `value` to another rank, out of band.

@@ -122,8 +122,7 @@ fn assert_survives_its_sender(rank: Rank, size: usize, send: impl FnOnce(&Node) 
     };
     if rank.is(0) {
         let (mut report, mut reporter) = std::io::pipe().unwrap();
-        let sender = os::Child::fork(move || {
-            os::die_with_parent();
+        let sender = rank.continue_in_child(move || {
             let node = connect();
             std::io::Write::write_all(&mut reporter, &send(&node).to_ne_bytes()).unwrap();
             kill_process(getpid(), Signal::KILL).unwrap();
@@ -341,8 +340,7 @@ fn exit_has_one_deadline(rank: Rank) {
         let _nodes = connect();
         return rank.hear(0);
     }
-    let sender = os::Child::fork(|| {
-        os::die_with_parent();
+    let sender = rank.continue_in_child(|| {
         let nodes = connect();
         rank.act(Action::Stop, 1);
         for node in &nodes {

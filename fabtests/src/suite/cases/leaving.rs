@@ -59,8 +59,7 @@ fn exit_after_sending(rank: Rank) {
     if rank.is(1) {
         return receive_what_fitted(rank);
     }
-    let sender = os::Child::fork(|| {
-        os::die_with_parent();
+    let sender = rank.continue_in_child(|| {
         send_all_that_fits(Box::leak(Box::new(rank.open(EVERYTHING))));
     });
     assert_eq!(sender.wait(), Some(0));
@@ -78,8 +77,7 @@ fn exit_with_work_in_flight(rank: Rank) {
         (node, [sent, received])
     };
     if rank.is(0) {
-        let child = os::Child::fork(|| {
-            os::die_with_parent();
+        let child = rank.continue_in_child(|| {
             start();
             std::thread::sleep(Duration::from_millis(2));
         });

@@ -264,8 +264,7 @@ fn hosts_sender_ends_during_an_outage(rank: Rank) {
     let _network = spread_over_hosts(rank);
     for closes in each([true, false]) {
         if rank.is(0) {
-            let sender = os::Child::fork(|| {
-                os::die_with_parent();
+            let sender = rank.continue_in_child(|| {
                 let node = rank.open(EVERYTHING);
                 node.exchange_addresses();
                 node.trade(8, 1);
