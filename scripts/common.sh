@@ -9,6 +9,9 @@ providers=(weft weft_shm weft_tcp weft_efa)
 # Debian's libfabric loads libinfinipath, which would leave a file in the current folder for each crash.
 export IPATH_NO_BACKTRACE=1
 
+# Debian keeps nft and tc out of an ordinary user's path.
+PATH=$PATH:/usr/sbin:/sbin
+
 as_root() {
     if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
@@ -29,6 +32,11 @@ note_left_out() {
 leave_out() {
     note_left_out "$@"
     exit 0
+}
+
+# Leaves out the rest of this script, unless as_root can work.
+require_root() {
+    ((EUID == 0)) || hash sudo 2>/dev/null || leave_out "$*, for want of root or sudo"
 }
 
 # Whether conda-forge's MPI libraries, UCX and libfabric are installed. If not, what is named is left out.

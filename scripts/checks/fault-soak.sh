@@ -6,6 +6,7 @@ set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
 use_build "${1:-}"
+require_root "the soak"
 
 declare -A soaks
 for provider in "${providers[@]}"; do

@@ -91,6 +91,7 @@ both_arrive --mca mca_base_env_list THEIRS
 OMPI_MCA_mca_base_env_list=THEIRS both_arrive
 echo "ok  the user's own variables reach the second host too"
 
+require_root "installing the .deb"
 if dpkg -s weft >/dev/null 2>&1; then
     fail "a weft package is installed, and this check would replace it; remove it first"
 fi
