@@ -5,7 +5,7 @@ set -euo pipefail
 # shellcheck source=scripts/common.sh
 source "$(dirname "$0")/../common.sh"
 use_build "${1:-}"
-require_root "the cases that cut links"
+require_root "the privileged fault cases and mistyped settings"
 
 privileged() {
     local log=$scratch/$BASHPID
