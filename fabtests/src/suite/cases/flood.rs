@@ -83,6 +83,8 @@ fn flood_and_then(
 
 fn is_capped(rank: Rank) {
     let node = rank.join(FI_TAGGED);
+    // A card's fixed receive buffers become resident as they are first used, which is no growth.
+    (0..1200).for_each(|_| node.trade(100, 1));
     for (size, total) in each([(100, 3 * MIB), (4000, 20 * MIB), (100_000, 20 * MIB)]) {
         if let Some(growth) = flood(&node, size, total) {
             let peak = statistic(&node, "unexpected_peak");
