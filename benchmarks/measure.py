@@ -101,9 +101,8 @@ def version_commands(args: argparse.Namespace) -> dict[str, Command]:
         "Mooncake": "mooncake-transfer-engine",
     }
     listing = "from importlib.metadata import distributions as all_of\n"
-    listing += (
-        "print(*(each.version for each in all_of() if each.name.startswith('{}')))"
-    )
+    listing += "base = lambda each: each.name.split('-cu')[0].removesuffix('-non')\n"
+    listing += "print(*(each.version for each in all_of() if base(each) == '{}'))"
     for name, package in packages.items():
         commands[name] = [args.python, "-c", listing.format(package)]
     if args.nccl_plugin:
